@@ -122,6 +122,8 @@ def set_policies(
     from keyvm.client.wire import checked
     from keyvm.models.workspaces import OpenRequest
 
+    if not labels and not idle_policy and delete_after_idle_days is None:
+        raise typer.BadParameter("Give --label, --idle-policy or --delete-after-idle-days.")
     with connect(as_json) as client:
         checked(
             OpenRequest, key=key, labels=(given := parse_pairs("--label", labels)), idle_policy=idle_policy

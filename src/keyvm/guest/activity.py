@@ -64,7 +64,8 @@ class Activity:
             await self._sampled.wait()
         now, running = time.monotonic(), self._commands.running_commands()
         exposed = request.fields["exposed_ports"] if running else []
-        sockets = {f"socket:[{one.inode}]" for one in inbound.listeners() if one.port in exposed}
+        listeners = inbound.listeners() if exposed else []
+        sockets = {f"socket:[{one.inode}]" for one in listeners if one.port in exposed}
         last_work = now if self._network.connections else max(self._last_work, self._network.last_closed)
         last_command = self._commands.last_end
         if any(not sockets or not sockets & _sockets_of(session) for session in running):

@@ -71,8 +71,9 @@ class Expiry:
         if workspace.calls or workspace.operations or record.desired_state == "deleted":
             return False
         if record.lifetime == "session":
-            idle = min((now() - record.last_used_at).total_seconds(), -workspace.kept_alive_seconds)
-            return idle >= self.session_seconds
+            return (
+                workspace.idle_seconds((now() - record.last_used_at).total_seconds()) >= self.session_seconds
+            )
         return bool((retention := self.retention_of(record)) and retention.delete_at <= now())
 
     async def store_use(self) -> None:

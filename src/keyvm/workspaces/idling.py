@@ -36,7 +36,7 @@ class _Activity(BaseModel):
 def seconds_to_suspend(workspace: Workspace) -> float | None:
     """Only calls, commands and keepalives postpone a suspend, so a stray process cannot hold it off."""
     record, delays = workspace.record, []
-    idle = min(time.monotonic() - workspace.last_active, -workspace.kept_alive_seconds)
+    idle = workspace.idle_seconds(time.monotonic() - workspace.last_active)
     if record.suspend_requested_at and record.suspend_after_seconds is not None:
         since_request = (now() - record.suspend_requested_at).total_seconds()
         delays.append(record.suspend_after_seconds - min(idle, since_request))
@@ -46,9 +46,7 @@ def seconds_to_suspend(workspace: Workspace) -> float | None:
 
 
 def _idle_seconds(workspace: Workspace) -> float:
-    return min(
-        time.monotonic() - max(workspace.last_active, workspace.last_work), -workspace.kept_alive_seconds
-    )
+    return workspace.idle_seconds(time.monotonic() - max(workspace.last_active, workspace.last_work))
 
 
 class Idling:

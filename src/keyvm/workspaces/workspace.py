@@ -115,6 +115,10 @@ class Workspace:
         until = self.record.keepalive_until
         return (until - now()).total_seconds() if until else -math.inf
 
+    def idle_seconds(self, since_last_use: float) -> float:
+        """A keepalive counts as use until it runs out."""
+        return min(since_last_use, -self.kept_alive_seconds)
+
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:
         """A suspend gives this block time to end."""

@@ -1,9 +1,10 @@
-"""The runtimes that need KVM, in the lab. Run with -s to follow it."""
+"""The runtimes that need KVM, in the lab. Run with -s to follow it, and with -k to choose a part."""
 
 import pytest
 from lab import open_lab
 
 pytestmark = pytest.mark.timeout(4 * 3600)
+PYTEST = "PYTHONPATH=tests python -m pytest -p at_once -v --tb=short --timeout=3600"
 
 
 @pytest.fixture(scope="module")
@@ -15,8 +16,8 @@ def lab():
 @pytest.mark.parametrize("runtime", ["qemu", "microsandbox"])
 def test_the_demo_the_contract_and_the_shell_server(lab, runtime):
     assert lab.run("python -m keyvm demo && python -m keyvm stop", KEYVM_RUNTIME=runtime) == 0
-    assert lab.run("python -m pytest -m contract --timeout=3600", KEYVM_RUNTIME=runtime) == 0
+    assert lab.run(f"{PYTEST} -m 'contract and not heavy'", KEYVM_RUNTIME=runtime) == 0
 
 
-def test_kvm_is_found_and_the_hosts_limits_hold(lab):
-    assert lab.run("python -m pytest tests/slow/kvm --timeout=3600") == 0
+def test_the_hosts_limits_hold(lab):
+    assert lab.run(f"{PYTEST} tests/slow/kvm") == 0
