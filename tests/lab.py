@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from harness import Daemon
@@ -118,7 +119,10 @@ class Lab:
         session = self.workspace.start(f"echo $$ >/sys/fs/cgroup/lab/tests/cgroup.procs; exec {command} 2>&1")
         offset = 0
         while True:
-            read = self.workspace.read_output(session, stdout_offset=offset, wait_ms=2000)
+            # While it runs nested guests, the emulator now and then drops its timer's interrupt, and sleeps
+            # until any other comes. So the waiting is done here, and each question is such an interrupt.
+            time.sleep(1)
+            read = self.workspace.read_output(session, stdout_offset=offset)
             print(read["stdout"]["data"].decode(errors="replace"), end="", flush=True)
             offset += len(read["stdout"]["data"])
             if read["session"]["state"] != "running" and offset >= read["session"]["stdout_size"]:
