@@ -5,6 +5,7 @@ import pytest
 from harness import Daemon
 from hypothesis import settings
 
+from keyvm import Client
 from keyvm.runtimes.abilities import PROFILES, runtime_with
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -109,3 +110,27 @@ def drowsy(drowsy_daemon):
     """A daemon that parks soon, and ends sessions after four idle seconds."""
     yield drowsy_daemon
     drowsy_daemon.delete_workspaces()
+
+
+@pytest.fixture
+def client(daemon):
+    with Client(api_url=daemon.url, api_key=daemon.api_key) as client:
+        yield client
+
+
+@pytest.fixture
+def sdk(daemon, monkeypatch):
+    import shardflux
+
+    # Without these it would call the vendor.
+    monkeypatch.setenv("SHARDFLUX_NO_UPDATE_CHECK", "1")
+    monkeypatch.setenv("SHARDFLUX_API_URL", daemon.url)
+    monkeypatch.setenv("SHARDFLUX_API_KEY", daemon.api_key)
+    with shardflux.Shardflux() as client:
+        yield client
+
+
+@pytest.fixture
+def name():
+    """Fit for a volume or a template."""
+    return f"t{uuid.uuid4().hex[:12]}"

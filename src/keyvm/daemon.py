@@ -17,9 +17,14 @@ from keyvm.accounts.keys import Keys
 from keyvm.accounts.tokens import Tokens
 from keyvm.api.app import create_app
 from keyvm.api.context import Services
+from keyvm.builds.service import Builds
 from keyvm.errors import KeyvmError
+from keyvm.file_first.executions import Executions
+from keyvm.file_first.nodes import Trees
+from keyvm.file_first.revisions import Revisions
 from keyvm.home import Home
 from keyvm.host.files import write_atomically
+from keyvm.housekeeping.pruning import Housekeeping
 from keyvm.logs import log_to_stderr
 from keyvm.models.accounts import DaemonAddress
 from keyvm.ports.exposures import Exposures
@@ -103,7 +108,15 @@ async def _serve(home: Home, settings: DaemonSettings, listener: socket.socket, 
             exposures.ports_of,
             exposures.close_all,
         )
+        builds, revisions = (
+            Builds(store, workspaces, home.build_logs),
+            Revisions(store, Trees(workspaces.blobs)),
+        )
+        executions = Executions(store, workspaces, revisions, home.checkouts)
+        workspaces.performer.before_delete.append(executions.forget)
+        await executions.load()
         await workspaces.reconcile()
+        await builds.go_on()
 
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         services = Services(
@@ -111,6 +124,10 @@ async def _serve(home: Home, settings: DaemonSettings, listener: socket.socket, 
             await Tokens.load(store),
             workspaces,
             exposures,
+            builds,
+            revisions,
+            executions,
+            Housekeeping(home, store, workspaces, executions),
             url,
             lambda: setattr(server, "should_exit", True),
         )

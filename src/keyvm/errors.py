@@ -8,6 +8,8 @@ STATUS_OF_CODE = {
     "forbidden": 403,
     "not_found": 404,
     "conflict": 409,
+    "burst_apply_failed": 409,
+    "burst_unavailable": 409,
     "stale_epoch": 409,
     "workspace_busy": 409,
     "workspace_not_running": 409,
@@ -63,3 +65,16 @@ class KeyvmError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message} {self.hint}" if self.hint else self.message
+
+
+def not_for_mode(mode: str, operation: str, code: str = "conflict") -> KeyvmError:
+    hint = "Open a new key with the mode file_first."
+    if mode == "file_first":
+        hint = "It has no machine between calls: use exec and the file tools, or open a processful workspace."
+    return KeyvmError(
+        code,
+        f"A {mode} workspace does not support {operation}.",
+        reason="not_supported_for_mode",
+        hint=hint,
+        details={"mode": mode, "operation": operation},
+    )

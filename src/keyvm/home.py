@@ -77,6 +77,32 @@ class Home:
         return self.root / "checkpoints"
 
     @property
+    def blobs(self) -> Path:
+        return self.root / "blobs"
+
+    @property
+    def volumes(self) -> Path:
+        return self.root / "volumes"
+
+    @property
+    def checkouts(self) -> Path:
+        """File-first workspaces' trees as folders. The blobs have all that is in them."""
+        return self.root / "checkouts"
+
+    @property
+    def build_logs(self) -> Path:
+        return self.root / "build-logs"
+
+    @property
+    def secrets_key(self) -> Path:
+        return self.root / "secrets.key"
+
+    @property
+    def authority(self) -> Path:
+        """Signs the certificates with which the egress proxy puts secrets into requests."""
+        return self.root / "authority.pem"
+
+    @property
     def microsandbox(self) -> Path:
         """That runtime's own images, and the disks of its running machines."""
         return self.root / "microsandbox"

@@ -1,5 +1,6 @@
 """The daemon's settings, from KEYVM_* variables."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, FilePath, ValidationError, field_validator
@@ -23,6 +24,7 @@ class DaemonSettings(BaseSettings):
     ports_domain: str | None = Field(None, pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")
     ports_certificate: FilePath | None = None
     ports_key: FilePath | None = None
+    secrets_key_file: Path | None = None
     log_level: Literal["debug", "info", "warn", "error"] = "info"
 
     @field_validator("runtime", "accelerator", "log_level", "ports_domain", mode="before")

@@ -5,16 +5,6 @@ import shardflux
 from harness import wait_until
 
 
-@pytest.fixture
-def sdk(daemon, monkeypatch):
-    # Without these it would call the vendor.
-    monkeypatch.setenv("SHARDFLUX_NO_UPDATE_CHECK", "1")
-    monkeypatch.setenv("SHARDFLUX_API_URL", daemon.url)
-    monkeypatch.setenv("SHARDFLUX_API_KEY", daemon.api_key)
-    with shardflux.Shardflux() as client:
-        yield client
-
-
 def test_lifecycle(sdk, key):
     assert "exec" in sdk.me()["api_key"]["tool_permissions"]
     workspace = sdk.open(key, "minimal", labels={"via": "sdk"})

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -6,20 +5,10 @@ import sys
 
 import psutil
 import pytest
-from client.support import KEYVM, examples
+from client.support import KEYVM, as_json, examples, keyvm
 
 from keyvm import Client
 from keyvm.version import VERSION
-
-
-def keyvm(daemon, *arguments, code=0, input=b"", **options):
-    ended = subprocess.run([*KEYVM, *arguments], env=daemon.env, input=input, capture_output=True, **options)
-    assert ended.returncode == code, ended.stderr.decode()
-    return ended
-
-
-def as_json(daemon, *arguments, **options):
-    return json.loads(keyvm(daemon, *arguments, "--json", **options).stdout)
 
 
 @pytest.fixture

@@ -5,12 +5,6 @@ from keyvm import Client
 
 
 @pytest.fixture
-def client(daemon):
-    with Client(api_url=daemon.url, api_key=daemon.api_key) as client:
-        yield client
-
-
-@pytest.fixture
 def workspace(client, key):
     return client.open(key, template="minimal")
 

@@ -19,6 +19,11 @@ TWINS = [
     (blocking.Terminals, blocking.AsyncTerminals),
     (blocking.Processes, blocking.AsyncProcesses),
     (blocking.Git, blocking.AsyncGit),
+    (blocking.Executions, blocking.AsyncExecutions),
+    (blocking.Revisions, blocking.AsyncRevisions),
+    (blocking.Templates, blocking.AsyncTemplates),
+    (blocking.Volumes, blocking.AsyncVolumes),
+    (blocking.Secrets, blocking.AsyncSecrets),
 ]
 
 

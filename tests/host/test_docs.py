@@ -15,6 +15,15 @@ ROOT = Path(__file__).parents[2]
         ("api.md", r"uid=1000\(user\)"),
         ("ports.md", "\nhello\n"),
         ("sizes.md", "3072 MiB now"),
+        *(
+            pytest.param(page, printed, marks=pytest.mark.heavy)
+            for page, printed in (
+                ("volumes.md", "\nshared\n"),
+                ("secrets.md", "hunter2 keyvm-secret-"),
+                ("file-first.md", r"deleted +/home/user/a.txt\n.*\n.*\n.*\n3 .* restore 1"),
+                ("storage.md", "RECLAIMABLE(.*\n)+Freed"),
+            )
+        ),
     ],
 )
 def test_the_shell_example_runs(daemon, page, printed):

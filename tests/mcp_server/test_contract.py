@@ -37,7 +37,9 @@ def test_schemas_are_of_the_form_that_all_clients_accept(configured):
 
     manual = (ROOT / "docs/mcp.md").read_text().split("## Tools")[1].split("###")[0]
     rows = re.findall(r"^\| `(\w+)` \|(.*?)\|", manual, re.M)
-    documented = {name: {"workspace_key", "timeout_ms", *re.findall(r"`(\w+)`", row)} for name, row in rows}
+    documented = {name: {"timeout_ms", *re.findall(r"`(\w+)`", row)} for name, row in rows}
+    for name in documented:
+        documented[name] |= set() if name.startswith(("template_", "volume_")) else {"workspace_key"}
     assert documented == {name: set(tool.input_schema["properties"]) for name, tool in tools.items()}
 
 

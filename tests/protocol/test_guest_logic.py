@@ -3,9 +3,9 @@
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from keyvm.guest.edits import apply_edits
-from keyvm.guest.output import Output
-from keyvm.guest.paths import resolve
+from keyvm.protocol.edits import apply_edits
+from keyvm.protocol.output import Output
+from keyvm.protocol.paths import resolve
 
 
 @given(st.lists(st.binary(max_size=30), max_size=12), st.integers(0, 40), st.integers(0, 40), st.data())

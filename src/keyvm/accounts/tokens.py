@@ -3,19 +3,23 @@
 import asyncio
 import base64
 import hmac
+import json
 import secrets
 import time
 from datetime import timedelta
+from typing import Any
 
 from pydantic import BaseModel
 
 from keyvm.accounts.keys import Caller, unauthenticated
 from keyvm.errors import KeyvmError
 from keyvm.models.accounts import AgentSession, TokenRequest, ToolToken
+from keyvm.models.templates import SignedUrl
 from keyvm.store.database import Store
 from keyvm.store.records import AgentSessionRecord, SigningKeyRecord, now
 
 PREFIX = "kvt_"
+SIGNED_PATH = "/v1/signed/"
 _LIFETIME = timedelta(minutes=15)
 
 
@@ -88,6 +92,23 @@ class Tokens:
             if grant.expires > time.time():
                 return grant
         raise unauthenticated()
+
+    def sign_url(self, endpoint: str, purpose: str, claims: dict[str, Any]) -> SignedUrl:
+        """Whoever has the URL may do this one thing, for a while."""
+        expires_at = now() + _LIFETIME
+        text = base64.urlsafe_b64encode(
+            json.dumps(claims | {"expires": expires_at.timestamp()}).encode()
+        ).decode()
+        url = f"{endpoint}{SIGNED_PATH}{purpose}/{text}.{self._sign(f'{purpose} {text}')}"
+        return SignedUrl(url=url, expires_at=expires_at)
+
+    def claims_of_url(self, purpose: str, token: str) -> dict[str, Any]:
+        text, _, signature = token.partition(".")
+        if hmac.compare_digest(signature.encode(), self._sign(f"{purpose} {text}").encode()):
+            claims: dict[str, Any] = json.loads(base64.urlsafe_b64decode(text))
+            if claims.pop("expires") > time.time():
+                return claims
+        raise KeyvmError("forbidden", "The URL is wrong or has expired.", hint="Ask for a new one.")
 
     async def _session_id(self, workspace_id: str, label: str) -> str:
         async with self._creating_session:

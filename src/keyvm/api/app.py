@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from keyvm.api import (
+    builds,
     checkpoints,
     commands,
     daemon,
@@ -14,7 +15,11 @@ from keyvm.api import (
     operations,
     policies,
     ports,
+    secrets,
+    templates,
     terminals,
+    trees,
+    volumes,
     workspaces,
 )
 from keyvm.api.context import Services
@@ -55,6 +60,7 @@ def create_app(services: Services) -> FastAPI:
         operations,
         policies,
         checkpoints,
+        *(trees, secrets, volumes, templates, builds),
         daemon,
     ):
         app.include_router(module.router)

@@ -3,10 +3,11 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Body, Query, Request, Response
+from pydantic import Discriminator, Tag
 
-from keyvm.api.context import services_of, workspace_for_tool
-from keyvm.api.errors import error_body
+from keyvm.api.context import Hold, services_of, workspace_for_tool
+from keyvm.api.errors import UNION_TAGS, error_body
 from keyvm.api.streaming import GuestStream
 from keyvm.errors import KeyvmError
 from keyvm.models.commands import (
@@ -23,6 +24,8 @@ from keyvm.models.commands import (
     StdinReply,
     StdinRequest,
 )
+from keyvm.models.trees import Execution, ExecutionRequest
+from keyvm.workspaces.burst_sessions import BurstSession
 from keyvm.workspaces.commands import Commands, Event
 from keyvm.workspaces.workspace import Workspace
 
@@ -34,8 +37,27 @@ OptionalOffset = Annotated[
 ]
 
 
+_Start = Annotated[
+    Annotated[ExecRequest, Tag(UNION_TAGS[0])] | Annotated[ExecutionRequest, Tag(UNION_TAGS[1])],
+    Body(),
+    Discriminator(lambda body: UNION_TAGS[isinstance(body, dict) and "execution_id" in body]),
+]
+
+
 async def _target(request: Request, workspace_id: str) -> tuple[Commands, Workspace]:
     return services_of(request).workspaces.commands, await workspace_for_tool(request, workspace_id, "exec")
+
+
+async def _burst(request: Request, workspace: Workspace, session_id: str) -> BurstSession | None:
+    return await services_of(request).workspaces.bursts.find(workspace, session_id)
+
+
+async def _steerable(request: Request, workspace_id: str, session_id: str) -> tuple[Commands, Workspace]:
+    commands, workspace = await _target(request, workspace_id)
+    if await _burst(request, workspace, session_id):
+        message = "A burst takes no input or signal, and cannot be canceled."
+        raise KeyvmError("conflict", message, reason="burst_not_supported", hint="It ends by its time limit.")
+    return commands, workspace
 
 
 async def _stream(request: Request, events: AsyncGenerator[Event], status: int) -> Response:
@@ -57,22 +79,42 @@ async def _stream(request: Request, events: AsyncGenerator[Event], status: int) 
 async def run_command(workspace_id: str, body: RunRequest, request: Request) -> RunReply:
     """Start a command and wait for the start and end of its output, in one request."""
     commands, workspace = await _target(request, workspace_id)
+    if burst := await services_of(request).workspaces.bursts.start(workspace, body):
+        return await burst.run_reply(body.max_output_bytes, body.wait_ms)
     return await commands.run(workspace, body)
 
 
-@router.post("", status_code=201, response_model=Session, responses={201: {"content": {_NDJSON: {}}}})
-async def start_command(workspace_id: str, body: ExecRequest, request: Request) -> object:
-    """A known session_id returns that session and runs nothing."""
-    commands, workspace = await _target(request, workspace_id)
+@router.post(
+    "", status_code=201, response_model=Session | Execution, responses={201: {"content": {_NDJSON: {}}}}
+)
+async def start_command(
+    workspace_id: str, body: _Start, request: Request, response: Response, hold: Hold
+) -> object:
+    """A known session_id or execution_id runs nothing.
+
+    An execution is answered when it has ended: 201 if this request ran it, and 200 if not. With
+    `Prefer: wait`, the answer may be 202 and the execution as it stands.
+    """
+    services, is_execution = services_of(request), isinstance(body, ExecutionRequest)
+    workspace = await workspace_for_tool(
+        request, workspace_id, "exec", "file_first" if is_execution else "processful"
+    )
+    if isinstance(body, ExecutionRequest):
+        execution, is_new = await services.executions.run(workspace, body, hold or None)
+        response.status_code = 202 if not execution.finished_at else 201 if is_new else 200
+        return execution
+    commands, burst = services.workspaces.commands, await services.workspaces.bursts.start(workspace, body)
     if _NDJSON in request.headers.get("accept", ""):
-        return await _stream(request, commands.start_and_follow(workspace, body), 201)
-    return await commands.start(workspace, body)
+        events = burst.events((0, 0), follow=True) if burst else commands.start_and_follow(workspace, body)
+        return await _stream(request, events, 201)
+    return burst.describe() if burst else await commands.start(workspace, body)
 
 
 @router.get("/{session_id}")
 async def get_session(workspace_id: str, session_id: str, request: Request) -> Session:
     commands, workspace = await _target(request, workspace_id)
-    return await commands.get(workspace, session_id)
+    burst = await _burst(request, workspace, session_id)
+    return burst.describe() if burst else await commands.get(workspace, session_id)
 
 
 @router.get("/{session_id}/output", response_class=Response, responses={200: {"content": {_NDJSON: {}}}})
@@ -88,6 +130,8 @@ async def stream_output(
     ] = False,
 ) -> Response:
     commands, workspace = await _target(request, workspace_id)
+    if burst := await _burst(request, workspace, session_id):
+        return await _stream(request, burst.events((stdout_offset, stderr_offset), follow), 200)
     events = commands.output(
         workspace, session_id, (stdout_offset, stderr_offset), follow, close_on_disconnect
     )
@@ -105,12 +149,14 @@ async def read_output(
     wait_ms: Annotated[int, Query(ge=0, le=MAX_WAIT_MS, description="How long to wait for its end")] = 0,
 ) -> ReadReply:
     commands, workspace = await _target(request, workspace_id)
+    if burst := await _burst(request, workspace, session_id):
+        return await burst.read_reply((stdout_offset, stderr_offset), max_bytes, wait_ms)
     return await commands.read(workspace, session_id, (stdout_offset, stderr_offset), max_bytes, wait_ms)
 
 
 @router.post("/{session_id}/stdin")
 async def write_stdin(workspace_id: str, session_id: str, body: StdinRequest, request: Request) -> StdinReply:
-    commands, workspace = await _target(request, workspace_id)
+    commands, workspace = await _steerable(request, workspace_id, session_id)
     return await commands.write_stdin(workspace, session_id, body)
 
 
@@ -118,7 +164,7 @@ async def write_stdin(workspace_id: str, session_id: str, body: StdinRequest, re
 async def cancel_command(
     workspace_id: str, session_id: str, request: Request, body: CancelRequest | None = None
 ) -> Session:
-    commands, workspace = await _target(request, workspace_id)
+    commands, workspace = await _steerable(request, workspace_id, session_id)
     return await commands.cancel(workspace, session_id, body.grace_ms if body else 0)
 
 
@@ -126,5 +172,5 @@ async def cancel_command(
 async def signal_command(
     workspace_id: str, session_id: str, body: SignalRequest, request: Request
 ) -> Session:
-    commands, workspace = await _target(request, workspace_id)
+    commands, workspace = await _steerable(request, workspace_id, session_id)
     return await commands.signal(workspace, session_id, body.signal)

@@ -11,11 +11,15 @@ from starlette.requests import HTTPConnection
 
 from keyvm.accounts.keys import Caller, Keys, unauthenticated
 from keyvm.accounts.tokens import Grant, Tokens
-from keyvm.errors import KeyvmError
-from keyvm.models.workspaces import WorkspaceView
+from keyvm.builds.service import Builds
+from keyvm.errors import KeyvmError, not_for_mode
+from keyvm.file_first.executions import Executions
+from keyvm.file_first.revisions import Revisions
+from keyvm.housekeeping.pruning import Housekeeping
+from keyvm.models.workspaces import Mode, WorkspaceView
 from keyvm.ports.exposures import Exposures
 from keyvm.workspaces import refusals
-from keyvm.workspaces.receipts import Attempt, Outcome
+from keyvm.workspaces.receipts import Attempt, Mark, Outcome
 from keyvm.workspaces.service import Workspaces
 from keyvm.workspaces.views import workspace_view
 from keyvm.workspaces.workspace import Workspace
@@ -24,6 +28,7 @@ _MAX_HOLD_SECONDS = 20
 
 IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=256)]
 Limit = Annotated[int, Query(ge=1, le=200)]
+IfMatch = Annotated[int | None, Header(ge=0, description="The tree revision that a change expects")]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9a-f-]{36}$")]
 
 
@@ -33,6 +38,10 @@ class Services:
     tokens: Tokens
     workspaces: Workspaces
     exposures: Exposures
+    builds: Builds
+    revisions: Revisions
+    executions: Executions
+    housekeeping: Housekeeping
     url: str
     exit: Callable[[], object]
 
@@ -42,19 +51,29 @@ def services_of(request: HTTPConnection) -> Services:
     return services
 
 
+def _require_mode(request: HTTPConnection, workspace: Workspace, mode: Mode | None) -> Workspace:
+    if mode not in (None, workspace.record.mode):
+        raise not_for_mode(workspace.record.mode, request.scope["route"].name)
+    return workspace
+
+
 class Control:
     """A request with an API key."""
 
     def __init__(self, request: Request, caller: Caller) -> None:
         self._request = request
         self.caller = caller
+        self.project_id, self.organization_id = caller.project_id, caller.key.organization_id
         self.services = services_of(request)
         self.workspaces = self.services.workspaces
         # The address that the client used, which a tunnel or proxy makes differ from the daemon's own.
         self.endpoint = str(request.base_url).rstrip("/")
 
-    async def workspace(self, workspace_id: str) -> Workspace:
-        return await self.workspaces.registry.get(self.caller.project_id, workspace_id)
+    async def workspace(self, workspace_id: str, mode: Mode | None = "processful") -> Workspace:
+        """A route that serves both modes says so with None."""
+        return _require_mode(
+            self._request, await self.workspaces.registry.get(self.project_id, workspace_id), mode
+        )
 
     def view(self, workspace: Workspace) -> WorkspaceView:
         return workspace_view(
@@ -66,6 +85,14 @@ class Control:
             raise KeyvmError(
                 "forbidden", "This key belongs to another project.", hint="Leave project_id out."
             )
+
+    def require_own_organization(self, organization_id: str | None) -> None:
+        if organization_id not in (None, self.organization_id):
+            raise KeyvmError("forbidden", "This key belongs to another organization.", hint="See /v1/me.")
+
+    async def mark(self, key: str | None) -> Mark | None:
+        attempt = await self._attempt(key)
+        return attempt.mark if attempt else None
 
     def require_operator(self, action: str) -> None:
         if not self.caller.is_operator:
@@ -102,7 +129,9 @@ Controller = Annotated[Control, Depends(_control)]
 Hold = Annotated[int, Depends(_hold_seconds)]
 
 
-async def workspace_for_tool(request: HTTPConnection, workspace_id: str, tool: str | None) -> Workspace:
+async def workspace_for_tool(
+    request: HTTPConnection, workspace_id: str, tool: str | None, mode: Mode | None = "processful"
+) -> Workspace:
     """The data plane takes a tool token, or the API key itself."""
     credential: Caller | Grant = request.state.credential
     if isinstance(credential, Grant) and credential.workspace_id != workspace_id:
@@ -110,6 +139,8 @@ async def workspace_for_tool(request: HTTPConnection, workspace_id: str, tool: s
             "forbidden", "This token is for another workspace.", hint="Get one for this workspace."
         )
     workspace = await services_of(request).workspaces.registry.get(credential.project_id, workspace_id)
+    if workspace.is_file_first:
+        request.state.tree_of = workspace
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
     if tool and tool not in (
@@ -125,4 +156,4 @@ async def workspace_for_tool(request: HTTPConnection, workspace_id: str, tool: s
         raise KeyvmError(
             "stale_epoch", "The workspace was resumed after this token was made.", hint="Get a new one."
         )
-    return workspace
+    return _require_mode(request, workspace, mode)

@@ -4,6 +4,7 @@ from fastapi import APIRouter
 
 from keyvm.api.context import Controller
 from keyvm.models.accounts import ClientVersion, ClientVersions, DaemonStatus, Health, Me
+from keyvm.models.storage import Pruned, PruneRequest, StorageUse
 from keyvm.version import VERSION
 from keyvm.workspaces.views import daemon_view
 
@@ -45,3 +46,18 @@ async def stop_daemon(control: Controller) -> None:
     control.require_operator("stop the daemon")
     await control.workspaces.suspend_everything()
     control.services.exit()
+
+
+@router.get("/storage")
+async def storage_use(control: Controller) -> StorageUse:
+    control.require_operator("see what the disk is used for")
+    return await control.services.housekeeping.use()
+
+
+@router.post("/storage/prune")
+async def prune(body: PruneRequest, control: Controller) -> Pruned:
+    """Remove what nothing needs. It is safe beside running work."""
+    control.require_operator("prune")
+    return Pruned(
+        removed=await control.services.housekeeping.prune(everything=body.all, dry_run=body.dry_run)
+    )

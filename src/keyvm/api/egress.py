@@ -10,11 +10,11 @@ router = APIRouter(prefix="/v1/workspaces/{workspace_id}/egress", tags=["egress"
 
 @router.get("")
 async def get_egress(workspace_id: str, control: Controller) -> EgressView:
-    return await control.workspaces.egress.view(await control.workspace(workspace_id))
+    return await control.workspaces.egress.view(await control.workspace(workspace_id, None))
 
 
 @router.put("")
 async def set_egress(workspace_id: str, body: EgressPolicy, control: Controller) -> EgressView:
-    workspace = await control.workspace(workspace_id)
+    workspace = await control.workspace(workspace_id, None)
     await control.workspaces.egress.set_policy(workspace, body)
     return await control.workspaces.egress.view(workspace)

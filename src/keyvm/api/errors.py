@@ -12,6 +12,8 @@ from keyvm.protocol.link import LinkDownError
 from keyvm.workspaces.access import cut_off
 
 _MAX_ISSUES = 20
+# They say which model a body was checked against, and are no part of the path to its field.
+UNION_TAGS = ("<session>", "<execution>")
 _HTTP_PROBLEMS = {
     404: ("not_found", "See /v1/openapi.json for the routes."),
     405: ("bad_request", "See /v1/openapi.json for the routes."),
@@ -50,7 +52,10 @@ def _translate(error: Exception) -> KeyvmError:
         return KeyvmError(code, error.detail, hint=hint, status=error.status_code)
     if isinstance(error, RequestValidationError | WebSocketRequestValidationError):
         issues = [
-            {"path": "/" + "/".join(str(part)[:100] for part in issue["loc"]), "message": issue["msg"]}
+            {
+                "path": "/" + "/".join(str(part)[:100] for part in issue["loc"] if part not in UNION_TAGS),
+                "message": issue["msg"],
+            }
             for issue in error.errors()[:_MAX_ISSUES]
         ]
         message = "; ".join(f"{issue['path']}: {issue['message']}" for issue in issues) + "."

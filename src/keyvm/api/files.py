@@ -5,8 +5,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from keyvm.api.context import IdempotencyKey, services_of, workspace_for_tool
+from keyvm.api.context import IdempotencyKey, IfMatch, services_of, workspace_for_tool
 from keyvm.api.streaming import GuestStream
+from keyvm.errors import not_for_mode
+from keyvm.file_first.files import TreeFiles
 from keyvm.models.files import (
     Changes,
     FileInfo,
@@ -32,8 +34,15 @@ _BYTES = "application/octet-stream"
 PathQuery = Annotated[GuestPath, Query()]
 
 
-async def _target(request: Request, workspace_id: str) -> tuple[Files, Workspace]:
-    return services_of(request).workspaces.files, await workspace_for_tool(request, workspace_id, "files")
+async def _target(
+    request: Request, workspace_id: str, expected: int | None = None
+) -> tuple[Files | TreeFiles, Workspace]:
+    services, workspace = services_of(request), await workspace_for_tool(request, workspace_id, "files", None)
+    if workspace.is_file_first:
+        return TreeFiles(services.revisions, expected), workspace
+    if expected is not None:
+        raise not_for_mode("processful", "If-Match")
+    return services.workspaces.files, workspace
 
 
 @router.get("", response_class=Response, responses={200: {"content": {_BYTES: {}}}})
@@ -73,9 +82,10 @@ async def write_file(
     create_parents: bool = False,
     append: bool = False,
     idempotency_key: IdempotencyKey = None,
+    if_match: IfMatch = None,
 ) -> WriteReply:
     """Atomic, and on the host's disk when it answers."""
-    files, workspace = await _target(request, workspace_id)
+    files, workspace = await _target(request, workspace_id, if_match)
     return await files.write(
         workspace,
         path,
@@ -94,8 +104,9 @@ async def delete_file(
     request: Request,
     recursive: bool = False,
     idempotency_key: IdempotencyKey = None,
+    if_match: IfMatch = None,
 ) -> None:
-    files, workspace = await _target(request, workspace_id)
+    files, workspace = await _target(request, workspace_id, if_match)
     await files.remove(workspace, path, recursive, idempotency_key)
 
 
@@ -136,16 +147,20 @@ async def search_files(
 
 @router.post("/patch")
 async def patch_file(
-    workspace_id: str, body: PatchRequest, request: Request, idempotency_key: IdempotencyKey = None
+    workspace_id: str,
+    body: PatchRequest,
+    request: Request,
+    idempotency_key: IdempotencyKey = None,
+    if_match: IfMatch = None,
 ) -> PatchReply:
-    files, workspace = await _target(request, workspace_id)
+    files, workspace = await _target(request, workspace_id, if_match)
     return await files.patch(workspace, body, idempotency_key)
 
 
 @router.post("/read-many", response_model_exclude_none=True)
 async def read_sealed_files(workspace_id: str, body: SealedRequest, request: Request) -> SealedReply:
     """Whole files of a suspended workspace, all from one state of it. It never wakes."""
-    _, workspace = await _target(request, workspace_id)
+    workspace = await workspace_for_tool(request, workspace_id, "files")
     return await read_sealed(services_of(request).workspaces.access, workspace, body)
 
 
@@ -160,7 +175,7 @@ async def get_changes(
     summary: bool = False,
 ) -> Changes:
     """Against its template or image, in the order of the paths' bytes."""
-    _, workspace = await _target(request, workspace_id)
+    workspace = await workspace_for_tool(request, workspace_id, "files")
     workspaces = services_of(request).workspaces
     return await list_changes(
         workspaces.access,

@@ -15,8 +15,9 @@ from keyvm.api.context import Services
 from keyvm.api.errors import error_response
 from keyvm.errors import KeyvmError
 from keyvm.workspaces import refusals
+from keyvm.workspaces.workspace import Workspace
 
-PUBLIC_PATHS = ("/v1/health", "/v1/client-versions")
+PUBLIC_PATHS = ("/v1/health", "/v1/client-versions", "/v1/template-recipe.schema.json")
 _ANSWERS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 MAX_JSON_BYTES = 8 << 20
 _log = logging.getLogger(__name__)
@@ -38,12 +39,15 @@ class Guard:
             if message["type"] in _ANSWERS:
                 answered = True
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                if isinstance(tree := state.get("tree_of"), Workspace):
+                    message["headers"].append((b"x-tree-revision", b"%d" % tree.record.tree_revision))
             await send(message)
 
         try:
-            if scope["path"] not in PUBLIC_PATHS:
+            is_signed = scope["path"].startswith(tokens.SIGNED_PATH)
+            if scope["path"] not in PUBLIC_PATHS and not is_signed:
                 state["credential"] = await self._authenticate(Headers(scope=scope))
-            is_upload = scope.get("method") == "PUT" and scope["path"].endswith("/files")
+            is_upload = scope.get("method") == "PUT" and (is_signed or scope["path"].endswith("/files"))
             await self._app(scope, receive if is_upload else _limited(receive), send_with_id)
         except (ClientDisconnect, WebSocketDisconnect):
             pass

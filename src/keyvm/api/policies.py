@@ -21,7 +21,7 @@ router = APIRouter(prefix="/v1", tags=["policies"])
 
 @router.put("/workspaces/{workspace_id}/labels")
 async def set_labels(workspace_id: str, body: LabelsRequest, control: Controller) -> WorkspaceView:
-    workspace = await control.workspace(workspace_id)
+    workspace = await control.workspace(workspace_id, None)
     await control.workspaces.policies.set_labels(workspace, body.labels)
     return control.view(workspace)
 
@@ -38,7 +38,7 @@ async def set_retention(
     workspace_id: str, control: Controller, body: Annotated[RetentionPolicy | None, Body()] = None
 ) -> WorkspaceView:
     """With `null`, it follows the project's policy."""
-    workspace = await control.workspace(workspace_id)
+    workspace = await control.workspace(workspace_id, None)
     await control.workspaces.policies.set_retention(workspace, body)
     return control.view(workspace)
 
@@ -60,7 +60,7 @@ async def set_project_retention(
 
 @router.post("/workspaces/{workspace_id}/wake-hint")
 async def wake_hint(workspace_id: str, request: Request) -> WakeHint:
-    workspace = await workspace_for_tool(request, workspace_id, None)
+    workspace = await workspace_for_tool(request, workspace_id, None, None)
     return WakeHint(residency=services_of(request).workspaces.access.hint(workspace))
 
 

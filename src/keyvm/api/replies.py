@@ -1,7 +1,7 @@
 """Answers that several routes give."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
 
 from fastapi import Response
 
@@ -21,6 +21,16 @@ ACCEPTED: dict[int | str, dict[str, object]] = {
 def page_of(items: list[T], limit: int, cursor_of: Callable[[T], str]) -> dict[str, object]:
     """`items` has one more than `limit` if there is another page."""
     return {"data": items[:limit], "next_cursor": cursor_of(items[limit - 1]) if len(items) > limit else None}
+
+
+class _Identified(Protocol):
+    id: str
+
+
+def page_after(items: Iterable[_Identified], cursor: str | None, limit: int) -> dict[str, object]:
+    """Of a list that is in memory, in the order of its ids."""
+    rest = sorted((one for one in items if one.id > (cursor or "")), key=lambda one: one.id)
+    return page_of(rest, limit, lambda one: one.id)
 
 
 async def reply_to(

@@ -34,6 +34,7 @@ from keyvm.models.workspaces import (
     WorkspaceView,
 )
 from keyvm.workspaces import refusals
+from keyvm.workspaces.opening import Opener
 from keyvm.workspaces.views import operation_view
 from keyvm.workspaces.workspace import Workspace
 
@@ -57,7 +58,8 @@ async def open_workspace(
         control.require_operator("use images and host folders")
     granted_tools(control.caller, body)
     outcome = await control.once(
-        idempotency_key, lambda attempt: opening.open(project_id, body, model, attempt)
+        idempotency_key,
+        lambda attempt: opening.open(Opener(control.organization_id, project_id), body, model, attempt),
     )
     return await reply_to(control, response, outcome, hold, body)
 
@@ -87,11 +89,11 @@ async def list_workspaces(
             hint='For example {"team": "web"}.',
             details={"field": "labels"},
         ) from None
-    if purpose not in ("standard", "any"):
-        return {"data": []}
     equal = _given(project_id=control.caller.project_id, key=key, desired_state=desired_state)
     if lifetime != "any":
         equal["lifetime"] = lifetime
+    if purpose != "any":
+        equal["purpose"] = purpose
     if not include_deleted and "deleted" not in (state, desired_state):
         equal["deleted_at"] = None
     found = await control.workspaces.registry.page(
@@ -106,7 +108,7 @@ def _given(**values: object) -> dict[str, object]:
 
 @router.get("/workspaces/{workspace_id}")
 async def get_workspace(workspace_id: str, control: Controller) -> WorkspaceView:
-    return control.view(await control.workspace(workspace_id))
+    return control.view(await control.workspace(workspace_id, None))
 
 
 @router.delete("/workspaces/{workspace_id}", responses=ACCEPTED)
@@ -117,7 +119,7 @@ async def delete_workspace(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    delete = partial(control.workspaces.lifecycle.delete, await control.workspace(workspace_id))
+    delete = partial(control.workspaces.lifecycle.delete, await control.workspace(workspace_id, None))
     return await reply_to(control, response, await control.once(idempotency_key, delete), hold)
 
 
@@ -129,7 +131,7 @@ async def close_session(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    close = partial(control.workspaces.lifecycle.close_session, await control.workspace(workspace_id))
+    close = partial(control.workspaces.lifecycle.close_session, await control.workspace(workspace_id, None))
     return await reply_to(control, response, await control.once(idempotency_key, close), hold)
 
 
@@ -249,7 +251,7 @@ async def cancel_suspend_when_idle(workspace_id: str, control: Controller) -> Wo
 async def issue_tool_token(
     workspace_id: str, control: Controller, body: TokenRequest | None = None
 ) -> ToolToken:
-    record = (await control.workspace(workspace_id)).record
+    record = (await control.workspace(workspace_id, None)).record
     if record.desired_state == "deleted":
         raise refusals.deleted()
     request = body or TokenRequest()
@@ -262,6 +264,6 @@ async def issue_tool_token(
 async def list_agent_sessions(
     workspace_id: str, control: Controller, limit: Limit = 50, cursor: Cursor = None
 ) -> object:
-    workspace = await control.workspace(workspace_id)
+    workspace = await control.workspace(workspace_id, None)
     found = await control.services.tokens.sessions(workspace.id, cursor, limit + 1)
     return page_of(found, limit, lambda session: session.id)

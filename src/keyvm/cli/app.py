@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from keyvm.cli import daemon, egress, operator, shell, workspaces
+from keyvm.cli import daemon, egress, operator, secrets, shell, storage, templates, volumes, workspaces
 from keyvm.version import VERSION
 
 # Tracebacks stay plain because Rich's would show local variables, and so keys.
@@ -49,5 +49,10 @@ app.command()(shell.init)
 app.command(hidden=True)(shell.shell_hook)
 for command in (operator.setup, operator.doctor, operator.serve, daemon.status, daemon.stop, daemon.env):
     app.command()(command)
+app.command()(storage.df)
+app.command()(storage.prune)
 app.add_typer(workspaces.app, name="ws")
 app.add_typer(egress.app, name="egress")
+app.add_typer(templates.app, name="template")
+app.add_typer(volumes.app, name="volume")
+app.add_typer(secrets.app, name="secret")

@@ -5,15 +5,18 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from keyvm.cli.options import Key, parse_pairs
-from keyvm.cli.reporting import Json, connect, print_json, tell
+from keyvm.cli.reporting import Json, connect, print_json, printable, tell
+from keyvm.errors import not_for_mode
 
 if TYPE_CHECKING:
+    from keyvm.client import Workspace
     from keyvm.models.commands import OutputEvent, Session
+    from keyvm.models.trees import Execution
 
 # As timeout(1) and env(1) have them.
 _TIMED_OUT = 124
@@ -60,17 +63,38 @@ def execute(
     timeout: Annotated[
         float | None, typer.Option(min=0.001, max=86_400, help="Kill it after this many seconds.")
     ] = None,
+    secret: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A secret besides the workspace's. May be repeated."),
+    ] = None,
+    burst: Annotated[
+        bool,
+        typer.Option("--burst", help="Run it on a larger copy, with no input, and apply its changes back."),
+    ] = False,
+    burst_vcpus: Annotated[int | None, typer.Option(help="Default: up to 8.")] = None,
+    burst_memory_mib: Annotated[int | None, typer.Option(help="Default: up to 8192.")] = None,
+    session_id: Annotated[
+        str | None, typer.Option(help="That of a burst whose apply is to be finished.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run a command, passing on its input, output and exit code."""
     text = command[0] if len(command) == 1 else shlex.join(command)
-    variables, output = parse_pairs("--env", env), _Output(collect=as_json)
+    options: dict[str, Any] = {"cwd": cwd, "env": parse_pairs("--env", env), "user": user, "timeout": timeout}
+    options["secret_refs"], output = secret or None, _Output(collect=as_json)
+    bursting: dict[str, Any] = {"burst": "always" if burst else None, "burst_vcpus": burst_vcpus}
+    bursting["burst_memory_mib"] = burst_memory_mib
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
     with connect(as_json, _OWN_FAILURE) as client:
         try:
-            commands = client.get(key).commands
+            commands = (workspace := client.get(key)).commands
+            if workspace.view.mode == "file_first":
+                if any(bursting.values()) or session_id:
+                    raise not_for_mode("file_first", "bursts and sessions")
+                raise typer.Exit(_execute_in_tree(workspace, text, options, as_json))
+            stdin = None if burst else _piped_input()
             session = commands.stream(
-                text, output.take, stdin=_piped_input(), cwd=cwd, env=variables, user=user, timeout=timeout
+                text, output.take, stdin=stdin, session_id=session_id, **options, **bursting
             )
         except BrokenPipeError:
             raise typer.Exit(_BROKEN_PIPE) from None
@@ -87,9 +111,38 @@ def execute(
     raise typer.Exit(exit_code)
 
 
+def _execute_in_tree(workspace: "Workspace", text: str, options: dict[str, Any], as_json: bool) -> int:
+    """Its input is read first, and its output comes at its end."""
+    stdin = b"".join(_piped_input() or ()) or None
+    execution = workspace.executions.run(text, stdin=stdin, output_limit_bytes=16 << 20, **options)
+    if as_json:
+        streams = {name: getattr(execution, name).decode(errors="replace") for name in _DESCRIPTORS}
+        print_json(execution.model_dump(mode="json") | streams)
+    else:
+        sys.stdout.buffer.write(execution.stdout)
+        sys.stderr.buffer.write(execution.stderr)
+    cut = ["Only the first 16 MiB of its output are kept."] * (
+        execution.stdout_truncated or execution.stderr_truncated
+    )
+    if execution.error:
+        exit_code = (
+            _NOT_STARTED if execution.error.details.get("reason") == "exec_failed_to_start" else _OWN_FAILURE
+        )
+        complaint: str | None = f"{printable(execution.error.message)} Nothing was published."
+    else:
+        exit_code, complaint = _exit(execution)
+    for remark in () if as_json else filter(None, (*execution.notices, *cut, complaint)):
+        tell(remark)
+    return exit_code
+
+
 def _ending(session: "Session") -> tuple[int, str | None]:
     if session.state == "failed_to_start":
         return _NOT_STARTED, f"The command could not start: {session.error}"
+    return _exit(session)
+
+
+def _exit(session: "Session | Execution") -> tuple[int, str | None]:
     if session.exit_code is None:
         return _OWN_FAILURE, "The workspace's machine stopped while the command ran."
     if session.timed_out:

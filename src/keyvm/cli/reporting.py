@@ -3,8 +3,9 @@
 import json
 import os
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
@@ -12,6 +13,8 @@ import typer
 from keyvm.errors import KeyvmError
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from keyvm.client import AsyncClient, Client, Wait, Workspace
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
@@ -106,3 +109,31 @@ def run_async(work: Callable[["AsyncClient"], Awaitable[int]], exit_code: int = 
 def printable(text: str) -> str:
     """A guest's text must not steer the user's terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        # One line for each row, for grep.
+        console.width = 2000
+    console.print(table)
+
+
+def print_models(models: Iterable["BaseModel"]) -> None:
+    print_json([one.model_dump(mode="json") for one in models])
+
+
+def when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def in_units(size: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(size)

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.cli import ports, states, terminal
+from keyvm.cli import ports, revisions, secrets, states, templates, terminal, volumes
 from keyvm.cli.copying import copy
 from keyvm.cli.executing import execute
 from keyvm.cli.options import Elastic, HeldMib, Key, Labels, allocation_mode, parse_pairs
-from keyvm.cli.reporting import Json, connect, print_json, show
+from keyvm.cli.reporting import Json, connect, print_json, print_table, printable, show, tell, when
 
 if TYPE_CHECKING:
     from keyvm.models.workspaces import WorkspaceView
@@ -46,6 +46,18 @@ def open_workspace(
     like: Annotated[
         str | None, typer.Option(metavar="KEY", help="Take another workspace's configuration.")
     ] = None,
+    file_first: Annotated[
+        bool,
+        typer.Option("--file-first", help="Keep only /home/user, and run each command in a fresh machine."),
+    ] = False,
+    volume: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:PATH[:ro]", help="May be repeated.")
+    ] = None,
+    secret: Annotated[list[str] | None, typer.Option(metavar="NAME", help="May be repeated.")] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=VALUE", help="For its template. May be repeated."),
+    ] = None,
     labels: Labels = None,
     as_json: Json = False,
 ) -> None:
@@ -66,10 +78,19 @@ def open_workspace(
             memory_mib_held=held_mib,
             lifetime="session" if session else None,
             like=like,
+            mode="file_first" if file_first else None,
+            volumes=volumes.parse_volumes(volume) if volume else None,
+            secrets=secret or None,
+            inputs=parse_pairs("--input", inputs),
             idle_policy=idle_policy,
             labels=parse_pairs("--label", labels),
         )
         show(workspace, "Created" if workspace.created else "Opened", as_json)
+    if (startup := workspace.view.startup) and startup.state == "failed":
+        tell(f"{printable(startup.message or '')} The workspace runs; opening it again repeats that step.")
+        for line in (startup.output_tail or "").splitlines():
+            tell(f"| {printable(line)}")
+        raise typer.Exit(1)
 
 
 @app.command("ls")
@@ -104,25 +125,21 @@ def list_workspaces(
 
 
 def _print_table(views: list["WorkspaceView"]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    headings = ("KEY", "STATE", "TEMPLATE", "MEMORY", "CREATED")
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    for view in views:
-        parked = view.residency in ("frozen", "hibernated")
-        table.add_row(
+    def row(view: "WorkspaceView") -> tuple[str, ...]:
+        is_parked = view.residency in ("frozen", "hibernated")
+        state = f"{view.observed_state} ({view.residency})" if is_parked else view.observed_state
+        return (
             view.workspace_key,
-            f"{view.observed_state} ({view.residency})" if parked else view.observed_state,
-            view.image or view.template.slug,
+            f"file-first (revision {view.tree_revision})"
+            if view.mode == "file_first" and not view.deleted_at
+            else state,
+            view.image
+            or view.template.slug + (f"@{view.template.version}" if view.template.version_id else ""),
             f"{view.caps.memory_mib} MiB",
-            f"{view.created_at.astimezone():%Y-%m-%d %H:%M}",
+            when(view.created_at),
         )
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        # One line for each workspace, for grep.
-        console.width = 2000
-    console.print(table)
+
+    print_table(("KEY", "STATE", "TEMPLATE", "MEMORY", "CREATED"), map(row, views))
 
 
 app.command("exec")(execute)
@@ -198,6 +215,13 @@ for command in (
     states.upgrade,
     states.changes,
     states.keepalive,
+    volumes.attach,
+    volumes.detach,
+    revisions.revisions,
+    revisions.diff,
+    revisions.restore,
+    templates.save,
 ):
     app.command()(command)
+app.command("secrets")(secrets.bind)
 app.command("set")(states.set_policies)

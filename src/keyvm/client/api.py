@@ -11,7 +11,10 @@ import anyio
 
 from keyvm.client import operations
 from keyvm.client.config import ClientConfig, Overrides
+from keyvm.client.secrets import AsyncSecrets
+from keyvm.client.templates import AsyncTemplates
 from keyvm.client.transport import Transport
+from keyvm.client.volumes import AsyncVolumes
 from keyvm.client.wire import Exchange, checked, parse
 from keyvm.client.workspace import AsyncWorkspace, Size, caps_of
 from keyvm.errors import KeyvmError
@@ -19,6 +22,7 @@ from keyvm.models.accounts import ClientVersions, DaemonStatus, Me
 from keyvm.models.base import Page, Request
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.mounts import Mount
+from keyvm.models.storage import Pruned, StorageUse
 from keyvm.models.workspaces import (
     CancelReply,
     Key,
@@ -51,6 +55,9 @@ class AsyncClient:
     def __init__(self, config: ClientConfig | None = None, **overrides: Unpack[Overrides]) -> None:
         config = replace(config, **overrides) if config else ClientConfig.from_env(os.environ, **overrides)
         self._transport = Transport(config)
+        self.templates = AsyncTemplates(self._transport)
+        self.volumes = AsyncVolumes(self._transport)
+        self.secrets = AsyncSecrets(self._transport)
 
     async def __aenter__(self) -> Self:
         return self
@@ -77,6 +84,9 @@ class AsyncClient:
         lifetime: str | None = None,
         retention: Mapping[str, int] | None = None,
         like: str | None = None,
+        volumes: Mapping[str, str | Mapping[str, str]] | None = None,
+        secrets: Sequence[str] | None = None,
+        inputs: Mapping[str, str] | None = None,
         wait: bool = True,
         timeout: float | None = None,
         **size: Unpack[Size],
@@ -98,6 +108,9 @@ class AsyncClient:
             lifetime=lifetime,
             retention=retention,
             like=like,
+            volumes=volumes,
+            secrets=secrets,
+            inputs=inputs,
             caps=caps_of(size),
             agent_label=self._transport.config.agent_label,
         )
@@ -179,6 +192,14 @@ class AsyncClient:
 
     async def daemon_status(self) -> DaemonStatus:
         return parse(DaemonStatus, await self._transport.send(Exchange("GET", "/v1/daemon")))
+
+    async def storage(self) -> StorageUse:
+        return parse(StorageUse, await self._transport.send(Exchange("GET", "/v1/storage")))
+
+    async def prune(self, *, all: bool = False, dry_run: bool = False) -> Pruned:
+        """Remove what nothing needs and, with `all`, the caches that make builds and opens quick."""
+        exchange = Exchange("POST", "/v1/storage/prune", body={"all": all, "dry_run": dry_run})
+        return parse(Pruned, await self._transport.send(exchange))
 
     async def stop_daemon(self) -> None:
         """Suspend every workspace. The daemon exits just after this returns."""

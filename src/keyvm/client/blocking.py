@@ -13,7 +13,11 @@ from keyvm.client.config import ClientConfig, Overrides
 from keyvm.client.files import AsyncFiles
 from keyvm.client.git import AsyncGit
 from keyvm.client.ports import AsyncPorts
+from keyvm.client.secrets import AsyncSecrets
+from keyvm.client.templates import AsyncTemplates
 from keyvm.client.terminals import AsyncProcesses, AsyncTerminals
+from keyvm.client.trees import AsyncExecutions, AsyncRevisions
+from keyvm.client.volumes import AsyncVolumes
 from keyvm.client.workspace import AsyncWorkspace
 from keyvm.models.workspaces import Operation, WorkspaceView
 
@@ -143,6 +147,43 @@ class Ports(_Twin[AsyncPorts]):
     revoke_callback = _blocking(AsyncPorts.revoke_callback)
 
 
+class Executions(_Twin[AsyncExecutions]):
+    run = _blocking(AsyncExecutions.run)
+    get = _blocking(AsyncExecutions.get)
+
+
+class Revisions(_Twin[AsyncRevisions]):
+    list = _blocking(AsyncRevisions.list)
+    diff = _blocking(AsyncRevisions.diff)
+    restore = _blocking(AsyncRevisions.restore)
+
+
+class Templates(_Twin[AsyncTemplates]):
+    list = _blocking(AsyncTemplates.list)
+    get = _blocking(AsyncTemplates.get)
+    recipe = _blocking(AsyncTemplates.recipe)
+    languages = _blocking(AsyncTemplates.languages)
+    publish = _blocking(AsyncTemplates.publish)
+    delete = _blocking(AsyncTemplates.delete)
+    build = _blocking(AsyncTemplates.build)
+    builds = _blocking(AsyncTemplates.builds)
+    cancel = _blocking(AsyncTemplates.cancel)
+    wait = _blocking(AsyncTemplates.wait)
+
+
+class Volumes(_Twin[AsyncVolumes]):
+    open = _blocking(AsyncVolumes.open)
+    list = _blocking(AsyncVolumes.list)
+    get = _blocking(AsyncVolumes.get)
+    delete = _blocking(AsyncVolumes.delete)
+
+
+class Secrets(_Twin[AsyncSecrets]):
+    list = _blocking(AsyncSecrets.list)
+    set = _blocking(AsyncSecrets.set)
+    delete = _blocking(AsyncSecrets.delete)
+
+
 class Workspace(_Twin[AsyncWorkspace]):
     """See `AsyncWorkspace`."""
 
@@ -155,6 +196,8 @@ class Workspace(_Twin[AsyncWorkspace]):
         self.processes = Processes(twin.processes)
         self.git = Git(twin.git)
         self.ports = Ports(twin.ports)
+        self.executions = Executions(twin.executions)
+        self.revisions = Revisions(twin.revisions)
 
     def __repr__(self) -> str:
         return repr(self._twin)
@@ -191,6 +234,11 @@ class Workspace(_Twin[AsyncWorkspace]):
     wake_hint = _blocking(AsyncWorkspace.wake_hint)
     egress = _blocking(AsyncWorkspace.egress)
     set_egress = _blocking(AsyncWorkspace.set_egress)
+    secrets = _blocking(AsyncWorkspace.secrets)
+    set_secrets = _blocking(AsyncWorkspace.set_secrets)
+    attach = _blocking(AsyncWorkspace.attach)
+    detach = _blocking(AsyncWorkspace.detach)
+    save_as_template = _blocking(AsyncWorkspace.save_as_template)
     operations = _blocking(AsyncWorkspace.operations)
     agent_sessions = _blocking(AsyncWorkspace.agent_sessions)
 
@@ -200,6 +248,9 @@ class Client(_Twin[AsyncClient]):
 
     def __init__(self, config: ClientConfig | None = None, **overrides: Unpack[Overrides]) -> None:
         super().__init__(AsyncClient(config, **overrides))
+        self.templates = Templates(self._twin.templates)
+        self.volumes = Volumes(self._twin.volumes)
+        self.secrets = Secrets(self._twin.secrets)
 
     def __enter__(self) -> Self:
         return self
@@ -219,4 +270,6 @@ class Client(_Twin[AsyncClient]):
     me = _blocking(AsyncClient.me)
     client_versions = _blocking(AsyncClient.client_versions)
     daemon_status = _blocking(AsyncClient.daemon_status)
+    storage = _blocking(AsyncClient.storage)
+    prune = _blocking(AsyncClient.prune)
     stop_daemon = _blocking(AsyncClient.stop_daemon)

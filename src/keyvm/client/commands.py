@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
@@ -13,7 +13,7 @@ import anyio
 from keyvm.client.cell import Cell
 from keyvm.client.following import Follower
 from keyvm.client.operations import seconds_left
-from keyvm.client.wire import Exchange, checked, milliseconds, parse
+from keyvm.client.wire import Exchange, RefusedError, checked, milliseconds, parse
 from keyvm.errors import KeyvmError
 from keyvm.models.commands import (
     CancelRequest,
@@ -47,6 +47,10 @@ class CommandOptions(TypedDict, total=False):
     user: str | None
     timeout: float | None
     resource_hint: str | None
+    secret_refs: Sequence[str] | None
+    burst: str | None
+    burst_vcpus: int | None
+    burst_memory_mib: int | None
 
 
 @dataclass(frozen=True)
@@ -102,10 +106,16 @@ def _request(
 
 def _fit_into_deadline(body: dict[str, Any]) -> None:
     left = seconds_left()
-    if 0 < left < 86_400:
+    if 0 < left < 86_400 and body.get("burst") != "always":
         margin = min(_OUTPUT_MARGIN_SECONDS, left / 2)
         body["timeout_ms"] = min(body.get("timeout_ms", math.inf), math.ceil((left - margin) * 1000))
         body["kill_grace_ms"] = milliseconds(margin / 2)
+
+
+def _unless_burst_failed(session: Session) -> Session:
+    if session.burst and session.burst.error:
+        raise RefusedError.from_detail(session.burst.error, 409)
+    return session
 
 
 def _path(session_id: str) -> str:
@@ -122,21 +132,29 @@ class AsyncCommands:
         *,
         stdin: bytes | None = None,
         max_output_bytes: int = 1 << 20,
+        session_id: str | None = None,
         **options: Unpack[CommandOptions],
     ) -> Completed:
         """Run a command to its end. If the call is cancelled, so is the command.
 
         Within an anyio deadline, the command's time limit is lowered so that its output still comes back.
+        With `burst="always"` it runs on a larger copy and is never cancelled.
         """
-        body = _request(RunRequest, command, options, stdin=stdin, max_output_bytes=max_output_bytes)
+        body = _request(
+            RunRequest, command, options, session_id, stdin=stdin, max_output_bytes=max_output_bytes
+        )
         exchange = Exchange("POST", "/exec/run", body=body, before_attempt=lambda: _fit_into_deadline(body))
         notices: list[str] = []
-        async with self._cancelled_if_abandoned(body["session_id"]):
+        is_burst = options.get("burst") == "always"
+        async with nullcontext() if is_burst else self._cancelled_if_abandoned(body["session_id"]):
             while (reply := parse(RunReply, await self._cell.send(exchange))).session.active:
                 exchange.may_have_arrived = True
                 notices += reply.notices
         return Completed(
-            reply.session, reply.stdout, reply.stderr, list(dict.fromkeys(notices + reply.notices))
+            _unless_burst_failed(reply.session),
+            reply.stdout,
+            reply.stderr,
+            list(dict.fromkeys(notices + reply.notices)),
         )
 
     async def stream(
@@ -145,13 +163,14 @@ class AsyncCommands:
         on_output: Callable[[OutputEvent], object],
         *,
         stdin: Iterable[bytes] | None = None,
+        session_id: str | None = None,
         **options: Unpack[CommandOptions],
     ) -> Session:
         """Run a command to its end, passing on its output as it comes. If the call is cancelled, so is it.
 
         `on_output` and `stdin` may block: they are used from worker threads.
         """
-        body = _request(ExecRequest, command, options, stdin_open=stdin is not None)
+        body = _request(ExecRequest, command, options, session_id, stdin_open=stdin is not None)
         session_id = body["session_id"]
         follower = Follower(self._cell, _path(session_id), on_output)
 
@@ -168,7 +187,7 @@ class AsyncCommands:
                     tasks.cancel_scope.cancel()
             except ExceptionGroup as group:
                 raise group.exceptions[0] from None
-        return session
+        return _unless_burst_failed(session)
 
     async def start(
         self,

@@ -11,7 +11,7 @@ import anyio
 import httpx
 
 from keyvm.client.cell import Cell
-from keyvm.client.wire import Exchange, checked, once, parse
+from keyvm.client.wire import Exchange, checked, if_match, once, parse
 from keyvm.errors import KeyvmError
 from keyvm.models.base import Request
 from keyvm.models.files import (
@@ -36,6 +36,7 @@ class WriteOptions(TypedDict, total=False):
     append: bool
     create_parents: bool
     mode: str | None
+    if_tree_revision: int | None
 
 
 class SearchOptions(TypedDict, total=False):
@@ -140,15 +141,29 @@ class AsyncFiles:
         return parse(SearchReply, await self._cell.send(Exchange("POST", "/files/search", body=body)))
 
     async def edit(
-        self, path: str, edits: Sequence[Edit | Mapping[str, object]], *, expected_revision: str | None = None
+        self,
+        path: str,
+        edits: Sequence[Edit | Mapping[str, object]],
+        *,
+        expected_revision: str | None = None,
+        if_tree_revision: int | None = None,
     ) -> PatchReply:
         """Replace exact text: all of the edits in order, or none."""
         body = checked(PatchRequest, path=path, edits=edits, expected_revision=expected_revision)
-        exchange = Exchange("POST", "/files/patch", body=body, headers=once())
+        exchange = Exchange("POST", "/files/patch", body=body, headers=once() | if_match(if_tree_revision))
         return parse(PatchReply, await self._cell.send(exchange))
 
-    async def remove(self, path: str, *, recursive: bool = False) -> None:
-        await self._cell.send(Exchange("DELETE", "/files", _query(path, recursive=recursive), headers=once()))
+    async def remove(
+        self, path: str, *, recursive: bool = False, if_tree_revision: int | None = None
+    ) -> None:
+        await self._cell.send(
+            Exchange(
+                "DELETE",
+                "/files",
+                _query(path, recursive=recursive),
+                headers=once() | if_match(if_tree_revision),
+            )
+        )
 
     async def read_sealed(self, paths: Sequence[str], *, generation: str | None = None) -> SealedReply:
         """Up to eight whole files and 1 MiB, all from one state of a suspended workspace. It never wakes."""
@@ -179,7 +194,9 @@ class AsyncFiles:
     async def _put(
         self, path: str, content: Callable[[], bytes | AsyncIterator[bytes]], options: WriteOptions
     ) -> WriteReply:
-        query = _query(path, **{"create_parents": True, **options})
-        headers = once() | {"Content-Type": "application/octet-stream"}
+        query = _query(path, **{"create_parents": True, **options, "if_tree_revision": None})
+        headers = (
+            once() | if_match(options.get("if_tree_revision")) | {"Content-Type": "application/octet-stream"}
+        )
         exchange = Exchange("PUT", "/files", query, headers=headers, content=content)
         return parse(WriteReply, await self._cell.send(exchange))

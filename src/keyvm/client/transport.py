@@ -7,8 +7,10 @@ import httpx
 
 from keyvm.client.config import ClientConfig
 from keyvm.client.local_daemon import LocalDaemon
-from keyvm.client.wire import Exchange, RefusedError
+from keyvm.client.wire import Exchange, M, RefusedError, parse
 from keyvm.errors import KeyvmError
+from keyvm.models.accounts import Me
+from keyvm.models.base import Page
 from keyvm.version import VERSION
 
 _RESEND_DELAYS = (0, 0.1, 0.5, 1)
@@ -28,6 +30,7 @@ class Transport:
         self.config = config
         self._daemon = LocalDaemon(config.daemon_env)
         self._endpoint: Endpoint | None = None
+        self._me: Me | None = None
         self._finding = anyio.Lock()
         headers = {"User-Agent": f"keyvm/{VERSION}"} | ({} if config.keepalive else {"Connection": "close"})
         self._http = httpx.AsyncClient(
@@ -80,6 +83,21 @@ class Transport:
                 delay = min(error.retry_after or delay, _LONGEST_RETRY_AFTER)
             exchange.resends += 1
             await anyio.sleep(delay)
+
+    async def me(self) -> Me:
+        """A key's project and organization never change."""
+        self._me = self._me or parse(Me, await self.send(Exchange("GET", "/v1/me")))
+        return self._me
+
+    async def every(self, kind: type[M], path: str, **query: object) -> list[M]:
+        """The items of all of a list's pages."""
+        items: list[M] = []
+        while True:
+            page = parse(Page[kind], await self.send(Exchange("GET", path, query | {"limit": 200})))  # type: ignore[valid-type]
+            items += page.data
+            if not page.next_cursor:
+                return items
+            query["cursor"] = page.next_cursor
 
     async def _attempt(self, exchange: Exchange, url: str, credential: str) -> httpx.Response:
         if exchange.is_socket:

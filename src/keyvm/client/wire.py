@@ -104,5 +104,9 @@ def once() -> dict[str, str]:
     return {"Idempotency-Key": f"keyvm-{uuid.uuid4()}"}
 
 
+def if_match(tree_revision: int | None) -> dict[str, str]:
+    return {} if tree_revision is None else {"If-Match": str(tree_revision)}
+
+
 def milliseconds(seconds: float | None) -> int | None:
     return None if seconds is None else round(seconds * 1000)

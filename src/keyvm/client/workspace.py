@@ -1,7 +1,7 @@
 """One workspace: its lifecycle, and the way to its commands and files."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from keyvm.client import operations
 from keyvm.client.cell import Cell
@@ -9,16 +9,23 @@ from keyvm.client.commands import AsyncCommands
 from keyvm.client.files import AsyncFiles
 from keyvm.client.git import AsyncGit
 from keyvm.client.ports import AsyncPorts
+from keyvm.client.templates import VersionOptions
 from keyvm.client.terminals import AsyncProcesses, AsyncTerminals
 from keyvm.client.transport import Transport
+from keyvm.client.trees import AsyncExecutions, AsyncRevisions
+from keyvm.client.volumes import AsyncVolumes
 from keyvm.client.wire import Exchange, checked, once, parse
 from keyvm.models.accounts import AgentSession
 from keyvm.models.base import Page
 from keyvm.models.checkpoints import Checkpoint, RollbackRequest, SnapshotRequest, UpgradeRequest
 from keyvm.models.egress import EgressPolicy, EgressView
 from keyvm.models.policies import IdlePolicyRequest, IdleView, Keepalive, KeepaliveRequest, LabelsRequest
+from keyvm.models.secrets import Binding, BindingRequest
 from keyvm.models.sizes import ResizeRequest
+from keyvm.models.templates import Build, SaveReply, SaveRequest
+from keyvm.models.volumes import Attachment, AttachRequest
 from keyvm.models.workspaces import (
+    AttachmentReply,
     ForkManyReply,
     ForkManyRequest,
     ForkRequest,
@@ -66,6 +73,8 @@ class AsyncWorkspace:
         self.processes = AsyncProcesses(self._cell)
         self.git = AsyncGit(self._cell)
         self.ports = AsyncPorts(transport, self._cell)
+        self.executions = AsyncExecutions(self._cell)
+        self.revisions = AsyncRevisions(self._cell)
 
     @classmethod
     def _from_reply(cls, transport: Transport, reply: LifecycleReply, created: bool) -> "AsyncWorkspace":
@@ -268,6 +277,47 @@ class AsyncWorkspace:
             "PUT", f"{self._cell.path}/egress", body=checked(EgressPolicy, mode=mode, allow=allow)
         )
         return parse(EgressView, await self._transport.send(exchange))
+
+    async def secrets(self) -> Binding:
+        return parse(Binding, await self._transport.send(Exchange("GET", f"{self._cell.path}/secrets")))
+
+    async def set_secrets(self, names: Sequence[str]) -> Binding:
+        """They replace those that it has, for the commands that start from now on."""
+        exchange = Exchange("PUT", f"{self._cell.path}/secrets", body=checked(BindingRequest, names=names))
+        return parse(Binding, await self._transport.send(exchange))
+
+    async def attach(self, volume: str, mount_path: str, *, mode: str = "rw") -> Attachment:
+        """A first volume boots the workspace, and is therefore refused while processes run in it."""
+        volume_id = (await AsyncVolumes(self._transport).get(volume)).id
+        body = checked(AttachRequest, volume_id=volume_id, mount_path=mount_path, mode=mode)
+        reply = parse(
+            AttachmentReply,
+            await self._transport.send(Exchange("POST", f"{self._cell.path}/volumes", body=body)),
+        )
+        if reply.operation:
+            await operations.wait_for(self._transport, reply.operation.id, False, None)
+        await self.refresh()
+        return reply.attachment
+
+    async def detach(self, volume: str) -> None:
+        volume_id = (await AsyncVolumes(self._transport).get(volume)).id
+        await self._transport.send(Exchange("DELETE", f"{self._cell.path}/volumes/{volume_id}"))
+        await self.refresh()
+
+    async def save_as_template(
+        self,
+        slug: str,
+        *,
+        publish: bool = False,
+        checkpoint: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **options: Unpack[VersionOptions],
+    ) -> Build:
+        """Queue a build of its files as they are now. Follow it with the client's `templates.wait`."""
+        given = {"auto_publish": publish, "checkpoint_id": checkpoint, "settings": settings, **options}
+        body = checked(SaveRequest, template_slug=slug, **given)
+        exchange = Exchange("POST", f"{self._cell.path}/save-as-template", body=body, headers=once())
+        return parse(SaveReply, await self._transport.send(exchange)).build
 
     async def operations(self, *, limit: int = 20) -> list[Operation]:
         """The newest first."""

@@ -6,7 +6,7 @@ import os
 import traceback
 from collections.abc import Awaitable, Callable
 
-from keyvm.guest import identity, paths, process_table, walking
+from keyvm.guest import identity, process_table, volumes, walking
 from keyvm.guest.activity import Activity
 from keyvm.guest.commands import Commands
 from keyvm.guest.defaults import Defaults
@@ -15,10 +15,12 @@ from keyvm.guest.memory import Memory
 from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
 from keyvm.guest.search import search
+from keyvm.guest.services import Services
 from keyvm.guest.system import System
 from keyvm.guest.terminals import Terminals
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.messages import Message, RefusalError, receive, send
+from keyvm.protocol.paths import refusal_for
 
 Handler = Callable[[Message, Stream], Awaitable[Message]]
 
@@ -37,7 +39,7 @@ class Agent:
         self._commands = commands = Commands(system, self._defaults, self._memory)
         self._activity = Activity(system.supervisor, commands, self._network, self._memory)
         commands.on_end = self._activity.watch
-        terminals = Terminals(commands)
+        terminals, services = Terminals(commands), Services(commands, system.supervisor)
         self._handlers: dict[str, Handler] = {
             "pause": self._pause,
             "prepare_to_save": self._prepare_to_save,
@@ -70,6 +72,12 @@ class Agent:
             "files.stat": self._files.stat,
             "files.list": self._files.list,
             "files.search": self._search,
+            "services.start": services.start,
+            "services.look": services.look,
+            "services.others": services.end_others,
+            "volumes.in_use": volumes.in_use,
+            "volumes.stop_writers": volumes.stop_writers,
+            "layers": self._layers,
         }
 
     def accept(self, stream: Stream) -> None:
@@ -103,7 +111,7 @@ class Agent:
         except (RefusalError, LinkDownError, StreamClosedError):
             raise
         except OSError as error:
-            raise paths.refusal_for(error, request.fields.get("path")) from error
+            raise refusal_for(error, request.fields.get("path")) from error
         except Exception as error:
             traceback.print_exc()
             message = f"The agent failed in {method}: {error!a}"
@@ -111,6 +119,13 @@ class Agent:
 
     async def _search(self, request: Message, _: Stream) -> Message:
         return Message(await search(self._processes, self._files.path_of(request), request.fields))
+
+    async def _layers(self, request: Message, stream: Stream) -> Message:
+        # Few machines ever need tarfile.
+        from keyvm.guest.layers import applying, exporting
+
+        handlers = {"mark": exporting.mark, "export": exporting.export, "apply": applying.apply}
+        return await handlers[request.fields["action"]](request, stream)
 
     async def _resize(self, request: Message, _: Stream) -> Message:
         self._memory.configure(request.fields["memory"])

@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from keyvm.guest import output
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.memory import Memory, is_heavy
 from keyvm.guest.process_table import signal_named
@@ -16,6 +15,7 @@ from keyvm.guest.supervision import CommandGroup, total_memory
 from keyvm.guest.system import System
 from keyvm.guest.terminal import Terminal
 from keyvm.guest.users import find_user
+from keyvm.protocol import output
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, RefusalError, send
 
@@ -23,6 +23,12 @@ MAX_RUNNING = 256
 MAX_REMEMBERED = 2000
 _TIMEOUT_GRACE_MS = 1000
 _CHUNK_BYTES = 256 * 1024
+
+
+class Service(Session):
+    def pids(self) -> list[int]:
+        """Once it has ended, its group may be another command's."""
+        return [] if self.ended.is_set() else super().pids()
 
 
 class Commands:
@@ -55,8 +61,14 @@ class Commands:
         )
 
     def running_commands(self) -> list[Session]:
-        """A terminal mostly waits for a person, so it is not one."""
-        return [session for session in self._running if not isinstance(session, Terminal)]
+        """A terminal mostly waits for a person and a service for a request, so neither is one."""
+        return [session for session in self._running if not isinstance(session, Terminal | Service)]
+
+    async def start_service(self, fields: Fields) -> Session:
+        """In place of its last session, which has ended."""
+        while not self.may_start.is_set():
+            await self.may_start.wait()
+        return self._launch(Service, fields, b"", heavy=False)
 
     async def _find_or_start(self, request: Message) -> tuple[Session, bool]:
         fields, session_id = request.fields, request.fields["session_id"]
@@ -73,21 +85,29 @@ class Commands:
                 f"{MAX_RUNNING} commands and terminals are running already.",
                 "Wait for one to end, or cancel one.",
             )
-        group, kind = self._supervisor.take_group(), self._terminal if "rows" in fields else Session
+        session = self._launch(self._terminal if "rows" in fields else Session, fields, request.data, heavy)
+        session.remark(memory_grow=growth)
+        return session, True
+
+    def _launch(self, kind: type[Session], fields: Fields, stdin: bytes, heavy: bool) -> Session:
+        session_id, group = fields["session_id"], self._supervisor.take_group()
         session = self._sessions[session_id] = kind(session_id, self._supervisor, self._limit_output)
-        session.remark(memory_grow=growth, rows=fields.get("rows"), cols=fields.get("cols"))
+        session.remark(rows=fields.get("rows"), cols=fields.get("cols"))
         self._running.add(session)
         self._memory.heavy_commands += heavy
 
         def on_end() -> None:
             self._memory.heavy_commands -= heavy
+            if kind is Service:
+                # What it left behind would hold on to its port.
+                group.kill_all()
             self._supervisor.release_group(group)
             self._retire(session_id)
 
         session.on_end = on_end
-        self._start(session, group, fields, request.data)
+        self._start(session, group, fields, stdin)
         self._memory.watch()
-        return session, True
+        return session
 
     def _start(self, session: Session, group: CommandGroup, fields: Fields, stdin: bytes) -> None:
         user = find_user(fields["user"]) if "user" in fields else self._defaults.user
@@ -114,11 +134,14 @@ class Commands:
             session.set_deadline(fields["timeout_ms"] / 1000, grace_ms / 1000)
 
     def _retire(self, session_id: str) -> None:
-        self._running.remove(self._sessions[session_id])
-        self.last_end = time.monotonic()
+        session = self._sessions[session_id]
+        self._running.remove(session)
+        self._ended_with_output.append(session)
+        # One that keeps failing must not keep the workspace awake.
+        if not isinstance(session, Service):
+            self.last_end = time.monotonic()
+            self._ended_ids.append(session_id)
         self.on_end()
-        self._ended_with_output.append(self._sessions[session_id])
-        self._ended_ids.append(session_id)
         if len(self._ended_ids) > MAX_REMEMBERED:
             del self._sessions[self._ended_ids.popleft()]
         if len(self._ended_with_output) > MAX_REMEMBERED:

@@ -9,11 +9,13 @@ import shutil
 import stat
 from collections.abc import Callable
 
-from keyvm.guest import edits, paths
+from keyvm.guest import paths
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.writing import Draft, sync_folder
+from keyvm.protocol import edits
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, RefusalError, receive, send
+from keyvm.protocol.paths import past_the_end, resolve
 
 _CHUNK_BYTES = 256 * 1024
 _READ_REVISION_BYTES = 16 << 20
@@ -28,7 +30,7 @@ class Files:
         self._changes: dict[str, tuple[str, Fields]] = {}
 
     def path_of(self, request: Message) -> str:
-        return paths.resolve(request.fields["path"], self._defaults.user.home)
+        return resolve(request.fields["path"], self._defaults.user.home)
 
     async def read(self, request: Message, stream: Stream) -> Message:
         """The file's size and revision, then its bytes in chunks, then an empty message."""
@@ -36,12 +38,7 @@ class Files:
         file, size, revision = await asyncio.to_thread(_open_for_reading, self.path_of(request))
         with file:
             if offset > size:
-                raise RefusalError(
-                    "range_not_satisfiable",
-                    "offset_past_end",
-                    f"The file has only {size} bytes.",
-                    "Use a smaller offset.",
-                )
+                raise past_the_end(size)
             left = size - offset if length is None else min(length, size - offset)
             await send(stream, {"size": size, "revision": revision, "length": left})
             file.seek(offset)
@@ -99,7 +96,7 @@ class Files:
 
         def commit() -> Fields:
             previous = paths.revision_of(path) if "edits" in fields or os.path.exists(path) else None
-            _check_revision(fields.get("expected_revision"), previous)
+            edits.check_revision(fields.get("expected_revision"), previous)
             content, replacements = request.data, None
             if "edits" in fields:
                 with paths.open_regular(path) as file:
@@ -207,14 +204,3 @@ def _remove(path: str, recursive: bool) -> Fields:
 def _written(path: str, size: int, revision: str | None) -> Fields:
     info = paths.describe(path, os.stat(path)) | {"revision": revision}
     return {"path": info["path"], "bytes_written": size, "revision": revision, "durable": True, "file": info}
-
-
-def _check_revision(expected: str | None, current: str | None) -> None:
-    if expected and expected != (current or "absent"):
-        raise RefusalError(
-            "conflict",
-            "revision_mismatch",
-            "The file is not at the expected revision. Nothing was changed.",
-            "Read it again, then repeat the edit.",
-            current_revision=current or "absent",
-        )

@@ -1,4 +1,4 @@
-"""Putting host folders, and the private folders in them, where the user wants them."""
+"""Putting host folders, volumes and the private folders in them where the user wants them."""
 
 import contextlib
 import os
@@ -19,19 +19,29 @@ class Mounts:
         self._owner: User | None = None
 
     @property
+    def _paths(self) -> list[str]:
+        return [mount["guest_path"] for mount in self._mounts]
+
+    @property
     def roots(self) -> tuple[str, ...]:
-        return tuple(mount["guest_path"] + "/" for mount in self._mounts)
+        """Of those that can change under the guest."""
+        return tuple(mount["guest_path"] + "/" for mount in self._mounts if not mount.get("is_fixed"))
 
     @property
     def private_folders(self) -> list[str]:
         return [f"{mount['guest_path']}/{path}" for mount in self._mounts for path in mount["private"]]
 
     def configure(self, mounts: list[Fields], owner: User, host_open_files: int) -> None:
-        """Mounts them at the first wake of a boot."""
+        """A host folder's slot is its place in the list. Those of other folders are given."""
         self._owner = owner
-        if mounts and not self._mounts:
-            self._mounts = [mount | {"source": f"{SHARES}/{number}"} for number, mount in enumerate(mounts)]
-            self._mounts.sort(key=lambda mount: mount["guest_path"])
+        wanted = [mount | {"source": f"{SHARES}/{mount.get('slot', at)}"} for at, mount in enumerate(mounts)]
+        wanted.sort(key=lambda mount: mount["guest_path"])
+        if wanted != self._mounts:
+            # A newer folder for the same path covers the old one, in which processes may have files open.
+            for path in set(self._paths) - {mount["guest_path"] for mount in wanted}:
+                with contextlib.suppress(OSError):
+                    libc.unmount(path, libc.MNT_DETACH)
+            self._mounts = wanted
             self.refresh()
 
     def refresh(self) -> None:

@@ -13,12 +13,10 @@ from keyvm.guest.processes import Processes
 from keyvm.guest.system import own_program
 from keyvm.guest.users import User
 from keyvm.protocol.messages import Fields, RefusalError
+from keyvm.protocol.paths import as_text
+from keyvm.protocol.searching import BUDGET_SECONDS, DEFAULT_EXCLUDES, MAX_RESULT_BYTES, PATTERN_HINT, clip
 
 _ROOT = User("root", 0, 0, (), "/")
-_DEFAULT_EXCLUDES = [".git", "node_modules"]
-_BUDGET_SECONDS = 10
-_MAX_RESULT_BYTES = 4 << 20
-_MAX_LINE_BYTES = 2000
 # A minified file is one long line, which ripgrep reports whole with every match in it.
 _MAX_RECORD_BYTES = 32 << 20
 
@@ -31,19 +29,12 @@ def _command(request: Fields, target: str) -> list[str]:
     argv += ["--ignore-case"] if request["case_insensitive"] else []
     for glob in request.get("include", []):
         argv += [f"--glob={glob}", f"--glob={glob.rstrip('/')}/**"]
-    argv += [f"--glob=!{glob}" for glob in request.get("exclude", _DEFAULT_EXCLUDES)]
+    argv += [f"--glob=!{glob}" for glob in request.get("exclude", DEFAULT_EXCLUDES)]
     return [*argv, f"--regexp={request['pattern']}", "--", target]
 
 
 def _bytes(value: Fields) -> bytes:
     return value["text"].encode() if "text" in value else base64.b64decode(value["bytes"])
-
-
-def _clip(line: bytes, around: int = 0) -> str:
-    start = max(0, around - _MAX_LINE_BYTES // 2) if len(line) > _MAX_LINE_BYTES else 0
-    return (
-        line.removesuffix(b"\n").removesuffix(b"\r")[start : start + _MAX_LINE_BYTES].decode(errors="replace")
-    )
 
 
 class _Results:
@@ -76,10 +67,10 @@ class _Results:
         line, number = _bytes(data["lines"]), data["line_number"]
         for earlier in self.matches[max(self._file_start, len(self.matches) - self._context) :]:
             if number - earlier["line"] <= self._context:
-                earlier["after"].append(_clip(line))
+                earlier["after"].append(clip(line))
         if kind == "match":
             self._add_match(data, line)
-        self._recent.append(_clip(line))
+        self._recent.append(clip(line))
 
     def _add_match(self, data: Fields, line: bytes) -> None:
         start = data["submatches"][0]["start"] if data["submatches"] else 0
@@ -88,7 +79,7 @@ class _Results:
             "path": os.path.join(self._folder, name),
             "line": data["line_number"],
             "column": start + 1,
-            "text": _clip(line, start),
+            "text": clip(line, start),
         }
         if self._context:
             match |= {"before": list(self._recent), "after": []}
@@ -96,7 +87,7 @@ class _Results:
         self._size += len(json.dumps(match)) * (2 if self._context else 1)
         if len(self.matches) == self._max_matches:
             self.stop_reason = "max_matches"
-        elif self._size > _MAX_RESULT_BYTES:
+        elif self._size > MAX_RESULT_BYTES:
             self.stop_reason = "max_bytes"
         else:
             self.matches.append(match)
@@ -108,7 +99,7 @@ async def search(processes: Processes, path: str, request: Fields) -> Fields:
     else:
         paths.require_regular(path, os.stat(path))
         folder, target = os.path.dirname(path), f"./{os.path.basename(path)}"
-    results = _Results(paths.as_text(folder), request)
+    results = _Results(as_text(folder), request)
     loop = asyncio.get_running_loop()
     exited: asyncio.Future[int] = loop.create_future()
     with contextlib.ExitStack() as stack:
@@ -131,7 +122,7 @@ async def search(processes: Processes, path: str, request: Fields) -> Fields:
                 "validation_failed",
                 "invalid_pattern",
                 complaint.removeprefix("rg: ").partition("\n\n")[0].strip(),
-                "A pattern matches within one line, in RE2 syntax with regex; globs are as in .gitignore.",
+                PATTERN_HINT,
             )
     return {
         "matches": results.matches,
@@ -143,7 +134,7 @@ async def search(processes: Processes, path: str, request: Fields) -> Fields:
 
 async def _collect(reader: asyncio.StreamReader, results: _Results) -> None:
     try:
-        async with asyncio.timeout(_BUDGET_SECONDS):
+        async with asyncio.timeout(BUDGET_SECONDS):
             while not results.stop_reason and (line := await reader.readline()):
                 record = json.loads(line)
                 results.add(record["type"], record["data"])

@@ -8,11 +8,11 @@ import signal
 import time
 from collections.abc import Callable
 
-from keyvm.guest.output import Output
 from keyvm.guest.processes import Processes
 from keyvm.guest.supervision import CommandGroup, Supervisor
 from keyvm.guest.users import User
 from keyvm.protocol.messages import Fields
+from keyvm.protocol.output import Output
 
 STREAMS = ("stdout", "stderr")
 _READ_BYTES = 256 * 1024

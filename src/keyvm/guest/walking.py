@@ -16,7 +16,7 @@ _BATCH = 1000
 Entry = tuple[str, int, int, int, int, int, str | None]
 
 
-def _mount_points() -> set[bytes]:
+def mount_points() -> set[bytes]:
     points = (line.split()[1] for line in read("/proc/self/mounts").splitlines())
     return {re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point) for point in points} - {
         b"/"
@@ -48,7 +48,7 @@ def _walk(prefix: bytes, after: bytes, mounts: set[bytes]) -> Iterator[Entry]:
 
 async def walk(request: Message, stream: Stream) -> Message:
     """The mount points that it leaves out, then entries in batches, then an empty message."""
-    mounts = _mount_points()
+    mounts = mount_points()
     await send(stream, {"mounts": [mount.hex() for mount in mounts]})
     entries = _walk(os.fsencode(request.fields["prefix"]), bytes.fromhex(request.fields["after"]), mounts)
     while batch := await asyncio.to_thread(lambda: list(itertools.islice(entries, _BATCH))):

@@ -18,7 +18,7 @@ def sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
-def _make_folders(path: str, owner: User) -> None:
+def make_folders(path: str, owner: User) -> None:
     missing = []
     while not os.path.lexists(path):
         missing.append(path)
@@ -39,7 +39,7 @@ class Draft:
         self._folder = os.path.dirname(self.target)
         self._existing()
         if create_parents:
-            _make_folders(self._folder, owner)
+            make_folders(self._folder, owner)
         self._path = os.path.join(self._folder, f".keyvm-{os.urandom(8).hex()}")
         self.file = open(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b")  # noqa: SIM115
 

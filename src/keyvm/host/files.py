@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -115,3 +116,17 @@ def most_open_files() -> tuple[int, int]:
     import resource
 
     return resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+# Held to look at a file's last use and act on that.
+USES = threading.Lock()
+
+
+def use(path: Path) -> bool:
+    """Whether it is there. Its time of modification becomes now, which keeps it from a prune under way."""
+    try:
+        with USES:
+            os.utime(path)
+    except FileNotFoundError:
+        return False
+    return True

@@ -7,6 +7,8 @@ from typing import Any
 
 SUITE = "trixie"
 ARCHIVE = "root.tar"
+STACKED = "layers"
+IMMUTABLE = "immutable"
 TEMPLATE_DEFAULTS = {"user": "user", "cwd": "/home/user", "env": {}, "owner": [1000, 1000]}
 _DEFAULTS_FILE = "defaults.v1.json"
 
@@ -17,6 +19,16 @@ class Base:
     folder: Path
     # The user, cwd and env of commands, and that user's uid and gid as `owner`.
     defaults: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Layers:
+    # Tar files from a guest, each named by its content.
+    archives: tuple[Path, ...]
+    # Folders of the result that are also unpacked, as IMMUTABLE/0, IMMUTABLE/1 and on.
+    immutable_paths: tuple[str, ...]
+    # The first has every file, and not only changes.
+    is_whole: bool = False
 
 
 def read_base(folder: Path) -> Base:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from keyvm.errors import KeyvmError
 from keyvm.host.jail import run_jailed
-from keyvm.images.bases import ARCHIVE
+from keyvm.images.bases import ARCHIVE, STACKED
 from keyvm.images.shelf import Build, Recipe
 
 ROOT_DISK = "root.ext4"
@@ -28,7 +28,7 @@ def root_disk_recipe(tools: Path, base: Path) -> Recipe:
         options = ["-J", "size=64", "-N", str(max(size // 16384, entries * 5 // 4))]
         await make_file_system(tools, archive, build.output / ROOT_DISK, size, *options)
 
-    return Recipe("disk", base.name, make)
+    return Recipe("disk", base.name, make, is_private=base.name.startswith(STACKED))
 
 
 def _count_entries(archive: Path) -> int:

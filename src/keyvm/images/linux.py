@@ -11,12 +11,14 @@ from keyvm.images.bases import (
     SUITE,
     TEMPLATE_DEFAULTS,
     Base,
+    Layers,
     customizing_script,
     read_base,
     write_defaults,
 )
 from keyvm.images.oci.importing import import_image
 from keyvm.images.shelf import Build, Recipe, Report, Shelf
+from keyvm.images.stacking import stack_recipe
 from keyvm.images.tools import tools_recipe
 
 
@@ -39,6 +41,9 @@ class LinuxImages:
 
     async def image(self, reference: str, report: Report) -> Base:
         return await import_image(self._shelf, await self.tools(report), reference, report)
+
+    async def stack(self, base: Base, layers: Layers, report: Report) -> Base:
+        return read_base(await self._shelf.get(stack_recipe(base, layers), report))
 
 
 def debian_base_recipe(name: str, packages: Sequence[str]) -> Recipe:

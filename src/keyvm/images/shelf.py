@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import AsyncFileLock, BaseAsyncFileLock
 
-from keyvm.host.files import data_ranges, fsync, link_tree, remove_tree, write_atomically
+from keyvm.host.files import data_ranges, fsync, link_tree, remove_tree, use, write_atomically
 
 Report = Callable[[str], object]
 _FORMAT = "v1"
@@ -30,6 +30,8 @@ class Recipe:
     # Everything that decides the result, the state of the mirror aside.
     inputs: str
     make: Callable[[Build], Awaitable[None]]
+    # What users have made stays out of the cache, which other homes may share.
+    is_private: bool = False
 
     @property
     def key(self) -> str:
@@ -53,7 +55,9 @@ class Shelf:
         async with self._lock(recipe.key):
             if found := _look_up(self.folder, recipe.key):
                 return found
-            built = _look_up(self._cache, recipe.key) or await self._build(recipe, report)
+            if recipe.is_private:
+                return await _build(self.folder, recipe, report)
+            built = _look_up(self._cache, recipe.key) or await _build(self._cache, recipe, report)
             return await asyncio.to_thread(self._bring_home, recipe.key, built)
 
     async def remember(self, alias: str, image: Path) -> None:
@@ -77,22 +81,6 @@ class Shelf:
         self._cache.mkdir(parents=True, exist_ok=True)
         return AsyncFileLock(self._cache / f"{key}.lock")
 
-    async def _build(self, recipe: Recipe, report: Report) -> Path:
-        for interrupted in self._cache.glob(f"{recipe.key}.building-*"):
-            await asyncio.to_thread(shutil.rmtree, interrupted, ignore_errors=True)
-        report(f"Building {recipe.name}")
-        scratch = tempfile.TemporaryDirectory(prefix=f"{recipe.key}.building-", dir=self._cache)
-        try:
-            output = Path(scratch.name, "output")
-            output.mkdir()
-            await recipe.make(
-                Build(output, Path(scratch.name), lambda step: report(f"Building {recipe.name}: {step}"))
-            )
-            name = f"{recipe.name}-{await asyncio.to_thread(_hash_tree, output)}"
-            return await asyncio.to_thread(_publish, output, self._cache / name, recipe.key)
-        finally:
-            await asyncio.to_thread(scratch.cleanup)
-
     def _bring_home(self, key: str, built: Path) -> Path:
         draft = self.folder / f"{key}.draft"
         remove_tree(draft)
@@ -103,6 +91,23 @@ class Shelf:
             remove_tree(draft)
 
 
+async def _build(folder: Path, recipe: Recipe, report: Report) -> Path:
+    for interrupted in folder.glob(f"{recipe.key}.building-*"):
+        await asyncio.to_thread(shutil.rmtree, interrupted, ignore_errors=True)
+    report(f"Building {recipe.name}")
+    scratch = tempfile.TemporaryDirectory(prefix=f"{recipe.key}.building-", dir=folder)
+    try:
+        output = Path(scratch.name, "output")
+        output.mkdir()
+        await recipe.make(
+            Build(output, Path(scratch.name), lambda step: report(f"Building {recipe.name}: {step}"))
+        )
+        name = f"{recipe.name}-{await asyncio.to_thread(_hash_tree, output)}"
+        return await asyncio.to_thread(_publish, output, folder / name, recipe.key)
+    finally:
+        await asyncio.to_thread(scratch.cleanup)
+
+
 def _key(name: str, inputs: str) -> str:
     return f"{name}-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}"
 
@@ -110,11 +115,11 @@ def _key(name: str, inputs: str) -> str:
 def _look_up(folder: Path, key: str) -> Path | None:
     reference = folder / f"{key}.ref"
     image = folder / reference.read_text() if reference.exists() else None
-    return image if image and image.exists() else None
+    return image if image and use(image) else None
 
 
 def _publish(draft: Path, image: Path, key: str) -> Path:
-    if image.exists():
+    if use(image):
         shutil.rmtree(draft)
     else:
         fsync(draft, *(path for path in draft.rglob("*") if not path.is_symlink()))

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from keyvm.client import AsyncClient, AsyncWorkspace, KeyvmError, Trace
+from keyvm.errors import not_for_mode
 from keyvm.mcp.config import Config
-from keyvm.mcp.tool import Fields
+from keyvm.mcp.tool import Fields, Tool
 
 _MAX_HANDLES = 1024
 
@@ -19,6 +20,9 @@ class Connection:
     config: Config
     client: AsyncClient
     handles: OrderedDict[str, AsyncWorkspace] = field(default_factory=OrderedDict)
+
+    # That of the pinned workspace when the tools were last listed.
+    listed_mode: str | None = None
 
     def keep(self, workspace: AsyncWorkspace) -> AsyncWorkspace:
         self.handles[workspace.key] = workspace
@@ -33,6 +37,7 @@ class Call:
     connection: Connection
     named_key: str | None
     waited: Trace
+    tool: Tool[Fields]
     started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @property
@@ -48,6 +53,11 @@ class Call:
         assert self.named_key is not None, "the schema requires a key unless one is pinned"
         return self.named_key
 
+    def fitting(self, workspace: AsyncWorkspace) -> AsyncWorkspace:
+        if workspace.view.mode not in self.tool.modes:
+            raise not_for_mode(workspace.view.mode, self.tool.name)
+        return workspace
+
     async def look_up(self) -> AsyncWorkspace:
         """The key's workspace, with a fresh view."""
         try:
@@ -60,12 +70,12 @@ class Call:
         kept = self.connection.handles.get(self.key)
         if kept and kept.id == found.id:
             kept.view = found.view
-            return kept
-        return self.connection.keep(found)
+            return self.fitting(kept)
+        return self.fitting(self.connection.keep(found))
 
     async def inside(self, work: Callable[[AsyncWorkspace], Awaitable[Fields]]) -> Fields:
         """Work in the key's workspace, which is created first if the server has a default template."""
-        if kept := self.connection.handles.get(self.key):
+        if (kept := self.connection.handles.get(self.key)) and kept.view.mode in self.tool.modes:
             try:
                 return await work(kept)
             except KeyvmError as error:
@@ -77,7 +87,7 @@ class Call:
             if error.reason != "workspace_not_found" or not self.config.template:
                 raise
             workspace = await self.client.open(self.key, template=self.config.template, mode=self.config.mode)
-            self.connection.keep(workspace)
+            self.fitting(self.connection.keep(workspace))
             return await work(workspace) | ({"workspace_created": True} if workspace.created else {})
         return await work(workspace)
 

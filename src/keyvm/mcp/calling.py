@@ -30,6 +30,7 @@ _DOING = {
     "admission": "Waiting for a free working slot",
     "checkpoint": "Saving a checkpoint",
     "rollback": "Rolling the workspace back",
+    "build": "Building the template",
     "upgrade": "Upgrading the workspace",
 }
 

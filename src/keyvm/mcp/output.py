@@ -5,6 +5,9 @@ from keyvm.mcp import text
 from keyvm.mcp.results import present
 from keyvm.mcp.tool import Fields
 from keyvm.models.commands import Excerpt, ReadReply, Session, Slice
+from keyvm.models.trees import Execution
+
+_MAX_CHANGED = 200
 
 
 def describe_completed(done: Completed) -> Fields:
@@ -24,6 +27,35 @@ def describe_completed(done: Completed) -> Fields:
             notes.append(_not_utf8(name))
     fields |= {"truncated": truncated, "session_id": session.session_id}
     return fields | _remarks(session, notes) | present(notices=done.notices or None)
+
+
+def describe_execution(execution: Execution) -> Fields:
+    shown = {"exit_code", "term_signal", "timed_out", "execution_id", "state", "tree_revision"}
+    fields, streams = (
+        execution.model_dump(include=shown),
+        {"stdout": execution.stdout, "stderr": execution.stderr},
+    )
+    truncated, notes = execution.stdout_truncated or execution.stderr_truncated, []
+    for (name, data), budget in zip(
+        streams.items(), text.share(*map(text.cost, streams.values())), strict=True
+    ):
+        head, omitted, tail = shorten(Excerpt(head=data), budget)
+        fields[name] = (
+            text.decode(head) + f"\n[{omitted} bytes omitted]\n" * bool(omitted) + text.decode(tail)
+        )
+        truncated |= bool(omitted)
+    if truncated:
+        notes.append("Its output was cut. Redirect it to a file to keep it all.")
+    if execution.out_of_memory:
+        notes.append("It ran out of memory. Open the workspace with a larger memory_mib.")
+    changed = text.fit_items([one.model_dump() for one in execution.changed[:_MAX_CHANGED]])
+    fields |= {"truncated": truncated, "changed": changed}
+    fields["changed_truncated"] = execution.changed_truncated or len(changed) < len(execution.changed)
+    error = execution.error and {
+        **execution.error.model_dump(include={"code", "message"}),
+        **execution.error.details,
+    }
+    return fields | present(error=error, note=" ".join(notes) or None, notices=execution.notices or None)
 
 
 def describe_read(reply: ReadReply, stdout_offset: int | None, stderr_offset: int | None) -> Fields:
@@ -110,7 +142,9 @@ def _explain(session: Session) -> list[str]:
 
 def _remarks(session: Session, notes: list[str]) -> Fields:
     error = None
-    if session.state == "failed_to_start":
+    if failure := session.burst and session.burst.error:
+        error = {"code": failure.code, "message": failure.message, **failure.details}
+    elif session.state == "failed_to_start":
         message = f"The command could not start: {session.error}"
         error = {"code": "conflict", "reason": "exec_failed_to_start", "message": message}
     elif session.state == "lost":
@@ -120,6 +154,7 @@ def _remarks(session: Session, notes: list[str]) -> Fields:
         error=error,
         status_reason=session.error if session.active else None,
         memory_grow=session.memory_grow and session.memory_grow.model_dump(),
+        burst=session.burst and session.burst.model_dump(exclude={"error"}),
         out_of_memory=session.out_of_memory or None,
         note=" ".join(notes) or None,
     )

@@ -20,6 +20,9 @@ _LIFTED_DETAILS = (
     "deadline_at",
     "queue_position",
     "retry_after_seconds",
+    "execution_id",
+    "build_id",
+    "current_tree_revision",
 )
 
 

@@ -1,28 +1,26 @@
 """The MCP server: which tools it offers, and how a call reaches one."""
 
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 import anyio
 from mcp import MCPError, types
-from mcp.server import Server, ServerRequestContext
+from mcp.server import NotificationOptions, Server, ServerRequestContext
+from mcp.server.models import InitializationOptions
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 
 from keyvm.client import AsyncClient, KeyvmError, Trace
 from keyvm.mcp.call import Call, Connection
 from keyvm.mcp.calling import answer, deadline
 from keyvm.mcp.config import Config
+from keyvm.mcp.listing import announce_change, callable_tools, listed_tools
 from keyvm.mcp.schema import Arguments, Schema, integer, string
 from keyvm.mcp.tool import Fields, Tool
-from keyvm.mcp.tools import TOOLS, UNLISTED_TOOLS, WORKSPACE_HINT
 from keyvm.mcp.updates import check_for_update
-from keyvm.models.accounts import PERMISSIONS
 from keyvm.models.workspaces import MAX_KEY_LENGTH
 from keyvm.version import VERSION
 
-log = logging.getLogger(__name__)
-
-_PERMISSIONS_SECONDS = 10
 _INSTRUCTIONS = """\
 Each workspace key names a Linux computer of its own that keeps its files, memory and running processes \
 between calls and conversations. Open a key with workspace_open, then use exec and the file tools. You \
@@ -35,11 +33,19 @@ an operation_id means that the work goes on: follow it with operation_wait. A st
 host's memory fails after 15 minutes with nothing started, and can be tried again."""
 
 
+class _Server(Server[Connection]):
+    def create_initialization_options(
+        self, notification_options: NotificationOptions | None = None, *more: Any, **named: Any
+    ) -> InitializationOptions:
+        """Transports call this without options, and would then say that the list of tools never changes."""
+        options = notification_options or NotificationOptions(tools_changed=True)
+        return super().create_initialization_options(options, *more, **named)
+
+
 def create_server(config: Config) -> Server[Connection]:
     """An MCP SDK server for any transport, on asyncio. It does not reach the daemon before it runs."""
-    offered = [*TOOLS, WORKSPACE_HINT] if config.offer_hint else TOOLS
-    tools = {tool.name: (tool, Arguments(_schema(tool, config))) for tool in (*offered, *UNLISTED_TOOLS)}
-    shown = [tools[tool.name] for tool in (*offered, *(UNLISTED_TOOLS if config.list_all else ()))]
+    tools = {tool.name: (tool, Arguments(_schema(tool, config))) for tool in callable_tools(config)}
+    bus = InMemorySubscriptionBus()
 
     @asynccontextmanager
     async def lifespan(_: Server[Connection]) -> AsyncIterator[Connection]:
@@ -52,8 +58,8 @@ def create_server(config: Config) -> Server[Connection]:
     async def list_tools(
         context: ServerRequestContext[Connection], _: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        allowed = {None, *await _permissions(context.lifespan_context.client)}
-        listed = [tool.listing(args.schema) for tool, args in shown if tool.permission in allowed]
+        shown = await listed_tools(context.lifespan_context)
+        listed = [tool.listing(tools[tool.name][1].schema) for tool in shown]
         return types.ListToolsResult(tools=listed)
 
     async def call_tool(
@@ -66,15 +72,17 @@ def create_server(config: Config) -> Server[Connection]:
         async def work(waited: Trace) -> Fields:
             given = arguments.check(params.arguments or {})
             call = Call(
-                context.lifespan_context, _choose_key(given.pop("workspace_key", None), config), waited
+                context.lifespan_context, _choose_key(given.pop("workspace_key", None), config), waited, tool
             )
             with deadline(_take_seconds(tool, given, config)):
                 return await tool.handler(call, **given)
 
-        return await answer(context, tool.name, work)
+        result = await answer(context, tool.name, work)
+        await announce_change(context, bus)
+        return result
 
     pinned = f" This server works only on the key {config.pinned_key!r}." if config.pinned_key else ""
-    return Server(
+    return _Server(
         "keyvm",
         version=VERSION,
         instructions=_INSTRUCTIONS + pinned,
@@ -82,6 +90,7 @@ def create_server(config: Config) -> Server[Connection]:
         get_tool_input_schema=lambda name: tools[name][1].schema if name in tools else None,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
+        on_subscriptions_listen=ListenHandler(bus),
     )
 
 
@@ -94,6 +103,8 @@ def _schema(tool: Tool[Fields], config: Config) -> Schema:
     key = {"workspace_key": string(about_key, longest=MAX_KEY_LENGTH)}
     about_timeout = f"Give up sooner than the server's limit of {round(config.tool_timeout * 1000)} ms."
     timeout = {"timeout_ms": integer(about_timeout, 1000, 3_600_000)}
+    if not tool.modes:
+        return tool.schema({}, timeout)
     if tool.needs_workspace and not config.pinned_key:
         return tool.schema(key, timeout)
     return tool.schema({}, key | timeout)
@@ -114,13 +125,3 @@ def _take_seconds(tool: Tool[Fields], given: Fields, config: Config) -> float:
     if "timeout_ms" in tool.optional or "timeout_ms" not in given:
         return config.tool_timeout
     return min(int(given.pop("timeout_ms")) / 1000, config.tool_timeout)
-
-
-async def _permissions(client: AsyncClient) -> list[str]:
-    """All of them if the daemon cannot say: a call then explains what is wrong, which a list cannot."""
-    try:
-        with deadline(_PERMISSIONS_SECONDS):
-            return (await client.me()).api_key.tool_permissions
-    except KeyvmError as error:
-        log.warning("listing every tool, as the key's permissions are unknown: %s", error.message)
-        return list(PERMISSIONS)

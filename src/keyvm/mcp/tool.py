@@ -12,6 +12,7 @@ from keyvm.models.accounts import Permission
 Fields = dict[str, Any]
 R = TypeVar("R")
 Handler = Callable[..., Awaitable[R]]
+ANY_MODE = ("processful", "file_first")
 Effect = Literal["reads", "changes", "destroys"]
 
 
@@ -29,6 +30,8 @@ class Tool(Generic[R]):
     optional: dict[str, Schema] = field(default_factory=dict)
     needs_workspace: bool = True
     open_world: bool = False
+    # The modes of workspace that it applies to. With none, it is about the project, and takes no key.
+    modes: tuple[str, ...] = ("processful",)
 
     def schema(self, required: dict[str, Schema], optional: dict[str, Schema]) -> Schema:
         """With the arguments that a server adds to all of its tools. The tool's own take precedence."""
@@ -54,6 +57,7 @@ class Traits(TypedDict, total=False):
     optional: dict[str, Schema]
     needs_workspace: bool
     open_world: bool
+    modes: tuple[str, ...]
 
 
 def tool(name: str, effect: Effect, **traits: Unpack[Traits]) -> Callable[[Handler[R]], Tool[R]]:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from keyvm.models.base import Binary, ErrorBody, Reply, Request
+from keyvm.models.base import Binary, ErrorBody, ErrorDetail, Reply, Request
+from keyvm.models.secrets import SecretNames
 
 SessionId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,63}$")]
 Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -19,11 +20,15 @@ MAX_READ_BYTES = 1 << 20
 Argv = Annotated[list[Argument], Field(min_length=1, max_length=65_536)]
 
 
-class Launch(Request):
-    session_id: SessionId
+class Surroundings(Request):
     cwd: Annotated[Argument, Field(max_length=4096)] | None = None
     env: Annotated[dict[EnvName, Argument], Field(max_length=4096)] | None = None
     user: Annotated[Argument, Field(min_length=1, max_length=64)] | None = None
+    secret_refs: SecretNames | None = Field(None, description="Secrets that it gets besides the workspace's")
+
+
+class Launch(Surroundings):
+    session_id: SessionId
 
 
 class ExecRequest(Launch):
@@ -35,6 +40,11 @@ class ExecRequest(Launch):
     resource_hint: Literal["auto", "light", "heavy"] | None = Field(
         None, description="With elastic memory, whether it gets all of that before it starts"
     )
+    burst: Literal["never", "always", "auto"] | None = Field(
+        None, description="`always` runs it on a larger copy, and applies its changes back"
+    )
+    burst_vcpus: Annotated[int, Field(ge=1, le=32)] | None = None
+    burst_memory_mib: Annotated[int, Field(ge=512, le=65_536)] | None = None
 
 
 class RunRequest(ExecRequest):
@@ -70,6 +80,24 @@ class MemoryGrow(Reply):
     deliver_ms: int
 
 
+class Burst(Reply):
+    host: str = "local"
+    method: str = "layer"
+    vcpus: int
+    memory_mib: int
+    applied: bool = False
+    written_files: int = 0
+    written_dirs: int = 0
+    removed: int = 0
+    written_bytes: int = 0
+    leftover_killed: int = 0
+    overhead_ms: int = 0
+    excluded_paths: list[str] = Field(default_factory=list)
+    timings: dict[str, int] = Field(default_factory=dict)
+    replayed: bool = False
+    error: ErrorDetail | None = None
+
+
 class Session(Reply):
     session_id: str
     state: Literal["starting", "running", "exited", "failed_to_start", "lost"]
@@ -84,6 +112,7 @@ class Session(Reply):
     stderr_size: int = 0
     error: str | None = Field(None, description="Also why a command that was killed has not ended")
     memory_grow: MemoryGrow | None = None
+    burst: Burst | None = None
     created_at: datetime | None = None
     started_at: datetime | None = None
     ended_at: datetime | None = None

@@ -10,7 +10,9 @@ from keyvm.models.accounts import TokenRequest, ToolToken
 from keyvm.models.base import ErrorDetail, Reply, Request
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.mounts import MAX_MOUNTS, Mount
+from keyvm.models.secrets import SecretNames
 from keyvm.models.sizes import Caps, CapsRequest, MemoryView, Resized
+from keyvm.models.volumes import Attachment, Volumes
 
 State = Literal[
     "creating", "starting", "running", "suspending", "suspended", "resuming", "forking", "stopping", "failed",
@@ -19,9 +21,20 @@ State = Literal[
 DesiredState = Literal["running", "suspended", "deleted"]
 Residency = Literal["resident", "frozen", "hibernated", "restoring"]
 OperationKind = Literal[
-    "open", "suspend", "resume", "fork", "delete", "resize", "snapshot", "rollback", "reset", "upgrade"
+    "open",
+    "suspend",
+    "resume",
+    "fork",
+    "delete",
+    "resize",
+    "snapshot",
+    "rollback",
+    "reset",
+    "upgrade",
+    "burst",
 ]
 Lifetime = Literal["persistent", "session"]
+Mode = Literal["processful", "file_first"]
 OperationState = Literal["queued", "capacity_pending", "running", "succeeded", "failed", "canceled"]
 
 MAX_KEY_LENGTH = 256
@@ -39,6 +52,7 @@ Labels = Annotated[
     dict[Annotated[str, Field(min_length=1, max_length=128)], Annotated[str, Field(max_length=1024)]],
     Field(max_length=64),
 ]
+Inputs = Annotated[dict[Annotated[str, Field(max_length=128)], str], Field(max_length=64)]
 IdlePolicy = Annotated[str, Field(pattern=r"^(adaptive|never|fixed:[1-9][0-9]{0,6})$")]
 
 
@@ -57,11 +71,14 @@ class OpenRequest(TokenRequest):
     like: Key | None = Field(
         None, description="The id or key of a workspace whose configuration a new one gets"
     )
-    mode: Literal["processful", "file_first"] | None = None
+    mode: Mode | None = None
     project_id: str | None = None
     image: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)] | None = None
     mounts: Annotated[list[Mount], Field(max_length=MAX_MOUNTS)] | None = None
     egress: EgressPolicy | None = None
+    volumes: Volumes | None = Field(None, description="They are attached besides those that it has")
+    secrets: SecretNames | None = None
+    inputs: Inputs | None = None
 
 
 class ForkOptions(Request):
@@ -141,11 +158,34 @@ class Retention(Reply):
 
 class TemplateRef(Reply):
     slug: str
+    version: int | None = Field(None, description="Null for an image")
+    version_id: str | None = None
+    template_id: str | None = None
+    immutable_version: int | None = Field(None, description="The version that its immutable paths are from")
+
+
+class Startup(Reply):
+    """How far the template's start commands and services have come."""
+
+    state: Literal["pending", "running", "ready", "failed"]
+    trigger: Literal["create", "boot", "resume"]
+    step: str | None = None
+    service: str | None = None
+    exit_code: int | None = None
+    output_tail: str | None = None
+    reason: str | None = None
+    message: str | None = None
+    operation_id: str
+    at: datetime
+
+
+class InputsReply(Reply):
+    inputs: dict[str, str]
 
 
 class Origin(Reply):
     kind: str
-    workspace_id: str
+    workspace_id: str | None = None
 
 
 class Failure(ErrorDetail):
@@ -171,7 +211,10 @@ class WorkspaceView(Reply):
     lifetime: str = "persistent"
     purpose: str = "standard"
     disk_layout: str = "layered"
+    tree_revision: int | None = Field(None, description="Of a file-first workspace")
     template: TemplateRef
+    startup: Startup | None = None
+    volumes: list[Attachment] = Field(default_factory=list)
     image: str | None = None
     mounts: list[Mount] = Field(default_factory=list)
     egress: EgressPolicy | None = None
@@ -207,6 +250,11 @@ class LifecycleReply(Reply):
     operation: Operation | None = None
     tool_token: ToolToken | None = None
     created: bool | None = None
+
+
+class AttachmentReply(Reply):
+    attachment: Attachment
+    operation: Operation | None = Field(None, description="The boot, if the workspace needed one")
 
 
 class ForkManyReply(Reply):

@@ -2,18 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import os
 import socket
+import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from keyvm.errors import KeyvmError
 from keyvm.host.files import most_open_files
 from keyvm.models.egress import EgressPolicy
 from keyvm.network import dialling, proxies, settings, this_host
+from keyvm.network.authority import Authority
+from keyvm.network.interception import intercept
 from keyvm.network.policy import Address, Allowed, Host, parse_host
 from keyvm.network.refusals import DeniedError, UnreachableError
 from keyvm.network.registries import Registries
@@ -29,6 +34,7 @@ _REQUESTS_PER_SECOND = 200
 # How long a server may take to accept what a guest sent before it closed the stream.
 _DRAIN_SECONDS = 30
 
+SecretsFor = Callable[[str, int], Mapping[bytes, bytes]]
 OnFailure = Callable[[Host, int | None, DeniedError | UnreachableError], object]
 
 
@@ -41,21 +47,29 @@ class _Request(BaseModel):
 class Uplink:
     """What all workspaces share. Make it once the daemon listens. Raises KeyvmError for a bad setting."""
 
-    def __init__(self, debian_suite: str) -> None:
+    def __init__(self, debian_suite: str, authority: Authority) -> None:
         self.dialler = dialling.Dialler(settings.permitted_ranges(), this_host.listening_ports())
         self.proxies = proxies.Proxies()
-        self.certificates = settings.trusted_certificates()
-        self.registries = Registries(debian_suite, self.certificates)
+        self.authority = authority
+        self._trusted = settings.trusted_certificates()
+        self.registries = Registries(debian_suite, self._trusted)
+        # Those of guests.
+        self.certificates = self._trusted + authority.certificate
         self.trust_version = hashlib.sha256(self.certificates).hexdigest()[:16]
         # The package managers' configuration is read once by each daemon.
         self.mirrors_version = os.urandom(8).hex()
         # Guests together must leave the daemon descriptors for its own work.
         self.free_streams = most_open_files()[0] // 2
 
+    @functools.cached_property
+    def tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context(cadata=self._trusted.decode() or None)
+
 
 class Gateway:
-    def __init__(self, uplink: Uplink, policy: EgressPolicy) -> None:
+    def __init__(self, uplink: Uplink, policy: EgressPolicy, secrets_for: SecretsFor) -> None:
         self._uplink = uplink
+        self._secrets_for = secrets_for
         self.allowed = Allowed(policy)
         self._streams = 0
         self._connections: dict[asyncio.Task[None], tuple[Host, int, OnFailure]] = {}
@@ -120,6 +134,9 @@ class Gateway:
                 return await self._connect(host, request.port, stream, on_failure)
             addresses, proxy = await self._route(host, None)
             await send(stream, {"ok": bool(addresses or proxy)})
+        except KeyvmError as error:
+            on_failure(host, request.port, UnreachableError(error.message.rstrip(".")))
+            await send(stream, {"ok": False})
         except (DeniedError, UnreachableError) as failure:
             on_failure(host, request.port, failure)
             await send(stream, {"ok": False})
@@ -163,6 +180,10 @@ class Gateway:
                     read = proxies.ForwardedRequests(stream, proxy, host).read
                 elif proxy:
                     await proxies.open_tunnel(connection, proxy, host, port)
+                if isinstance(host, str) and self._secrets_for(host, port):
+                    contexts = self._uplink.tls, self._uplink.authority.context_for(host)
+                    secrets = functools.partial(self._secrets_for, host, port)
+                    return await intercept(stream, connection, host, port, *contexts, secrets)
                 await send(stream, {"ok": True})
                 async with asyncio.timeout(None) as deadline:
                     clock = asyncio.get_running_loop().time

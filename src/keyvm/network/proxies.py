@@ -14,12 +14,13 @@ import h11
 
 from keyvm.network.policy import Host, parse_host
 from keyvm.network.refusals import UnreachableError
-from keyvm.protocol.link import EndOfStreamError, Stream
+from keyvm.network.requests import Headers, Requests
+from keyvm.protocol.link import Stream
 
 HTTP_PORT = 80
 _MAX_ANSWER_BYTES = 16 * 1024
 _ANSWER_SECONDS = 30
-_REWRITTEN = (b"host", b"proxy-authorization", b"content-length", b"transfer-encoding", b"upgrade")
+_REWRITTEN = (b"host", b"proxy-authorization", b"upgrade")
 
 
 @dataclass(frozen=True)
@@ -86,60 +87,21 @@ async def open_tunnel(connection: socket.socket, proxy: Proxy, host: Host, port:
         raise UnreachableError(f"the host's proxy answered {status[1].decode()}")
 
 
-class ForwardedRequests:
-    """A guest's plain HTTP requests as a proxy wants them, since proxies refuse tunnels to port 80.
-
-    Each is parsed and written afresh, so that it can name no other host and no body can swallow the next
-    request's password.
-    """
+class ForwardedRequests(Requests):
+    """A guest's plain HTTP requests as a proxy wants them, since proxies refuse tunnels to port 80."""
 
     def __init__(self, stream: Stream, proxy: Proxy, host: Host) -> None:
-        self._stream = stream
+        super().__init__(stream.read)
         self._proxy = proxy
         self._host = _in_url(host)
-        self._parser = h11.Connection(h11.SERVER)
-        self._chunked = False
 
-    async def read(self) -> bytes:
-        """Raises as `Stream.read` does."""
-        try:
-            while True:
-                event = self._parser.next_event()
-                if event is h11.NEED_DATA:
-                    self._parser.receive_data(await self._stream.read())
-                elif data := self._rewrite(event):
-                    return data
-        except h11.RemoteProtocolError as error:
-            # Answers to the requests before it are still due.
-            raise EndOfStreamError from error
-
-    def _rewrite(self, event: object) -> bytes:
-        if isinstance(event, h11.Request):
-            return self._rewrite_head(event)
-        if isinstance(event, h11.Data):
-            data = bytes(event.data)
-            return b"%x\r\n%b\r\n" % (len(data), data) if self._chunked and data else data
-        rest, self._parser = self._parser.trailing_data[0], h11.Connection(h11.SERVER)
-        if rest:
-            self._parser.receive_data(rest)
-        return b"0\r\n\r\n" if self._chunked else b""
-
-    def _rewrite_head(self, request: h11.Request) -> bytes:
-        # A proxy may answer TRACE with the request, password included.
-        if request.method.upper() in (b"CONNECT", b"TRACE") or not request.target.startswith(b"/"):
-            raise h11.RemoteProtocolError("not a request for this host")
-        headers = dict(request.headers)
-        self._chunked = b"transfer-encoding" in headers
-        kept = [pair for pair in request.headers.raw_items() if pair[0].lower() not in _REWRITTEN]
-        if self._chunked:
-            kept.append((b"Transfer-Encoding", b"chunked"))
-        elif b"content-length" in headers:
-            kept.append((b"Content-Length", headers[b"content-length"]))
+    def _head(self, request: h11.Request, headers: Headers) -> bytes:
         start = b"%b http://%b%b HTTP/%b\r\n" % (
             request.method,
             self._host,
             request.target,
             request.http_version,
         )
+        kept = [pair for pair in headers if pair[0].lower() not in _REWRITTEN]
         lines = (b"%b: %b\r\n" % pair for pair in [(b"Host", self._host), *kept])
         return b"".join((start, *lines, self._proxy.authorization, b"\r\n"))

@@ -111,7 +111,7 @@ class Exposures:
         await self._store.save(exposure.record)
         return exposure.view(newly_exposed=True)
 
-    def _remove(self, exposure: Exposure) -> asyncio.Future[object]:
+    def _remove(self, exposure: Exposure) -> asyncio.Future[None]:
         del self._by_label[exposure.label]
         for visit in exposure.visits:
             visit.cancel()

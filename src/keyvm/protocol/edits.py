@@ -87,3 +87,14 @@ def _nearest_ending(match: re.Match[bytes]) -> bytes:
     if newline < 0:
         newline = content.rfind(b"\n")
     return b"\r\n" if content[newline - 1 : newline] == b"\r" else b"\n"
+
+
+def check_revision(expected: str | None, current: str | None) -> None:
+    if expected and expected != (current or "absent"):
+        raise RefusalError(
+            "conflict",
+            "revision_mismatch",
+            "The file is not at the expected revision. Nothing was changed.",
+            "Read it again, then repeat the edit.",
+            current_revision=current or "absent",
+        )

@@ -11,6 +11,16 @@ class Output:
         self._tail = bytearray()
         self.size = 0
 
+    @classmethod
+    def of(cls, head: bytes, tail: bytes, size: int) -> "Output":
+        output = cls()
+        output._head, output._tail, output.size = bytearray(head), bytearray(tail), size
+        return output
+
+    @property
+    def parts(self) -> tuple[bytes, bytes]:
+        return bytes(self._head), bytes(self._tail)
+
     @property
     def stored(self) -> int:
         return len(self._head) + len(self._tail)

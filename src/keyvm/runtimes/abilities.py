@@ -18,6 +18,8 @@ Ability = Literal[
     "any_folder_name",
     "movable_home",
     "separate_disk",
+    "layers",
+    "volumes",
 ]
 
 
@@ -41,6 +43,8 @@ PROFILES = {
                 "any_folder_name",
                 "movable_home",
                 "separate_disk",
+                "layers",
+                "volumes",
             }
         ),
     ),
@@ -57,6 +61,8 @@ _MEANINGS: dict[Ability, tuple[str, str]] = {
     "movable_home": ("find its workspaces in a home that was moved", "Move it back"),
     "separate_disk": ("boot a workspace whose saved memory is damaged", "Restore its folder from a backup"),
     "new_agent": ("give a workspace a newer agent", "Open a new key"),
+    "layers": ("build templates or run a burst", "Open a workspace from an image, or resize it"),
+    "volumes": ("mount volumes or run a file-first workspace's commands", "Mount a host folder"),
     "changes": ("compare a workspace with its template", "Use git"),
     "any_folder_name": ("mount a folder whose path has a comma, colon or semicolon", "Rename the folder"),
     "guarded_mounts": (

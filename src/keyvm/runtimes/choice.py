@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from keyvm.errors import KeyvmError
 from keyvm.home import Home, cache_folder
@@ -42,6 +43,18 @@ class Runtimes:
         if name not in self._loaded:
             self._loaded[name] = self._load(name)
         return self._loaded[name]
+
+    @property
+    def likely(self) -> str:
+        """That of new workspaces or, before the choice, one that can do as much."""
+        if self.choice:
+            return self.choice.runtime.name
+        return self.wanted if self.wanted != "auto" else "qemu" if sys.platform == "linux" else "microsandbox"
+
+    def able_to_remove(self, folder: Path) -> Runtime:
+        """For a machine's folder that no record explains."""
+        is_gvisors = (folder / "disk").is_dir() or folder.parent.name == "unpacked"
+        return self.named("gvisor" if is_gvisors else self.likely)
 
     def _load(self, name: str) -> Runtime:
         if name == "microsandbox":

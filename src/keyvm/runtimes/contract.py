@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from keyvm.host.cgroups import Limits
-from keyvm.images.bases import Base
+from keyvm.images.bases import Base, Layers
 from keyvm.images.shelf import Report
 
 
@@ -57,6 +57,10 @@ class Share:
     read_only: bool
     # A missing folder is served as an empty one.
     is_present: bool
+    # A folder of the home, such as a volume, to which no rule about host paths applies.
+    is_own: bool = False
+    # While this file exists, nothing can be added to the folder.
+    full_mark: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,9 @@ class Images(Protocol):
 
     async def image(self, reference: str, report: Report) -> Base: ...
 
+    async def stack(self, base: Base, layers: Layers, report: Report) -> Base:
+        """With `layers`: a new base in the home."""
+
 
 class Runtime(Protocol):
     name: str
@@ -180,8 +187,14 @@ class Runtime(Protocol):
 
     def blueprint_of(self, folder: Path) -> Blueprint: ...
 
-    def reshape(self, folder: Path, cpus: int, memory_mib: int) -> None:
-        """For the boot that follows at once."""
+    def reshape(self, folder: Path, shape: Shape) -> None:
+        """All but the disk, for the boot that follows at once."""
+
+    def drop_memory(self, folder: Path, why: str) -> None:
+        """Of a machine that is not running. Its next restore is refused, with this reason."""
+
+    async def measure(self, folder: Path) -> int:
+        """The bytes that it takes on the host's disk."""
 
     async def upgrade(self, folder: Path, report: Report) -> None:
         """Give a machine that is not running today's agent and tools, in place of its memory image."""

@@ -8,8 +8,9 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from pathlib import Path
 
+from keyvm.host.usage import measure_plainly
 from keyvm.images.shelf import Report
-from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError
+from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError, Shape
 from keyvm.runtimes.folder import Folder, Seal
 
 
@@ -30,9 +31,16 @@ class SealingRuntime(abc.ABC):
     def blueprint_of(self, folder: Path) -> Blueprint:
         return Folder(folder).read_description()[0]
 
-    def reshape(self, folder: Path, cpus: int, memory_mib: int) -> None:
+    def reshape(self, folder: Path, shape: Shape) -> None:
         blueprint, hardware = Folder(folder).read_description()
-        if (reshaped := replace(blueprint, cpus=cpus, memory_mib=memory_mib, most_mib=0)) != blueprint:
+        reshaped = replace(
+            blueprint,
+            cpus=shape.cpus,
+            memory_mib=shape.memory_mib,
+            most_mib=0,
+            shares_folders=shape.shares_folders,
+        )
+        if reshaped != blueprint:
             Folder(folder).consume()
             Folder(folder).describe(reshaped, hardware, durable=True)
 
@@ -40,7 +48,13 @@ class SealingRuntime(abc.ABC):
         files = Folder(folder)
         blueprint, hardware = files.read_description()
         files.describe(await self._renewed(blueprint, report), hardware, durable=True)
-        files.seal([], loss="upgraded")
+        self.drop_memory(folder, "upgraded")
+
+    def drop_memory(self, folder: Path, why: str) -> None:
+        Folder(folder).seal([], loss=why)
+
+    async def measure(self, folder: Path) -> int:
+        return await asyncio.to_thread(measure_plainly, folder)
 
     async def settle(self, folder: Path) -> None:
         await self._wait_until_ended(folder)

@@ -16,9 +16,18 @@ from alembic.util import CommandError
 
 from keyvm.errors import KeyvmError
 from keyvm.store import tables
-from keyvm.store.records import CheckpointRecord, OperationRecord, Record, WorkspaceRecord
+from keyvm.store.marks import Mark, key_reused
+from keyvm.store.records import (
+    CheckpointRecord,
+    MarkedRecord,
+    OperationRecord,
+    Record,
+    RunRecord,
+    WorkspaceRecord,
+)
 
 R = TypeVar("R", bound=Record)
+M = TypeVar("M", bound=MarkedRecord)
 T = TypeVar("T")
 
 
@@ -80,21 +89,53 @@ class Store:
 
         return self._run(write)
 
-    def delete(self, record: Record) -> asyncio.Future[object]:
-        table = tables.TABLE_OF[type(record)]
-        return self._run(lambda connection: connection.execute(table.delete().where(table.c.id == record.id)))
+    def delete(self, *records: Record) -> asyncio.Future[None]:
+        """In one transaction."""
+
+        def remove(connection: sa.Connection) -> None:
+            for record in records:
+                table = tables.TABLE_OF[type(record)]
+                connection.execute(table.delete().where(table.c.id == record.id))
+
+        return self._run(remove)
+
+    def delete_all(self, kind: type[Record], /, **equal: object) -> asyncio.Future[object]:
+        query = tables.TABLE_OF[kind].delete().filter_by(**equal)
+        return self._run(lambda connection: connection.execute(query))
 
     async def _select(self, kind: type[R], query: sa.Select[Any]) -> list[R]:
         return await self._run(
             lambda connection: [kind(**row) for row in connection.execute(query).mappings()]
         )
 
-    async def find(self, kind: type[R], **equal: object) -> list[R]:
+    async def find(self, kind: type[R], /, **equal: object) -> list[R]:
         table = tables.TABLE_OF[kind]
         return await self._select(kind, table.select().filter_by(**equal).order_by(table.c.id))
 
-    async def find_one(self, kind: type[R], **equal: object) -> R | None:
+    async def find_one(self, kind: type[R], /, **equal: object) -> R | None:
         return next(iter(await self.find(kind, **equal)), None)
+
+    async def find_repeat(self, kind: type[M], mark: Mark | None) -> M | None:
+        """What an earlier request with this Idempotency-Key made. Refuses if that was another request."""
+        if not mark:
+            return None
+        table = tables.TABLE_OF[kind]
+        query = table.select().where(table.c.mark.between(f"{mark.key} ", f"{mark.key}!"))
+        found = next(iter(await self._select(kind, query)), None)
+        if found and found.mark != str(mark):
+            raise key_reused()
+        return found
+
+    async def values(self, kind: type[Record], column: str, **equal: object) -> list[Any]:
+        query = sa.select(tables.TABLE_OF[kind].c[column]).filter_by(**equal)
+        return await self._run(lambda connection: list(connection.scalars(query)))
+
+    async def living_workspaces_that_mention(self, column: str, text: str) -> list[WorkspaceRecord]:
+        table = tables.workspaces
+        mentions = sa.cast(table.c[column], sa.String).contains(text, autoescape=True)
+        return await self._select(
+            WorkspaceRecord, table.select().where(table.c.deleted_at.is_(None), mentions)
+        )
 
     async def page(self, kind: type[R], /, *, before: str | None, limit: int, **equal: object) -> list[R]:
         """Newest first."""
@@ -106,7 +147,9 @@ class Store:
         self, *, after: str | None, limit: int, key_prefix: str, **equal: object
     ) -> list[WorkspaceRecord]:
         table = tables.workspaces
-        query = table.select().filter_by(**equal).where(table.c.id > (after or ""))
+        query = (
+            table.select().filter_by(**equal).where(table.c.id > (after or ""), table.c.purpose != "scratch")
+        )
         if key_prefix:
             # LIKE would ignore letter case.
             query = query.where(table.c.key >= key_prefix)
@@ -135,4 +178,12 @@ class Store:
 
     async def forget_receipts(self, before: datetime) -> None:
         old = tables.receipts.delete().where(tables.receipts.c.created_at < before)
+        await self._run(lambda connection: connection.execute(old))
+
+    async def forget_runs(self, before: datetime) -> None:
+        """But for a burst whose changes wait to be applied."""
+        table = tables.TABLE_OF[RunRecord]
+        old = table.delete().where(
+            table.c.completed_at < before, table.c.blobs["layer"].as_string().is_(None)
+        )
         await self._run(lambda connection: connection.execute(old))

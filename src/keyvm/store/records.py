@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from keyvm.models.workspaces import DesiredState, Lifetime, OperationKind, OperationState, State
+from keyvm.models.workspaces import DesiredState, Lifetime, Mode, OperationKind, OperationState, State
 
 
 def now() -> datetime:
@@ -83,6 +83,18 @@ class WorkspaceRecord(Record):
     last_used_at: datetime = field(default_factory=now)
     keepalive_until: datetime | None = None
     upgrade_pending: bool = False
+    mode: Mode = "processful"
+    # `scratch` for the short-lived machines of builds, bursts and executions, which /v1 never shows.
+    purpose: str = "standard"
+    # For one of the organization's own templates: a `TemplateRef` without its slug.
+    template_version: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    # A `Startup`, with the names of the start commands that are still `to_run`.
+    startup: dict[str, Any] | None = None
+    secrets: list[str] = field(default_factory=list)
+    # Folders of the home that it has mounted. Each keeps its place in the list until the next boot.
+    attachments: list[dict[str, Any]] = field(default_factory=list)
+    tree_revision: int = 0
     observed_state: State = "creating"
     desired_state: DesiredState = "running"
     epoch: int = 1
@@ -144,3 +156,127 @@ class ReceiptRecord(Record):
     workspace_id: str
     operation_id: str | None
     created_workspace: bool
+
+
+@dataclass(kw_only=True)
+class MarkedRecord(Record):
+    # Of the request that made it, if that had an Idempotency-Key. See `marks`.
+    mark: str | None = None
+
+
+@dataclass(kw_only=True)
+class SecretRecord(MarkedRecord):
+    project_id: str
+    name: str
+    description: str | None
+    allowed_workspace_ids: list[str] | None
+    allowed_tools: list[str]
+    allowed_hosts: list[str] | None
+    placeholder: str = field(repr=False)
+    # The newest value, encrypted. Older ones are not kept.
+    sealed: str | None = field(default=None, repr=False)
+    version: int = 1
+    updated_at: datetime = field(default_factory=now)
+    deleted_at: datetime | None = None
+
+
+@dataclass(kw_only=True)
+class SecretVersionRecord(MarkedRecord):
+    secret_id: str
+    version: int
+
+
+@dataclass(kw_only=True)
+class VolumeRecord(MarkedRecord):
+    organization_id: str
+    project_id: str
+    name: str
+    quota_gib: int
+    org_shared: bool = False
+    used_bytes: int = 0
+    measured_at: datetime = field(default_factory=now)
+    deleted_at: datetime | None = None
+
+
+@dataclass(kw_only=True)
+class TemplateRecord(Record):
+    organization_id: str
+    slug: str
+    name: str
+
+
+@dataclass(kw_only=True)
+class TemplateVersionRecord(Record):
+    """Only `published_at` ever changes."""
+
+    template_id: str
+    version: int
+    description: str | None
+    # None if it was saved from a workspace.
+    recipe: dict[str, Any] | None
+    settings: dict[str, Any]
+    immutable_paths: list[str]
+    immutable_bytes: int
+    # The name of its image in the home.
+    base: str
+    # The ids of the languages that it has, if it descends from one of keyvm's own templates.
+    languages: list[str] | None
+    published_at: datetime | None = None
+
+
+@dataclass(kw_only=True)
+class BuildRecord(MarkedRecord):
+    organization_id: str
+    project_id: str
+    slug: str
+    target_version: int
+    # The recipe, or the `workspace_id` and `checkpoint_id` to save; and the request's other fields.
+    request: dict[str, Any]
+    state: str = "queued"
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    failure: dict[str, Any] | None = None
+    cancel_requested_at: datetime | None = None
+    started_at: datetime | None = None
+    completed_at: datetime | None = None
+
+
+@dataclass(kw_only=True)
+class UploadRecord(Record):
+    organization_id: str
+    sha256: str
+    kind: str
+    size: int
+
+
+@dataclass(kw_only=True)
+class StepRecord(Record):
+    """What a build step changed. Its id is a hash of the base and of every step up to this one."""
+
+    layer: str
+
+
+@dataclass(kw_only=True)
+class RevisionRecord(MarkedRecord):
+    """One state of a file-first workspace's tree."""
+
+    workspace_id: str
+    number: int
+    root: str
+    cause: str
+    # What the request was answered, for a repeat of it.
+    reply: dict[str, Any] | None = None
+
+
+@dataclass(kw_only=True)
+class RunRecord(Record):
+    """A command that ran in a machine of its own: an execution, or a burst."""
+
+    workspace_id: str
+    kind: str
+    # The execution id or session id that the client chose.
+    name: str
+    fingerprint: str
+    result: dict[str, Any]
+    # `stdout`, `stderr` and, until a burst's changes are applied, `layer`.
+    blobs: dict[str, str] = field(default_factory=dict)
+    completed_at: datetime | None = None

@@ -76,6 +76,14 @@ workspaces = _table(
     sa.Column("last_used_at", UtcTime),
     sa.Column("keepalive_until", UtcTime),
     _required("upgrade_pending", sa.Boolean),
+    _required("mode"),
+    _required("purpose"),
+    _required("template_version", sa.JSON),
+    _required("inputs", sa.JSON),
+    sa.Column("startup", sa.JSON),
+    _required("secrets", sa.JSON),
+    _required("attachments", sa.JSON),
+    _required("tree_revision", sa.Integer),
     _required("observed_state"),
     _required("desired_state"),
     _required("epoch", sa.Integer),
@@ -135,6 +143,104 @@ receipts = _table(
     sa.Index("receipts_by_age", "created_at"),
 )
 
+secrets = _table(
+    "secrets",
+    sa.Column("mark", sa.String),
+    _reference("project_id", "projects"),
+    _required("name"),
+    sa.Column("description", sa.String),
+    sa.Column("allowed_workspace_ids", sa.JSON),
+    _required("allowed_tools", sa.JSON),
+    sa.Column("allowed_hosts", sa.JSON),
+    _required("placeholder"),
+    sa.Column("sealed", sa.String),
+    _required("version", sa.Integer),
+    _required("updated_at", UtcTime),
+    sa.Column("deleted_at", UtcTime),
+)
+secret_versions = _table(
+    "secret_versions",
+    sa.Column("mark", sa.String),
+    _reference("secret_id", "secrets"),
+    _required("version", sa.Integer),
+)
+volumes = _table(
+    "volumes",
+    sa.Column("mark", sa.String),
+    _reference("organization_id", "organizations"),
+    _reference("project_id", "projects"),
+    _required("name"),
+    _required("quota_gib", sa.Integer),
+    _required("org_shared", sa.Boolean),
+    _required("used_bytes", sa.BigInteger),
+    _required("measured_at", UtcTime),
+    sa.Column("deleted_at", UtcTime),
+)
+templates = _table(
+    "templates",
+    _reference("organization_id", "organizations"),
+    _required("slug"),
+    _required("name"),
+)
+template_versions = _table(
+    "template_versions",
+    _reference("template_id", "templates"),
+    _required("version", sa.Integer),
+    sa.Column("description", sa.String),
+    sa.Column("recipe", sa.JSON),
+    _required("settings", sa.JSON),
+    _required("immutable_paths", sa.JSON),
+    _required("immutable_bytes", sa.BigInteger),
+    _required("base"),
+    sa.Column("languages", sa.JSON),
+    sa.Column("published_at", UtcTime),
+)
+builds = _table(
+    "builds",
+    sa.Column("mark", sa.String),
+    _reference("organization_id", "organizations"),
+    _reference("project_id", "projects"),
+    _required("slug"),
+    _required("target_version", sa.Integer),
+    _required("request", sa.JSON),
+    _required("state"),
+    _required("steps", sa.JSON),
+    sa.Column("failure", sa.JSON),
+    sa.Column("cancel_requested_at", UtcTime),
+    sa.Column("started_at", UtcTime),
+    sa.Column("completed_at", UtcTime),
+)
+uploads = _table(
+    "uploads",
+    _reference("organization_id", "organizations"),
+    _required("sha256"),
+    _required("kind"),
+    _required("size", sa.BigInteger),
+)
+steps = _table("steps", _required("layer"))
+revisions = _table(
+    "revisions",
+    sa.Column("mark", sa.String),
+    _reference("workspace_id", "workspaces"),
+    _required("number", sa.Integer),
+    _required("root"),
+    _required("cause"),
+    sa.Column("reply", sa.JSON),
+    sa.Index("revisions_by_number", "workspace_id", "number", unique=True),
+    sa.Index("revisions_by_mark", "mark"),
+)
+runs = _table(
+    "runs",
+    _reference("workspace_id", "workspaces"),
+    _required("kind"),
+    _required("name"),
+    _required("fingerprint"),
+    _required("result", sa.JSON),
+    _required("blobs", sa.JSON),
+    sa.Column("completed_at", UtcTime),
+    sa.Index("runs_by_name", "workspace_id", "name", unique=True),
+)
+
 TABLE_OF: dict[type[records.Record], sa.Table] = {
     records.OrganizationRecord: organizations,
     records.ProjectRecord: projects,
@@ -146,4 +252,14 @@ TABLE_OF: dict[type[records.Record], sa.Table] = {
     records.PortRecord: ports,
     records.AgentSessionRecord: agent_sessions,
     records.ReceiptRecord: receipts,
+    records.SecretRecord: secrets,
+    records.SecretVersionRecord: secret_versions,
+    records.VolumeRecord: volumes,
+    records.TemplateRecord: templates,
+    records.TemplateVersionRecord: template_versions,
+    records.BuildRecord: builds,
+    records.UploadRecord: uploads,
+    records.StepRecord: steps,
+    records.RevisionRecord: revisions,
+    records.RunRecord: runs,
 }

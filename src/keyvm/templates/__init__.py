@@ -1,1 +1,1 @@
-"""Templates: a root disk, and a snapshot of it booted, which new workspaces restore."""
+"""Templates: their versions, their services, and booted snapshots of them that new workspaces restore."""

@@ -2,16 +2,35 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import AsyncFileLock
 
+from keyvm.host.files import use
 from keyvm.images.bases import Base
 from keyvm.images.shelf import Report
+from keyvm.models.recipes import Service
 from keyvm.protocol.link import LinkDownError
+from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import Blueprint, Machine, MachineError, Runtime
+from keyvm.templates import services
 from keyvm.templates.builtin import PACKAGES
+
+
+@dataclass(frozen=True)
+class Warmth:
+    """What is brought up before the snapshot is taken."""
+
+    defaults: dict[str, Any] = field(default_factory=lambda: {"user": "0", "cwd": "/", "env": {}})
+    services: dict[str, Service] = field(default_factory=dict)
+    # Begins the snapshot's name.
+    prefix: str = ""
+
+
+_COLD = Warmth()
 
 
 class Templates:
@@ -23,22 +42,22 @@ class Templates:
         images = self._runtime.images
         return await (images.image(image, report) if image else images.template(slug, PACKAGES[slug], report))
 
-    async def snapshot(self, blueprint: Blueprint, report: Report) -> Path:
+    async def snapshot(self, blueprint: Blueprint, report: Report, warmth: Warmth = _COLD) -> Path:
         """A saved machine to clone. Nothing refers to it afterwards."""
-        folder = self._snapshots / await self._runtime.fingerprint(blueprint)
-        if self._runtime.is_saved(folder):
+        folder = self._snapshots / (warmth.prefix + await self._runtime.fingerprint(blueprint))
+        if use(folder) and self._runtime.is_saved(folder):
             return folder
         report("Booting the template, once for this machine size")
         self._snapshots.mkdir(parents=True, exist_ok=True)
         async with AsyncFileLock(folder.with_suffix(".lock")):
             if not self._runtime.is_saved(folder):
                 draft = folder.with_suffix(".draft")
-                await self._build(draft, blueprint)
+                await self._build(draft, blueprint, warmth)
                 await self._runtime.remove(folder)
                 draft.rename(folder)
         return folder
 
-    async def _build(self, draft: Path, blueprint: Blueprint) -> None:
+    async def _build(self, draft: Path, blueprint: Blueprint, warmth: Warmth) -> None:
         if interrupted := await self._runtime.adopt(draft):
             await interrupted.kill()
         await self._runtime.remove(draft)
@@ -46,7 +65,7 @@ class Templates:
         await self._runtime.create(draft, blueprint)
         machine = await self._runtime.boot(draft)
         try:
-            await _warm_up(machine)
+            await _warm_up(machine, warmth)
             await machine.save()
         except (LinkDownError, TimeoutError, MachineError) as error:
             raise MachineError(f"The template did not boot: {error} {await machine.diagnose()}") from error
@@ -55,11 +74,22 @@ class Templates:
         await self._runtime.keep_as_template(draft)
 
 
-async def _warm_up(machine: Machine) -> None:
-    """Run one command, so that every workspace starts with bash in its page cache."""
+async def _warm_up(machine: Machine, warmth: Warmth) -> None:
+    """Run one command, so that every workspace starts with bash in its page cache. There is no network."""
     async with asyncio.timeout(BOOT_SECONDS):
-        with contextlib.closing(await AgentConnection.establish(machine)) as agent:
-            await agent.wake("0" * 32, "template", {"user": "0", "cwd": "/", "env": {}, "network": {}})
-            command = {"session_id": "-warm-up", "argv": ["bash", "-lc", "true"]}
-            await agent.call("exec.run", command | {"wait_ms": 60_000, "max_output_bytes": 2})
-            await agent.call("pause", {})
+        agent = await AgentConnection.establish(machine, lambda stream: stream.close())
+
+    async def call(method: str, fields: Fields) -> Message:
+        async with asyncio.timeout(BOOT_SECONDS):
+            return await agent.call(method, fields)
+
+    with contextlib.closing(agent):
+        async with asyncio.timeout(BOOT_SECONDS):
+            await agent.wake("0" * 32, "template", warmth.defaults | {"network": {}})
+        command = {"session_id": "-warm-up", "argv": ["bash", "-lc", "true"]}
+        await call("exec.run", command | {"wait_ms": 60_000, "max_output_bytes": 2})
+        for name, service in warmth.services.items():
+            await services.start(call, name, service, {})
+        for name, service in warmth.services.items():
+            await services.wait_until_ready(call, name, service, {})
+        await call("pause", {})

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import Residency
 from keyvm.protocol.link import LinkDownError
-from keyvm.protocol.messages import Fields
+from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.runtimes.contract import MachineError
 from keyvm.workspaces import mounts, refusals
@@ -84,6 +84,10 @@ class Access:
         try:
             await self._lifecycle.cancel_suspend_when_idle(workspace)
             agent = workspace.ready_agent if self._power.serves_current_folders(workspace) else None
+            if workspace.is_fenced:
+                if not reads_only:
+                    raise _fenced()
+                agent = workspace.agent
             agent = agent or await self._reach(workspace, reads_only)
             mounts.report_missing(workspace)
             with workspace.transfer() if is_transfer else contextlib.nullcontext():
@@ -127,8 +131,15 @@ class Access:
 
         return await self.ask(workspace, question)
 
+    async def send(self, workspace: Workspace, method: str, fields: Fields) -> Message:
+        """`ask`, for a caller that checks the answer itself."""
+        waits = fields.get("wait_ms", 0) / 1000
+        return await self.ask(workspace, lambda agent: agent.call(method, fields), waits=waits)
+
     def hint(self, workspace: Workspace) -> Residency:
         """Begin to wake a parked workspace, and say how far it was parked."""
+        if workspace.is_file_first:
+            return "resident"
         if (
             workspace.state in ("suspended", "suspending", "failed")
             and workspace.record.desired_state != "deleted"
@@ -139,6 +150,17 @@ class Access:
         if residency in ("frozen", "hibernated"):
             self._tasks.spawn(self._prepare(workspace, reads_only=False))
         return residency
+
+
+def _fenced() -> KeyvmError:
+    return KeyvmError(
+        "workspace_busy",
+        "A burst holds the workspace until it has applied its changes.",
+        reason="workspace_fenced",
+        hint="Send the request again when it has ended.",
+        retryable=True,
+        details={"retry_after_seconds": 1},
+    )
 
 
 def cut_off() -> KeyvmError:

@@ -23,12 +23,16 @@ from keyvm.models.commands import (
     Slice,
     StdinReply,
     StdinRequest,
+    StreamName,
+    Surroundings,
 )
+from keyvm.models.secrets import Tool
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream
 from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.access import ANSWER_SECONDS, Access
+from keyvm.workspaces.environment import Environment
 from keyvm.workspaces.workspace import Workspace
 
 T = TypeVar("T")
@@ -36,6 +40,8 @@ Event = Session | OutputEvent | HeartbeatEvent | ExitEvent
 _REMEMBERED_COMMANDS = 2000
 _HEARTBEAT_SECONDS = 15
 _DEFAULT_GRACE_MS = 5000
+_ATTACH_ATTEMPTS = 10
+_NOT_FOR_THE_GUEST = {"stdin", "secret_refs", "burst", "burst_vcpus", "burst_memory_mib"}
 
 
 class _Output(BaseModel):
@@ -49,7 +55,7 @@ class _Output(BaseModel):
         return [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(self.sizes)])]
 
 
-def start_fields(request: Launch) -> Fields:
+def check_cwd(request: Surroundings) -> None:
     if request.cwd is not None and not request.cwd.startswith("/"):
         likely = "/home/user/" + request.cwd.removeprefix("~").removeprefix("./").lstrip("/")
         raise KeyvmError(
@@ -59,7 +65,6 @@ def start_fields(request: Launch) -> Fields:
             hint="Begin it with a slash.",
             details={"field": "cwd"},
         )
-    return request.model_dump(exclude={"stdin"}, exclude_none=True)
 
 
 def _lost(workspace: Workspace, session_id: str) -> Session | None:
@@ -81,8 +86,15 @@ def _note_start(workspace: Workspace, session_id: str) -> None:
 
 
 class Commands:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, environment: Environment) -> None:
         self._access = access
+        self._environment = environment
+
+    def start_fields(self, workspace: Workspace, request: Launch, tool: Tool | None = "exec") -> Fields:
+        """Without a tool, it gets no secret."""
+        check_cwd(request)
+        fields = request.model_dump(exclude=_NOT_FOR_THE_GUEST, exclude_none=True)
+        return fields | {"env": self._environment.variables(workspace, tool, request)} if tool else fields
 
     async def ask(
         self,
@@ -120,7 +132,7 @@ class Commands:
 
     async def start(self, workspace: Workspace, request: ExecRequest) -> Session:
         return await self._ask_for_session(
-            workspace, "exec.start", start_fields(request), request.stdin or b""
+            workspace, "exec.start", self.start_fields(workspace, request), request.stdin or b""
         )
 
     async def get(self, workspace: Workspace, session_id: str) -> Session:
@@ -145,7 +157,7 @@ class Commands:
         fields = {"session_id": session_id, "offset": request.offset, "close": request.close}
         return await self.ask(workspace, "exec.stdin", fields, parse, refuse, request.data)
 
-    async def run(self, workspace: Workspace, request: RunRequest) -> RunReply:
+    async def run(self, workspace: Workspace, request: RunRequest, tool: Tool | None = "exec") -> RunReply:
         def parse(answer: Message) -> RunReply:
             output = _Output.model_validate(answer.fields)
             parts, session = output.split(answer.data, 4), output.session
@@ -161,7 +173,12 @@ class Commands:
             return RunReply(session=lost, stdout=Excerpt(), stderr=Excerpt())
 
         return await self.ask(
-            workspace, "exec.run", start_fields(request), parse, if_lost, request.stdin or b""
+            workspace,
+            "exec.run",
+            self.start_fields(workspace, request, tool),
+            parse,
+            if_lost,
+            request.stdin or b"",
         )
 
     async def read(
@@ -193,7 +210,28 @@ class Commands:
         return await self.ask(workspace, "exec.read", fields, parse, if_lost)
 
     def start_and_follow(self, workspace: Workspace, request: ExecRequest) -> AsyncGenerator[Event]:
-        return self._events(workspace, start_fields(request) | {"follow": True}, request.stdin or b"")
+        fields = self.start_fields(workspace, request) | {"follow": True}
+        return self._events(workspace, fields, request.stdin or b"")
+
+    async def run_to_end(
+        self, workspace: Workspace, request: ExecRequest, on_output: Callable[[StreamName, bytes], object]
+    ) -> Session:
+        """For the daemon's own use. Its time limit also holds against an agent that ignores it."""
+        fields = self.start_fields(workspace, request) | {"follow": True}
+        seconds = ((request.timeout_ms or 0) + (request.kill_grace_ms or 0)) / 1000 + ANSWER_SECONDS
+        async with asyncio.timeout(seconds):
+            for _ in range(_ATTACH_ATTEMPTS):
+                with contextlib.suppress(LinkDownError):
+                    async with contextlib.aclosing(
+                        self._events(workspace, fields, request.stdin or b"")
+                    ) as events:
+                        async for event in events:
+                            if isinstance(event, ExitEvent):
+                                return event.session
+                            if isinstance(event, OutputEvent):
+                                fields[f"{event.stream}_offset"] = event.offset + len(event.data)
+                                on_output(event.stream, event.data)
+        raise LinkDownError
 
     def output(
         self,

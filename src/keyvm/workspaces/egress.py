@@ -6,11 +6,13 @@ import weakref
 
 from keyvm.images.bases import SUITE
 from keyvm.models.egress import Denial, EgressPolicy, EgressView
+from keyvm.network.authority import Authority
 from keyvm.network.gateway import MAX_STREAMS, Gateway, Uplink
 from keyvm.network.policy import Host
 from keyvm.network.refusals import DeniedError, UnreachableError
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
+from keyvm.secrets.catalog import Secrets
 from keyvm.store.database import Store
 from keyvm.store.records import now
 from keyvm.workspaces import refusals
@@ -27,16 +29,18 @@ _Denials = dict[tuple[Host, int | None], Denial]
 
 
 class Egress:
-    def __init__(self, store: Store, tasks: Tasks) -> None:
+    def __init__(self, store: Store, tasks: Tasks, secrets: Secrets, authority: Authority) -> None:
+        self._secrets = secrets
         self._store = store
         self._tasks = tasks
-        self._uplink = Uplink(SUITE)
+        self._uplink = Uplink(SUITE, authority)
         self._gateways: weakref.WeakKeyDictionary[Workspace, Gateway] = weakref.WeakKeyDictionary()
         self._denials: weakref.WeakKeyDictionary[Workspace, _Denials] = weakref.WeakKeyDictionary()
 
     def _gateway(self, workspace: Workspace) -> Gateway:
         if workspace not in self._gateways:
-            self._gateways[workspace] = Gateway(self._uplink, _policy_of(workspace))
+            secrets_for = functools.partial(self._secrets.replacements, workspace.principal.record)
+            self._gateways[workspace] = Gateway(self._uplink, _policy_of(workspace), secrets_for)
         return self._gateways[workspace]
 
     def guest_settings(self, workspace: Workspace) -> Fields:
@@ -59,6 +63,9 @@ class Egress:
     def _apply_policy(self, workspace: Workspace) -> asyncio.Task[None]:
         gateway = self._gateway(workspace)
         gateway.set_policy(_policy_of(workspace))
+        if stand_in := workspace.stand_in:
+            stand_in.record.egress = workspace.record.egress
+            self._apply_policy(stand_in)
         return self._tasks.spawn(gateway.cut_denied())
 
     async def set_policy(self, workspace: Workspace, policy: EgressPolicy) -> None:
@@ -87,9 +94,11 @@ class Egress:
             # The guest's connect() has succeeded by now, so its program sees only a reset.
             workspace.notify(f"Could not connect to {host}{f' port {port}' if port else ''}: {failure}.")
             return
-        message = failure.explain(workspace.record.key, self._gateway(workspace).allowed.mode)
+        message = failure.explain(workspace.principal.record.key, self._gateway(workspace).allowed.mode)
+        if workspace.principal.record.purpose == "scratch":
+            message = f"The build may not connect to {host}. See build.network in its recipe."
         workspace.notify(message)
-        denials = self._denials.setdefault(workspace, {})
+        denials = self._denials.setdefault(workspace.principal, {})
         earlier = denials.pop((host, port), None)
         count = earlier.count + 1 if earlier else 1
         denials[host, port] = Denial(

@@ -19,6 +19,7 @@ from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.workspace import Workspace
 
 _SWEEP_SECONDS = 60
+_RUN_RETENTION = timedelta(days=7)
 
 
 class Expiry:
@@ -31,7 +32,7 @@ class Expiry:
         idling: Idling,
         checkpoints: Checkpoints,
     ) -> None:
-        self.session_seconds = settings.session_idle_seconds
+        self._session_seconds = settings.session_idle_seconds
         self._store = store
         self._registry = registry
         self._lifecycle = lifecycle
@@ -41,6 +42,9 @@ class Expiry:
 
     async def load(self) -> None:
         self._projects = {project.id: project for project in await self._store.find(ProjectRecord)}
+
+    def session_seconds(self, record: WorkspaceRecord) -> int:
+        return record.template_version.get("idle_timeout_seconds") or self._session_seconds
 
     def project_policy(self, project_id: str) -> ProjectRetention | None:
         stored = self._projects[project_id].retention
@@ -71,9 +75,9 @@ class Expiry:
         if workspace.calls or workspace.operations or record.desired_state == "deleted":
             return False
         if record.lifetime == "session":
-            return (
-                workspace.idle_seconds((now() - record.last_used_at).total_seconds()) >= self.session_seconds
-            )
+            return workspace.idle_seconds(
+                (now() - record.last_used_at).total_seconds()
+            ) >= self.session_seconds(record)
         return bool((retention := self.retention_of(record)) and retention.delete_at <= now())
 
     async def store_use(self) -> None:
@@ -98,6 +102,7 @@ class Expiry:
     async def _sweep(self) -> None:
         await self.store_use()
         await self._store.forget_receipts(before=now() - receipts.RETENTION)
+        await self._store.forget_runs(before=now() - _RUN_RETENTION)
         with_policy = [project.id for project in self._projects.values() if project.retention]
         for record in await self._store.workspaces_that_may_expire(now() - timedelta(days=1), with_policy):
             if self._is_due(self._registry.peek(record)):
@@ -113,4 +118,4 @@ class Expiry:
         while not self._lifecycle.stopping:
             with contextlib.suppress(KeyvmError):
                 await self._sweep()
-            await asyncio.sleep(min(_SWEEP_SECONDS, self.session_seconds / 4))
+            await asyncio.sleep(min(_SWEEP_SECONDS, self._session_seconds / 4))

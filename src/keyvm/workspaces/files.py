@@ -43,13 +43,23 @@ class _Nothing(BaseModel):
 
 
 def served_from(workspace: Workspace) -> str:
-    return "disk" if workspace.reader else "guest"
+    return "disk" if workspace.reader or workspace.is_file_first else "guest"
 
 
 def _once(method: str, fields: Fields, key: str | None, data: bytes = b"") -> Fields:
     """Every change gets a key, so that the daemon itself can repeat it after a dropped link."""
     fingerprint = hashlib.sha256(json.dumps([method, fields]).encode() + data).hexdigest()
     return fields | {"idempotency_key": key or str(uuid.uuid4()), "fingerprint": fingerprint}
+
+
+def require_one_kind(request: PatchRequest) -> None:
+    if (request.edits is None) == (request.content is None):
+        raise KeyvmError(
+            "validation_failed",
+            "A patch has either edits or content.",
+            reason="patch_invalid",
+            hint="Send exactly one of them.",
+        )
 
 
 class Files:
@@ -78,13 +88,7 @@ class Files:
         await self._ask(workspace, "files.remove", fields, _Nothing)
 
     async def patch(self, workspace: Workspace, request: PatchRequest, key: str | None) -> PatchReply:
-        if (request.edits is None) == (request.content is None):
-            raise KeyvmError(
-                "validation_failed",
-                "A patch has either edits or content.",
-                reason="patch_invalid",
-                hint="Send exactly one of them.",
-            )
+        require_one_kind(request)
         content = (request.content or "").encode()
         fields = _once("patch", request.model_dump(exclude={"content"}, exclude_none=True), key, content)
         return await self._ask(workspace, "files.patch", fields, PatchReply, content)

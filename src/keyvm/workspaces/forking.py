@@ -1,9 +1,9 @@
 """Requests to fork: into one key, or into many from one capture."""
 
 import contextlib
+import copy
 from collections.abc import AsyncIterator
 
-from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import ForkManyRequest, ForkOptions, ForkRequest
 from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, Record, WorkspaceRecord
@@ -51,19 +51,14 @@ class Forking:
             for key in sorted(keys):
                 await held.enter_async_context(self._lifecycle.lock((original.project_id, key)))
                 if await self._lifecycle.find_living(original.project_id, key):
-                    hint = "Fork to another key, or delete that workspace first."
-                    raise KeyvmError(
-                        "conflict",
-                        f"A workspace has the key {key!r} already.",
-                        reason="key_in_use",
-                        hint=hint,
-                    )
+                    raise shapes.key_in_use(key)
             refusals.require_living(source)
             source.note_work()
             records = [configured_like(original, key) for key in keys]
             for record in records:
                 size.store_in(record)
                 record.forked_from, record.base = source.id, original.base
+                record.startup = copy.deepcopy(original.startup)
                 record.lifetime = options.lifetime or record.lifetime
                 record.labels = record.labels if options.labels is None else dict(options.labels)
             yield records
@@ -96,8 +91,8 @@ class Forking:
         for operation_id in capture.operation.input["forks"]:
             fork = await self._operations.get(operation_id)
             assert fork
-            copy = await self._registry.get(capture.workspace.record.project_id, fork.workspace_id)
-            outcomes.append(Outcome(copy, fork, created=True))
+            made = await self._registry.get(capture.workspace.record.project_id, fork.workspace_id)
+            outcomes.append(Outcome(made, fork, created=True))
         return outcomes
 
     async def _drop_capture(

@@ -81,7 +81,7 @@ class Git:
             {"session_id": f"git-{identity[:32]}", "argv": argv} | defaults | fields
         )
         notices: list[str] = []
-        while (reply := await self._commands.run(workspace, request)).session.active:
+        while (reply := await self._commands.run(workspace, request, None)).session.active:
             notices += reply.notices
         return reply.model_copy(update={"notices": notices + reply.notices})
 

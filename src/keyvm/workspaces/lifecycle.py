@@ -14,6 +14,7 @@ from keyvm.workspaces.performing import Performer
 from keyvm.workspaces.receipts import Attempt, Outcome
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.sizing import needs_resizing
+from keyvm.workspaces.startup import is_unfinished
 from keyvm.workspaces.workspace import Workspace
 
 _GOAL: dict[OperationKind, DesiredState] = {
@@ -46,12 +47,15 @@ class Lifecycle:
     def lock(self, name: object) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    async def once(self, attempt: Attempt | None, request: Callable[[], Awaitable[Outcome]]) -> Outcome:
-        """Make the request, unless it is a repeat: then find what it did the first time."""
+    def refuse_while_stopping(self) -> None:
         if self.stopping:
             raise KeyvmError(
                 "service_unavailable", "The daemon is stopping.", hint="Try again shortly.", retryable=True
             )
+
+    async def once(self, attempt: Attempt | None, request: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """Make the request, unless it is a repeat: then find what it did the first time."""
+        self.refuse_while_stopping()
         if not attempt:
             return await request()
         async with self.lock(attempt.id):
@@ -134,7 +138,8 @@ class Lifecycle:
         """No operation if it is running already."""
         refusals.require_living(workspace)
         workspace.withdraw_suspend_request()
-        if workspace.state == "running" and not workspace.operations and not needs_resizing(workspace):
+        has_work = needs_resizing(workspace) or (kind == "open" and is_unfinished(workspace.record))
+        if workspace.state == "running" and not workspace.operations and not has_work:
             workspace.note_use()
             self.on_running(workspace)
             return await self._commit(Outcome(workspace), attempt)

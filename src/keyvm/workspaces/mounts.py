@@ -12,9 +12,10 @@ from keyvm.models.mounts import PROTECTED_FILES, PROTECTED_FOLDERS, Mount
 from keyvm.protocol.messages import Fields
 from keyvm.runtimes.contract import Share, Shares
 from keyvm.store.records import WorkspaceRecord
+from keyvm.workspaces import attachments
 from keyvm.workspaces.workspace import Workspace
 
-_RESERVED = ("/dev", "/proc", "/sys", "/run/keyvm", "/var/lib/keyvm")
+RESERVED = ("/dev", "/proc", "/sys", "/run/keyvm", "/var/lib/keyvm")
 
 
 def _invalid(message: str, hint: str, reason: str = "invalid_mount") -> KeyvmError:
@@ -33,7 +34,7 @@ def _check(mount: Mount) -> None:
     guest = Path(_guest_path(mount))
     if not mount.guest_path.startswith("/") or not os.path.isabs(mount.host_path):
         raise _invalid(f"{mount.host_path}:{mount.guest_path} has a relative path.", "Make both absolute.")
-    if any(guest.is_relative_to(path) or Path(path).is_relative_to(guest) for path in _RESERVED):
+    if any(guest.is_relative_to(path) or Path(path).is_relative_to(guest) for path in RESERVED):
         raise _invalid(f"The workspace needs {guest} for itself.", "Mount it at a path such as /workspace.")
     if not os.path.isdir(mount.host_path):
         raise _invalid(
@@ -73,15 +74,17 @@ def require_same_mounts(wanted: list[Mount] | None, record: WorkspaceRecord) -> 
         )
 
 
-def folders_of(record: WorkspaceRecord) -> Shares:
-    """Enough to tell whether a running machine still serves the right folders."""
+def _host_folders(record: WorkspaceRecord) -> list[Share]:
     paths = [one["real_path"] for one in record.mounts]
-    return Shares(
-        tuple(
-            Share(Path(path), one["read_only"], os.path.isdir(path) and os.path.realpath(path) == path)
-            for path, one in zip(paths, record.mounts, strict=True)
-        )
-    )
+    return [
+        Share(Path(path), one["read_only"], os.path.isdir(path) and os.path.realpath(path) == path)
+        for path, one in zip(paths, record.mounts, strict=True)
+    ]
+
+
+def folders_of(workspace: Workspace) -> Shares:
+    """Enough to tell whether a running machine still serves the right folders."""
+    return Shares((*_host_folders(workspace.record), *attachments.shares(workspace.record, workspace.home)))
 
 
 def _with_targets(paths: list[Path]) -> list[str]:
@@ -89,10 +92,10 @@ def _with_targets(paths: list[Path]) -> list[str]:
     return sorted({form for path in paths for form in (str(path), os.path.realpath(path))})
 
 
-def shares_of(record: WorkspaceRecord, private_to_host: list[Path]) -> Shares:
-    shares = folders_of(record)
+def shares_of(workspace: Workspace, private_to_host: list[Path]) -> Shares:
+    shares = folders_of(workspace)
     hidden, protected, git_roots = list(private_to_host), [], []
-    for share, mount in zip(shares.folders, mounts_of(record), strict=True):
+    for share, mount in zip(shares.folders, mounts_of(workspace.record), strict=False):
         hidden += [share.path / path for path in _relative(mount.hide)]
         if mount.protect:
             protected += [share.path / path for path in (*PROTECTED_FOLDERS, *PROTECTED_FILES)]
@@ -110,11 +113,11 @@ def guest_settings(record: WorkspaceRecord) -> Fields:
     mounts = [
         {"guest_path": _guest_path(one), "private": _relative(one.private)} for one in mounts_of(record)
     ]
-    return {"mounts": mounts, "host_open_files": most_open_files()[1]}
+    return {"mounts": mounts + attachments.for_guest(record), "host_open_files": most_open_files()[1]}
 
 
 def report_missing(workspace: Workspace) -> None:
-    for share in folders_of(workspace.record).folders:
+    for share in _host_folders(workspace.record):
         notice = f"The host folder {share.path} is gone. Its mount is empty and read-only until it is back."
         if share.is_present:
             workspace.retract(notice)

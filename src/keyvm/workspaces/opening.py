@@ -1,109 +1,201 @@
 """Opening a key: making its record, or bringing that up to date with the request."""
 
 import copy
+from dataclasses import dataclass
 
-from keyvm.errors import KeyvmError
+from keyvm.errors import KeyvmError, not_for_mode
 from keyvm.images.bases import TEMPLATE_DEFAULTS
+from keyvm.models.trees import ROOT
 from keyvm.models.workspaces import OpenRequest
+from keyvm.runtimes.abilities import PROFILES
+from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import WorkspaceRecord
-from keyvm.templates.builtin import IMAGE_SLUG, resolve_slug
-from keyvm.workspaces import mounts, shapes
+from keyvm.templates.catalog import FROM_IMAGE, Catalog, Version
+from keyvm.workspaces import attachments, mounts, shapes
+from keyvm.workspaces.attachments import Stored
 from keyvm.workspaces.egress import Egress
+from keyvm.workspaces.environment import Environment
 from keyvm.workspaces.lifecycle import Lifecycle
 from keyvm.workspaces.receipts import Attempt, Outcome
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.shapes import Size
+from keyvm.workspaces.volumes import Attaching, new_among
 from keyvm.workspaces.workspace import Workspace
 
 _CONFIGURATION = (
     *("project_id", "template", "runtime", "image", "mounts", "egress", "defaults", "labels", "idle_policy"),
     *("cpus", "memory_mib", "memory_mib_held", "disk_gib", "lifetime", "retention_days"),
+    *("mode", "template_version", "inputs", "secrets"),
 )
 
 
 def configured_like(model: WorkspaceRecord, key: str) -> WorkspaceRecord:
-    return WorkspaceRecord(key=key, **{name: copy.deepcopy(getattr(model, name)) for name in _CONFIGURATION})
+    record = WorkspaceRecord(
+        key=key, **{name: copy.deepcopy(getattr(model, name)) for name in _CONFIGURATION}
+    )
+    record.attachments = attachments.copied(model.attachments)
+    return record
 
 
+def blank(project_id: str, key: str, runtime: str, version: Version, size: Size) -> WorkspaceRecord:
+    record = WorkspaceRecord(
+        project_id=project_id,
+        key=key,
+        template=version.slug,
+        runtime=runtime,
+        cpus=size.cpus,
+        memory_mib=size.memory_mib,
+        memory_mib_held=size.memory_mib_held,
+        disk_gib=size.disk_gib,
+        labels={},
+        defaults=dict(TEMPLATE_DEFAULTS),
+        lifetime=version.settings.defaults.lifetime or "persistent",
+    )
+    version.store_in(record)
+    return record
+
+
+@dataclass(frozen=True)
+class Opener:
+    organization_id: str
+    project_id: str
+    # `template_test` may open a version that is not published.
+    purpose: str = "standard"
+
+
+@dataclass
 class Opening:
-    def __init__(
-        self, registry: Registry, lifecycle: Lifecycle, egress: Egress, runtime_name: str, host_mib: int
-    ) -> None:
-        self._registry = registry
-        self._lifecycle = lifecycle
-        self._egress = egress
-        self._runtime_name = runtime_name
-        self._host_mib = host_mib
+    registry: Registry
+    lifecycle: Lifecycle
+    egress: Egress
+    catalog: Catalog
+    environment: Environment
+    attaching: Attaching
+    runtimes: Runtimes
+    host_mib: int
 
     async def find_model(self, project_id: str, id_or_key: str) -> Workspace:
-        return await self._registry.find_by_key(project_id, id_or_key) or await self._registry.get(
+        return await self.registry.find_by_key(project_id, id_or_key) or await self.registry.get(
             project_id, id_or_key
         )
 
     async def open(
-        self, project_id: str, request: OpenRequest, model: Workspace | None, attempt: Attempt | None
+        self, opener: Opener, request: OpenRequest, model: Workspace | None, attempt: Attempt | None
     ) -> Outcome:
+        is_test = opener.purpose == "template_test"
+        if not (is_test and request.key.startswith("sf:test:")):
+            shapes.check_keys(request.key)
         shapes.check_request(request)
-        slug = IMAGE_SLUG if request.image else resolve_slug(request.template)
-        async with self._lifecycle.lock((project_id, request.key)):
-            if workspace := await self._lifecycle.find_living(project_id, request.key):
-                self._reopen(workspace, request, slug)
-                return await self._lifecycle.resume(workspace, attempt, kind="open")
-            record = (
-                configured_like(model.record, request.key)
-                if model
-                else self._blank(project_id, request.key, slug)
+        version = FROM_IMAGE
+        if not request.image:
+            version = self.catalog.resolve(opener.organization_id, request.template, or_unpublished=is_test)
+        volumes = self.attaching.entries(opener.organization_id, opener.project_id, request.volumes or {})
+        async with self.lifecycle.lock((opener.project_id, request.key)):
+            if workspace := await self.lifecycle.find_living(opener.project_id, request.key):
+                if is_test:
+                    raise shapes.key_in_use(request.key)
+                await self._reopen(workspace, request, version, volumes)
+                return await self.lifecycle.resume(workspace, attempt, kind="open")
+            record = self._new(opener, request, model, version, volumes)
+            return await self.lifecycle.aim(self.registry.load(record), "open", attempt, created=True)
+
+    def _new(
+        self,
+        opener: Opener,
+        request: OpenRequest,
+        model: Workspace | None,
+        version: Version,
+        volumes: list[Stored],
+    ) -> WorkspaceRecord:
+        if model:
+            record = configured_like(model.record, request.key)
+            record.attachments = attachments.attached(record, "volume")
+            record.template_version.pop("immutable_version", None)
+            if request.template or request.image:
+                record.inputs = {}
+        else:
+            size = shapes.default_size(version.settings, self.host_mib)
+            record = blank(opener.project_id, request.key, self.runtimes.wanted, version, size)
+        record.runtime, record.purpose = self.runtimes.wanted, opener.purpose
+        record.lifetime, record.mode = request.lifetime or record.lifetime, request.mode or record.mode
+        self._take_machine(record, request, version)
+        for path in self.catalog.version_of(record).immutable_paths:
+            if covered := [one for one in volumes if attachments.overlap(one["mount_path"], path)]:
+                message = f"{covered[0]['mount_path']} overlaps the immutable path {path}."
+                raise shapes.invalid("volumes", "invalid_mount", message, "Choose another path.")
+        record.attachments += new_among(record, volumes)
+        if record.mode == "file_first":
+            self._require_file_first(record, request)
+        record.inputs, record.secrets = self.environment.choose(record, request.inputs, request.secrets)
+        _take_policies(record, request)
+        return record
+
+    def _require_file_first(self, record: WorkspaceRecord, request: OpenRequest) -> None:
+        if "volumes" not in PROFILES[self.runtimes.likely].abilities:
+            message = f"The {self.runtimes.likely} runtime cannot run file-first workspaces."
+            raise shapes.invalid(
+                "mode", "mode_not_available", message, "Leave mode out, or use qemu or gvisor."
             )
-            record.runtime, record.lifetime = self._runtime_name, request.lifetime or record.lifetime
-            self._take_machine(record, request, slug)
-            _take_policies(record, request)
-            return await self._lifecycle.aim(self._registry.load(record), "open", attempt, created=True)
+        given = {
+            "mounts": record.mounts,
+            "volumes": record.attachments or request.volumes,
+            "an idle policy": request.idle_policy,
+            "elastic memory": Size.of(record).changed(request.caps, self.host_mib).memory_mib_held,
+        }
+        if unsupported := [name for name, value in given.items() if value]:
+            raise not_for_mode("file_first", unsupported[0], "validation_failed")
+        if any(attachments.overlap(path, ROOT) for path in self.catalog.version_of(record).immutable_paths):
+            message = f"The template has an immutable path where the tree would be, at {ROOT}."
+            raise KeyvmError("conflict", message, reason="layout_unsupported", hint="Use another template.")
 
-    def _blank(self, project_id: str, key: str, slug: str) -> WorkspaceRecord:
-        return WorkspaceRecord(
-            project_id=project_id,
-            key=key,
-            template=slug,
-            runtime=self._runtime_name,
-            cpus=Size.cpus,
-            memory_mib=min(Size.memory_mib, self._host_mib),
-            disk_gib=Size.disk_gib,
-            labels={},
-            defaults=dict(TEMPLATE_DEFAULTS),
-        )
-
-    def _take_machine(self, record: WorkspaceRecord, request: OpenRequest, slug: str) -> None:
-        size = Size.of(record).changed(request.caps, self._host_mib)
+    def _take_machine(self, record: WorkspaceRecord, request: OpenRequest, version: Version) -> None:
+        size = Size.of(record).changed(request.caps, self.host_mib)
         if request.mounts is not None:
             record.mounts = mounts.to_store(request.mounts)
         if request.template or request.image:
-            record.template, record.image = slug, request.image
+            version.store_in(record)
+            record.image, record.attachments = request.image, attachments.attached(record, "volume")
         size.store_in(record)
 
-    def _reopen(self, workspace: Workspace, request: OpenRequest, slug: str) -> None:
+    async def _reopen(
+        self, workspace: Workspace, request: OpenRequest, version: Version, volumes: list[Stored]
+    ) -> None:
         """Every refusal comes before the first change."""
         record = workspace.record
-        if request.lifetime not in (None, record.lifetime):
-            message = f"The workspace's lifetime is {record.lifetime}."
-            raise KeyvmError("conflict", message, reason="lifetime_mismatch", hint="Leave lifetime out.")
+        for name in ("lifetime", "mode"):
+            if getattr(request, name) not in (None, getattr(record, name)):
+                message = f"The workspace's {name} is {getattr(record, name)}, and never changes."
+                raise KeyvmError("conflict", message, reason=f"{name}_mismatch", hint=f"Leave {name} out.")
         if request.retention:
             shapes.require_persistent(record, "retention")
-        if workspace.state == "failed" and not workspace.folder.exists():
+        if workspace.is_file_first:
+            self._require_file_first(record, request)
+        elif workspace.state == "failed" and not workspace.folder.exists():
             # It never had a disk, so the request that failed can be corrected.
-            self._take_machine(record, request, slug)
+            self._take_machine(record, request, version)
         shapes.require_same_image(request, record)
         mounts.require_same_mounts(request.mounts, record)
-        if Size.of(record).changed(request.caps, self._host_mib) != Size.of(record):
-            if not workspace.folder.exists():
-                message = "The workspace is being made with other caps."
-                raise KeyvmError(
-                    "conflict", message, reason="operation_in_progress", hint="Resize it once it runs."
-                )
-            shapes.resized(record, request.caps, self._host_mib).store_in(record)
+        size = self._next_size(workspace, request)
+        chosen = self.environment.choose(record, request.inputs, request.secrets)
+        await self.attaching.attach(workspace, volumes)
+        record.inputs, record.secrets = chosen
+        if size:
+            size.store_in(record)
             workspace.has_untold_size = True
         _take_policies(record, request)
         if request.egress:
-            self._egress.on_policy_change(workspace)
+            self.egress.on_policy_change(workspace)
+
+    def _next_size(self, workspace: Workspace, request: OpenRequest) -> Size | None:
+        record = workspace.record
+        if Size.of(record).changed(request.caps, self.host_mib) == Size.of(record):
+            return None
+        if not workspace.folder.exists() and not workspace.is_file_first:
+            message = "The workspace is being made with other caps."
+            raise KeyvmError(
+                "conflict", message, reason="operation_in_progress", hint="Resize it once it runs."
+            )
+        return shapes.resized(record, request.caps, self.host_mib)
 
 
 def _take_policies(record: WorkspaceRecord, request: OpenRequest) -> None:

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 
 from keyvm.models.workspaces import Durability, OperationResult
 from keyvm.runtimes.contract import MachineError
@@ -22,6 +23,8 @@ class Step:
     operation: OperationRecord
     announce: Callable[[], None]
     called_off: asyncio.Event
+    # What the body leaves to be done without the workspace's lock, before the operation ends.
+    sequels: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
 
     def report(self, doing: str) -> None:
         self.operation.state_reason = doing
@@ -61,12 +64,17 @@ class Operations:
         self, workspace: Workspace, operation: OperationRecord, body: Body, stored: Awaitable[None]
     ) -> None:
         step = Step(operation, lambda: self._announce(operation), self._called_off[operation.id])
-        async with workspace.lock:
+        async with contextlib.AsyncExitStack() as locked:
+            await locked.enter_async_context(workspace.lock)
             try:
                 await stored
                 operation.state, operation.started_at = "running", now()
                 self._announce(operation)
-                self._succeed(operation, await body(step))
+                result = await body(step)
+                for sequel in step.sequels:
+                    await locked.aclose()
+                    await sequel()
+                self._succeed(operation, result)
             except Exception as error:
                 self._fail(workspace, operation, error)
             operation.state_reason, operation.completed_at = None, now()
@@ -142,6 +150,10 @@ class Operations:
         if live := self._live.get(operation_id):
             return live[0]
         return await self._store.find_one(OperationRecord, id=operation_id)
+
+    def oldest_start(self) -> datetime:
+        """Of those that have not ended."""
+        return min((one.created_at for one, _ in self._live.values() if not one.completed_at), default=now())
 
     def freshest(self, stored: OperationRecord) -> OperationRecord:
         return self._live[stored.id][0] if stored.id in self._live else stored

@@ -1,8 +1,8 @@
 """What each kind of operation does when its turn comes. The workspace's lock is held."""
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
 from keyvm.models.sizes import ResizeRequest
 from keyvm.models.workspaces import OperationResult
 from keyvm.store.database import Store
@@ -15,6 +15,8 @@ from keyvm.workspaces.replacing import Replacing
 from keyvm.workspaces.resizing import resize
 from keyvm.workspaces.transitions import Transitions
 from keyvm.workspaces.workspace import Workspace
+
+_STARTS = ("open", "resume", "fork", "rollback", "reset", "upgrade")
 
 
 class Performer:
@@ -35,10 +37,21 @@ class Performer:
         self._transitions = transitions
         self._checkpoints = checkpoints
         self._replacing = replacing
+        self.burst: Callable[[Workspace, Step], Awaitable[OperationResult]]
+        self.on_started: Callable[[Workspace, Step, OperationResult], None]
+        self.before_delete: list[Callable[[Workspace], Awaitable[None]]] = []
 
     async def perform(self, workspace: Workspace, step: Step) -> OperationResult:
+        result = await self._perform(workspace, step)
+        if workspace.state == "running" and step.operation.kind in _STARTS:
+            self.on_started(workspace, step, result)
+        return result
+
+    async def _perform(self, workspace: Workspace, step: Step) -> OperationResult:
         operation = step.operation
         if operation.kind == "delete":
+            for clean_up in self.before_delete:
+                await clean_up(workspace)
             for checkpoint in await self._checkpoints.of(workspace):
                 await self._checkpoints.drop(workspace, checkpoint)
             return await self._transitions.delete(workspace)
@@ -50,6 +63,8 @@ class Performer:
         match operation.kind:
             case "suspend":
                 return await self._transitions.suspend(workspace, step)
+            case "burst":
+                return await self.burst(workspace, step)
             case "fork":
                 return await self._fork(workspace, step)
             case "resize":
@@ -87,7 +102,7 @@ class Performer:
             assert snapshot
             await self._operations.wait_for_end(snapshot, None)
             if failure := snapshot.error:
-                raise KeyvmError(failure["code"], failure["message"], details=failure["details"])
+                raise refusals.failure_of(failure)
             async with source.lock:
                 checkpoint = await self._checkpoints.find(source, snapshot.id)
                 await source.runtime.clone(self._checkpoints.folder / checkpoint.id, draft)

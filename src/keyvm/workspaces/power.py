@@ -5,6 +5,7 @@ import contextlib
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -20,11 +21,11 @@ from keyvm.runtimes.contract import (
     Shares,
 )
 from keyvm.store.database import Store
-from keyvm.workspaces import mounts, refusals
+from keyvm.workspaces import attachments, mounts, refusals
 from keyvm.workspaces.admission import Admission
 from keyvm.workspaces.egress import Egress
 from keyvm.workspaces.refusals import GUEST_FAULTS
-from keyvm.workspaces.shapes import shape_of
+from keyvm.workspaces.shapes import shape_of, shares_folders
 from keyvm.workspaces.sizing import Sizing, guest_memory, memory_to_start, needs_resizing, note_start_size
 from keyvm.workspaces.tasks import Tasks
 from keyvm.workspaces.workspace import Workspace
@@ -51,6 +52,7 @@ class Power:
         self._egress = egress
         self._store = store
         self._tasks = tasks
+        self.on_awake: Callable[[Workspace], object] = lambda _: None
 
     def own(self, workspace: Workspace, machine: Machine) -> None:
         workspace.machine, workspace.residency = machine, "frozen"
@@ -75,13 +77,16 @@ class Power:
             await self._store.save(workspace.record)
 
     def _shares(self, workspace: Workspace) -> Shares:
-        record = workspace.record
-        return mounts.shares_of(record, self.private_to_host) if record.mounts else NO_SHARES
+        return (
+            mounts.shares_of(workspace, self.private_to_host)
+            if shares_folders(workspace.record)
+            else NO_SHARES
+        )
 
     def serves_current_folders(self, workspace: Workspace) -> bool:
-        if not workspace.record.mounts or not workspace.machine:
+        if not shares_folders(workspace.record) or not workspace.machine:
             return True
-        return workspace.machine.serves(mounts.folders_of(workspace.record))
+        return workspace.machine.serves(mounts.folders_of(workspace))
 
     async def _connect(self, workspace: Workspace) -> AgentConnection:
         assert workspace.machine
@@ -104,9 +109,13 @@ class Power:
         workspace.residency, workspace.stays_frozen = "resident", False
         workspace.last_active = time.monotonic()
         workspace.plan_changed.set()
+        self.on_awake(workspace)
 
     async def restore(self, workspace: Workspace) -> None:
         """Raises CannotRestoreError."""
+        blueprint = workspace.runtime.blueprint_of(workspace.folder)
+        if shares_folders(workspace.record) and not blueprint.shares_folders:
+            raise CannotRestoreError("volume_attached")
         workspace.residency = "restoring"
         try:
             require_disk_space(workspace.folder)
@@ -124,11 +133,11 @@ class Power:
 
     async def boot(self, workspace: Workspace) -> None:
         """It must have been admitted."""
-        shape = shape_of(workspace.record)
+        workspace.record.attachments = attachments.attached(workspace.record)
         try:
             require_disk_space(workspace.folder)
             workspace.memory_generation += 1
-            workspace.runtime.reshape(workspace.folder, shape.cpus, shape.memory_mib)
+            workspace.runtime.reshape(workspace.folder, shape_of(workspace.record))
             note_start_size(workspace)
             await self._store.save(workspace.record)
             machine = await workspace.runtime.boot(workspace.folder, self._shares(workspace))
@@ -196,6 +205,14 @@ class Power:
         if workspace.machine:
             workspace.residency = "frozen"
             await workspace.machine.freeze()
+
+    async def hold_still(self, workspace: Workspace) -> AgentConnection:
+        """Its agent runs, and its user processes are paused until the next `wake`."""
+        await self.freeze(workspace)
+        if not workspace.machine:
+            raise refusals.not_running()
+        await workspace.machine.thaw()
+        return await self._connect(workspace)
 
     async def _prepare_to_save(self, workspace: Workspace) -> list[str]:
         """Freezes it, and returns the open files that its memory image might not bring back."""

@@ -4,11 +4,12 @@ import hashlib
 from dataclasses import dataclass
 from datetime import timedelta
 
-from keyvm.errors import KeyvmError
 from keyvm.store.database import Store
+from keyvm.store.marks import Mark, key_reused
 from keyvm.store.records import OperationRecord, ReceiptRecord
 from keyvm.workspaces.workspace import Workspace
 
+__all__ = ["RETENTION", "Attempt", "Mark", "Outcome"]
 RETENTION = timedelta(hours=24)
 
 
@@ -32,6 +33,10 @@ class Attempt:
     def id(self) -> str:
         return hashlib.sha256(f"{self.project_id} {self.key}".encode()).hexdigest()
 
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.id, self.fingerprint)
+
     def receipt(self, outcome: Outcome) -> ReceiptRecord:
         return ReceiptRecord(
             id=self.id,
@@ -44,10 +49,5 @@ class Attempt:
     async def find_receipt(self, store: Store) -> ReceiptRecord | None:
         receipt = await store.find_one(ReceiptRecord, id=self.id)
         if receipt and receipt.fingerprint != self.fingerprint:
-            raise KeyvmError(
-                "conflict",
-                "This Idempotency-Key was used for a different request.",
-                reason="operation_id_reused",
-                hint="Use a new key for each request.",
-            )
+            raise key_reused()
         return receipt

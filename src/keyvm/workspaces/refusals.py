@@ -1,6 +1,7 @@
 """Errors that more than one rule gives."""
 
 import errno
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -66,6 +67,8 @@ def explain(error: Exception) -> KeyvmError:
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return host_disk_full()
+    if isinstance(error, GUEST_FAULTS):
+        return unresponsive()
     if isinstance(error, MachineError):
         return KeyvmError(
             "vm_start_failed", str(error), hint="Run `keyvm doctor`, then try again.", status=503
@@ -73,3 +76,8 @@ def explain(error: Exception) -> KeyvmError:
     return KeyvmError(
         "internal_error", f"Unexpected {type(error).__name__}.", hint="See daemon.log in KEYVM_HOME."
     )
+
+
+def failure_of(error: dict[str, Any]) -> KeyvmError:
+    """That of a failed operation."""
+    return KeyvmError(error["code"], error["message"], retryable=error["retryable"], details=error["details"])

@@ -40,7 +40,11 @@ class Registry:
 
     async def get(self, project_id: str, workspace_id: str) -> Workspace:
         workspace = await self.find(workspace_id)
-        if not workspace or workspace.record.project_id != project_id:
+        if (
+            not workspace
+            or workspace.record.project_id != project_id
+            or workspace.record.purpose == "scratch"
+        ):
             raise KeyvmError(
                 "not_found",
                 "There is no such workspace.",
@@ -51,7 +55,7 @@ class Registry:
 
     async def find_by_key(self, project_id: str, key: str) -> Workspace | None:
         record = await self._store.find_one(WorkspaceRecord, project_id=project_id, key=key, deleted_at=None)
-        return self.load(record) if record else None
+        return self.load(record) if record and record.purpose != "scratch" else None
 
     async def page(
         self,

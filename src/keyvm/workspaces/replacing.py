@@ -5,7 +5,7 @@ Each step can be told from the folders that exist, so after a crash the operatio
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from keyvm.models.workspaces import OperationResult, State
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
 from keyvm.store.records import CheckpointRecord, now
-from keyvm.templates.snapshots import Templates
 from keyvm.workspaces import refusals
 from keyvm.workspaces.checkpoints import AUTOMATIC_LIFETIME, Checkpoints
 from keyvm.workspaces.drafts import Fill, fill_folder
@@ -40,13 +39,13 @@ class Replacing:
     """Callers hold the workspace's lock."""
 
     def __init__(
-        self, store: Store, power: Power, transitions: Transitions, checkpoints: Checkpoints, cache: Path
+        self, store: Store, power: Power, transitions: Transitions, checkpoints: Checkpoints
     ) -> None:
         self._store = store
         self._power = power
         self._transitions = transitions
         self._checkpoints = checkpoints
-        self._cache = cache
+        self.on_replaced: Callable[[Workspace], Awaitable[None]]
 
     async def roll_back(self, workspace: Workspace, step: Step) -> OperationResult:
         wanted = step.operation.input
@@ -62,14 +61,15 @@ class Replacing:
 
         result = await self._replace(workspace, step, "before-rollback", fill, lambda: wanted["applied"])
         await self._revive_sessions(workspace)
+        await self.on_replaced(workspace)
         return result.model_copy(update={"checkpoint_id": wanted["checkpoint_id"]})
 
     async def reset(self, workspace: Workspace, step: Step) -> OperationResult:
         runtime, record = workspace.runtime, workspace.record
 
         async def fill(draft: Path) -> None:
-            snapshot = Templates(runtime, self._cache).snapshot(
-                runtime.blueprint_of(workspace.folder), step.report
+            snapshot = self._transitions.snapshot_for(
+                workspace, runtime.blueprint_of(workspace.folder), step.report
             )
             await runtime.clone(await snapshot, draft)
 
@@ -78,6 +78,7 @@ class Replacing:
             return record.applied | {"cpus": new.cpus, "memory_mib": new.memory_mib, "disk_gib": new.disk_gib}
 
         result = await self._replace(workspace, step, "before-reset", fill, applied)
+        await self.on_replaced(workspace)
         return OperationResult(
             resume_path="reset_blank_layer", recovery_checkpoint_id=result.recovery_checkpoint_id
         )

@@ -5,19 +5,29 @@ import contextlib
 
 from keyvm.errors import KeyvmError
 from keyvm.home import Home, cache_folder
+from keyvm.models.egress import EgressPolicy
 from keyvm.models.sizes import ResizeRequest
 from keyvm.models.workspaces import Operation
+from keyvm.network.authority import Authority
 from keyvm.runtimes.choice import Runtimes
+from keyvm.secrets.catalog import Secrets
+from keyvm.secrets.vault import Vault
 from keyvm.settings import DaemonSettings
+from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, WorkspaceRecord
+from keyvm.templates.catalog import Catalog
+from keyvm.templates.sources import Sources
+from keyvm.volumes.catalog import Volumes
 from keyvm.workspaces import refusals
 from keyvm.workspaces.access import Access
 from keyvm.workspaces.admission import Admission
+from keyvm.workspaces.bursts import Bursts
 from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.commands import Commands
 from keyvm.workspaces.drafts import DRAFT_SUFFIX
 from keyvm.workspaces.egress import Egress
+from keyvm.workspaces.environment import Environment
 from keyvm.workspaces.expiry import Expiry
 from keyvm.workspaces.files import Files
 from keyvm.workspaces.forking import Forking
@@ -29,15 +39,19 @@ from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.performing import Performer
 from keyvm.workspaces.policies import Policies
 from keyvm.workspaces.power import Power
+from keyvm.workspaces.quotas import Quotas
 from keyvm.workspaces.receipts import Attempt, Outcome
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.replacing import Replacing
 from keyvm.workspaces.resizing import target_of
+from keyvm.workspaces.scratch import Scratch
+from keyvm.workspaces.startup import Startups
 from keyvm.workspaces.tasks import Tasks
 from keyvm.workspaces.terminals import Terminals
 from keyvm.workspaces.transitions import Transitions
 from keyvm.workspaces.tunnels import Tunnels
 from keyvm.workspaces.views import upgrade_target
+from keyvm.workspaces.volumes import Attaching
 from keyvm.workspaces.workspace import Workspace
 
 
@@ -46,17 +60,30 @@ class Workspaces:
         self.runtimes = runtimes
         self._store = store
         self._tasks = tasks = Tasks()
-        self.egress = Egress(store, tasks)
+        self.blobs = Blobs(home.blobs)
+        self.secrets = secrets = Secrets(store, Vault(settings.secrets_key_file or home.secrets_key))
+        self.volumes = volumes = Volumes(store, home.volumes)
+        self.catalog = catalog = Catalog(store)
+        self.sources = Sources(home.root, runtimes.images_folder, cache_folder())
+        self.egress = Egress(store, tasks, secrets, Authority(home.authority))
         self.admission = admission = Admission(settings)
         self._power = power = Power(store, tasks, self.egress, admission, [home.root, cache_folder()])
         self.registry = registry = Registry(store, home.machines, runtimes)
         self.operations = operations = Operations(store, tasks)
         self.checkpoints = checkpoints = Checkpoints(store, power, home.checkpoints)
-        transitions = Transitions(store, power, runtimes, cache_folder(), settings.capacity_wait_seconds)
-        replacing = Replacing(store, power, transitions, checkpoints, cache_folder())
-        performer = Performer(store, registry, operations, power, transitions, checkpoints, replacing)
+        transitions = Transitions(
+            store, power, runtimes, catalog, self.sources, settings.capacity_wait_seconds
+        )
+        replacing = Replacing(store, power, transitions, checkpoints)
+        self.performer = performer = Performer(
+            store, registry, operations, power, transitions, checkpoints, replacing
+        )
         self.lifecycle = lifecycle = Lifecycle(store, registry, operations, performer)
-        self.opening = Opening(registry, lifecycle, self.egress, runtimes.wanted, admission.budget_mib)
+        self.environment = environment = Environment(store, registry, catalog, secrets)
+        self.attaching = attaching = Attaching(store, registry, volumes, power, lifecycle, operations)
+        self.opening = Opening(
+            registry, lifecycle, self.egress, catalog, environment, attaching, runtimes, admission.budget_mib
+        )
         self.forking = Forking(
             store, registry, lifecycle, operations, checkpoints, tasks, admission.budget_mib
         )
@@ -65,16 +92,24 @@ class Workspaces:
         self.expiry = Expiry(settings, store, registry, lifecycle, idling, checkpoints)
         self.access = access = Access(power, lifecycle, idling, tasks)
         self.policies = Policies(store, idling, access)
-        self.commands = Commands(access)
+        self.commands = Commands(access, environment)
         self.terminals = Terminals(access, self.commands)
         self.git = Git(self.commands)
         self.files = Files(access)
         self.tunnels = Tunnels(access, lifecycle, operations)
+        self.scratch = scratch = Scratch(store, registry, power, lifecycle, operations, tasks)
+        self.bursts = bursts = Bursts(store, self.blobs, power, lifecycle, access, self.commands, scratch)
+        performer.burst = bursts.perform
+        performer.on_started = Startups(store, catalog, access.send, environment.variables).follow
+        performer.before_delete.append(bursts.forget)
+        replacing.on_replaced = bursts.forget
+        power.on_awake = Quotas(volumes, tasks).watch
 
     async def reconcile(self) -> None:
         """Make the store and what really runs agree, and go on with whatever the last daemon left undone."""
         self.registry.machines.mkdir(exist_ok=True)
-        await self.expiry.load()
+        for part in (self.expiry, self.secrets, self.volumes, self.catalog, self.bursts):
+            await part.load()
         for folder in list(self.registry.machines.iterdir()):
             if not (workspace := await self.registry.find(folder.stem)):
                 continue
@@ -84,7 +119,7 @@ class Workspaces:
                 self._power.own(workspace, machine)
             else:
                 self.registry.unload(workspace)
-        running = await self._store.find(WorkspaceRecord, observed_state="running")
+        running = await self._store.find(WorkspaceRecord, observed_state="running", mode="processful")
         for workspace in map(self.registry.load, running):
             if not workspace.runtime.is_saved(workspace.folder):
                 # It was awake when the last daemon ended, which may not have stored that.
@@ -103,6 +138,7 @@ class Workspaces:
                 self._tasks.spawn(self.operations.settle(owner, operation))
             else:
                 self.lifecycle.queue(owner, operation, self._store.save(operation))
+        await self.scratch.remove_leftovers()
         self._tasks.spawn(self.expiry.keep_sweeping())
 
     async def _take_over(self, workspace: Workspace) -> None:
@@ -111,6 +147,14 @@ class Workspaces:
             with contextlib.suppress(KeyvmError):
                 await self._power.wake(workspace)
         self.idling.watch(workspace)
+
+    async def set_egress_now(self, workspace: Workspace, policy: EgressPolicy) -> None:
+        """Its next command also has the variables that go with the mode, which otherwise come with a wake."""
+        if policy != EgressPolicy.model_validate(workspace.record.egress):
+            await self.egress.set_policy(workspace, policy)
+            async with workspace.lock:
+                await self._power.freeze(workspace)
+                await self._power.wake(workspace)
 
     async def upgrade(self, workspace: Workspace, at: str, attempt: Attempt | None) -> Outcome:
         refusals.require_living(workspace)
@@ -156,6 +200,7 @@ class Workspaces:
     async def suspend_everything(self) -> None:
         """Durably. A workspace that is still waiting for its template is left for the next start."""
         self.lifecycle.stopping = True
+        await self.scratch.stop()
 
         async def suspend(workspace: Workspace) -> None:
             if workspace.record.desired_state != "deleted" and workspace.state != "failed":
@@ -170,6 +215,7 @@ class Workspaces:
         await asyncio.gather(*(suspend(one) for one in self.registry.loaded() if one.folder.exists()))
 
     async def close(self) -> None:
+        await self.scratch.stop()
         await self._tasks.cancel()
         for workspace in self.registry.loaded():
             if workspace.machine:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
+from keyvm.models.recipes import Settings
 from keyvm.models.sizes import Caps, CapsRequest
 from keyvm.models.workspaces import OpenRequest
 from keyvm.runtimes import abilities
@@ -25,10 +26,12 @@ def check_keys(*keys: str) -> None:
         )
 
 
+def key_in_use(key: str) -> KeyvmError:
+    hint = "Choose another key, or delete that workspace first."
+    return KeyvmError("conflict", f"A workspace has the key {key!r} already.", reason="key_in_use", hint=hint)
+
+
 def check_request(request: OpenRequest) -> None:
-    check_keys(request.key)
-    if request.mode == "file_first":
-        raise invalid("mode", "mode_not_available", "Workspaces are processful.", "Leave mode out.")
     if request.image and request.template:
         raise invalid("image", "image_and_template", "A workspace has one base.", "Leave out one of them.")
 
@@ -102,9 +105,17 @@ def resized(record: WorkspaceRecord, caps: CapsRequest | None, host_mib: int) ->
     return size
 
 
+def shares_folders(record: WorkspaceRecord) -> bool:
+    return bool(record.mounts or record.attachments)
+
+
+def default_size(settings: Settings, host_mib: int) -> Size:
+    return Size(memory_mib=min(Size.memory_mib, host_mib)).changed(settings.defaults.limits, host_mib)
+
+
 def shape_of(record: WorkspaceRecord) -> Shape:
     """What it boots with."""
-    return Shape(record.cpus, Size.of(record).least_mib, record.disk_gib, bool(record.mounts))
+    return Shape(record.cpus, Size.of(record).least_mib, record.disk_gib, shares_folders(record))
 
 
 def require_abilities(record: WorkspaceRecord, private_to_host: list[Path]) -> None:
@@ -112,6 +123,8 @@ def require_abilities(record: WorkspaceRecord, private_to_host: list[Path]) -> N
         abilities.require(record.runtime, "disk_limit")
     if record.memory_mib_held:
         abilities.require(record.runtime, "hotplug")
+    if record.attachments:
+        abilities.require(record.runtime, "volumes")
     ours = [folder.resolve() for folder in private_to_host]
     for mount in record.mounts:
         path = Path(mount["real_path"])

@@ -16,7 +16,7 @@ from keyvm.models.terminals import (
 )
 from keyvm.protocol.messages import Fields
 from keyvm.workspaces.access import Access
-from keyvm.workspaces.commands import Commands, start_fields
+from keyvm.workspaces.commands import Commands
 from keyvm.workspaces.workspace import Workspace
 
 # No command's id has a slash, so neither permission reaches the other's sessions.
@@ -47,7 +47,10 @@ class Terminals:
         return _shown(terminal)
 
     async def open(self, workspace: Workspace, request: TerminalRequest) -> Terminal:
-        fields = start_fields(request) | {"stdin_open": True, "resource_hint": "light"}
+        fields = self._commands.start_fields(workspace, request, "pty") | {
+            "stdin_open": True,
+            "resource_hint": "light",
+        }
         return await self._ask(workspace, request.session_id, "exec.start", fields)
 
     async def get(self, workspace: Workspace, session_id: str) -> Terminal:

@@ -8,11 +8,12 @@ from keyvm.images.shelf import Report
 from keyvm.models.workspaces import OperationResult
 from keyvm.runtimes.abilities import runtime_with
 from keyvm.runtimes.choice import Runtimes
-from keyvm.runtimes.contract import CannotRestoreError
+from keyvm.runtimes.contract import Blueprint, CannotRestoreError
 from keyvm.store.database import Store
 from keyvm.store.records import now
-from keyvm.templates.snapshots import Templates
-from keyvm.workspaces import refusals, suspension
+from keyvm.templates.catalog import Catalog
+from keyvm.templates.sources import Sources
+from keyvm.workspaces import attachments, refusals, suspension
 from keyvm.workspaces.drafts import Fill, fill_folder
 from keyvm.workspaces.operations import Step
 from keyvm.workspaces.power import Power
@@ -27,6 +28,8 @@ _CAUSES = {
     "guest_unresponsive": "it did not answer after its memory was restored",
     "deleted_files_open": "a process held a deleted file open, which its runtime cannot save",
     "upgraded": "it was upgraded",
+    "volume_attached": "it got its first volume, which needs another device",
+    "copied": "it is a copy of another's disk",
     "open_files_gone": "a file that a process held open was deleted on the host",
 }
 
@@ -65,18 +68,29 @@ class Transitions:
     """Callers hold the workspace's lock."""
 
     def __init__(
-        self, store: Store, power: Power, runtimes: Runtimes, cache: Path, queue_seconds: float
+        self,
+        store: Store,
+        power: Power,
+        runtimes: Runtimes,
+        catalog: Catalog,
+        sources: Sources,
+        queue_seconds: float,
     ) -> None:
         self._store = store
         self._power = power
         self._runtimes = runtimes
-        self._cache = cache
+        self._catalog = catalog
+        self._sources = sources
         self._queue_time = timedelta(seconds=queue_seconds)
 
     async def start(self, workspace: Workspace, step: Step) -> OperationResult:
         """Open or resume."""
         if workspace.state == "running":
             await self._power.catch_up_on_size(workspace)
+            return OperationResult()
+        if workspace.is_file_first:
+            workspace.enter("starting")
+            workspace.enter("running")
             return OperationResult()
         record = workspace.record
         is_new = workspace.state == "creating" or not workspace.folder.exists()
@@ -119,18 +133,38 @@ class Transitions:
     async def _create(self, workspace: Workspace, report: Report) -> None:
         record, runtime = workspace.record, (await self._runtimes.choose(report)).runtime
         record.runtime = runtime.name
+        self._follow_immutable_paths(workspace)
         require_abilities(record, self._power.private_to_host)
-        templates = Templates(runtime, self._cache)
-        base = await templates.base(record.template, record.image, report)
+        base = await self._sources.base(runtime, self._catalog.version_of(record), record.image, report)
         shape = shape_of(record)
         record.defaults, record.base = base.defaults, base.folder.name
         record.applied = {"cpus": shape.cpus, "memory_mib": shape.memory_mib, "disk_gib": shape.disk_gib}
         record.applied["agent"] = todays_agent()
         await self._store.save(record)
-        snapshot = await templates.snapshot(await runtime.blueprint(base, shape, report), report)
+        snapshot = await self.snapshot_for(workspace, await runtime.blueprint(base, shape, report), report)
         await fill_folder(runtime, workspace.folder, lambda draft: runtime.clone(snapshot, draft))
 
+    async def snapshot_for(self, workspace: Workspace, blueprint: Blueprint, report: Report) -> Path:
+        version, with_services = (
+            self._catalog.version_of(workspace.record),
+            workspace.record.purpose != "scratch",
+        )
+        return await self._sources.snapshot(
+            workspace.runtime, version, blueprint, report, with_services=with_services
+        )
+
+    def _follow_immutable_paths(self, workspace: Workspace) -> None:
+        """A build's base is all its own to change, and a copy keeps the paths of its original."""
+        version, is_scratch = (
+            self._catalog.version_of(workspace.record),
+            workspace.record.purpose == "scratch",
+        )
+        if version.immutable_paths and (not is_scratch or workspace.principal.is_file_first):
+            images = self._sources.images.relative_to(workspace.home)
+            attachments.follow(workspace.record, self._catalog.newest_like(version), images)
+
     async def _run(self, workspace: Workspace, step: Step) -> OperationResult:
+        self._follow_immutable_paths(workspace)
         await self._power.close_reader(workspace)
         result = OperationResult(resume_path="local_cache", memory_restored=True)
         try:

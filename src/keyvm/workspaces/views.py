@@ -12,6 +12,7 @@ from keyvm.models.workspaces import (
     Idle,
     Operation,
     Origin,
+    Startup,
     SuspendRequest,
     TemplateRef,
     UpgradeTarget,
@@ -21,6 +22,7 @@ from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import OperationRecord, WorkspaceRecord, now
 from keyvm.version import VERSION
+from keyvm.workspaces import attachments
 from keyvm.workspaces.expiry import Expiry
 from keyvm.workspaces.idling import seconds_to_suspend
 from keyvm.workspaces.mounts import mounts_of
@@ -70,6 +72,12 @@ def idle_view(workspace: Workspace) -> IdleView:
     )
 
 
+def _origin(record: WorkspaceRecord) -> Origin | None:
+    if record.purpose == "template_test":
+        return Origin(kind="template_version")
+    return Origin(kind="fork", workspace_id=record.forked_from) if record.forked_from else None
+
+
 def workspace_view(
     workspace: Workspace, expiry: Expiry, organization_id: str, endpoint: str
 ) -> WorkspaceView:
@@ -84,8 +92,17 @@ def workspace_view(
         labels=record.labels,
         observed_state=workspace.state,
         desired_state=record.desired_state,
-        residency=workspace.residency if workspace.state == "running" else None,
-        template=TemplateRef(slug=record.template),
+        residency=workspace.residency
+        if workspace.state == "running" and not workspace.is_file_first
+        else None,
+        mode=record.mode,
+        purpose=record.purpose,
+        tree_revision=record.tree_revision if workspace.is_file_first else None,
+        template=TemplateRef(
+            slug=record.template, **{"version": None if record.image else 1} | record.template_version
+        ),
+        startup=Startup.model_validate(record.startup) if record.startup else None,
+        volumes=attachments.volume_views(record),
         image=record.image,
         mounts=mounts_of(record),
         egress=EgressPolicy.model_validate(record.egress),
@@ -107,12 +124,12 @@ def workspace_view(
         idle=None
         if is_session
         else Idle(policy=record.idle_policy, suspend_request=_suspend_request(record)),
-        idle_timeout_seconds=expiry.session_seconds if is_session else None,
+        idle_timeout_seconds=expiry.session_seconds(record) if is_session else None,
         ended_reason=record.ended_reason,
         retention=expiry.retention_of(record),
         upgrade_available=upgrade,
         upgrade_pending=upgrade if record.upgrade_pending else None,
-        origin=Origin(kind="fork", workspace_id=record.forked_from) if record.forked_from else None,
+        origin=_origin(record),
         forked_from_workspace_id=record.forked_from,
         failure=Failure.model_validate(record.failure) if record.failure else None,
         created_at=record.created_at,

@@ -53,6 +53,11 @@ class Workspace:
         # A throwaway copy that answers reads while the workspace is suspended.
         self.reader: tuple[Machine, AgentConnection] | None = None
 
+        # A scratch machine has the secrets and the network of the workspace for which it works.
+        self.works_for: Workspace | None = None
+        self.stand_in: Workspace | None = None
+        # While a burst runs on its copy, its agent answers reads and its processes stay paused.
+        self.is_fenced = False
         self.calls = 0
         self.transfers = 0
         self.no_transfers = asyncio.Event()
@@ -73,6 +78,18 @@ class Workspace:
     @property
     def id(self) -> str:
         return self.record.id
+
+    @property
+    def principal(self) -> "Workspace":
+        return self.works_for or self
+
+    @property
+    def home(self) -> Path:
+        return self.folder.parent.parent
+
+    @property
+    def is_file_first(self) -> bool:
+        return self.record.mode == "file_first"
 
     @property
     def runtime(self) -> Runtime:

@@ -24,12 +24,7 @@ def adapt(files: Flattener, process: Process) -> dict[str, Any]:
     env = {name: value for name, equals, value in pairs if name and equals}
     _lead_to_bash(tree, env)
     user, uid, gid = _resolve_user(files, process.user)
-    for name in _MOUNT_POINTS:
-        if not isinstance(tree.root.get(name), Folder):
-            tree.put([name], Folder())
-    tree.make_folders([b"etc"])
-    if not tree.find([b"tmp"]):
-        tree.make_folders([b"tmp"]).attributes = Attributes(0o1777)
+    make_mount_points(tree)
     if tree.find([b"etc", b"profile"]):
         script = Path(__file__).with_name("keep-path.sh").read_bytes()
         files.add_file(b"/etc/profile.d/00-keyvm-path.sh", script)
@@ -39,6 +34,15 @@ def adapt(files: Flattener, process: Process) -> dict[str, Any]:
     elif isinstance(found, File):
         raise refusals.damaged(f"its WORKDIR, {refusals.show(process.cwd.encode())}, is not a folder")
     return {"user": user, "cwd": "/" + b"/".join(cwd).decode(), "env": env, "owner": [uid, gid]}
+
+
+def make_mount_points(tree: Tree) -> None:
+    for name in _MOUNT_POINTS:
+        if not isinstance(tree.root.get(name), Folder):
+            tree.put([name], Folder())
+    tree.make_folders([b"etc"])
+    if not tree.find([b"tmp"]):
+        tree.make_folders([b"tmp"]).attributes = Attributes(0o1777)
 
 
 def _has_bash(tree: Tree, folder: str) -> bool:

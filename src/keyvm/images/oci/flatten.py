@@ -130,15 +130,15 @@ class Flattener:
                 header.pax_headers = {"hdrcharset": "BINARY", **header.pax_headers}
             output.write(header.tobuf(tarfile.PAX_FORMAT, "utf-8"))
             if isinstance(node, File) and header.size:
-                self._write_content(node, output)
+                self.write_content(node, output)
+                output.write(bytes(-node.size % tarfile.BLOCKSIZE))
         output.write(bytes(2 * tarfile.BLOCKSIZE))
         return count
 
-    def _write_content(self, file: File, output: IO[bytes]) -> None:
+    def write_content(self, file: File, output: IO[bytes]) -> None:
         self._spool.seek(file.offset)
         for done in range(0, file.size, _CHUNK_BYTES):
             output.write(self._spool.read(min(_CHUNK_BYTES, file.size - done)))
-        output.write(bytes(-file.size % tarfile.BLOCKSIZE))
 
 
 def _text(name: bytes) -> str:

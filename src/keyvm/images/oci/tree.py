@@ -138,9 +138,9 @@ class Tree:
                 elif isinstance(node, Folder):
                     pending.append((node, None))
 
-    def walk(self) -> Iterator[tuple[bytes, File | Folder]]:
+    def walk(self, top: Folder | None = None) -> Iterator[tuple[bytes, File | Folder]]:
         """Every folder comes before its content."""
-        pending = [(b"", self.root)]
+        pending = [(b"", top or self.root)]
         while pending:
             prefix, folder = pending.pop()
             for name, (node, _) in folder.children.items():

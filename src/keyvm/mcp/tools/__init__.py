@@ -1,6 +1,18 @@
 """The workspace tools, in the order in which they are listed."""
 
-from keyvm.mcp.tools import commands, files, git, lifecycle, policies, ports, states, terminals
+from keyvm.mcp.tools import (
+    commands,
+    files,
+    git,
+    lifecycle,
+    policies,
+    ports,
+    revisions,
+    states,
+    templates,
+    terminals,
+    volumes,
+)
 
 TOOLS = [
     # Some test clients call the first tool that they see, so it is a harmless one.
@@ -41,6 +53,9 @@ TOOLS = [
     states.workspace_resize,
     states.workspace_upgrade,
     policies.workspace_keepalive,
+    templates.template_get,
+    templates.template_build,
+    volumes.volume_open,
 ]
 # For the program around an agent. They can always be called, but are listed only on request.
 UNLISTED_TOOLS = [
@@ -52,5 +67,10 @@ UNLISTED_TOOLS = [
     policies.workspace_set_labels,
     policies.workspace_set_retention,
     files.read_sealed_files,
+    templates.template_languages,
+    volumes.volume_list,
 ]
+# Listed on request too, or when the server's mode is file_first.
+FILE_FIRST_TOOLS = [revisions.workspace_revisions, revisions.workspace_diff, revisions.workspace_restore]
+TEMPLATE_BUILD = templates.template_build
 WORKSPACE_HINT = lifecycle.workspace_hint

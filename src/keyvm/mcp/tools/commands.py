@@ -1,13 +1,17 @@
 """Tools that run commands."""
 
+import uuid
 from typing import Any
 
+import anyio
+
 from keyvm.client import AsyncWorkspace
-from keyvm.client.commands import CommandOptions
+from keyvm.client.operations import patience
+from keyvm.errors import KeyvmError, not_for_mode
 from keyvm.mcp import output, text
 from keyvm.mcp.call import Call
 from keyvm.mcp.schema import boolean, choice, integer, invalid_arguments, string
-from keyvm.mcp.tool import Fields, tool
+from keyvm.mcp.tool import ANY_MODE, Fields, tool
 
 _FRAME_BYTES = 65_536
 _SESSION_ID = string("From exec.", longest=64, pattern="^[A-Za-z0-9][A-Za-z0-9._:-]*$")
@@ -24,6 +28,7 @@ _HINT = choice(
 @tool(
     "exec",
     "destroys",
+    modes=ANY_MODE,
     open_world=True,
     permission="exec",
     required=_COMMAND,
@@ -38,6 +43,15 @@ _HINT = choice(
             1000,
             86_400_000,
         ),
+        "burst": choice(
+            "always runs one heavy command on a larger copy, and applies its file changes back.",
+            "never",
+            "always",
+        ),
+        "burst_vcpus": integer("For a burst. Default: up to 8.", 1, 32),
+        "burst_memory_mib": integer("For a burst. Default: up to 8192.", 512, 65_536),
+        "session_id": _SESSION_ID | {"description": "From an error: repeat that burst's call to finish it."},
+        "execution_id": string("From a file-first timeout: repeat that call for its result.", 8, 128),
     },
 )
 async def exec_command(
@@ -48,27 +62,59 @@ async def exec_command(
     cwd: str | None = None,
     stdin: str | None = None,
     timeout_ms: int | None = None,
-    resource_hint: str | None = None,
+    session_id: str | None = None,
+    execution_id: str | None = None,
+    **more: Any,
 ) -> Fields:
     """Run a command with `bash -lc` in the workspace, and get its exit code and output. Each call has a new
     shell: files and processes last, but `cd` and variables do not. Long output is shortened to its start and
     end, and exec_read pages through the rest. Start servers and long jobs with `background`, then follow
     them with exec_read; the workspace stays awake while they run.
     """
-    options: CommandOptions = {
+    if background and more.get("burst") == "always":
+        raise invalid_arguments(("/background", "cannot be combined with a burst, which holds the workspace"))
+    options: Fields = {
         "cwd": cwd,
         "timeout": timeout_ms and timeout_ms / 1000,
-        "resource_hint": resource_hint,
+        "stdin": stdin.encode() if stdin else None,
     }
-    given = stdin.encode() if stdin else None
 
     async def work(workspace: AsyncWorkspace) -> Fields:
+        mode = workspace.view.mode
+        of_other_mode: Fields = {"execution_id": execution_id}
+        if mode == "file_first":
+            of_other_mode = {"background": background, "session_id": session_id, **more}
+        if unsupported := [
+            name for name, value in of_other_mode.items() if value not in (None, False, "never", "auto")
+        ]:
+            raise not_for_mode(mode, unsupported[0])
+        if mode == "file_first":
+            return output.describe_execution(
+                await workspace.executions.run(command, execution_id=execution_id, **options)
+            )
         if background:
-            return output.describe_state(await workspace.commands.start(command, stdin=given, **options))
-        done = await workspace.commands.run(command, stdin=given, max_output_bytes=text.BUDGET, **options)
-        return output.describe_completed(done)
+            return output.describe_state(
+                await workspace.commands.start(command, session_id=session_id, **options, **more)
+            )
+        return await _run(workspace, command, session_id or uuid.uuid4().hex, options | more)
 
     return await call.inside(work)
+
+
+async def _run(workspace: AsyncWorkspace, command: str, session_id: str, options: Fields) -> Fields:
+    """An ordinary command is killed in time for the deadline. A burst goes on past it."""
+    with anyio.move_on_after(patience(None) if options.get("burst") == "always" else None):
+        done = await workspace.commands.run(
+            command, session_id=session_id, max_output_bytes=text.BUDGET, **options
+        )
+        return output.describe_completed(done)
+    raise KeyvmError(
+        "timeout",
+        "The burst is taking longer than this call may wait. It goes on in the daemon.",
+        hint=f"Follow the session {session_id} with exec_read.",
+        retryable=True,
+        details={"session_id": session_id},
+    )
 
 
 @tool(

@@ -7,7 +7,7 @@ from keyvm.mcp import text
 from keyvm.mcp.call import Call
 from keyvm.mcp.results import present
 from keyvm.mcp.schema import array, boolean, integer, record, string
-from keyvm.mcp.tool import Fields, tool
+from keyvm.mcp.tool import ANY_MODE, Fields, tool
 
 _PATH = string("Absolute, or from /home/user.")
 _GLOB = string("A glob, as in .gitignore.", longest=256)
@@ -21,6 +21,7 @@ _ENTRY_FIELDS = {"name", "path", "type", "size", "modified_at"}
 @tool(
     "read_file",
     "reads",
+    modes=ANY_MODE,
     permission="files",
     required={"path": _PATH},
     optional={
@@ -65,6 +66,7 @@ def _whole_characters(data: bytes, length: int) -> bytes:
 @tool(
     "write_file",
     "destroys",
+    modes=ANY_MODE,
     permission="files",
     required={"path": _PATH, "content": string("Written as UTF-8, exactly as given.", 0, 10 << 20)},
     optional={
@@ -85,6 +87,7 @@ async def write_file(call: Call, *, path: str, content: str, append: bool, creat
 @tool(
     "list_files",
     "reads",
+    modes=ANY_MODE,
     permission="files",
     required={"path": _PATH},
     optional={
@@ -117,6 +120,7 @@ async def list_files(call: Call, *, path: str, limit: int, offset: int) -> Field
 @tool(
     "search_files",
     "reads",
+    modes=ANY_MODE,
     permission="files",
     required={"path": _PATH, "pattern": string("The text to find, within one line.", longest=1000)},
     optional={
@@ -168,6 +172,7 @@ _EDIT = record(
 @tool(
     "edit_file",
     "destroys",
+    modes=ANY_MODE,
     permission="files",
     required={"path": _PATH, "edits": array("Applied in order.", _EDIT, 1, 100)},
     optional={
@@ -197,6 +202,7 @@ async def edit_file(
 @tool(
     "delete_file",
     "destroys",
+    modes=ANY_MODE,
     idempotent=True,
     permission="files",
     required={"path": _PATH},

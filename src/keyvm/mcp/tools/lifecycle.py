@@ -8,9 +8,10 @@ from keyvm.mcp import text
 from keyvm.mcp.call import Call
 from keyvm.mcp.results import present
 from keyvm.mcp.schema import array, boolean, choice, integer, invalid_arguments, record, string, text_map
-from keyvm.mcp.tool import Fields, tool
+from keyvm.mcp.tool import ANY_MODE, Fields, tool
 from keyvm.mcp.tools.shared import (
     LABELS,
+    LOCAL_IMAGES,
     OPERATION_ID,
     RETENTION,
     SIZE,
@@ -40,17 +41,19 @@ _EGRESS = record(
         )
     },
 ) | {"description": "What it may connect to. An existing workspace's policy can only be narrowed here."}
-# These would let an agent read files of the host.
-_LOCAL_IMAGES = ("oci:", "oci-archive:", "docker-archive:")
 _RECENT_OPERATIONS = 5
 
 
 @tool(
     "workspace_open",
     "changes",
+    modes=ANY_MODE,
     idempotent=True,
     optional={
-        "template": string("What a new workspace starts from: minimal or python-node-browser.", longest=128),
+        "template": string(
+            "What a new workspace starts from: minimal, python-node-browser, or one of template_build.",
+            longest=128,
+        ),
         "image": string("In place of a template: an OCI image with bash, such as ubuntu:24.04."),
         "egress": _EGRESS,
         "wait": WAIT | {"default": True},
@@ -66,7 +69,17 @@ _RECENT_OPERATIONS = 5
             "The key or id of a workspace whose configuration, not files, a new one gets.",
             longest=MAX_KEY_LENGTH,
         ),
-        "mode": choice("processful keeps memory and processes.", "processful", "file_first"),
+        "mode": choice(
+            "processful keeps memory and processes. file_first keeps only the files in /home/user, in "
+            "numbered revisions, and runs each command in a fresh machine.",
+            "processful",
+            "file_first",
+        ),
+        "inputs": text_map("Values for the inputs that its template declares."),
+        "volumes": {
+            "type": "object",
+            "description": 'By absolute mount path: a name from volume_open, or {"name": ..., "mode": "ro"}.',
+        },
         **SIZE,
     },
 )
@@ -83,7 +96,7 @@ async def workspace_open(
     it was left, with its files and processes, and never reset it. The first use of a template builds it,
     which takes a minute or two.
     """
-    if image and image.strip().startswith(_LOCAL_IMAGES):
+    if image and image.strip().startswith(LOCAL_IMAGES):
         raise invalid_arguments(("/image", "must be in a registry, not a file of the host"))
     if egress:
         await _require_no_wider(call, EgressPolicy(**checked(EgressPolicy, **egress)))
@@ -126,6 +139,7 @@ async def _require_no_wider(call: Call, asked: EgressPolicy) -> None:
 @tool(
     "workspace_list",
     "reads",
+    modes=ANY_MODE,
     needs_workspace=False,
     optional={
         "prefix": string("Only keys that start with this.", 0, MAX_KEY_LENGTH),
@@ -148,7 +162,7 @@ async def workspace_list(call: Call, **filters: Any) -> Fields:
     return {"workspaces": [describe(view) for view in page.data], "next_cursor": page.next_cursor}
 
 
-@tool("workspace_status", "reads")
+@tool("workspace_status", "reads", modes=ANY_MODE)
 async def workspace_status(call: Call) -> Fields:
     """Get a workspace's state and its five latest operations, without waking it."""
     workspace = await call.look_up()
@@ -262,7 +276,7 @@ async def workspace_hint(call: Call) -> Fields:
     return {"residency": await (await call.look_up()).wake_hint()}
 
 
-@tool("workspace_get", "reads")
+@tool("workspace_get", "reads", modes=ANY_MODE)
 async def workspace_get(call: Call) -> Fields:
     """Get a workspace's state, size and policies, and any upgrade that is available or pending."""
     return {"workspace": describe((await call.look_up()).view)}

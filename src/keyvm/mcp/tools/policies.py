@@ -2,7 +2,7 @@
 
 from keyvm.mcp.call import Call
 from keyvm.mcp.schema import integer, string
-from keyvm.mcp.tool import Fields, tool
+from keyvm.mcp.tool import ANY_MODE, Fields, tool
 from keyvm.mcp.tools.shared import LABELS, RETENTION, describe
 
 _POLICY = string(
@@ -12,7 +12,7 @@ _POLICY = string(
 )
 
 
-@tool("workspace_set_labels", "changes", idempotent=True, required={"labels": LABELS})
+@tool("workspace_set_labels", "changes", modes=ANY_MODE, idempotent=True, required={"labels": LABELS})
 async def workspace_set_labels(call: Call, *, labels: dict[str, str]) -> Fields:
     """Replace all of a workspace's labels."""
     return {"workspace": describe(await (await call.look_up()).set_labels(labels))}
@@ -27,7 +27,9 @@ async def workspace_set_idle_policy(call: Call, *, idle_policy: str) -> Fields:
     return {"workspace": describe(await (await call.look_up()).set_idle_policy(policy))}
 
 
-@tool("workspace_set_retention", "destroys", idempotent=True, optional={"retention": RETENTION})
+@tool(
+    "workspace_set_retention", "destroys", modes=ANY_MODE, idempotent=True, optional={"retention": RETENTION}
+)
 async def workspace_set_retention(call: Call, *, retention: dict[str, int] | None = None) -> Fields:
     """Have a workspace deleted after some days without use. Without `retention`, it follows its project's
     policy.

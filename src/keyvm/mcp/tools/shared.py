@@ -15,6 +15,8 @@ SIZE = {
     "allocation_mode": choice("elastic holds only what commands use, up to memory_mib.", "fixed", "elastic"),
     "memory_mib_held": integer("What an elastic workspace has when idle. Default: 1024.", 512, 1 << 20),
 }
+# These would let an agent read files of the host.
+LOCAL_IMAGES = ("oci:", "oci-archive:", "docker-archive:")
 WAIT = boolean("Return when it is done, rather than at once with an operation for operation_wait.")
 OPERATION_ID = string("From a result or a timeout error.", longest=64, pattern="^[A-Za-z0-9-]+$")
 RETENTION = record({"delete_after_idle_days": integer("Days without use.", 1, 3650)}, {}) | {
@@ -48,12 +50,23 @@ def describe(view: WorkspaceView) -> Fields:
             "ended_reason",
             "pending_reason",
         ),
-        *("idle_timeout_seconds", "retention", "upgrade_available", "upgrade_pending"),
+        *(
+            "idle_timeout_seconds",
+            "retention",
+            "upgrade_available",
+            "upgrade_pending",
+            "tree_revision",
+            "startup",
+        ),
     )
     idle = fields.get("idle", {})
     return present(
         **{name: fields.get(name) for name in shown},
-        template=view.template.slug,
+        template=view.template.model_dump(
+            include={"slug", "version", "immutable_version"}, exclude_none=True
+        ),
+        volumes=[one.model_dump(include={"volume_name", "mount_path", "mode"}) for one in view.volumes]
+        or None,
         image=view.image,
         egress=fields.get("egress"),
         labels=view.labels or None,
@@ -79,7 +92,7 @@ def outcome(call: Call, workspace: AsyncWorkspace, operation: Operation | None, 
 
 async def require_own_operation(call: Call, operation_id: str) -> None:
     operation = await call.client.get_operation(operation_id)
-    view = (await call.client.get_by_id(operation.workspace_id)).view
+    view = call.fitting(await call.client.get_by_id(operation.workspace_id)).view
     if view.workspace_key == call.key:
         return
     # A fork's operation belongs to the copy, but it is the source that asked for it.

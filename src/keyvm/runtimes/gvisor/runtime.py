@@ -10,6 +10,7 @@ from pathlib import Path
 
 from keyvm.host.architecture import cpu_features
 from keyvm.host.files import fsync
+from keyvm.host.usage import measure_with
 from keyvm.images.bases import Base
 from keyvm.images.linux import LinuxImages
 from keyvm.images.shelf import Report, Shelf
@@ -198,6 +199,9 @@ class GvisorRuntime(SealingRuntime):
         files = GvisorFolder(folder)
         await self._trees.sync(files.read_description()[0], files.disk)
         await asyncio.to_thread(fsync, files.description, folder, folder.parent)
+
+    async def measure(self, folder: Path) -> int:
+        return await measure_with(await self._namespaces.as_root(None), folder)
 
     async def _delete(self, folder: Path) -> None:
         await self._trees.remove(folder)

@@ -17,11 +17,20 @@ from microsandbox import Image, ImageNotFoundError, MicrosandboxError, Network, 
 from keyvm.errors import KeyvmError
 from keyvm.host.architecture import this_architecture
 from keyvm.images.archives import write_docker_archive
-from keyvm.images.bases import SUITE, TEMPLATE_DEFAULTS, Base, customizing_script, read_base, write_defaults
+from keyvm.images.bases import (
+    SUITE,
+    TEMPLATE_DEFAULTS,
+    Base,
+    Layers,
+    customizing_script,
+    read_base,
+    write_defaults,
+)
 from keyvm.images.oci import refusals
 from keyvm.images.oci.references import LocalImage, RegistryImage, parse_reference
 from keyvm.images.shelf import Build, Recipe, Report, Shelf
 from keyvm.images.sources import PROGRAMS, agent_digest, copy_with_agent
+from keyvm.runtimes import abilities
 from keyvm.runtimes.microsandbox import sdk
 
 _ARCHIVE = "image.tar"
@@ -153,6 +162,9 @@ class SandboxImages:
 
         inputs = repr((known, details.handle.manifest_digest))
         return read_base(await self._shelf.get(Recipe("sandbox-image", inputs, make), report))
+
+    async def stack(self, base: Base, layers: Layers, report: Report) -> Base:
+        raise abilities.missing("microsandbox", "layers")
 
     async def reference_of(self, base: Path, report: Report = lambda _: None) -> str:
         """Loads a template into microsandbox's own store first, if need be."""

@@ -32,6 +32,7 @@ def warden_command(shares: Shares, server: str, root: str, owner: tuple[int, int
         "owner": owner,
         "system_calls": this_architecture().system_calls,
         "folders": [str(share.path) for share in shares.folders],
+        "own": {at: str(one.full_mark or "") for at, one in enumerate(shares.folders) if one.is_own},
         "hidden": shares.hidden,
         "protected": shares.protected,
         "git_roots": shares.git_roots,
@@ -42,6 +43,8 @@ def warden_command(shares: Shares, server: str, root: str, owner: tuple[int, int
 def serves(process: JailedProcess, shares: Shares) -> bool:
     """A bind mount follows a folder that is moved or deleted, not its path."""
     root = Path(f"/proc/{process.pid}/root{ROOT_IN_JAIL}")
+    if len(os.listdir(root)) < len(shares.folders):
+        return False
     for number, share in enumerate(shares.folders):
         served = (root / str(number)).stat()
         if share.is_present:

@@ -69,12 +69,15 @@ class Warden:
         self.root: str = settings["root"]
         self._owner = settings["owner"]
         self._folders = {str(number): folder for number, folder in enumerate(settings["folders"])}
+        self._full_marks: dict[str, str] = settings["own"]
         self._rules = Rules(settings["hidden"], settings["protected"], settings["git_roots"])
 
-    def _judge(self, check: Check, path: str) -> int:
+    def _judge(self, check: Check, path: str, adds: bool = False) -> int:
         if not path.startswith(self.root + "/"):
             return 0
         number, _, inside = path.removeprefix(self.root + "/").partition("/")
+        if number in self._full_marks:
+            return errno.EDQUOT if adds and os.path.exists(self._full_marks[number]) else 0
         host_path = f"{self._folders.get(number, '')}/{inside}"
         # The kernel adds this to the path of a file that the host has replaced.
         return check(host_path) or check(host_path.removesuffix(" (deleted)"))
@@ -87,7 +90,8 @@ class Warden:
         path = caller.path(0)
         if flags & os.O_PATH:
             return 0
-        return self._judge(self._rules.change if flags & _CHANGING else self._rules.read, path)
+        changes = bool(flags & _CHANGING)
+        return self._judge(self._rules.change if changes else self._rules.read, path, adds=changes)
 
     def _chown(self, caller: Caller) -> int:
         """gVisor gives each new file to its creator. In a shared folder, all belong to the host's user."""
@@ -106,7 +110,7 @@ class Warden:
                 flags, _, resolve = struct.unpack("QQQ", caller.read(2, 24))
                 return 0 if flags & os.O_PATH and resolve & _RESOLVE_IN_ROOT else self._open(caller, flags)
             case "mkdirat" | "mknodat" | "fchmodat":
-                return self._judge(change, caller.path(0))
+                return self._judge(change, caller.path(0), adds=name != "fchmodat")
             case "unlinkat":
                 return self._judge_removal(change, caller.path(0))
             case "fchmod":
@@ -114,7 +118,7 @@ class Warden:
             case "fchownat":
                 return self._chown(caller)
             case "symlinkat":
-                return self._judge(redirect, caller.path(1))
+                return self._judge(redirect, caller.path(1), adds=True)
             case "linkat":
                 # What is linked may itself be a symbolic link.
                 return self._judge(change, caller.path(0)) or self._judge(redirect, caller.path(2))

@@ -1,0 +1,165 @@
+"""Making a version's files: by running a recipe's steps, or by copying a workspace's disk."""
+
+import contextlib
+import hashlib
+import posixpath
+import uuid
+from pathlib import Path
+
+from keyvm.builds import plan
+from keyvm.builds.archives import as_archive
+from keyvm.builds.job import Job
+from keyvm.errors import KeyvmError
+from keyvm.images.bases import Base, Layers, read_base
+from keyvm.models.commands import ExecRequest, StreamName
+from keyvm.models.recipes import FileEntry, Recipe, Settings
+from keyvm.runtimes import abilities
+from keyvm.runtimes.contract import Runtime
+from keyvm.store.database import Store
+from keyvm.store.records import StepRecord
+from keyvm.templates.catalog import Version
+from keyvm.templates.services import TAIL_BYTES, StepError, argv_of
+from keyvm.workspaces import attachments, layers, refusals
+from keyvm.workspaces.opening import blank
+from keyvm.workspaces.scratch import record_like
+from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.shapes import default_size
+from keyvm.workspaces.workspace import Workspace
+
+_NOT_KEPT = ("/tmp",)
+
+
+def _chain(key: str, *more: object) -> str:
+    return hashlib.sha256(repr((key, *more)).encode()).hexdigest()
+
+
+class Builder:
+    def __init__(self, store: Store, workspaces: Workspaces, job: Job) -> None:
+        self._store = store
+        self._workspaces = workspaces
+        self._blobs = workspaces.blobs
+        self._job = job
+        self._request = job.record.request
+        self._settings = Settings.model_validate(self._request["settings"])
+
+    async def _stack(self, runtime: Runtime, base: Base, blobs: list[str], *, is_whole: bool = False) -> Base:
+        paths = tuple(self._request["immutable_paths"])
+        if not blobs and not paths:
+            return base
+        stacked = Layers(tuple(map(self._blobs.path, blobs)), paths, is_whole)
+        return await runtime.images.stack(base, stacked, lambda step: None)
+
+    async def from_recipe(self, runtime: Runtime, recipe: Recipe, version: Version) -> Base:
+        abilities.require(runtime.name, "layers")
+        job = self._job
+        base = await self._workspaces.sources.files(runtime, version, recipe.image, job.say)
+        steps = plan.steps_of(recipe, version, self._settings.env)
+        job.record.steps = [{"name": step.name, "state": "pending"} for step in steps]
+        key, made = _chain(job.record.organization_id, base.folder.name, version.settings.env), list[str]()
+        async with contextlib.AsyncExitStack() as stack:
+            machine = None
+            for step, shown in zip(steps, job.record.steps, strict=True):
+                # A step that is run again may have another result, so the next follows from that result.
+                key = _chain(key, made[-1:], step.identity)
+                cached = not (machine or self._request["no_cache"]) and await self._store.find_one(
+                    StepRecord, id=key
+                )
+                if cached and self._blobs.use(cached.layer):
+                    job.say(f"{step.name} (cached)")
+                    made.append(cached.layer)
+                    shown["state"] = "cached"
+                    continue
+                machine = machine or await self._start(stack, recipe, version, made)
+                job.say(step.name)
+                shown["state"] = "running"
+                made.append(await self._run(machine, step, recipe))
+                await self._store.save(StepRecord(id=key, layer=made[-1]))
+                shown["state"] = "built"
+        if machine:
+            job.say("Putting the layers together")
+        return await self._stack(runtime, base, made)
+
+    async def _start(
+        self, stack: contextlib.AsyncExitStack, recipe: Recipe, version: Version, cached: list[str]
+    ) -> Workspace:
+        workspaces, host_mib = self._workspaces, self._workspaces.admission.budget_mib
+        size = default_size(self._settings, host_mib).changed(recipe.build.caps, host_mib)
+        record = blank(self._job.record.project_id, "", workspaces.runtimes.wanted, version, size)
+        record.image = recipe.image
+        machine = await stack.enter_async_context(workspaces.scratch.machine(record, report=self._job.say))
+        async with workspaces.access.agent(machine) as agent:
+            for blob in cached:
+                await layers.apply(agent, layers.chunks_of(self._blobs.path(blob)), {})
+            await layers.mark(agent, _NOT_KEPT)
+        return machine
+
+    async def _run(self, machine: Workspace, step: plan.Step, recipe: Recipe) -> str:
+        if step.file:
+            await self._put_files(machine, step.name, step.file)
+        else:
+            await self._workspaces.set_egress_now(machine, step.egress(recipe.build.network))
+            await self._run_script(machine, step)
+        async with self._workspaces.access.agent(machine) as agent:
+            return (await layers.export(agent, self._blobs, _NOT_KEPT)).blob
+
+    async def _put_files(self, machine: Workspace, name: str, entry: FileEntry) -> None:
+        upload = self._blobs.path(str(entry.upload).removeprefix("sha256:"))
+        fields, archive = {"root": entry.to, "root_mode": entry.mode}, layers.chunks_of(upload)
+        if entry.kind == "file":
+            folder, file_name = posixpath.split(entry.to)
+            fields, archive = {"root": folder}, as_archive(upload, file_name, int(entry.mode or "644", 8))
+        try:
+            async with self._workspaces.access.agent(machine) as agent:
+                await layers.apply(agent, archive, fields | {"owner": entry.owner or "0"})
+        except KeyvmError as error:
+            error.details["step"] = name
+            raise
+
+    async def _run_script(self, machine: Workspace, step: plan.Step) -> None:
+        tail = bytearray()
+
+        def on_output(_: StreamName, data: bytes) -> None:
+            self._job.write(data)
+            tail.extend(data)
+            del tail[:-TAIL_BYTES]
+
+        request = ExecRequest(
+            session_id=uuid.uuid4().hex,
+            argv=argv_of(f"exec 2>&1; {step.script}"),
+            user=step.user,
+            cwd=step.cwd,
+            env=step.env,
+            timeout_ms=step.timeout_seconds * 1000,
+        )
+        session = await self._workspaces.commands.run_to_end(machine, request, on_output)
+        if tail and not tail.endswith(b"\n"):
+            self._job.write(b"\n")
+        for notice in machine.take_notices():
+            on_output("stderr", f"keyvm: {notice}\n".encode())
+        if session.exit_code != 0:
+            raise StepError(f"The step {step.name}", session, bytes(tail), step=step.name)
+
+    async def from_workspace(self) -> tuple[Runtime, Base]:
+        workspaces, job = self._workspaces, self._job
+        source = await workspaces.registry.get(job.record.project_id, self._request["workspace_id"])
+        if capture := await workspaces.operations.get(self._request["checkpoint_id"]):
+            await workspaces.operations.wait_for_end(capture, None)
+            if capture.kind == "snapshot" and capture.error:
+                raise refusals.failure_of(capture.error)
+
+        async def copy(draft: Path) -> None:
+            async with source.lock:
+                checkpoint = await workspaces.checkpoints.find(source, self._request["checkpoint_id"])
+                await source.runtime.clone(workspaces.checkpoints.folder / checkpoint.id, draft)
+
+        record = record_like(source.record)
+        record.egress = {"mode": "none"}
+        immutable = [one["mount_path"] for one in attachments.attached(record)]
+        job.say(f"Copying the files of {source.record.key}")
+        async with (
+            workspaces.scratch.machine(record, copy=copy) as machine,
+            workspaces.access.agent(machine) as agent,
+        ):
+            everything = await layers.export(agent, self._blobs, _NOT_KEPT, through=immutable)
+        base = read_base(workspaces.runtimes.images_folder / str(source.record.base))
+        return source.runtime, await self._stack(source.runtime, base, [everything.blob], is_whole=True)

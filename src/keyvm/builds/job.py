@@ -1,0 +1,70 @@
+"""One build in the daemon's memory: its record, its log, and those who wait for either to change."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+
+from keyvm.models.templates import Build
+from keyvm.store.records import BuildRecord
+
+MAX_LOG_BYTES = 16 << 20
+
+
+class Job:
+    def __init__(self, record: BuildRecord, logs: Path) -> None:
+        self.record = record
+        self.log_file = logs / f"{record.id}.v1.log"
+        self.task: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def enter(self, state: str) -> None:
+        self.record.state = state
+        self.announce()
+
+    @property
+    def log_size(self) -> int:
+        return self.log_file.stat().st_size if self.log_file.exists() else 0
+
+    def write(self, data: bytes, *, always: bool = False) -> None:
+        """Past the limit only the daemon's own lines are kept."""
+        if always or (size := self.log_size) < MAX_LOG_BYTES:
+            is_last = not always and size + len(data) >= MAX_LOG_BYTES
+            self.log_file.parent.mkdir(exist_ok=True)
+            with self.log_file.open("ab") as log:
+                log.write(data + b"\n==> Further output is left out\n" * is_last)
+            self.announce()
+
+    def say(self, line: str) -> None:
+        self.write(f"==> {line}\n".encode(errors="replace"), always=True)
+
+    def read(self, offset: int, limit: int) -> bytes:
+        with contextlib.suppress(FileNotFoundError), self.log_file.open("rb") as log:
+            log.seek(offset)
+            return log.read(limit)
+        return b""
+
+    async def wait(self, seconds: float, log_offset: int | None = None) -> None:
+        """Until its state changes or, with an offset, until its log has more."""
+        state = self.record.state
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self.record.completed_at and self.record.state == state:
+                    if log_offset is not None and self.log_size > log_offset:
+                        return
+                    await self._changed.wait()
+
+    def view(self) -> Build:
+        record, recipe = self.record, self.record.request["recipe"]
+        digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest() if recipe else None
+        fields = {
+            "template_slug": record.slug,
+            "registration": {"state": "registered" if record.state == "published" else "pending"},
+            "provenance": {"recipe_sha256": digest},
+        }
+        return Build.model_validate(record.request | vars(record) | fields)

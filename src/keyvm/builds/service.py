@@ -1,0 +1,280 @@
+"""Accepting builds, running them in turn, and making a version of each that succeeds."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from keyvm.builds import checking
+from keyvm.builds.builder import Builder
+from keyvm.builds.job import Job
+from keyvm.builds.uploads import Uploads
+from keyvm.errors import KeyvmError
+from keyvm.host.usage import measure_plainly
+from keyvm.images.bases import IMMUTABLE, Base
+from keyvm.models.recipes import Recipe, Settings, parse, refuse
+from keyvm.models.templates import BuildRequest, SaveRequest
+from keyvm.runtimes import abilities
+from keyvm.runtimes.contract import Runtime, Shape
+from keyvm.store import marks
+from keyvm.store.database import Store
+from keyvm.store.marks import Mark
+from keyvm.store.records import BuildRecord, TemplateRecord, TemplateVersionRecord, now
+from keyvm.templates import languages
+from keyvm.templates.catalog import Version
+from keyvm.templates.services import StepError
+from keyvm.workspaces import refusals
+from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.shapes import default_size
+from keyvm.workspaces.workspace import Workspace
+
+_AT_ONCE = 2
+_MAX_UNFINISHED = 100
+_log = logging.getLogger(__name__)
+
+
+class Builds:
+    def __init__(self, store: Store, workspaces: Workspaces, logs: Path) -> None:
+        self._store = store
+        self._workspaces = workspaces
+        self._catalog = workspaces.catalog
+        self._logs = logs
+        self.uploads = Uploads(store, workspaces.blobs)
+        self._jobs: dict[str, Job] = {}
+        self._accepting = asyncio.Lock()
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def go_on(self) -> None:
+        """With those that the last daemon left. The steps that they had finished are cached."""
+        for record in await self._store.find(BuildRecord, completed_at=None):
+            self._begin(record)
+
+    async def get(self, organization_id: str, build_id: str) -> Job:
+        if record := await self._store.find_one(BuildRecord, id=build_id, organization_id=organization_id):
+            return self._job_of(record)
+        raise KeyvmError(
+            "not_found", "There is no such build.", reason="build_not_found", hint="List the builds."
+        )
+
+    def _job_of(self, stored: BuildRecord) -> Job:
+        return self._jobs.get(stored.id) or Job(stored, self._logs)
+
+    async def page(self, before: str | None, limit: int, state: str | None, **equal: object) -> list[Job]:
+        if state:
+            equal |= (
+                {"state": state} if state in ("published", "failed", "canceled") else {"completed_at": None}
+            )
+        jobs = map(self._job_of, await self._store.page(BuildRecord, before=before, limit=limit, **equal))
+        return [job for job in jobs if state in (None, job.record.state)]
+
+    async def build(
+        self, organization_id: str, project_id: str, request: BuildRequest, mark: Mark | None
+    ) -> Job:
+        abilities.require(self._workspaces.runtimes.likely, "layers")
+        recipe = parse(Recipe, request.recipe)
+        base = checking.base_of(self._catalog, organization_id, recipe.base)
+        offers = languages.choose(recipe.build.languages, base.languages is not None)
+        settings = checking.carried_forward(base, recipe.settings)
+        settings["env"] = base.settings.env | recipe.settings.env
+        has = None if base.languages is None else sorted({*base.languages, *(offer.key for offer in offers)})
+        async with self._accepting:
+            if earlier := await self._store.find_repeat(BuildRecord, mark):
+                return self._job_of(earlier)
+            await checking.check_files(recipe, self.uploads, organization_id)
+            given = {
+                "recipe": checking.in_request_form(recipe, base),
+                "languages": has,
+                "no_cache": request.no_cache,
+            }
+            record = await self._record(
+                organization_id, project_id, request, given, settings, recipe.immutable
+            )
+            record.mark = marks.stored(mark)
+            await self._store.save(record)
+            return self._begin(record)
+
+    async def save(
+        self, organization_id: str, source: Workspace, request: SaveRequest, mark: Mark | None
+    ) -> Job:
+        """The workspace is captured now, however long the build waits for its turn."""
+        refusals.require_living(source)
+        if not source.folder.exists():
+            raise refusals.not_running()
+        abilities.require(source.record.runtime, "layers")
+        base, changes = self._catalog.version_of(source.record), dict(request.settings or {})
+        if (
+            request.defaults is not None
+            and changes.setdefault("defaults", request.defaults) is not request.defaults
+        ):
+            raise refuse("defaults", "invalid_settings", "it is in settings too", "Give it once.")
+        settings = checking.carried_forward(base, parse(Settings, changes, "settings"))
+        async with self._accepting:
+            if earlier := await self._store.find_repeat(BuildRecord, mark):
+                return self._job_of(earlier)
+            given = {"recipe": None, "languages": base.languages, "workspace_id": source.id}
+            record = await self._record(
+                organization_id, source.record.project_id, request, given, settings, None
+            )
+            if request.checkpoint_id:
+                checkpoint_id = (await self._workspaces.checkpoints.find(source, request.checkpoint_id)).id
+            else:
+                capture = (await self._workspaces.lifecycle.add(source, "snapshot", None, forks=[])).operation
+                assert capture
+                checkpoint_id = record.request["capture_id"] = capture.id
+            record.request["checkpoint_id"], record.mark = checkpoint_id, marks.stored(mark)
+            await self._store.save(record)
+            return self._begin(record)
+
+    async def _record(
+        self,
+        organization_id: str,
+        project_id: str,
+        request: BuildRequest | SaveRequest,
+        given: dict[str, Any],
+        settings: dict[str, Any],
+        immutable: list[str] | None,
+    ) -> BuildRecord:
+        slug = request.template_slug
+        checking.require_own_slug(slug)
+        default_size(parse(Settings, settings, "recipe.settings"), self._workspaces.admission.budget_mib)
+        self._workspaces.lifecycle.refuse_while_stopping()
+        if len(self._jobs) >= _MAX_UNFINISHED:
+            message = f"{_MAX_UNFINISHED} builds are waiting already."
+            raise KeyvmError("rate_limited", message, hint="Try again later.", retryable=True)
+        paths = checking.immutable_paths(immutable, self._catalog.open_version(organization_id, slug))
+        # The number of a version that was deleted is never used again.
+        earlier = await self._store.find(BuildRecord, organization_id=organization_id, slug=slug)
+        taken = (one.target_version for one in earlier if one.state not in ("failed", "canceled"))
+        fields = request.model_dump(include={"display_name", "description", "auto_publish"})
+        return BuildRecord(
+            organization_id=organization_id,
+            project_id=project_id,
+            slug=slug,
+            target_version=max(taken, default=0) + 1,
+            request=given | fields | {"settings": settings, "immutable_paths": paths},
+        )
+
+    async def cancel(self, job: Job) -> None:
+        """Too late once it is publishing."""
+        record = job.record
+        if job.task and not record.cancel_requested_at and record.state in ("queued", "building", "testing"):
+            record.cancel_requested_at, was_queued = now(), record.state == "queued"
+            job.task.cancel()
+            await self._store.save(record)
+            if was_queued:
+                await asyncio.wait([job.task])
+
+    def _begin(self, record: BuildRecord) -> Job:
+        job = self._jobs[record.id] = Job(record, self._logs)
+        job.task = self._workspaces.scratch.spawn(self._run(job))
+        return job
+
+    async def _run(self, job: Job) -> None:
+        record, turn = (
+            job.record,
+            self._workspaces.lifecycle.lock((job.record.organization_id, "build", job.record.slug)),
+        )
+        try:
+            if record.cancel_requested_at:
+                raise asyncio.CancelledError
+            async with turn, self._slots:
+                with self._workspaces.blobs.lease():
+                    await self._make_version(job)
+        except asyncio.CancelledError:
+            # Unless it was asked for, the daemon is stopping, and the next one goes on.
+            if not record.cancel_requested_at:
+                raise
+            await self._end(job, "canceled", "The build was canceled.")
+        except Exception as cause:
+            error = refusals.explain(cause)
+            if error.code == "internal_error":
+                _log.error("a build failed", exc_info=cause)
+            code = "step_failed" if isinstance(error, StepError) else error.reason or error.code
+            record.failure = {"code": code, "message": error.message, "details": error.details}
+            await self._end(job, "failed", error.message)
+        del self._jobs[record.id]
+        await self._drop_capture(record)
+
+    async def _end(self, job: Job, state: str, last_line: str) -> None:
+        for step in job.record.steps:
+            if step["state"] == "running":
+                step["state"] = "failed"
+        with contextlib.suppress(OSError):
+            job.say(last_line)
+        job.record.completed_at = now()
+        job.enter(state)
+        await self._store.save(job.record)
+
+    async def _drop_capture(self, record: BuildRecord) -> None:
+        if "capture_id" in record.request:
+            source = await self._workspaces.registry.get(record.project_id, record.request["workspace_id"])
+            await self._workspaces.delete_checkpoint(source, record.request["capture_id"])
+
+    async def _make_version(self, job: Job) -> None:
+        record, builder = job.record, Builder(self._store, self._workspaces, job)
+        record.started_at = now()
+        job.enter("building")
+        if document := record.request["recipe"]:
+            recipe, runtime = (
+                parse(Recipe, document),
+                (await self._workspaces.runtimes.choose(job.say)).runtime,
+            )
+            below = checking.base_of(self._catalog, record.organization_id, recipe.base)
+            base = await builder.from_recipe(runtime, recipe, below)
+        else:
+            runtime, base = await builder.from_workspace()
+        version = await self._draft(record, base)
+        job.enter("testing")
+        await self._boot_once(job, runtime, version)
+        job.enter("publishing")
+        await self._register(job, version)
+
+    async def _draft(self, build: BuildRecord, base: Base) -> Version:
+        identity = {"organization_id": build.organization_id, "slug": build.slug}
+        template = await self._store.find_one(TemplateRecord, **identity)
+        template = template or TemplateRecord(
+            organization_id=build.organization_id, slug=build.slug, name=build.slug
+        )
+        template.name = build.request["display_name"] or template.name
+        record = TemplateVersionRecord(
+            template_id=template.id,
+            version=build.target_version,
+            base=base.folder.name,
+            immutable_bytes=await asyncio.to_thread(measure_plainly, base.folder / IMMUTABLE),
+            **{
+                name: build.request[name]
+                for name in ("description", "recipe", "settings", "immutable_paths", "languages")
+            },
+        )
+        return Version(build.slug, template, record)
+
+    async def _boot_once(self, job: Job, runtime: Runtime, version: Version) -> None:
+        """In its usual size, which leaves the snapshot that its first workspace needs."""
+        sources, size = (
+            self._workspaces.sources,
+            default_size(version.settings, self._workspaces.admission.budget_mib),
+        )
+        shape = Shape(size.cpus, size.least_mib, size.disk_gib, bool(version.immutable_paths))
+        blueprint = await runtime.blueprint(
+            await sources.base(runtime, version, None, job.say), shape, job.say
+        )
+        await sources.snapshot(runtime, version, blueprint, job.say, with_services=True)
+
+    async def _register(self, job: Job, version: Version) -> None:
+        """The version and the build's end are stored together, so a crash leaves both or neither."""
+        assert version.template
+        assert version.record
+        record = job.record
+        if record.request["auto_publish"]:
+            open_version = self._catalog.open_version(record.organization_id, record.slug)
+            checking.immutable_paths(version.immutable_paths, open_version)
+            version.record.published_at = now()
+        done = replace(record, state="published", completed_at=now())
+        await self._store.save(version.template, version.record, done)
+        self._catalog.note(version.template, version.record)
+        with contextlib.suppress(OSError):
+            job.say(f"Built {version}" + ("" if version.is_published else ", which is not published"))
+        record.completed_at = done.completed_at
+        job.enter("published")

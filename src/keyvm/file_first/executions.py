@@ -1,0 +1,282 @@
+"""Commands of a file-first workspace: each in a fresh machine, with all its changes published or none."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TypeVar
+
+from keyvm.errors import KeyvmError
+from keyvm.file_first import nodes
+from keyvm.file_first.checkout import Checkout
+from keyvm.file_first.revisions import Revisions
+from keyvm.host import usage
+from keyvm.models.base import ErrorDetail
+from keyvm.models.commands import ExecRequest, Session, StreamName
+from keyvm.models.trees import MAX_CHANGES, ROOT, Execution, ExecutionRequest
+from keyvm.store.database import Store
+from keyvm.store.records import RunRecord, now
+from keyvm.workspaces import attachments, refusals
+from keyvm.workspaces.commands import check_cwd
+from keyvm.workspaces.quotas import pause_after
+from keyvm.workspaces.scratch import NoRoomError, record_like
+from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.workspace import Workspace
+
+T = TypeVar("T")
+_KEPT_CHECKOUTS = 16
+_STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
+_log = logging.getLogger(__name__)
+
+
+def _lost(message: str) -> KeyvmError:
+    hint = "Nothing was published. Run it again, with a new execution_id."
+    return KeyvmError("service_unavailable", message, reason="lease_expired", hint=hint, retryable=True)
+
+
+def _end(record: RunRecord, result: Execution, error: KeyvmError | None = None) -> None:
+    result.state, result.finished_at = "succeeded", now()
+    if error:
+        result.state = "lost" if error.reason == "lease_expired" else "failed"
+        result.tree_revision, result.exit_code, result.changed = None, None, []
+        result.error = ErrorDetail(
+            code=error.code, message=error.message, retryable=error.retryable, details=error.details
+        )
+    result.timings["total_ms"] = round((result.finished_at - result.created_at).total_seconds() * 1000)
+    record.result, record.completed_at = (
+        result.model_dump(mode="json", exclude={"stdout", "stderr"}),
+        result.finished_at,
+    )
+
+
+class Executions:
+    def __init__(self, store: Store, workspaces: Workspaces, revisions: Revisions, checkouts: Path) -> None:
+        self._store = store
+        self._workspaces = workspaces
+        self._blobs = workspaces.blobs
+        self._revisions = revisions
+        self.folder = checkouts
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._checkouts: OrderedDict[str, Checkout] = OrderedDict()
+
+    async def load(self) -> None:
+        for record in await self._store.find(RunRecord, kind="execution", completed_at=None):
+            _end(record, Execution.model_validate(record.result), _lost("The daemon stopped while it ran."))
+            await self._store.save(record)
+
+    async def get(self, workspace: Workspace, execution_id: str) -> Execution:
+        if not (
+            record := await self._store.find_one(RunRecord, workspace_id=workspace.id, name=execution_id)
+        ):
+            hint = "Check the id. Executions are kept for 7 days."
+            raise KeyvmError(
+                "not_found", "There is no such execution.", reason="execution_not_found", hint=hint
+            )
+        output = {
+            name: await asyncio.to_thread(self._blobs.path(blob).read_bytes)
+            for name, blob in record.blobs.items()
+        }
+        return Execution.model_validate(record.result | output)
+
+    async def run(
+        self, workspace: Workspace, request: ExecutionRequest, seconds: float | None
+    ) -> tuple[Execution, bool]:
+        """Its result once it has ended or the seconds have passed, and whether this request started it."""
+        check_cwd(request)
+        fingerprint, name = (
+            hashlib.sha256(request.model_dump_json().encode()).hexdigest(),
+            request.execution_id,
+        )
+        async with self._revisions.changing(workspace):
+            earlier = await self._store.find_one(RunRecord, workspace_id=workspace.id, name=name)
+            if earlier and earlier.fingerprint != fingerprint:
+                message = "This execution_id was used for a different request."
+                raise KeyvmError(
+                    "conflict", message, reason="execution_id_reused", hint="Use a new one for each."
+                )
+            if not earlier:
+                await self._start(workspace, request, fingerprint)
+            task = (
+                self._running.get(workspace.id) if self._revisions.holders.get(workspace.id) == name else None
+            )
+        if task and (await asyncio.wait([task], timeout=seconds))[0]:
+            refusals.require_living(workspace)
+            if not task.cancelled():
+                task.result()
+        return await self.get(workspace, name), not earlier
+
+    async def _start(self, workspace: Workspace, request: ExecutionRequest, fingerprint: str) -> None:
+        self._revisions.require_free(workspace)
+        self._workspaces.environment.variables(workspace, "exec", request)
+        self._workspaces.lifecycle.refuse_while_stopping()
+        name = request.execution_id
+        result = Execution(
+            execution_id=name, state="running", base_revision=workspace.record.tree_revision, created_at=now()
+        )
+        stored = result.model_dump(mode="json")
+        record = RunRecord(
+            workspace_id=workspace.id, kind="execution", name=name, fingerprint=fingerprint, result=stored
+        )
+        await self._store.save(record)
+        task = self._running[workspace.id] = self._workspaces.scratch.spawn(
+            self._run(workspace, request, record, result)
+        )
+        self._revisions.holders[workspace.id] = name
+        workspace.calls += 1
+
+        def release(_: object) -> None:
+            del self._running[workspace.id], self._revisions.holders[workspace.id]
+            workspace.calls -= 1
+            workspace.note_use()
+
+        task.add_done_callback(release)
+
+    async def _run(
+        self, workspace: Workspace, request: ExecutionRequest, record: RunRecord, result: Execution
+    ) -> None:
+        checkout = self._checkouts.pop(workspace.id, None)
+        checkout = checkout or Checkout(self._revisions.trees, self.folder / workspace.id)
+        try:
+            with self._blobs.lease():
+                await self._attempt(workspace, request, record, result, checkout)
+        except NoRoomError:
+            await self._store.delete(record)
+            raise KeyvmError(
+                "service_unavailable",
+                "The host has no memory for the execution just now. Nothing ran.",
+                reason="no_execution_host",
+                hint="Send it again, with the same execution_id.",
+                retryable=True,
+                details={"retry_after_seconds": 1},
+            ) from None
+        except (Exception, asyncio.CancelledError) as cause:
+            error = refusals.explain(cause) if isinstance(cause, Exception) else _lost("It was cut short.")
+            if error.code == "internal_error":
+                _log.error("an execution failed", exc_info=cause)
+            is_lost = error.code == "workspace_not_running" or error.reason == "guest_unresponsive"
+            _end(record, result, _lost("Its machine stopped.") if is_lost else error)
+            await self._store.save(record)
+        else:
+            self._checkouts[workspace.id] = checkout
+            if len(self._checkouts) > _KEPT_CHECKOUTS:
+                self._checkouts.popitem(last=False)
+
+    async def _attempt(
+        self,
+        workspace: Workspace,
+        request: ExecutionRequest,
+        record: RunRecord,
+        result: Execution,
+        checkout: Checkout,
+    ) -> None:
+        base = await self._revisions.root(workspace)
+        if checkout.root is None:
+            await usage.remove(checkout.folder)
+        await _in_thread(checkout.bring_to, base)
+        await self._run_in_machine(workspace, request, record, result, checkout.folder)
+        began = time.monotonic()
+        root = await _in_thread(checkout.take_in, workspace.record.disk_gib)
+        changed = await self._revisions.changes(base, root, 0, MAX_CHANGES + 1)
+        if not changed and checkout.root is not None:
+            await _in_thread(checkout.bring_to, base)
+        result.changed, result.changed_truncated = changed[:MAX_CHANGES], len(changed) > MAX_CHANGES
+        result.tree_revision = result.base_revision + bool(changed)
+        result.timings["publish_ms"] = round((time.monotonic() - began) * 1000)
+        _end(record, result)
+        # From here it has succeeded: a write that is queued goes through even if this task is cancelled.
+        with contextlib.suppress(asyncio.CancelledError):
+            if changed:
+                await self._revisions.publish(workspace, root, f"execution {record.name}", record)
+            else:
+                await self._store.save(record)
+
+    async def _run_in_machine(
+        self,
+        workspace: Workspace,
+        request: ExecutionRequest,
+        record: RunRecord,
+        result: Execution,
+        folder: Path,
+    ) -> None:
+        kept, scratch = {name: bytearray() for name in _STREAMS}, self._workspaces.scratch
+
+        def on_output(name: StreamName, data: bytes) -> None:
+            kept[name] += data[: request.output_limit_bytes - len(kept[name])]
+
+        plan = record_like(workspace.record)
+        plan.attachments.append(
+            attachments.make("tree", workspace.id, "", folder.relative_to(workspace.home), ROOT, "rw")
+        )
+        command = ExecRequest(
+            session_id="execution", **request.model_dump(exclude={"execution_id", "output_limit_bytes"})
+        )
+        command.cwd, command.env = command.cwd or ROOT, {"HOME": ROOT} | (command.env or {})
+        began = time.monotonic()
+        async with scratch.machine(plan, works_for=workspace) as machine:
+            result.timings["boot_ms"] = round((time.monotonic() - began) * 1000)
+            run = self._workspaces.commands.run_to_end(machine, command, on_output)
+            session = await _within_size(run, folder, workspace.record.disk_gib)
+            await scratch.halt(machine)
+            result.notices = machine.take_notices()
+        result.timings["run_ms"] = round((time.monotonic() - began) * 1000)
+        if session.state != "exited":
+            hint = "Check the program, cwd and user."
+            raise KeyvmError(
+                "conflict", f"It could not start: {session.error}", reason="exec_failed_to_start", hint=hint
+            )
+        for name in ("exit_code", "term_signal", "timed_out", "out_of_memory"):
+            setattr(result, name, getattr(session, name))
+        for name, output in kept.items():
+            setattr(result, f"{name}_truncated", getattr(session, f"{name}_size") > len(output))
+        written = {name: bytes(output) for name, output in kept.items() if output}
+        record.blobs = dict(zip(written, await _in_thread(self._blobs.put, *written.values()), strict=True))
+
+    def idle_checkouts(self) -> list[Path]:
+        return [folder for folder in self.folder.glob("*") if folder.name not in self._running]
+
+    def give_up_checkout(self, folder: Path) -> Path | None:
+        """Moves it aside for the caller to delete, unless an execution has begun in it."""
+        if folder.name in self._running or not folder.exists():
+            return None
+        self._checkouts.pop(folder.name, None)
+        return folder.rename(folder.with_name(f"old-{uuid.uuid4().hex}"))
+
+    async def forget(self, workspace: Workspace) -> None:
+        if not workspace.is_file_first:
+            return
+        async with self._revisions.lock(workspace):
+            if task := self._running.get(workspace.id):
+                task.cancel()
+                await asyncio.wait([task])
+        self._checkouts.pop(workspace.id, None)
+        await usage.remove(self.folder / workspace.id)
+        await self._store.delete_all(RunRecord, workspace_id=workspace.id)
+        await self._revisions.forget(workspace)
+
+
+async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
+    """A cancellation waits for it, since the folder must not be deleted under it."""
+    running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.gather(running, return_exceptions=True)
+        raise
+
+
+async def _within_size(run: Coroutine[None, None, Session], folder: Path, most_gib: int) -> Session:
+    """The folder is on the host's own disk, which the command must not fill."""
+    running, began = asyncio.create_task(run), time.monotonic()
+    try:
+        while not (await asyncio.wait([running], timeout=pause_after(began)))[0]:
+            began = time.monotonic()
+            nodes.require_fitting(await usage.measure(folder), 0, most_gib)
+        return running.result()
+    finally:
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)

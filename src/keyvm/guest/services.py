@@ -1,0 +1,77 @@
+"""A template's services: commands that are started again when they end."""
+
+import asyncio
+import time
+
+from keyvm.guest.commands import Commands
+from keyvm.guest.network import inbound
+from keyvm.guest.session import STREAMS, Session
+from keyvm.guest.supervision import Supervisor
+from keyvm.protocol.link import Stream
+from keyvm.protocol.messages import Fields, Message
+
+_FIRST_DELAY_SECONDS = 0.5
+_LONGEST_DELAY_SECONDS = 30
+_TAIL_BYTES = 2000
+
+
+class _Service:
+    def __init__(self, commands: Commands, fields: Fields) -> None:
+        self.fields = fields
+        self.session: Session | None = None
+        # The newest that has ended, since the host last asked for a start.
+        self.ended: Session | None = None
+        self.started = asyncio.Event()
+        self.task = asyncio.create_task(self._keep_running(commands))
+
+    async def _keep_running(self, commands: Commands) -> None:
+        delay = _FIRST_DELAY_SECONDS
+        while True:
+            self.session, began = await commands.start_service(self.fields), time.monotonic()
+            self.started.set()
+            await self.session.ended.wait()
+            self.ended = self.session
+            if time.monotonic() > began + _LONGEST_DELAY_SECONDS:
+                delay = _FIRST_DELAY_SECONDS
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, _LONGEST_DELAY_SECONDS)
+
+
+class Services:
+    def __init__(self, commands: Commands, supervisor: Supervisor) -> None:
+        self._commands = commands
+        self._supervisor = supervisor
+        self._services: dict[str, _Service] = {}
+
+    async def start(self, request: Message, _: Stream) -> Message:
+        """One that runs already only takes the new fields, for its next start."""
+        name = request.fields["session_id"]
+        service = self._services.get(name)
+        is_new = not service or bool(service.session and service.session.ended.is_set())
+        if not service or is_new:
+            if service:
+                service.task.cancel()
+            service = self._services[name] = _Service(self._commands, request.fields)
+        service.fields, service.ended = request.fields, None
+        await service.started.wait()
+        return Message({"was_running": not is_new})
+
+    async def look(self, request: Message, _: Stream) -> Message:
+        """Whether it has ended and whether it listens, with the end of its output."""
+        service, port = self._services[request.fields["session_id"]], request.fields["port"]
+        session = service.ended or service.session
+        assert session
+        listens = bool(port) and any(one.port == port for one in inbound.listeners())
+        tail = b"".join(session.outputs[name].read_end(_TAIL_BYTES)[1] for name in STREAMS)
+        return Message({"session": session.describe(), "listens": listens}, tail)
+
+    async def end_others(self, request: Message, _: Stream) -> Message:
+        """Counts the processes that are not services'. With `kill`, it ends them."""
+        ours = {pid for one in self._services.values() if one.session for pid in one.session.pids()}
+        groups = [group for group in self._supervisor.groups if set(group.pids()) - ours]
+        count = sum(len(group.pids()) for group in groups)
+        while request.fields["kill"] and (groups := [group for group in groups if not group.is_empty()]):
+            for group in groups:
+                group.kill_all()
+            await asyncio.sleep(0.01)
+        return Message({"count": count})

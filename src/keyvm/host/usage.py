@@ -1,0 +1,56 @@
+"""Measuring and deleting folders that a guest writes to, whatever modes it has left there."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+from keyvm.host.files import remove_tree
+from keyvm.host.jail import run_program
+
+
+def _with_full_access(folder: Path) -> list[str]:
+    """In a user namespace, the owner of files is not held to their modes."""
+    jail = ["bwrap", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--die-with-parent"]
+    return [*jail, "--ro-bind", "/", "/", "--bind", str(folder), str(folder), "--"]
+
+
+async def measure_with(prefix: list[str], folder: Path) -> int:
+    """Files that vanish meanwhile make du complain, but it still gives the sum."""
+    process = await asyncio.create_subprocess_exec(
+        *prefix,
+        "du",
+        "-sxB1",
+        "--",
+        folder,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.DEVNULL,
+    )
+    return int(((await process.communicate())[0].split() or [b"0"])[0])
+
+
+def measure_plainly(path: Path, *, unshared: bool = False) -> int:
+    """Of what only the daemon writes. With `unshared`, what deleting it would free."""
+    total = 0
+    for one in (path, *(Path(folder, name) for folder, _, names in os.walk(path) for name in names)):
+        try:
+            status = one.lstat()
+        except FileNotFoundError:
+            continue
+        if not one.is_dir() and not (unshared and status.st_nlink > 1):
+            total += status.st_size if sys.platform == "win32" else status.st_blocks * 512
+    return total
+
+
+async def measure(folder: Path) -> int:
+    if sys.platform != "linux":
+        return await asyncio.to_thread(measure_plainly, folder)
+    return await measure_with(_with_full_access(folder), folder)
+
+
+async def remove(folder: Path) -> None:
+    if sys.platform != "linux":
+        await asyncio.to_thread(remove_tree, folder)
+    elif folder.exists():
+        command = ["rm", "-rf", "--one-file-system", "--", str(folder)]
+        await run_program([*_with_full_access(folder.parent), *command], name="rm")

@@ -1,0 +1,1 @@
+"""What the home's disk is used for, and removing what nothing needs."""

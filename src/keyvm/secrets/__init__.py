@@ -1,0 +1,1 @@
+"""Secrets: kept encrypted, and given to commands and to the egress proxy alone."""

@@ -1,0 +1,1 @@
+"""Volumes: folders of the home that several workspaces mount."""

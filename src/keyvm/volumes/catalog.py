@@ -1,0 +1,131 @@
+"""A project's volumes, their folders and their measured use."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from keyvm.errors import KeyvmError
+from keyvm.host import usage
+from keyvm.host.files import fsync
+from keyvm.models.volumes import Volume, VolumeOpenRequest, VolumeRequest, VolumeUsage
+from keyvm.store import marks
+from keyvm.store.database import Store
+from keyvm.store.marks import Mark
+from keyvm.store.records import VolumeRecord, now
+
+MAX_IN_PROJECT = 1000
+# While this file is beside a volume's folder, the warden lets nothing new into it.
+FULL_MARK = "full"
+
+
+def volume_view(volume: VolumeRecord) -> Volume:
+    return Volume(
+        id=volume.id,
+        project_id=volume.project_id,
+        name=volume.name,
+        state="deleted" if volume.deleted_at else "available",
+        quota_gib=volume.quota_gib,
+        org_shared=volume.org_shared,
+        usage=VolumeUsage(used_bytes=volume.used_bytes, measured_at=volume.measured_at),
+        created_at=volume.created_at,
+        deleted_at=volume.deleted_at,
+    )
+
+
+def _not_found(what: str) -> KeyvmError:
+    hint = "Create it with volume_open or `keyvm volume open`."
+    return KeyvmError("not_found", f"There is no volume {what}.", reason="volume_not_found", hint=hint)
+
+
+def is_full(volume: VolumeRecord) -> bool:
+    return volume.used_bytes >= volume.quota_gib << 30
+
+
+class Volumes:
+    def __init__(self, store: Store, folder: Path) -> None:
+        self._store = store
+        self.folder = folder / "v1"
+        self.by_id: dict[str, VolumeRecord] = {}
+        self._changing = asyncio.Lock()
+
+    async def load(self) -> None:
+        self.by_id = {volume.id: volume for volume in await self._store.find(VolumeRecord)}
+
+    def files_of(self, volume: VolumeRecord) -> Path:
+        return self.folder / volume.id / "files"
+
+    def visible(self, organization_id: str, project_id: str, *, shared: bool = True) -> list[VolumeRecord]:
+        """The oldest first."""
+        return [
+            one
+            for one in self.by_id.values()
+            if one.project_id == project_id
+            or (shared and one.org_shared and one.organization_id == organization_id)
+        ]
+
+    def get(self, organization_id: str, project_id: str, volume_id: str) -> VolumeRecord:
+        if found := [one for one in self.visible(organization_id, project_id) if one.id == volume_id]:
+            return found[0]
+        raise _not_found("with this id")
+
+    def named(self, organization_id: str, project_id: str, name: str) -> VolumeRecord:
+        """The project's own comes before one that is shared with it."""
+        found = [
+            one
+            for one in self.visible(organization_id, project_id)
+            if one.name == name and not one.deleted_at
+        ]
+        if not found:
+            raise _not_found(name)
+        return min(found, key=lambda one: one.project_id != project_id)
+
+    async def open(
+        self,
+        organization_id: str,
+        project_id: str,
+        request: VolumeOpenRequest | VolumeRequest,
+        mark: Mark | None,
+    ) -> VolumeRecord:
+        """A `VolumeRequest` wants a new one."""
+        async with self._changing:
+            if earlier := await self._store.find_repeat(VolumeRecord, mark):
+                return self.by_id[earlier.id]
+            own = {one.name: one for one in self.visible("", project_id) if not one.deleted_at}
+            if volume := own.get(request.name):
+                if isinstance(request, VolumeRequest):
+                    message = f"There is a volume {request.name} already."
+                    raise KeyvmError("conflict", message, reason="volume_exists", hint="Open it instead.")
+                volume.quota_gib = request.quota_gib or volume.quota_gib
+                await self.measure(volume, always_save=True)
+                return volume
+            if len(own) >= MAX_IN_PROJECT:
+                message = f"A project may have {MAX_IN_PROJECT} volumes."
+                raise KeyvmError("conflict", message, reason="volume_limit", hint="Delete one.")
+            fields: dict[str, Any] = {"quota_gib": 1} | request.model_dump(exclude_none=True)
+            volume = VolumeRecord(
+                organization_id=organization_id, project_id=project_id, mark=marks.stored(mark), **fields
+            )
+            self.files_of(volume).mkdir(0o755, parents=True)
+            await asyncio.to_thread(fsync, *self.files_of(volume).parents[:4])
+            await self._store.save(volume)
+            self.by_id[volume.id] = volume
+            return volume
+
+    async def measure(self, volume: VolumeRecord, *, always_save: bool = False) -> None:
+        used = await usage.measure(self.files_of(volume))
+        if volume.deleted_at:
+            return
+        has_changed, volume.used_bytes, volume.measured_at = used != volume.used_bytes, used, now()
+        mark = self.files_of(volume).with_name(FULL_MARK)
+        if is_full(volume):
+            mark.touch()
+        else:
+            mark.unlink(missing_ok=True)
+        if has_changed or always_save:
+            await self._store.save(volume)
+
+    async def delete(self, volume: VolumeRecord) -> None:
+        """If the daemon dies halfway, a prune removes the rest."""
+        volume.deleted_at, volume.used_bytes = volume.deleted_at or now(), 0
+        await self._store.save(volume)
+        await usage.remove(self.folder / volume.id)

@@ -1,0 +1,143 @@
+"""Short-lived machines for builds, bursts and executions. They are workspaces that /v1 never shows."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+from keyvm.images.shelf import Report
+from keyvm.store.database import Store
+from keyvm.store.records import OperationRecord, WorkspaceRecord
+from keyvm.workspaces import attachments, refusals
+from keyvm.workspaces.access import ANSWER_SECONDS
+from keyvm.workspaces.drafts import DRAFT_SUFFIX, Fill, fill_folder
+from keyvm.workspaces.lifecycle import Lifecycle
+from keyvm.workspaces.opening import configured_like
+from keyvm.workspaces.operations import Operations
+from keyvm.workspaces.power import Power
+from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.tasks import Tasks
+from keyvm.workspaces.workspace import Workspace
+
+T = TypeVar("T")
+_PATIENCE_SECONDS = 3
+
+
+class NoRoomError(Exception):
+    """The host has no memory for it just now. Nothing ran."""
+
+
+def record_like(source: WorkspaceRecord) -> WorkspaceRecord:
+    """Of its folders it has the immutable ones alone."""
+    record = configured_like(source, "")
+    record.mode, record.memory_mib_held, record.base = "processful", None, source.base
+    record.mounts, record.attachments = [], attachments.attached(record, "immutable")
+    record.applied, record.secrets, record.inputs = dict(source.applied), [], {}
+    return record
+
+
+class Scratch:
+    def __init__(
+        self,
+        store: Store,
+        registry: Registry,
+        power: Power,
+        lifecycle: Lifecycle,
+        operations: Operations,
+        tasks: Tasks,
+    ) -> None:
+        self._store = store
+        self._registry = registry
+        self._power = power
+        self._lifecycle = lifecycle
+        self._operations = operations
+        self._tasks = tasks
+        self._work = Tasks()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Work that needs such a machine. It is cancelled when the daemon stops."""
+        return self._work.spawn(work)
+
+    async def stop(self) -> None:
+        await self._work.cancel()
+
+    async def remove_leftovers(self) -> None:
+        for record in await self._store.find(WorkspaceRecord, purpose="scratch"):
+            self._tasks.spawn(self._discard(self._registry.load(record)))
+
+    @contextlib.asynccontextmanager
+    async def machine(
+        self,
+        record: WorkspaceRecord,
+        *,
+        works_for: Workspace | None = None,
+        copy: Fill | None = None,
+        report: Report | None = None,
+    ) -> AsyncIterator[Workspace]:
+        """From its template, or booted from the disk that `copy` gives.
+
+        One that works for a workspace has a caller waiting, and raises NoRoomError in place of queueing.
+        """
+        record.key, record.purpose, record.idle_policy = f"sf:scratch:{record.id}", "scratch", "never"
+        record.lifetime, record.retention_days, record.labels = "persistent", None, {}
+        workspace = self._registry.load(record)
+        workspace.works_for = works_for
+
+        async def copy_disk(draft: Path) -> None:
+            assert copy
+            await copy(draft)
+            workspace.runtime.drop_memory(draft, "copied")
+
+        try:
+            if works_for:
+                works_for.stand_in = workspace
+            if copy:
+                await self._store.save(record)
+                await fill_folder(workspace.runtime, workspace.folder, copy_disk)
+            await self._open(workspace, report)
+            yield workspace
+        finally:
+            if works_for:
+                works_for.stand_in = None
+            discarding = self._tasks.spawn(self._discard(workspace))
+            await asyncio.wait([discarding])
+
+    async def _open(self, workspace: Workspace, report: Report | None) -> None:
+        opening = (await self._lifecycle.aim(workspace, "open", None, created=True)).operation
+        assert opening
+        said, queued_at = None, 0.0
+        while not opening.completed_at:
+            if report and opening.state_reason not in (None, said):
+                said = opening.state_reason
+                report("Waiting for the host's memory" if said == "host_capacity" else str(said))
+            if workspace.works_for and opening.state == "capacity_pending":
+                queued_at = queued_at or time.monotonic()
+                if time.monotonic() > queued_at + _PATIENCE_SECONDS:
+                    raise NoRoomError
+            await self._operations.wait_for_change(opening, 1)
+        if opening.error:
+            raise refusals.failure_of(opening.error)
+
+    async def halt(self, workspace: Workspace) -> None:
+        """Afterwards all that it wrote is on the host, and nothing of it runs."""
+        async with workspace.lock:
+            if not workspace.machine:
+                raise refusals.not_running()
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await (await self._power.wake(workspace)).call("pause", {})
+            await self._power.switch_off(workspace)
+
+    async def _discard(self, workspace: Workspace) -> None:
+        if workspace.state != "deleted":
+            deletion = (await self._lifecycle.aim(workspace, "delete", None)).operation
+            assert deletion
+            await self._operations.wait_for_end(deletion, None)
+        if workspace.state == "deleted":
+            draft = workspace.folder.with_suffix(DRAFT_SUFFIX)
+            if draft.exists():
+                await workspace.runtime.remove(draft)
+            await self._store.delete(
+                *await self._store.find(OperationRecord, workspace_id=workspace.id), workspace.record
+            )

@@ -1,0 +1,106 @@
+import pytest
+from client.support import client_of, eventually, refused, sh
+from harness import Counter, refusal
+
+SIZE = {"burst": "always", "burst_memory_mib": 3072}
+BEFORE = "mkdir -p a/deep c dir; echo 1 >a/x; echo 2 >c/x; touch a/deep/f file dir/f mode .wh.kept"
+CHANGES = """mv a old; mv c a; rm file; mkdir file; rm -r dir; ln -s old dir
+    chmod 600 mode; ln mode same; mkfifo pipe
+    touch .wh.mode $'\\xff'; head -c 3M /dev/urandom >random; sudo touch /usr/local/roots"""
+LISTING = """find . /usr/local/roots ! -type d -printf '%p %y %m %n %u %s %l\\n' -o -printf '%p %m\\n' |
+    sort | md5sum
+    cat a/x random | md5sum"""
+
+
+@pytest.fixture(autouse=True)
+def _layers(needs):
+    needs("layers")
+
+
+@pytest.mark.contract
+@pytest.mark.slow_when_emulated
+def test_the_sdk_runs_on_a_larger_copy_and_the_changes_come_back_exactly(sdk, daemon, key):
+    workspace, raw = sdk.open(key, "minimal"), daemon.open(key)
+    counter, name = Counter(raw), raw.sh(f"{BEFORE}; cat /etc/hostname")
+    script = (
+        f"set -e; {CHANGES}; {LISTING}; grep MemTotal /proc/meminfo >&2; sleep 999 >/dev/null 2>&1 & exit 4"
+    )
+    done = workspace.exec(script, session_id="heavy", **SIZE)
+    assert (done.exit_code, done.burst.applied, done.burst.leftover_killed) == (4, True, 1)
+    assert int(done.stderr.split()[1]) > 2500 << 10
+    assert (raw.sh(LISTING), raw.sh("cat /etc/hostname"), counter.next()) == (done.stdout.strip(), name, 1)
+
+    again = workspace.exec("touch twice", session_id="heavy", **SIZE)
+    assert (again.stdout, again.burst.replayed, raw.run("ls twice").exit_code) == (done.stdout, True, 2)
+    assert raw.read_output("heavy")["stdout"]["data"].decode() == done.stdout
+    assert [path.name for path in (daemon.home / "machines").iterdir()] == [raw.id]
+
+
+def test_refusals_change_nothing(daemon, tmp_path):
+    workspace = daemon.open(mounts=[{"host_path": str(tmp_path), "guest_path": "/host"}])
+    for fields, expected in (
+        ({"burst": "auto"}, (422, "validation_failed", "burst_mode_not_supported")),
+        ({"burst_vcpus": 1}, (422, "validation_failed", "burst_not_supported")),
+        ({"burst": "always", "stdin": "eA=="}, (422, "validation_failed", "burst_not_supported")),
+        ({"burst": "always"}, (409, "burst_unavailable", "shared_volumes")),
+    ):
+        assert (
+            refusal(workspace.request("POST", "/exec", json=workspace.command("touch /host/x", **fields)))
+            == expected
+        )
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.heavy
+def test_an_apply_that_fails_is_finished_later_even_by_another_daemon(new_daemon):
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=5120)
+    with client_of(daemon) as client:
+        workspace = client.open("a", template="minimal")
+        sh(workspace, "mkdir /opt/z; mount -t tmpfs -o size=1M tmpfs /opt/z", user="root")
+        script = "echo a >a; sudo dd if=/dev/zero of=/opt/z/large bs=1M count=2; echo out"
+        with refused("burst_size_exceeds_plan"):
+            workspace.commands.run(script, burst="always", burst_memory_mib=4096)
+        with refused("disk_full") as failed:
+            workspace.commands.run(script, session_id="once", **SIZE)
+        assert (failed.value.code, failed.value.details["pending_entries"] > 0) == (
+            "burst_apply_failed",
+            True,
+        )
+        with refused("apply_pending"):
+            workspace.commands.run("true", **SIZE)
+        client.prune(all=True)
+        daemon.kill()
+        daemon.start()
+        sh(workspace, "umount /opt/z", user="root")
+        done = workspace.commands.run(script, session_id="once", **SIZE)
+        assert (done.stdout, done.session.burst.applied) == ("out\n", True)
+        assert sh(workspace, "cat a; stat -c %s /opt/z/large") == f"a\n{2 << 20}"
+
+
+@pytest.mark.heavy
+def test_the_workspace_is_read_only_meanwhile_and_unchanged_if_the_daemon_dies(new_daemon):
+    daemon = new_daemon()
+    workspace = daemon.open()
+    counter = Counter(workspace)
+    workspace.write("file", b"before")
+    session = workspace.start("echo after >file; echo ready; sleep 999", **SIZE)
+    while not workspace.read_output(session, wait_ms=200)["stdout"]["data"]:
+        pass
+    assert workspace.read("file") == b"before"
+    assert refusal(workspace.request("PUT", "/files", params={"path": "x"})) == (
+        409,
+        "workspace_busy",
+        "workspace_fenced",
+    )
+    assert refusal(workspace.request("POST", f"/exec/{session}/cancel")) == (
+        409,
+        "conflict",
+        "burst_not_supported",
+    )
+    daemon.kill()
+    daemon.start()
+    assert workspace.json("GET", f"/exec/{session}")["burst"]["error"]["details"]["reason"] == "interrupted"
+    assert (workspace.sh("cat file"), counter.next()) == ("before", 1)
+    eventually(lambda: len(list((daemon.home / "machines").iterdir())) == 1)
+    workspace.start("sleep 999", **SIZE)
+    daemon.delete_workspaces()
