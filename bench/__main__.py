@@ -8,7 +8,7 @@ from pathlib import Path
 
 import uvloop
 
-from bench import beside_microsandbox, lifecycle, memory, ports, shell, workloads
+from bench import beside_microsandbox, lifecycle, memory, ports, shell, templates, workloads
 from tests.harness import Daemon
 from tests.lab import open_lab
 
@@ -17,6 +17,7 @@ USUAL = {
     "memory": memory.run,
     "ports": ports.run,
     "shell": shell.run,
+    "templates": templates.run,
     "workloads": workloads.run,
 }
 BENCHMARKS = USUAL | {"microsandbox": beside_microsandbox.run}

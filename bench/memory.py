@@ -33,7 +33,7 @@ async def run(daemon, _):
 def _report_footprint(state, workspace):
     processes = jails_using(workspace.folder)
     maps = [region for process in processes for region in process.memory_maps()]
-    disk = sum(path.stat().st_blocks * 512 for path in workspace.folder.iterdir())
+    disk = sum(path.lstat().st_blocks * 512 for path in workspace.folder.rglob("*"))
     row(
         state,
         len(processes),

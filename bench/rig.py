@@ -33,7 +33,7 @@ class Samples:
     def report(self, work, ours, floor, *, times=None, plus=None, beside=None):
         """One row. The target is `times` the floor, or the floor `plus` milliseconds."""
         ratio, extra = self.median(ours) / self.median(floor), self.median(ours) - self.median(floor)
-        result, verdict = f"{ratio:.2f}x", ""
+        result, verdict = f"{ratio:.2f}x" if ratio > 0.1 else f"{ratio:.3f}x", ""
         if plus:
             result, verdict = f"{extra:+.1f} ms", f"+{plus} ms: {'met' if extra <= plus else 'MISSED'}"
         elif times:
