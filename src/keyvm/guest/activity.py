@@ -29,6 +29,13 @@ def _sockets_of(session: Session) -> set[str]:
     return found
 
 
+def _seconds_granted() -> float:
+    """A clock that stands while a crowded host withholds the processor, which is no sign of idleness."""
+    with open("/proc/stat") as counters:
+        stolen_ticks = int(counters.readline().split()[8])
+    return time.monotonic() - stolen_ticks / os.sysconf("SC_CLK_TCK")
+
+
 class Activity:
     def __init__(self, supervisor: Supervisor, commands: Commands, network: Network, memory: Memory) -> None:
         self._supervisor = supervisor
@@ -36,6 +43,7 @@ class Activity:
         self._network = network
         self._memory = memory
         self._last_work = 0.0
+        self._is_busy = False
         self._sampled = asyncio.Event()
         self._sampling: asyncio.Task[None] | None = None
 
@@ -46,14 +54,16 @@ class Activity:
     async def _sample(self) -> None:
         # The command that has just ended needs no sample, nor any delay to its answer.
         await asyncio.sleep(0.05)
-        used, at = self._supervisor.cpu_seconds(), time.monotonic()
+        used, granted = self._supervisor.cpu_seconds(), _seconds_granted()
         while self._supervisor.any_user_process():
             await asyncio.sleep(_SAMPLE_SECONDS)
-            used_before, before = used, at
-            used, at = self._supervisor.cpu_seconds(), time.monotonic()
-            if used - used_before > (at - before) * _BUSY_SHARE:
-                self._last_work = at
+            used_before, granted_before = used, granted
+            used, granted = self._supervisor.cpu_seconds(), _seconds_granted()
+            self._is_busy = used - used_before > max(0, granted - granted_before) * _BUSY_SHARE
+            if self._is_busy:
+                self._last_work = time.monotonic()
             self._sampled.set()
+        self._is_busy = False
         self._sampled.set()
 
     async def report(self, request: Message, _: Stream) -> Message:
@@ -66,7 +76,8 @@ class Activity:
         exposed = request.fields["exposed_ports"] if running else []
         listeners = inbound.listeners() if exposed else []
         sockets = {f"socket:[{one.inode}]" for one in listeners if one.port in exposed}
-        last_work = now if self._network.connections else max(self._last_work, self._network.last_closed)
+        is_working = self._is_busy or self._network.connections
+        last_work = now if is_working else max(self._last_work, self._network.last_closed)
         last_command = self._commands.last_end
         if any(not sockets or not sockets & _sockets_of(session) for session in running):
             last_command = now
