@@ -6,6 +6,7 @@ import logging
 import platform
 import shutil
 import sys
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -151,7 +152,8 @@ class MicrosandboxRuntime(SealingRuntime):
             if path.is_file()
         ]
         reference = await self.images.reference_of(self._shelf.folder / blueprint.base)
-        return await Sandbox.create(
+        create = partial(
+            Sandbox.create,
             files.name,
             image=Image.oci(reference, root_disk=blueprint.disk_gib << 10),
             pull_policy=PullPolicy.NEVER,
@@ -162,11 +164,12 @@ class MicrosandboxRuntime(SealingRuntime):
             detached=True,
             **self._connections(files, shares),
         )
+        return await sdk.started(files.name, create)
 
     async def _from_snapshot(self, files: SandboxFolder, shares: Shares, **options: Any) -> Sandbox:
-        options |= self._connections(files, shares)
-        return await Sandbox.restore(
-            files.snapshot, name=files.name, network_policy=NetworkPolicy.none(), **options
+        options |= self._connections(files, shares) | {"network_policy": NetworkPolicy.none()}
+        return await sdk.started(
+            files.name, partial(Sandbox.restore, files.snapshot, name=files.name, **options)
         )
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:

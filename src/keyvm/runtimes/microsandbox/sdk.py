@@ -4,13 +4,15 @@ import contextlib
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 import microsandbox
 from microsandbox import Sandbox, SandboxHandle, SandboxNotFoundError
 
 from keyvm.runtimes.contract import MachineError
+
+_PROBES = 4
 
 
 def use_home(folder: Path) -> Path:
@@ -38,6 +40,18 @@ def failures_explained() -> Iterator[None]:
         yield
     except (microsandbox.MicrosandboxError, RuntimeError, ValueError) as error:
         raise MachineError(f"microsandbox: {error}") from error
+
+
+async def started(name: str, start: Callable[[], Awaitable[Sandbox]]) -> Sandbox:
+    """The SDK first asks its own program what it supports, and takes a late answer for a no."""
+    for _ in range(_PROBES - 1):
+        try:
+            return await start()
+        except microsandbox.MicrosandboxError as error:
+            if "selected msb runtime does not support" not in str(error):
+                raise
+        await destroy(name)
+    return await start()
 
 
 async def find(name: str) -> SandboxHandle | None:
