@@ -1,4 +1,4 @@
-"""`keyvm ws shell` on a real pseudo-terminal, and `keyvm ws forward`."""
+"""`keyvm ws shell` on a real pseudo-terminal, `follow` and `forward`."""
 
 import os
 import random
@@ -9,7 +9,7 @@ import subprocess
 import termios
 from concurrent.futures import ThreadPoolExecutor
 
-from client.support import KEYVM
+from client.support import KEYVM, as_json, keyvm
 from harness import wait_until
 
 RAW = """import os, signal, tty
@@ -67,6 +67,14 @@ def test_the_shell_is_raw_follows_the_window_and_outlasts_a_suspend(daemon):
     os.close(theirs)
     piped = subprocess.run(command, env=daemon.env, input=b"", capture_output=True)
     assert (piped.returncode, b"ws exec" in piped.stderr) == (255, True)
+
+
+def test_a_command_from_elsewhere_is_canceled_and_followed(daemon):
+    workspace = daemon.open()
+    session_id = workspace.start("trap 'echo bye; exit 3' TERM; touch ready; sleep 999 & wait")
+    workspace.sh("until [ -e ready ]; do sleep .05; done")
+    assert as_json(daemon, "ws", "cancel", workspace.key, session_id)["canceled"]
+    assert keyvm(daemon, "ws", "follow", workspace.key, session_id, code=3).stdout == b"bye\n"
 
 
 def test_forward_wakes_it_and_carries_bytes_and_a_half_close(daemon):

@@ -117,8 +117,8 @@ def test_waking_off_the_mode_and_the_call_limit(configured, workspace):
     limited = OnKey(server, workspace.key)
     done = limited.run("printf step1; trap '' TERM; sleep 776", timeout_ms=600_000)
     assert (done["stdout"], done["timed_out"], workspace.is_running("sleep 776")) == ("step1", True, False)
-    refused = server.error("workspace_open", workspace_key=workspace.key + "-new", template="minimal")
-    assert refused["reason"] == "mode_not_available"
+    opened = server.call("workspace_open", workspace_key=workspace.key + "-new", template="minimal")
+    assert opened["workspace"]["mode"] == "file_first"
     workspace.call("workspace_suspend", wait=True)
     assert limited.error("exec", command="true")["code"] == "workspace_not_running"
     assert server.log() == []

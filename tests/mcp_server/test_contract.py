@@ -4,7 +4,7 @@ import re
 
 import mcp
 import pytest
-from client.support import ROOT, eventually, kill_machine
+from client.support import ROOT, eventually, keyvm, kill_machine
 from jsonschema import Draft202012Validator
 from mcp_server.driver import OnKey, connect
 
@@ -125,11 +125,34 @@ def test_a_wait_that_runs_out_names_its_operation_and_reports_progress(slow_to_w
     assert progress[0][1].startswith("Waiting: ")
 
 
-def test_a_cancelled_exec_is_killed_and_the_server_goes_on(workspace):
-    call = workspace.begin("exec", command="setsid sleep 771 & sleep 772")
-    eventually(lambda: workspace.is_running("sleep 772"))
+def test_a_long_exec_reports_progress_and_is_killed_when_cancelled(workspace):
+    heard = []
+    call = workspace.begin("exec", command="setsid sleep 771 & sleep 772", progress=heard)
+    assert re.fullmatch(r"Running exec for \d+ s", eventually(lambda: heard)[0][1])
+    assert workspace.is_running("sleep 772")
     call.cancel()
     eventually(lambda: not workspace.is_running("sleep 77[12]"))
+
+
+@pytest.mark.heavy
+def test_a_command_that_the_kernel_holds_is_never_said_to_have_ended(emulated, key):
+    machine = emulated.open(key)
+    machine.sh("fsfreeze --freeze /", user="root")
+    with connect(emulated.env) as server:
+        workspace = OnKey(server, key)
+        session = {"session_id": workspace.run("echo held; touch file", background=True)["session_id"]}
+        eventually(lambda: machine.run("pgrep --runstates D touch").exit_code == 0)
+        canceled = workspace.call("exec_cancel", grace_ms=1, **session)
+        assert (canceled["state"], canceled["canceled"], canceled["exit_code"]) == ("running", True, None)
+        assert "pending" in canceled["status_reason"]
+        eventually(lambda: "unverified" in workspace.call("exec_read", **session)["status_reason"], 60)
+        told = keyvm(emulated, "ws", "cancel", key, *session.values(), "--grace=0").stdout.decode()
+        assert "unverified" in told
+        machine.sh("fsfreeze --unfreeze /", user="root")
+        assert keyvm(emulated, *told.partition("with: keyvm")[2].split(), code=137).stdout == b"held\n"
+        ended = workspace.call("exec_cancel", **session)
+        assert (ended["state"], ended["canceled"], "status_reason" in ended) == ("exited", True, False)
+    emulated.delete_workspaces()
 
 
 def test_a_server_that_ends_leaves_only_background_commands(daemon, workspace):

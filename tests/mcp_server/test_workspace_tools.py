@@ -1,6 +1,8 @@
 """Terminals, processes, git, ports, checkpoints and policies, as an agent calls them."""
 
 import base64
+import os
+from datetime import UTC, datetime, timedelta
 
 from client.support import eventually
 
@@ -70,14 +72,20 @@ def test_undoing_resizing_and_forking_into_many(server, workspace):
     )
     assert (forked["workspace"]["caps"]["memory_mib"], forked["more_forks"][0]["state"]) == (2304, "running")
     assert "workspace_upgrade" in workspace.call("workspace_resize", cpu_millis=3000)["message"]
+    most = workspace.call("workspace_resize", cpu_millis=max(3, os.cpu_count()) * 1000, memory_mib=2304)
+    assert (most["cpu"]["at_maximum"], most["memory"]["at_maximum"]) == (True, False)
+    assert most["message"].count("the host's maximum") == 1
     assert workspace.call("workspace_upgrade")["memory_restored"] is False
 
 
 def test_policies_and_sealed_reads(server, workspace):
     assert workspace.call("workspace_set_labels", labels={"a": "b"})["workspace"]["labels"] == {"a": "b"}
-    assert workspace.call("workspace_set_retention", retention={"delete_after_idle_days": 2})["workspace"][
-        "retention"
-    ]
+    kept = workspace.call("workspace_set_retention", retention={"delete_after_idle_days": 2})["workspace"]
+    remaining = datetime.fromisoformat(kept["retention"]["delete_at"]) - datetime.now(UTC)
+    assert timedelta(hours=47) < remaining <= timedelta(days=2)
+    for days in (0, 3651):
+        refused = workspace.error("workspace_set_retention", retention={"delete_after_idle_days": days})
+        assert refused["code"] == "invalid_arguments"
     assert "retention" not in workspace.call("workspace_set_retention", retention=None)["workspace"]
     workspace.call("workspace_set_idle_policy", idle_policy="fixed:600")
     until = workspace.call("workspace_keepalive", seconds=60)["keepalive_until"]

@@ -1,4 +1,4 @@
-"""`keyvm ws exec`: a command in a workspace, behaving like a local one."""
+"""`keyvm ws exec`, `follow` and `cancel`: a command in a workspace, behaving like a local one."""
 
 import os
 import shlex
@@ -35,7 +35,7 @@ class _Output:
 
     def take(self, event: "OutputEvent") -> None:
         if missed := event.offset - self._offsets[event.stream]:
-            tell(f"{missed} bytes of {event.stream} were lost while the connection was down.")
+            tell(f"{missed} bytes of {event.stream} were no longer kept when they were asked for.")
         self._offsets[event.stream] = event.offset + len(event.data)
         if self._collect:
             self.collected[event.stream] += event.data
@@ -109,6 +109,37 @@ def execute(
     if complaint and not as_json:
         tell(complaint)
     raise typer.Exit(exit_code)
+
+
+def follow(key: Key, session_id: str) -> None:
+    """Pass on the output and exit code of a command that began elsewhere. Ctrl-C leaves it running."""
+    with connect(False, _OWN_FAILURE) as client:
+        try:
+            session = client.get(key).commands.follow(session_id, _Output(collect=False).take)
+        except BrokenPipeError:
+            raise typer.Exit(_BROKEN_PIPE) from None
+    exit_code, complaint = _ending(session)
+    if complaint:
+        tell(complaint)
+    raise typer.Exit(exit_code)
+
+
+def cancel(
+    key: Key,
+    session_id: str,
+    grace: Annotated[float, typer.Option(min=0, max=60, help="Seconds between SIGTERM and SIGKILL.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Stop a command and every process that it started."""
+    with connect(as_json) as client:
+        session = client.get(key).commands.cancel(session_id, grace=grace)
+    if as_json:
+        print_json(session.model_dump(mode="json"))
+    elif session.active:
+        command = shlex.join(["keyvm", "ws", "follow", "--", key, session_id])
+        print(printable(f"{session.error or 'It has not ended yet.'} Wait for it with: {command}"))
+    else:
+        print("The command has ended")
 
 
 def _execute_in_tree(workspace: "Workspace", text: str, options: dict[str, Any], as_json: bool) -> int:

@@ -6,7 +6,7 @@ import typer
 
 from keyvm.cli import ports, revisions, secrets, states, templates, terminal, volumes
 from keyvm.cli.copying import copy
-from keyvm.cli.executing import execute
+from keyvm.cli.executing import cancel, execute, follow
 from keyvm.cli.options import Elastic, HeldMib, Key, Labels, allocation_mode, parse_pairs
 from keyvm.cli.reporting import Json, connect, print_json, print_table, printable, show, tell, when
 
@@ -143,6 +143,8 @@ def _print_table(views: list["WorkspaceView"]) -> None:
 
 
 app.command("exec")(execute)
+app.command()(follow)
+app.command()(cancel)
 app.command("cp")(copy)
 
 
