@@ -52,7 +52,11 @@ class Templates:
         async with AsyncFileLock(folder.with_suffix(".lock")):
             if not self._runtime.is_saved(folder):
                 draft = folder.with_suffix(".draft")
-                await self._build(draft, blueprint, warmth)
+                try:
+                    await self._build(draft, blueprint, warmth)
+                except BaseException:
+                    await self._runtime.remove(draft)
+                    raise
                 await self._runtime.remove(folder)
                 draft.rename(folder)
         return folder
