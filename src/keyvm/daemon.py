@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -35,6 +36,7 @@ from keyvm.settings import DaemonSettings, load_daemon_settings
 from keyvm.store.database import Store
 from keyvm.workspaces.service import Workspaces
 
+_OBJECTS_BETWEEN_COLLECTIONS = 2000
 _log = logging.getLogger(__name__)
 
 
@@ -151,6 +153,9 @@ async def _serve(home: Home, settings: DaemonSettings, listener: socket.socket, 
             home.daemon_address,
             DaemonAddress(pid=os.getpid(), url=url, ports_port=ports.port).model_dump_json(),
         )
+        # The command line put collections off. From here they skip what is loaded, and can be frequent.
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         _log.info("serving", extra={"fields": {"url": url, "pid": os.getpid()}})
         async with PortServer(exposures, workspaces).serving(ports.sockets, ports.tls):
             await server.serve([listener])

@@ -1,7 +1,18 @@
 """The `keyvm` command. Each subcommand imports what it needs when it runs, so that all start quickly."""
 
+import atexit
+import gc
+import sys
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 def main() -> None:
+    # Looking for garbage among the libraries, as they load and at the exit, takes a fifth of a short run.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+    # httpx would load its own command line, with Rich and Pygments.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     from keyvm.cli.app import app
     from keyvm.cli.reporting import errors_reported
 
