@@ -69,6 +69,7 @@ def test_a_failed_rollback_leaves_the_workspace_as_it_was(new_daemon, damage):
     (daemon.home / "daemon.log").write_text("")
 
 
+@pytest.mark.heavy
 def test_a_rollback_that_a_kill_interrupts_is_finished_once(new_daemon):
     daemon = new_daemon()
     workspace = daemon.open()

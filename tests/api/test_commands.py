@@ -126,7 +126,7 @@ def test_bad_requests(ws):
         "invalid_cwd",
     )
     assert refusal(ws.request("POST", "/exec", json=ws.command("a\0b")))[0] == 422
-    assert refusal(ws.request("POST", "/exec", json=ws.command("true", burst="always")))[0] == 422
+    assert refusal(ws.request("POST", "/exec", json=ws.command("true", burst="sometimes")))[0] == 422
     assert refusal(ws.request("GET", f"/exec/{uuid.uuid4().hex}"))[::2] == (404, "session_not_found")
 
 

@@ -6,7 +6,7 @@ import pytest
 from harness import refusal
 
 
-def test_only_two_routes_answer_without_a_credential(daemon, ws):
+def test_only_three_routes_answer_without_a_credential(daemon, ws):
     paths = daemon.api.get("/v1/openapi.json").json()["paths"] | {
         "/v1/openapi.json": ["get"],
         "/docs": ["get"],
@@ -21,7 +21,7 @@ def test_only_two_routes_answer_without_a_credential(daemon, ws):
                 if stranger.request(method, url, headers=headers, content=b"{").status_code != 401:
                     answering.add(path)
     assert len(paths) > 20
-    assert answering == {"/v1/health", "/v1/client-versions"}
+    assert answering == {"/v1/health", "/v1/client-versions", "/v1/template-recipe.schema.json"}
     assert (daemon.home / "api-key").stat().st_mode & 0o777 == 0o600
     assert daemon.api_key not in daemon.log
     assert token not in daemon.log
@@ -47,7 +47,7 @@ def test_a_token_opens_only_its_tools_in_its_workspace(daemon, ws):
         ({"key": "k", "template": "../minimal"}, 404),
         ({"key": "k", "\ud800": 1}, 422),
         ({"key": "k", "secrets": ["A"]}, 422),
-        ({"key": "k", "mode": "file_first"}, 422),
+        ({"key": "k", "mode": "file_first", "idle_policy": "never"}, 422),
         ({"key": "k", "lifetime": "session", "retention": {"delete_after_idle_days": 1}}, 422),
         ({"key": "k", "caps": {"memory_mib_held": 512}}, 422),
         ({"key": "k", "caps": {"memory_mib": 1 << 20}}, 422),

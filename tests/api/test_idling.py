@@ -85,6 +85,7 @@ def test_a_session_ends_when_closed_or_idle_but_not_while_it_works(drowsy):
     assert (working.view()["observed_state"], kept.view()["observed_state"]) == ("running", "running")
 
 
+@pytest.mark.heavy
 def test_retention_deletes_only_what_a_policy_covers_and_nobody_uses(new_daemon):
     daemon = new_daemon()
     policy, labels = {"delete_after_idle_days": 14}, {"kind": "trial"}

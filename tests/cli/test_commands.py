@@ -36,6 +36,7 @@ def test_the_examples_in_the_docs_run(daemon, tmp_path):
     assert printed.endswith("Deleted acme/dev-2\nsite/\nsite/index.html\n")
 
 
+@pytest.mark.heavy
 def test_a_key_is_plain_text_and_results_are_json(daemon, key, tmp_path):
     key = f"../[bold]{key}[/x] :smile: é"
     assert as_json(daemon, "ws", "open", key, "--template", "minimal")["created"] is True

@@ -79,7 +79,7 @@ def test_a_pinned_server_with_a_template_creates_its_one_workspace(daemon, confi
     assert "workspace_created" not in server.call("exec", workspace_key=key, command="true")
     assert server.call("workspace_hint") == {"residency": "resident"}
     (view,) = server.call("workspace_list")["workspaces"]
-    assert (view["workspace_key"], view["template"]) == (key, "minimal")
+    assert (view["workspace_key"], view["template"]["slug"]) == (key, "minimal")
     sessions = daemon.api.get(f"/v1/workspaces/{view['id']}/agent-sessions").json()["data"]
     assert [session["agent_label"] for session in sessions] == ["reviewer"]
 

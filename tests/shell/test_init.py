@@ -85,6 +85,7 @@ def test_an_edit_changes_only_its_key(document, value, indent):
     assert (text[:7], text[-9:]) == ("// top\n", "/* end */")
 
 
+@pytest.mark.heavy
 def test_the_written_commands_work_and_the_sandbox_cannot_change_them(daemon, tmp_path):
     for client in CLIENTS:
         init(tmp_path, client, env=daemon.env)

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from keyvm.host.files import remove_tree
-from keyvm.host.jail import run_program
 
 
 def _with_full_access(folder: Path) -> list[str]:
@@ -52,5 +51,7 @@ async def remove(folder: Path) -> None:
     if sys.platform != "linux":
         await asyncio.to_thread(remove_tree, folder)
     elif folder.exists():
+        from keyvm.host.jail import run_program
+
         command = ["rm", "-rf", "--one-file-system", "--", str(folder)]
         await run_program([*_with_full_access(folder.parent), *command], name="rm")
