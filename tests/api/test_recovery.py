@@ -159,6 +159,7 @@ def link_if_file(source, target):
         os.link(source, target)
 
 
+@pytest.mark.slow_when_emulated
 def test_a_home_of_a_newer_keyvm_is_refused_untouched(new_daemon):
     daemon = new_daemon()
     daemon.kill(signal.SIGTERM)

@@ -17,6 +17,7 @@ def resize(workspace, **caps):
     return workspace.result("/caps", "PATCH", **caps)
 
 
+@pytest.mark.slow_when_emulated
 def test_memory_grows_live_or_at_the_resume_and_a_failed_shrink_changes_nothing(daemon, needs):
     needs("live_memory")
     workspace = daemon.open(caps=SMALL)

@@ -137,6 +137,7 @@ def test_registries_are_those_of_the_hosts_package_managers(new_daemon):
     assert "egress policy (registries)" in fetch(workspace, f"b.{HOST}", 80).excerpts["notices"][0]
 
 
+@pytest.mark.slow_when_emulated
 def test_the_manuals_example(daemon):
     (script,) = examples("network.md", "sh")
     script = f'keyvm() {{ {" ".join(KEYVM)} "$@"; }}\n{script}'

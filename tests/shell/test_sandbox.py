@@ -57,6 +57,7 @@ def test_a_sandbox_outlives_its_server_and_other_flags_destroy_nothing(daemon, t
 
 
 @pytest.mark.contract
+@pytest.mark.slow_when_emulated
 def test_an_images_user_runs_the_commands_and_owns_the_mount(daemon, debian, tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/own").touch(mode=0o600)
