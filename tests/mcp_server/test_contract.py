@@ -149,7 +149,7 @@ def test_a_command_that_the_kernel_holds_is_never_said_to_have_ended(emulated, k
         told = keyvm(emulated, "ws", "cancel", key, *session.values(), "--grace=0").stdout.decode()
         assert "unverified" in told
         machine.sh("fsfreeze --unfreeze /", user="root")
-        assert keyvm(emulated, *told.partition("with: keyvm")[2].split(), code=137).stdout == b"held\n"
+        assert keyvm(emulated, *told.partition("with: keyvm")[2].split(), code=143).stdout == b"held\n"
         ended = workspace.call("exec_cancel", **session)
         assert (ended["state"], ended["canceled"], "status_reason" in ended) == ("exited", True, False)
     emulated.delete_workspaces()

@@ -34,7 +34,9 @@ def test_vim_follows_the_window_and_keeps_unsaved_text_through_a_suspend(daemon,
     with subprocess.Popen(command, env=daemon.env, stdin=theirs, stdout=theirs, stderr=theirs) as shell:
         try:
             converse(b"", b"[New]")
-            converse("i東京\rsecond\x03:set columns?\r".encode(), b"columns=100")
+            converse("i東京\rsecond".encode(), b"second")
+            converse(b"\x03", b"\x1b[")
+            converse(b":set columns?\r", b"columns=100")
             termios.tcsetwinsize(ours, (40, 120))
             converse(b"", b"\x1b[39;1H")
             workspace.suspend()
