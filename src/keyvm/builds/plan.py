@@ -39,7 +39,9 @@ class Step:
 
 def _apt(packages: list[str]) -> str:
     install = f"apt-get install -y -q --no-install-recommends {shlex.join(packages)}"
-    return f"apt-get update -q --error-on=any; {install}; apt-get clean; rm -rf /var/lib/apt/lists/*"
+    # Slim images lack this folder, without which Java's packages fail.
+    prepare = "mkdir -p /usr/share/man/man1; apt-get update -q --error-on=any"
+    return f"{prepare}; {install}; apt-get clean; rm -rf /var/lib/apt/lists/*"
 
 
 def steps_of(recipe: Recipe, base: Version, env: dict[str, str]) -> list[Step]:

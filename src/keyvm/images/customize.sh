@@ -19,5 +19,8 @@ rm /home/user/.bash_logout
 printf '[global]\nbreak-system-packages = true\n' >/etc/pip.conf
 git config --system init.defaultBranch main
 
+# There are no manuals, but Java's packages fail without their folder.
+mkdir -p /usr/share/man/man1
+
 # mmdebstrap copies these from the host.
 rm -f /etc/hostname /etc/resolv.conf
