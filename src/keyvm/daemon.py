@@ -54,6 +54,9 @@ def serve(home: Home) -> None:
     settings = load_daemon_settings()
     home.create()
     home.root.chmod(0o700)
+    if sys.platform == "linux" and home.root.stat().st_gid != os.getgid():
+        # As after `sudo mkdir` and `chown`. A jail could not enter it, since it has only our own ids.
+        os.chown(home.root, -1, os.getgid())
     try:
         # Clients hold the lock for a moment to see whether a daemon lives.
         lock = filelock.FileLock(home.daemon_lock).acquire(timeout=2, poll_interval=0.01)
