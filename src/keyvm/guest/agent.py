@@ -11,6 +11,7 @@ from keyvm.guest.activity import Activity
 from keyvm.guest.commands import Commands
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.files import Files
+from keyvm.guest.helping import Helpers
 from keyvm.guest.memory import Memory
 from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
@@ -18,6 +19,7 @@ from keyvm.guest.search import search
 from keyvm.guest.services import Services
 from keyvm.guest.system import System
 from keyvm.guest.terminals import Terminals
+from keyvm.protocol import desktop
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.messages import Message, RefusalError, receive, send
 from keyvm.protocol.paths import refusal_for
@@ -40,6 +42,7 @@ class Agent:
         self._activity = Activity(system.supervisor, commands, self._network, self._memory)
         commands.on_end = self._activity.watch
         terminals, services = Terminals(commands), Services(commands, system.supervisor)
+        self._helpers = Helpers(commands, self._defaults)
         self._handlers: dict[str, Handler] = {
             "pause": self._pause,
             "prepare_to_save": self._prepare_to_save,
@@ -78,6 +81,8 @@ class Agent:
             "volumes.in_use": volumes.in_use,
             "volumes.stop_writers": volumes.stop_writers,
             "layers": self._layers,
+            "helpers.call": self._helpers.call,
+            "helpers.stop": self._helpers.stop,
         }
 
     def accept(self, stream: Stream) -> None:
@@ -107,6 +112,9 @@ class Agent:
         try:
             if method.startswith("files.") or "argv" in request.fields:
                 self._mounts.refresh()
+            if "argv" in request.fields and desktop.MARK in request.fields.get("env", ()):
+                with contextlib.suppress(RefusalError):
+                    await self._helpers.start("desktop")
             return await self._handlers[method](request, stream)
         except (RefusalError, LinkDownError, StreamClosedError):
             raise

@@ -10,7 +10,8 @@ _ROOT = Path(__file__).parent.parent
 
 
 def _sources() -> list[Path]:
-    return sorted(path for package in ("guest", "protocol") for path in (_ROOT / package).rglob("*.py"))
+    patterns = ("guest/**/*.py", "guest/**/*.html", "protocol/**/*.py")
+    return sorted(path for pattern in patterns for path in _ROOT.glob(pattern))
 
 
 @functools.cache

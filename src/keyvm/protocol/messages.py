@@ -6,10 +6,9 @@ an `error`.
 
 import json
 import struct
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from keyvm.protocol.frames import ProtocolError
-from keyvm.protocol.link import Stream
 
 _LENGTHS = struct.Struct(">II")
 MAX_MESSAGE = 32 << 20
@@ -34,12 +33,22 @@ class RefusalError(Exception):
         }
 
 
-async def send(stream: Stream, fields: Fields, data: bytes = b"") -> None:
+class Carrier(Protocol):
+    async def read_exactly(self, size: int) -> bytes: ...
+
+    async def write(self, data: bytes) -> None: ...
+
+
+def encode(fields: Fields, data: bytes = b"") -> bytes:
     text = json.dumps(fields).encode() if fields else b""
-    await stream.write(b"".join((_LENGTHS.pack(len(text), len(data)), text, data)))
+    return b"".join((_LENGTHS.pack(len(text), len(data)), text, data))
 
 
-async def receive(stream: Stream, limit: int = MAX_MESSAGE) -> Message:
+async def send(stream: Carrier, fields: Fields, data: bytes = b"") -> None:
+    await stream.write(encode(fields, data))
+
+
+async def receive(stream: Carrier, limit: int = MAX_MESSAGE) -> Message:
     text_size, data_size = _LENGTHS.unpack(await stream.read_exactly(_LENGTHS.size))
     if text_size + data_size > limit:
         raise ProtocolError(f"a message of {text_size + data_size} bytes")

@@ -11,6 +11,11 @@ from keyvm.images.bases import SUITE, customizing_script
 from keyvm.models.recipes import SCHEMA
 from keyvm.templates.languages import OFFERS, Offer
 
+_FONTS = ["fonts-liberation", "fonts-dejavu-core", "fonts-noto-cjk", "fonts-noto-color-emoji"]
+_DESKTOP = [
+    *("tigervnc-standalone-server", "openbox", "xterm", "novnc"),
+    *("python3-pil", "python3-xlib", "python3-websockets"),
+]
 RECIPES: dict[str, dict[str, Any]] = {
     "minimal": {
         "schema": SCHEMA,
@@ -25,7 +30,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "base": "minimal@1",
         "build": {
             "languages": [{"id": "python"}, {"id": "node"}],
-            "packages": {"apt": ["build-essential", "chromium", "fonts-liberation"]},
+            "packages": {"apt": ["build-essential", "chromium", *_FONTS, *_DESKTOP]},
         },
     },
 }

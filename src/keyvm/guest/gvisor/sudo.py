@@ -10,15 +10,13 @@ import socket
 import struct
 import tempfile
 
+from keyvm.guest.gvisor import stand_ins
 from keyvm.guest.gvisor.sudo_client import ADDRESS, MAX_REQUEST_BYTES, SIGNALS
 from keyvm.guest.processes import Processes
 from keyvm.guest.supervision import CommandGroup, Supervisor
-from keyvm.guest.system import own_program
 from keyvm.guest.users import User, find_user
 
 _REAL = "/usr/bin/sudo"
-_STAND_IN = "/run/keyvm/sudo"
-_ON_PATH = "/usr/local/bin/sudo"
 _ROOT = User("root", 0, 0, (), "/root")
 # sudo closes, one by one, every descriptor that it could have.
 _OPEN_FILES = 4096
@@ -39,12 +37,7 @@ class Sudo:
         self._listener.listen(128)
         os.chmod(ADDRESS, 0o666)
         self._loop.add_reader(self._listener, self._accept)
-        python = " ".join(own_program("agent"))
-        with open(os.open(_STAND_IN, os.O_WRONLY | os.O_CREAT, 0o755), "w") as script:
-            script.write(f'#!/bin/sh\nexec {python} -I -S -m keyvm.guest.gvisor.sudo_client "$@"\n')
-        if os.path.exists(_REAL):
-            with contextlib.suppress(OSError):
-                os.symlink(_STAND_IN, _ON_PATH)
+        stand_ins.install("sudo", "sudo_client")
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ import os
 import signal
 
 from keyvm.guest import libc
-from keyvm.guest.gvisor import held, scratch
+from keyvm.guest.gvisor import held, scratch, stand_ins
 from keyvm.guest.gvisor.sudo import Sudo
 from keyvm.guest.gvisor.sudo_client import SIGNALS
 from keyvm.guest.gvisor.supervisor import SignalSupervisor
@@ -42,6 +42,7 @@ class Gvisor:
         self.processes: Processes = _ExposedProcesses()
         self.mounts = Mounts()
         self._sudo = Sudo(self.processes, self.supervisor)
+        stand_ins.install("xterm", "xterm")
         os.makedirs("/run/lock", exist_ok=True)
         os.chmod("/run/lock", 0o1777)
         scratch.bring_back()

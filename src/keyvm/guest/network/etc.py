@@ -18,7 +18,7 @@ TRUST_VARIABLES = dict.fromkeys(
 
 def name_resolver(address: str) -> None:
     # A lookup waits for the host's resolver, and would be sent twice with the usual 5 seconds.
-    _replace("/etc/resolv.conf", f"nameserver {address}\noptions timeout:15\n".encode())
+    replace("/etc/resolv.conf", f"nameserver {address}\noptions timeout:15\n".encode())
 
 
 def trust(host_bundle: bytes) -> None:
@@ -26,8 +26,13 @@ def trust(host_bundle: bytes) -> None:
     added_before = _certificates(_read(_FROM_HOST))
     own = {one: text for one, text in _certificates(_read(_BUNDLE)).items() if one not in added_before}
     added = b"".join(text for one, text in _certificates(host_bundle).items() if one not in own)
-    _replace(_FROM_HOST, added)
-    _replace(_BUNDLE, b"".join(own.values()) + added)
+    replace(_FROM_HOST, added)
+    replace(_BUNDLE, b"".join(own.values()) + added)
+
+
+def added_certificates() -> list[str]:
+    """In base64."""
+    return [content.decode(errors="replace") for content in _certificates(_read(_FROM_HOST))]
 
 
 def rehearse_trust() -> None:
@@ -50,7 +55,7 @@ def _read(path: str) -> bytes:
     return b""
 
 
-def _replace(path: str, content: bytes) -> None:
+def replace(path: str, content: bytes) -> None:
     """Whole or not at all, since the disk may be full."""
     if _read(path) == content:
         return

@@ -1,0 +1,32 @@
+"""Settings for Debian's Chromium, whoever starts it."""
+
+import contextlib
+import json
+
+from keyvm.guest.network import etc
+
+# The machine is the sandbox. It has no GPU, keyring or UDP, and Chromium's errands must not keep it awake.
+_FLAGS = [
+    *("--no-sandbox", "--test-type", "--disable-gpu", "--password-store=basic", "--disable-quic"),
+    *("--no-first-run", "--no-default-browser-check", "--start-maximized", "--hide-crash-restore-bubble"),
+    *(
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-breakpad",
+    ),
+]
+_SETTINGS = f"""# Written by keyvm.
+CHROMIUM_FLAGS="$CHROMIUM_FLAGS {" ".join(_FLAGS)}"
+# In this folder it would hold a deleted file open, which gVisor cannot save.
+metrics=${{XDG_CONFIG_HOME:-$HOME/.config}}/chromium/BrowserMetrics
+[ -f "$metrics" ] || {{ rm -rf "$metrics"; install -D /dev/null "$metrics"; }}
+"""
+
+
+def configure() -> None:
+    # It has its own list of authorities, and does not read the system's.
+    policy = {"CACertificates": etc.added_certificates(), "BuiltInDnsClientEnabled": False}
+    with contextlib.suppress(OSError):
+        etc.replace("/etc/chromium.d/keyvm", _SETTINGS.encode())
+        etc.replace("/etc/chromium/policies/managed/keyvm.json", json.dumps(policy).encode())

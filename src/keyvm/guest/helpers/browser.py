@@ -1,0 +1,127 @@
+"""The browser's helper: screenshots and content of pages, from a Chromium that stays warm."""
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from keyvm.guest.helpers.calls import Channel, first_of, serve
+from keyvm.guest.helpers.devtools import Chromium, DevToolsError, crashed
+from keyvm.guest.helpers.page import Page
+from keyvm.protocol.messages import Fields, Message, RefusalError
+
+_TABS = 4
+_START_SECONDS = 100
+_CLEAR_SECONDS = 5
+_MAX_CHARACTERS = 1 << 20
+_MAX_IMAGE_BYTES = 15 << 20
+_CONTENT = """({format, most}) => {
+    const root = document.documentElement;
+    const doctype = document.doctype ? new XMLSerializer().serializeToString(document.doctype) : '';
+    const all = format == 'text' ? document.body?.innerText ?? root?.textContent : doctype + root?.outerHTML;
+    const content = (all ?? '').slice(0, most).toWellFormed();
+    return {url: location.href.slice(0, 8192), format, content, truncated: all?.length > most};
+}"""
+
+
+async def _screenshot(page: Page, _: Fields) -> Message:
+    image = base64.b64decode((await page.ask("Page.captureScreenshot", optimizeForSpeed=True))["data"])
+    if len(image) > _MAX_IMAGE_BYTES:
+        message = f"The screenshot has over {_MAX_IMAGE_BYTES >> 20} MiB."
+        raise RefusalError("payload_too_large", "image_too_large", message, "Ask for a smaller size.")
+    return Message({}, image)
+
+
+async def _content(page: Page, fields: Fields) -> Message:
+    return Message(await page.run(_CONTENT, {"format": fields["format"], "most": _MAX_CHARACTERS}))
+
+
+async def _observe(
+    page: Page, fields: Fields, capture: Callable[[Page, Fields], Awaitable[Message]]
+) -> Message:
+    await page.go(fields["url"], fields.get("width", 1280), fields.get("height", 800))
+    while True:
+        await page.wait_until_ready(readiness := fields.get("readiness"))
+        loader, change, page.waits_for = page.loader, "it went to another page", "it does not respond"
+        with contextlib.suppress(DevToolsError):
+            captured = await capture(page, fields)
+            if page.loader == loader and not (change := (readiness and await page.unmet(readiness)) or ""):
+                return captured
+        if readiness:
+            message, hint = f"The page changed while it was read: {change}.", "Declare a state that lasts."
+            raise RefusalError("conflict", "page_changed", message, hint)
+        await asyncio.sleep(0.05)
+
+
+class Browser:
+    def __init__(self, folder: str) -> None:
+        self._profile = f"{folder}/profile"
+        self._chromium: Chromium | None = None
+        self._spare: asyncio.Task[Page | None] | None = None
+        self._starting = asyncio.Lock()
+        self._tabs = asyncio.Semaphore(_TABS)
+
+    async def _running(self) -> Chromium:
+        async with self._starting:
+            if not self._chromium or self._chromium.reading.done():
+                self._chromium = await Chromium.start(self._profile)
+            return self._chromium
+
+    async def _new_page(self) -> Page:
+        chromium = await self._running()
+        target = (await chromium.ask("Target.createTarget", url="about:blank", newWindow=True))["targetId"]
+        attached = await chromium.ask("Target.attachToTarget", targetId=target, flatten=True)
+        page = Page(chromium, attached["sessionId"], target)
+        await page.prepare()
+        return page
+
+    async def _cleared(self, page: Page) -> Page | None:
+        with contextlib.suppress(TimeoutError, DevToolsError, RefusalError):
+            async with asyncio.timeout(_CLEAR_SECONDS):
+                await page.clear()
+                return page
+        page.close()
+        return None
+
+    @contextlib.asynccontextmanager
+    async def _tab(self) -> AsyncIterator[Page]:
+        """A new one takes several times as long as a visit, so the last that served well is kept."""
+        spare, self._spare = self._spare, None
+        page = await spare if spare else None
+        if page and (page.has_crashed.is_set() or page.chromium.reading.done()):
+            page.close()
+            page = None
+        page = page or await asyncio.wait_for(self._new_page(), _START_SECONDS)
+        try:
+            yield page
+        except BaseException:
+            page.close()
+            raise
+        if self._spare:
+            page.close()
+        else:
+            self._spare = asyncio.create_task(self._cleared(page))
+
+    async def visit(self, request: Message, _: Channel) -> Message:
+        fields, answers = request.fields, []
+        capture = _screenshot if fields["call"] == "screenshot" else _content
+        async with self._tabs, self._tab() as page:
+
+            async def observe() -> None:
+                answers.append(await _observe(page, fields, capture))
+
+            try:
+                async with asyncio.timeout(fields["timeout_ms"] / 1000):
+                    await first_of(observe(), page.has_crashed.wait(), asyncio.shield(page.chromium.reading))
+            except TimeoutError:
+                message = f"The page was not ready within {fields['timeout_ms']} ms: {page.waits_for}."
+                hint = "Give it more time, or declare in `readiness` only what you need of it."
+                raise RefusalError("conflict", "page_timeout", message, hint) from None
+            if not answers:
+                raise crashed("The page" if page.has_crashed.is_set() else "The browser")
+        return answers[0]
+
+
+async def main(folder: str) -> None:
+    browser = Browser(folder)
+    await serve(f"{folder}/calls", {"screenshot": browser.visit, "content": browser.visit})

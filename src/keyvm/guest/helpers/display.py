@@ -1,0 +1,134 @@
+"""The X server and its window manager, which start when the first program or call wants them."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+from Xlib import X
+from Xlib.display import Display
+from Xlib.protocol.event import ClientMessage
+
+from keyvm.protocol.desktop import DISPLAY, VARIABLES
+from keyvm.protocol.messages import RefusalError
+
+_DEFAULT_SIZE = (1280, 800)
+_START_SECONDS = 60
+_BACKGROUND = 0x2F4154
+_RESOURCES = b"XTerm*faceName: monospace\nXTerm*faceSize: 11\nXTerm*selectToClipboard: true\n"
+# It takes our socket as from a service manager, and says on stdout when it is ready.
+_LAUNCH = 'LISTEN_PID=$$ LISTEN_FDS=1 exec Xtigervnc "$@" 3<&0 </dev/null'
+_OPTIONS = [
+    *("-displayfd", "1", "-depth", "24", "-noreset", "-nolisten", "tcp", "-nolisten", "unix", "-s", "0"),
+    *("-extension", "GLX", "-rfbport", "-1", "-SecurityTypes", "None", "-AlwaysShared", "-desktop", "keyvm"),
+    *("-AcceptSetDesktopSize=0", "-AcceptCutText=0", "-SendCutText=0", "-FrameRate=20"),
+]
+
+
+def crashed() -> RefusalError:
+    message = "The desktop's X server crashed or was killed, and its windows are gone."
+    return RefusalError("conflict", "desktop_crashed", message, "Call again, which starts an empty one.")
+
+
+class XServer:
+    def __init__(self, folder: str) -> None:
+        self.vnc_path = f"{folder}/vnc"
+        # It outlasts a crash of the server, and of this program.
+        self._unended = Path(folder, "started")
+        self._starting = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.connection: Display | None = None
+        self.started_at = 0.0
+        Path(VARIABLES["XENVIRONMENT"]).write_bytes(_RESOURCES)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0/tmp/.X11-unix/X{DISPLAY[1:]}")
+        self._listener.listen(128)
+        self._await_programs()
+
+    def _spawn(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _await_programs(self) -> None:
+        def on_program() -> None:
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._spawn(asyncio.create_task(self._start(_DEFAULT_SIZE)))
+
+        asyncio.get_running_loop().add_reader(self._listener, on_program)
+
+    def report_crash(self) -> None:
+        """Once, so that no input meant for the old windows reaches a new desktop."""
+        if not self.connection and not self._starting.locked() and self._unended.exists():
+            self._unended.unlink()
+            raise crashed()
+
+    async def running(self, size: tuple[int, int] = _DEFAULT_SIZE) -> Display:
+        if not self.connection:
+            await asyncio.shield(self._spawn(asyncio.create_task(self._start(size))))
+        if not self.connection:
+            hint = "See `keyvm ws follow KEY helper-desktop` for its output."
+            raise RefusalError("conflict", "desktop_failed", "The X server did not start.", hint)
+        return self.connection
+
+    async def _start(self, size: tuple[int, int]) -> None:
+        async with self._starting:
+            if self.connection:
+                return
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._unended.unlink(missing_ok=True)
+            Path(self.vnc_path).unlink(missing_ok=True)
+            options = [DISPLAY, "-geometry", f"{size[0]}x{size[1]}", "-rfbunixpath", self.vnc_path, *_OPTIONS]
+            server = await asyncio.create_subprocess_exec(
+                *("sh", "-c", _LAUNCH, "sh", *options),
+                stdin=self._listener.fileno(),
+                stdout=asyncio.subprocess.PIPE,
+            )
+            assert server.stdout
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_START_SECONDS):
+                    if await server.stdout.readline():
+                        self.connection = await _furnish(Display(DISPLAY))
+            if self.connection:
+                self._unended.touch()
+                self.started_at = self._unended.stat().st_mtime
+                self._spawn(asyncio.create_task(self._outlive(server)))
+            else:
+                with contextlib.suppress(ProcessLookupError):
+                    server.kill()
+                self._turn_programs_away()
+                self._await_programs()
+
+    async def _outlive(self, server: asyncio.subprocess.Process) -> None:
+        await server.wait()
+        self.connection = None
+        self._await_programs()
+
+    def _turn_programs_away(self) -> None:
+        self._listener.setblocking(False)
+        with contextlib.suppress(OSError):
+            while True:
+                self._listener.accept()[0].close()
+
+
+async def _furnish(display: Display) -> Display:
+    root = display.screen().root
+    root.change_attributes(background_pixel=_BACKGROUND)
+    root.clear_area()
+    display.xfixes_query_version()
+    # It ends with the server.
+    manager = await asyncio.create_subprocess_exec(
+        *("openbox", "--startup", "echo"), env=os.environ | VARIABLES, stdout=asyncio.subprocess.PIPE
+    )
+    assert manager.stdout
+    await manager.stdout.readline()
+    # The program that has started the desktop may have been quicker than the manager.
+    early = root.get_full_property(display.get_atom("_NET_CLIENT_LIST"), X.AnyPropertyType)
+    for window in early.value if early else ():
+        kind, from_user = display.get_atom("_NET_ACTIVE_WINDOW"), (32, [2, X.CurrentTime, 0, 0, 0])
+        root.send_event(
+            ClientMessage(window=window, client_type=kind, data=from_user), X.SubstructureRedirectMask
+        )
+    display.sync()
+    return display

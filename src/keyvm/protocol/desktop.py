@@ -1,0 +1,8 @@
+"""What the daemon and the guest agree on about the desktop."""
+
+DISPLAY = ":0"
+# A command with this variable can open windows.
+MARK = "KEYVM_DESKTOP"
+VARIABLES = {"DISPLAY": DISPLAY, MARK: "1", "XENVIRONMENT": "/dev/shm/keyvm-desktop/resources"}
+# By whether the viewer is interactive.
+VIEWER_PORTS = {False: 61002, True: 61003}
