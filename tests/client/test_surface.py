@@ -18,6 +18,8 @@ TWINS = [
     (blocking.Files, blocking.AsyncFiles),
     (blocking.Terminals, blocking.AsyncTerminals),
     (blocking.Processes, blocking.AsyncProcesses),
+    (blocking.Browser, blocking.AsyncBrowser),
+    (blocking.Computer, blocking.AsyncComputer),
     (blocking.Git, blocking.AsyncGit),
     (blocking.Executions, blocking.AsyncExecutions),
     (blocking.Revisions, blocking.AsyncRevisions),

@@ -37,10 +37,7 @@ def granted_tools(caller: Caller, request: TokenRequest) -> list[str]:
         raise KeyvmError(
             "forbidden", f"This key lacks: {', '.join(sorted(beyond))}.", hint="Ask for fewer tools."
         )
-    # `computer` is granted only while computer use is on.
-    return [
-        tool for tool in allowed if tool != "computer" and (request.tools is None or tool in request.tools)
-    ]
+    return [tool for tool in allowed if request.tools is None or tool in request.tools]
 
 
 class Tokens:
@@ -61,11 +58,17 @@ class Tokens:
         return hmac.digest(self._signing_key.secret.encode(), claims.encode(), "sha256").hex()
 
     async def issue(
-        self, caller: Caller, workspace_id: str, epoch: int, request: TokenRequest, endpoint: str
+        self,
+        project_id: str,
+        workspace_id: str,
+        epoch: int,
+        tools: list[str],
+        label: str | None,
+        endpoint: str,
     ) -> ToolToken:
-        tools, issued_at = granted_tools(caller, request), now()
+        issued_at = now()
         grant = Grant(
-            project_id=caller.project_id,
+            project_id=project_id,
             workspace_id=workspace_id,
             epoch=epoch,
             tools=tools,
@@ -79,7 +82,7 @@ class Tokens:
             kid=self._signing_key.id,
             audience="keyvm",
             workspace_id=workspace_id,
-            agent_session_id=await self._session_id(workspace_id, request.agent_label or "default"),
+            agent_session_id=await self._session_id(workspace_id, label or "default"),
             ownership_epoch=epoch,
             tools=tools,
             cell_endpoint=endpoint,

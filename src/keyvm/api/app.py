@@ -5,9 +5,11 @@ from typing import Any
 from fastapi import FastAPI
 
 from keyvm.api import (
+    browser,
     builds,
     checkpoints,
     commands,
+    computer,
     daemon,
     egress,
     files,
@@ -60,7 +62,7 @@ def create_app(services: Services) -> FastAPI:
         operations,
         policies,
         checkpoints,
-        *(trees, secrets, volumes, templates, builds),
+        *(trees, secrets, volumes, templates, builds, browser, computer),
         daemon,
     ):
         app.include_router(module.router)

@@ -10,12 +10,13 @@ from fastapi import Depends, Header, Query, Request, Response
 from starlette.requests import HTTPConnection
 
 from keyvm.accounts.keys import Caller, Keys, unauthenticated
-from keyvm.accounts.tokens import Grant, Tokens
+from keyvm.accounts.tokens import Grant, Tokens, granted_tools
 from keyvm.builds.service import Builds
 from keyvm.errors import KeyvmError, not_for_mode
 from keyvm.file_first.executions import Executions
 from keyvm.file_first.revisions import Revisions
 from keyvm.housekeeping.pruning import Housekeeping
+from keyvm.models.accounts import TokenRequest, ToolToken
 from keyvm.models.workspaces import Mode, WorkspaceView
 from keyvm.ports.exposures import Exposures
 from keyvm.workspaces import refusals
@@ -76,8 +77,18 @@ class Control:
         )
 
     def view(self, workspace: Workspace) -> WorkspaceView:
+        computer_use = self.workspaces.desktop.use_of(workspace)
         return workspace_view(
-            workspace, self.workspaces.expiry, self.caller.key.organization_id, self.endpoint
+            workspace, self.workspaces.expiry, computer_use, self.organization_id, self.endpoint
+        )
+
+    async def token(self, workspace: Workspace, request: TokenRequest) -> ToolToken:
+        tools = granted_tools(self.caller, request)
+        if not self.workspaces.desktop.use_of(workspace).enabled:
+            tools = [tool for tool in tools if tool != "computer"]
+        epoch, label = workspace.record.epoch, request.agent_label
+        return await self.services.tokens.issue(
+            self.project_id, workspace.id, epoch, tools, label, self.endpoint
         )
 
     def require_own_project(self, project_id: str | None) -> None:
@@ -143,6 +154,8 @@ async def workspace_for_tool(
         request.state.tree_of = workspace
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
+    if tool == "computer":
+        services_of(request).workspaces.desktop.require_on(workspace)
     if tool and tool not in (
         credential.tools if isinstance(credential, Grant) else credential.key.tool_permissions
     ):

@@ -5,9 +5,11 @@ import json
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError, WebSocketRequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.websockets import WebSocket
 
 from keyvm.errors import KeyvmError
 from keyvm.models.base import ErrorBody, ErrorDetail
+from keyvm.models.commands import ErrorEvent
 from keyvm.protocol.link import LinkDownError
 from keyvm.workspaces.access import cut_off
 
@@ -77,3 +79,8 @@ def handle_errors(app: FastAPI) -> None:
         LinkDownError,
     ):
         app.add_exception_handler(kind, handler)
+
+
+async def close_with(socket: WebSocket, error: KeyvmError) -> None:
+    await socket.send_text(ErrorEvent(error=error_body(error, socket.state.request_id)).model_dump_json())
+    await socket.close(4410 if error.code == "not_found" else 4000 + (error.status or 500))

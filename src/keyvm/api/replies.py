@@ -48,6 +48,5 @@ async def reply_to(
     if operation and operation.state == "capacity_pending":
         response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
     if ready and token:
-        tokens, epoch = control.services.tokens, workspace.record.epoch
-        reply.tool_token = await tokens.issue(control.caller, workspace.id, epoch, token, control.endpoint)
+        reply.tool_token = await control.token(workspace, token)
     return reply

@@ -11,6 +11,7 @@ from keyvm.api.replies import ACCEPTED, page_of, reply_to
 from keyvm.builds.checking import base_of
 from keyvm.models import recipes
 from keyvm.models.base import Page
+from keyvm.models.computer import ComputerUseRequest
 from keyvm.models.templates import Languages, Owner, Template, TestInstanceRequest, VersionRecipe
 from keyvm.models.workspaces import LifecycleReply, OpenRequest
 from keyvm.templates import views
@@ -54,6 +55,17 @@ async def list_templates(
 @router.get("/templates/{slug}")
 async def get_template(slug: str, control: Controller, owner: Owner | None = None) -> Template:
     return _template(control, slug, owner)
+
+
+@router.put("/templates/{slug}/computer-use")
+@router.put("/organizations/{organization_id}/templates/{slug}/computer-use", include_in_schema=False)
+async def set_template_computer_use(
+    slug: str, body: ComputerUseRequest, control: Controller, organization_id: str | None = None
+) -> Template:
+    """For each of its workspaces that has no setting of its own."""
+    control.require_own_organization(organization_id)
+    await control.workspaces.desktop.switch_template(control.organization_id, slug, bool(body.enabled))
+    return _template(control, slug)
 
 
 @router.delete("/templates/{slug}", status_code=204)

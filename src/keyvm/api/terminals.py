@@ -10,9 +10,9 @@ from starlette.requests import HTTPConnection
 
 from keyvm.api.commands import Offset
 from keyvm.api.context import IdempotencyKey, services_of, workspace_for_tool
-from keyvm.api.errors import error_body
+from keyvm.api.errors import close_with
 from keyvm.errors import KeyvmError
-from keyvm.models.commands import MAX_READ_BYTES, MAX_WAIT_MS, ErrorEvent, HeartbeatEvent, OutputEvent
+from keyvm.models.commands import MAX_READ_BYTES, MAX_WAIT_MS, HeartbeatEvent, OutputEvent
 from keyvm.models.terminals import (
     ProcessList,
     ProcessSignal,
@@ -178,10 +178,7 @@ async def attach(
                 _listen(socket, terminals, workspace, session_id, read_only),
             )
         except KeyvmError as error:
-            await socket.send_text(
-                ErrorEvent(error=error_body(error, socket.state.request_id)).model_dump_json()
-            )
-            await socket.close(4410 if error.code == "not_found" else 4000 + (error.status or 500))
+            await close_with(socket, error)
         except WebSocketDisconnect:
             if close_on_disconnect:
                 await events.aclose()

@@ -251,13 +251,10 @@ async def cancel_suspend_when_idle(workspace_id: str, control: Controller) -> Wo
 async def issue_tool_token(
     workspace_id: str, control: Controller, body: TokenRequest | None = None
 ) -> ToolToken:
-    record = (await control.workspace(workspace_id, None)).record
-    if record.desired_state == "deleted":
+    workspace = await control.workspace(workspace_id, None)
+    if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
-    request = body or TokenRequest()
-    return await control.services.tokens.issue(
-        control.caller, record.id, record.epoch, request, control.endpoint
-    )
+    return await control.token(workspace, body or TokenRequest())
 
 
 @router.get("/workspaces/{workspace_id}/agent-sessions", response_model=Page[AgentSession])

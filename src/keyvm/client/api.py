@@ -87,6 +87,7 @@ class AsyncClient:
         volumes: Mapping[str, str | Mapping[str, str]] | None = None,
         secrets: Sequence[str] | None = None,
         inputs: Mapping[str, str] | None = None,
+        computer_use: bool | None = None,
         wait: bool = True,
         timeout: float | None = None,
         **size: Unpack[Size],
@@ -111,6 +112,7 @@ class AsyncClient:
             volumes=volumes,
             secrets=secrets,
             inputs=inputs,
+            computer_use=computer_use,
             caps=caps_of(size),
             agent_label=self._transport.config.agent_label,
         )

@@ -8,7 +8,9 @@ from collections.abc import Awaitable, Callable
 from typing import Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from keyvm.client.api import AsyncClient
+from keyvm.client.browser import AsyncBrowser
 from keyvm.client.commands import AsyncCommands
+from keyvm.client.computer import AsyncComputer
 from keyvm.client.config import ClientConfig, Overrides
 from keyvm.client.files import AsyncFiles
 from keyvm.client.git import AsyncGit
@@ -137,6 +139,21 @@ class Git(_Twin[AsyncGit]):
     commit = _blocking(AsyncGit.commit)
 
 
+class Browser(_Twin[AsyncBrowser]):
+    screenshot = _blocking(AsyncBrowser.screenshot)
+    content = _blocking(AsyncBrowser.content)
+
+
+class Computer(_Twin[AsyncComputer]):
+    act = _blocking(AsyncComputer.act)
+    screenshot = _blocking(AsyncComputer.screenshot)
+    status = _blocking(AsyncComputer.status)
+    start = _blocking(AsyncComputer.start)
+    stop = _blocking(AsyncComputer.stop)
+    stream = _blocking(AsyncComputer.stream)
+    stop_stream = _blocking(AsyncComputer.stop_stream)
+
+
 class Ports(_Twin[AsyncPorts]):
     expose = _blocking(AsyncPorts.expose)
     list = _blocking(AsyncPorts.list)
@@ -164,6 +181,7 @@ class Templates(_Twin[AsyncTemplates]):
     recipe = _blocking(AsyncTemplates.recipe)
     languages = _blocking(AsyncTemplates.languages)
     publish = _blocking(AsyncTemplates.publish)
+    set_computer_use = _blocking(AsyncTemplates.set_computer_use)
     delete = _blocking(AsyncTemplates.delete)
     build = _blocking(AsyncTemplates.build)
     builds = _blocking(AsyncTemplates.builds)
@@ -196,6 +214,8 @@ class Workspace(_Twin[AsyncWorkspace]):
         self.processes = Processes(twin.processes)
         self.git = Git(twin.git)
         self.ports = Ports(twin.ports)
+        self.browser = Browser(twin.browser)
+        self.computer = Computer(twin.computer)
         self.executions = Executions(twin.executions)
         self.revisions = Revisions(twin.revisions)
 
@@ -229,6 +249,7 @@ class Workspace(_Twin[AsyncWorkspace]):
     set_labels = _blocking(AsyncWorkspace.set_labels)
     set_idle_policy = _blocking(AsyncWorkspace.set_idle_policy)
     set_retention = _blocking(AsyncWorkspace.set_retention)
+    set_computer_use = _blocking(AsyncWorkspace.set_computer_use)
     idle = _blocking(AsyncWorkspace.idle)
     keepalive = _blocking(AsyncWorkspace.keepalive)
     wake_hint = _blocking(AsyncWorkspace.wake_hint)

@@ -83,7 +83,9 @@ class Cell:
             except RefusedError as error:
                 give_up_at = give_up_at or time.monotonic() + config.wake_timeout
                 left = operations.patience(give_up_at - time.monotonic())
-                if error.code in ("unauthenticated", "stale_epoch") and tokens_left:
+                # A token from before computer use was switched on lacks that tool.
+                is_outdated = error.details.get("tool") == "computer" and not error.reason
+                if (is_outdated or error.code in ("unauthenticated", "stale_epoch")) and tokens_left:
                     tokens_left -= 1
                     self._token = None if self._token == token else self._token
                 elif is_not_running(error) and wakes_left:

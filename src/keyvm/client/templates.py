@@ -71,6 +71,11 @@ class AsyncTemplates:
             Template, await self._transport.send(Exchange("POST", f"{_path(slug, version)}/publish"))
         )
 
+    async def set_computer_use(self, slug: str, enabled: bool) -> Template:
+        """For each of its workspaces that has no setting of its own."""
+        exchange = Exchange("PUT", f"{_path(slug, None)}/computer-use", body={"enabled": enabled})
+        return parse(Template, await self._transport.send(exchange))
+
     async def delete(self, slug: str, version: int | None = None) -> None:
         """One version, or all. Refused while a workspace that was made from one exists."""
         await self._transport.send(Exchange("DELETE", _path(slug, version), repeatable=False))

@@ -17,7 +17,7 @@ _RESEND_DELAYS = (0, 0.1, 0.5, 1)
 _LONGEST_RETRY_AFTER = 5
 _TRANSIENT_STATUSES = (429, 502, 503, 504)
 # Reads outlast the longest hold, which is a wait of 60 s for a command, after a wake.
-_TIMEOUTS = httpx.Timeout(180, connect=10)
+_ANSWER_SECONDS, _CONNECT_SECONDS = 180, 10
 
 
 class Endpoint(NamedTuple):
@@ -35,7 +35,6 @@ class Transport:
         headers = {"User-Agent": f"keyvm/{VERSION}"} | ({} if config.keepalive else {"Connection": "close"})
         self._http = httpx.AsyncClient(
             headers=headers,
-            timeout=_TIMEOUTS,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=300),
             trust_env=not config.on_loopback,
             # Loading certificates takes longer than many requests, and plain HTTP has no use for them.
@@ -111,6 +110,7 @@ class Transport:
             url + exchange.path,
             params=exchange.query,
             content=content,
+            timeout=httpx.Timeout(_ANSWER_SECONDS + exchange.waits, connect=_CONNECT_SECONDS),
             headers=headers | {"Authorization": f"Bearer {credential}"},
         )
         response = await self._http.send(request, stream=True)

@@ -33,6 +33,8 @@ class Exchange:
     before_attempt: Callable[[], None] | None = None
     repeatable: bool = True
     """Whether it may be sent again when it may have arrived already."""
+    waits: float = 0
+    """How many seconds the daemon was asked to take, besides those that any answer may."""
     may_have_arrived: bool = False
     resends: int = 0
 

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from keyvm.client import operations
+from keyvm.client.browser import AsyncBrowser
 from keyvm.client.cell import Cell
 from keyvm.client.commands import AsyncCommands
+from keyvm.client.computer import AsyncComputer
 from keyvm.client.files import AsyncFiles
 from keyvm.client.git import AsyncGit
 from keyvm.client.ports import AsyncPorts
@@ -18,6 +20,7 @@ from keyvm.client.wire import Exchange, checked, once, parse
 from keyvm.models.accounts import AgentSession
 from keyvm.models.base import Page
 from keyvm.models.checkpoints import Checkpoint, RollbackRequest, SnapshotRequest, UpgradeRequest
+from keyvm.models.computer import ComputerUse
 from keyvm.models.egress import EgressPolicy, EgressView
 from keyvm.models.policies import IdlePolicyRequest, IdleView, Keepalive, KeepaliveRequest, LabelsRequest
 from keyvm.models.secrets import Binding, BindingRequest
@@ -73,6 +76,8 @@ class AsyncWorkspace:
         self.processes = AsyncProcesses(self._cell)
         self.git = AsyncGit(self._cell)
         self.ports = AsyncPorts(transport, self._cell)
+        self.browser = AsyncBrowser(self._cell)
+        self.computer = AsyncComputer(self._cell, self.ports)
         self.executions = AsyncExecutions(self._cell)
         self.revisions = AsyncRevisions(self._cell)
 
@@ -253,6 +258,12 @@ class AsyncWorkspace:
         return await self._put(
             "/retention", None if days is None else checked(RetentionPolicy, delete_after_idle_days=days)
         )
+
+    async def set_computer_use(self, enabled: bool | None) -> ComputerUse:
+        """With None, it follows its template."""
+        exchange = Exchange("PUT", f"{self._cell.path}/computer-use", body={"enabled": enabled})
+        self.view.computer_use = parse(ComputerUse, await self._transport.send(exchange))
+        return self.view.computer_use
 
     async def idle(self) -> IdleView:
         """Asking wakes nothing, and is not activity."""

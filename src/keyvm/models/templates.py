@@ -146,6 +146,7 @@ class Template(Reply):
     slug: str
     name: str
     owner: Owner
+    computer_use: bool = False
     open_version: Version | None = Field(description="The newest that is published")
     versions: list[Version] = Field(description="The newest first")
 

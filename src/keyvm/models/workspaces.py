@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 
 from keyvm.models.accounts import TokenRequest, ToolToken
 from keyvm.models.base import ErrorDetail, Reply, Request
+from keyvm.models.computer import ComputerUse
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.mounts import MAX_MOUNTS, Mount
 from keyvm.models.secrets import SecretNames
@@ -79,6 +80,7 @@ class OpenRequest(TokenRequest):
     volumes: Volumes | None = Field(None, description="They are attached besides those that it has")
     secrets: SecretNames | None = None
     inputs: Inputs | None = None
+    computer_use: bool | None = None
 
 
 class ForkOptions(Request):
@@ -233,6 +235,7 @@ class WorkspaceView(Reply):
     idle_timeout_seconds: int | None = Field(None, description="After which a session is deleted")
     ended_reason: str | None = None
     retention: Retention | None = None
+    computer_use: ComputerUse = Field(default_factory=ComputerUse)
     upgrade_available: UpgradeTarget | None = None
     upgrade_pending: UpgradeTarget | None = Field(None, description="What the next resume will apply")
     origin: Origin | None = None

@@ -137,7 +137,8 @@ class PortServer:
         try:
             workspace = await self._workspaces.registry.find(exposure.record.workspace_id)
             assert workspace
-            async with self._workspaces.tunnels.connect(workspace, exposure.record.port) as stream:
+            port, resumes = exposure.record.port, gate.header(request, b"x-keyvm-wake") != "no"
+            async with self._workspaces.tunnels.connect(workspace, port, resumes=resumes) as stream:
                 with contextlib.ExitStack() as transfer:
                     transfer.enter_context(workspace.transfer())
                     try:

@@ -95,6 +95,8 @@ class WorkspaceRecord(Record):
     # Folders of the home that it has mounted. Each keeps its place in the list until the next boot.
     attachments: list[dict[str, Any]] = field(default_factory=list)
     tree_revision: int = 0
+    # With None, it follows its template.
+    computer_use: bool | None = None
     observed_state: State = "creating"
     desired_state: DesiredState = "running"
     epoch: int = 1
@@ -203,6 +205,7 @@ class TemplateRecord(Record):
     organization_id: str
     slug: str
     name: str
+    computer_use: bool | None = None
 
 
 @dataclass(kw_only=True)

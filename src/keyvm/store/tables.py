@@ -84,6 +84,7 @@ workspaces = _table(
     _required("secrets", sa.JSON),
     _required("attachments", sa.JSON),
     _required("tree_revision", sa.Integer),
+    sa.Column("computer_use", sa.Boolean),
     _required("observed_state"),
     _required("desired_state"),
     _required("epoch", sa.Integer),
@@ -181,6 +182,7 @@ templates = _table(
     _reference("organization_id", "organizations"),
     _required("slug"),
     _required("name"),
+    sa.Column("computer_use", sa.Boolean),
 )
 template_versions = _table(
     "template_versions",

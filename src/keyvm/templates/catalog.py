@@ -142,6 +142,14 @@ class Catalog:
         version.record.published_at = now()
         await self._store.save(version.record)
 
+    async def set_computer_use(self, versions: list[Version], enabled: bool) -> None:
+        if not (templates := [one.template for one in versions if one.template]):
+            hint = "Switch it on for a workspace instead."
+            raise KeyvmError("forbidden", "keyvm's own templates do not change.", hint=hint)
+        for template in templates:
+            template.computer_use = enabled
+        await self._store.save(templates[0])
+
     async def delete(self, versions: list[Version]) -> None:
         """Their files go with the next prune."""
         records = [one.record for one in versions if one.record]

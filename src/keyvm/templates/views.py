@@ -32,6 +32,7 @@ def template_view(versions: list[Version]) -> shown.Template:
         slug=versions[0].slug,
         name=template.name if template else versions[0].slug,
         owner="organization" if template else "platform",
+        computer_use=bool(template and template.computer_use),
         open_version=next((one for one in views if one.published), None),
         versions=views,
     )

@@ -6,10 +6,12 @@ from keyvm.errors import KeyvmError
 from keyvm.models.commands import Surroundings
 from keyvm.models.recipes import Settings
 from keyvm.models.secrets import Binding, Tool
+from keyvm.protocol import desktop
 from keyvm.secrets.catalog import Secrets
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
 from keyvm.templates.catalog import Catalog
+from keyvm.workspaces import computer_use
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.workspace import Workspace
 
@@ -87,4 +89,5 @@ class Environment:
         _refuse(
             own.keys() & secrets.keys(), "env_collision", "a secret has this name", "Leave it out of env."
         )
-        return record.inputs | secrets | own
+        has_desktop = not workspace.works_for and computer_use.of(record, self._catalog).enabled
+        return (desktop.VARIABLES if has_desktop else {}) | record.inputs | secrets | own

@@ -11,7 +11,7 @@ from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import WorkspaceRecord
 from keyvm.templates.catalog import FROM_IMAGE, Catalog, Version
-from keyvm.workspaces import attachments, mounts, shapes
+from keyvm.workspaces import attachments, computer_use, mounts, shapes
 from keyvm.workspaces.attachments import Stored
 from keyvm.workspaces.egress import Egress
 from keyvm.workspaces.environment import Environment
@@ -25,7 +25,7 @@ from keyvm.workspaces.workspace import Workspace
 _CONFIGURATION = (
     *("project_id", "template", "runtime", "image", "mounts", "egress", "defaults", "labels", "idle_policy"),
     *("cpus", "memory_mib", "memory_mib_held", "disk_gib", "lifetime", "retention_days"),
-    *("mode", "template_version", "inputs", "secrets"),
+    *("mode", "template_version", "inputs", "secrets", "computer_use"),
 )
 
 
@@ -126,6 +126,8 @@ class Opening:
         record.attachments += new_among(record, volumes)
         if record.mode == "file_first":
             self._require_file_first(record, request)
+        if request.computer_use:
+            computer_use.require_available(record, self.catalog)
         record.inputs, record.secrets = self.environment.choose(record, request.inputs, request.secrets)
         _take_policies(record, request)
         return record
@@ -173,6 +175,8 @@ class Opening:
         elif workspace.state == "failed" and not workspace.folder.exists():
             # It never had a disk, so the request that failed can be corrected.
             self._take_machine(record, request, version)
+        if request.computer_use:
+            computer_use.require_available(record, self.catalog)
         shapes.require_same_image(request, record)
         mounts.require_same_mounts(request.mounts, record)
         size = self._next_size(workspace, request)
@@ -183,6 +187,7 @@ class Opening:
             size.store_in(record)
             workspace.has_untold_size = True
         _take_policies(record, request)
+        computer_use.end_views_if_off(workspace, self.catalog)
         if request.egress:
             self.egress.on_policy_change(workspace)
 
@@ -206,4 +211,6 @@ def _take_policies(record: WorkspaceRecord, request: OpenRequest) -> None:
         record.egress = request.egress.model_dump()
     if request.labels is not None:
         record.labels = request.labels
+    if request.computer_use is not None:
+        record.computer_use = request.computer_use
     record.idle_policy = request.idle_policy or record.idle_policy

@@ -22,9 +22,11 @@ from keyvm.volumes.catalog import Volumes
 from keyvm.workspaces import refusals
 from keyvm.workspaces.access import Access
 from keyvm.workspaces.admission import Admission
+from keyvm.workspaces.browser import Browser
 from keyvm.workspaces.bursts import Bursts
 from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.commands import Commands
+from keyvm.workspaces.desktop import Desktop
 from keyvm.workspaces.drafts import DRAFT_SUFFIX
 from keyvm.workspaces.egress import Egress
 from keyvm.workspaces.environment import Environment
@@ -96,7 +98,9 @@ class Workspaces:
         self.terminals = Terminals(access, self.commands)
         self.git = Git(self.commands)
         self.files = Files(access)
-        self.tunnels = Tunnels(access, lifecycle, operations)
+        self.browser = Browser(access)
+        self.desktop = Desktop(store, registry, catalog, access)
+        self.tunnels = Tunnels(access, lifecycle, operations, self.desktop)
         self.scratch = scratch = Scratch(store, registry, power, lifecycle, operations, tasks)
         self.bursts = bursts = Bursts(store, self.blobs, power, lifecycle, access, self.commands, scratch)
         performer.burst = bursts.perform

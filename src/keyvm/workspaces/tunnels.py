@@ -6,9 +6,12 @@ import time
 from collections.abc import AsyncIterator
 
 from keyvm.errors import KeyvmError
+from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import LinkDownError, Stream
 from keyvm.runtimes.connection import receive_answer
+from keyvm.workspaces import refusals
 from keyvm.workspaces.access import ANSWER_SECONDS, Access
+from keyvm.workspaces.desktop import Desktop
 from keyvm.workspaces.lifecycle import Lifecycle
 from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.workspace import Workspace
@@ -18,18 +21,30 @@ _AFTER_DROP_SECONDS = 0.05
 
 
 class Tunnels:
-    def __init__(self, access: Access, lifecycle: Lifecycle, operations: Operations) -> None:
+    def __init__(
+        self, access: Access, lifecycle: Lifecycle, operations: Operations, desktop: Desktop
+    ) -> None:
+        self._desktop = desktop
         self._access = access
         self._lifecycle = lifecycle
         self._operations = operations
 
     @contextlib.asynccontextmanager
-    async def connect(self, workspace: Workspace, port: int) -> AsyncIterator[Stream]:
+    async def connect(
+        self, workspace: Workspace, port: int, *, resumes: bool = True
+    ) -> AsyncIterator[Stream]:
         """The workspace stays awake inside the block."""
-        give_up_at = time.monotonic() + _WAKE_SECONDS
+        give_up_at, is_viewer = time.monotonic() + _WAKE_SECONDS, port in VIEWER_PORTS.values()
+        if is_viewer:
+            self._desktop.require_on(workspace)
         while True:
+            if not resumes and workspace.state != "running":
+                raise refusals.not_running()
             async with contextlib.AsyncExitStack() as held:
                 try:
+                    if is_viewer:
+                        # A cold boot or a crash may have ended it.
+                        await self._desktop.open_viewer(workspace, port == VIEWER_PORTS[True])
                     agent = await held.enter_async_context(self._access.agent(workspace))
                     stream = await held.enter_async_context(agent.open_call("connect", {"port": port}))
                     async with asyncio.timeout(ANSWER_SECONDS):
@@ -37,8 +52,11 @@ class Tunnels:
                 except (KeyvmError, LinkDownError) as error:
                     if time.monotonic() > give_up_at:
                         raise
-                    await self._overcome(workspace, error, give_up_at - time.monotonic())
+                    if resumes or workspace.state == "running":
+                        await self._overcome(workspace, error, give_up_at - time.monotonic())
                 else:
+                    if is_viewer:
+                        held.enter_context(workspace.view(stream))
                     yield stream
                     return
 

@@ -4,6 +4,7 @@ import os
 from datetime import timedelta
 
 from keyvm.models.accounts import DaemonStatus
+from keyvm.models.computer import ComputerUse
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.policies import IdleView, PolicyView
 from keyvm.models.sizes import MemoryView
@@ -79,7 +80,7 @@ def _origin(record: WorkspaceRecord) -> Origin | None:
 
 
 def workspace_view(
-    workspace: Workspace, expiry: Expiry, organization_id: str, endpoint: str
+    workspace: Workspace, expiry: Expiry, computer_use: ComputerUse, organization_id: str, endpoint: str
 ) -> WorkspaceView:
     record, size, upgrade = workspace.record, Size.of(workspace.record), upgrade_target(workspace)
     profile, is_session = PROFILES.get(record.runtime), record.lifetime == "session"
@@ -109,6 +110,7 @@ def workspace_view(
         default_cwd=record.defaults["cwd"],
         runtime=record.runtime if profile else None,
         isolation=profile.isolation if profile else None,
+        computer_use=computer_use,
         cell_endpoint=endpoint,
         ownership_epoch=record.epoch,
         active_operation=operation_view(next(iter(workspace.operations), None)),

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from keyvm.models.workspaces import Residency, State
+from keyvm.protocol.link import Stream
 from keyvm.runtimes.abilities import PROFILES, Ability
 from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.connection import AgentConnection
@@ -58,6 +59,8 @@ class Workspace:
         self.stand_in: Workspace | None = None
         # While a burst runs on its copy, its agent answers reads and its processes stay paused.
         self.is_fenced = False
+        # What carries its screen to someone.
+        self.views: set[Stream] = set()
         self.calls = 0
         self.transfers = 0
         self.no_transfers = asyncio.Event()
@@ -147,6 +150,14 @@ class Workspace:
             self.transfers -= 1
             if not self.transfers:
                 self.no_transfers.set()
+
+    @contextlib.contextmanager
+    def view(self, stream: Stream) -> Iterator[None]:
+        self.views.add(stream)
+        try:
+            yield
+        finally:
+            self.views.remove(stream)
 
     @contextlib.contextmanager
     def uncounted_call(self) -> Iterator[None]:
