@@ -1,5 +1,6 @@
 """`keyvm ws` commands that save, replace, resize or configure a workspace."""
 
+import enum
 from typing import Annotated
 
 import typer
@@ -109,6 +110,12 @@ def keepalive(key: Key, seconds: int, as_json: Json = False) -> None:
         show(workspace, f"Awake until {until.astimezone():%Y-%m-%d %H:%M:%S}:", as_json)
 
 
+class Switch(enum.StrEnum):
+    on = "on"
+    off = "off"
+    inherit = "inherit"
+
+
 def set_policies(
     key: Key,
     labels: Labels = None,
@@ -116,19 +123,24 @@ def set_policies(
     delete_after_idle_days: Annotated[
         int | None, typer.Option(min=0, max=3650, help="With 0, it follows the project.")
     ] = None,
+    computer_use: Annotated[
+        Switch | None, typer.Option(help="With inherit, it follows its template.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Replace a workspace's labels, idle policy or retention, without waking it."""
+    """Replace a workspace's labels, idle policy, retention or computer use, without waking it."""
     from keyvm.client.wire import checked
     from keyvm.models.workspaces import OpenRequest
 
-    if not labels and not idle_policy and delete_after_idle_days is None:
-        raise typer.BadParameter("Give --label, --idle-policy or --delete-after-idle-days.")
+    if not labels and not idle_policy and not computer_use and delete_after_idle_days is None:
+        raise typer.BadParameter("Give --label, --idle-policy, --computer-use or --delete-after-idle-days.")
     with connect(as_json) as client:
         checked(
             OpenRequest, key=key, labels=(given := parse_pairs("--label", labels)), idle_policy=idle_policy
         )
         workspace = client.get(key)
+        if computer_use:
+            workspace.set_computer_use({Switch.on: True, Switch.off: False}.get(computer_use))
         if delete_after_idle_days is not None:
             workspace.set_retention(delete_after_idle_days or None)
         if idle_policy:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.cli import ports, revisions, secrets, states, templates, terminal, volumes
+from keyvm.cli import desktop, ports, revisions, secrets, states, templates, terminal, volumes
 from keyvm.cli.copying import copy
 from keyvm.cli.executing import cancel, execute, follow
 from keyvm.cli.options import Elastic, HeldMib, Key, Labels, allocation_mode, parse_pairs
@@ -58,6 +58,7 @@ def open_workspace(
         list[str] | None,
         typer.Option("--input", metavar="NAME=VALUE", help="For its template. May be repeated."),
     ] = None,
+    computer_use: Annotated[bool, typer.Option("--computer-use", help="Switch its desktop on.")] = False,
     labels: Labels = None,
     as_json: Json = False,
 ) -> None:
@@ -82,6 +83,7 @@ def open_workspace(
             volumes=volumes.parse_volumes(volume) if volume else None,
             secrets=secret or None,
             inputs=parse_pairs("--input", inputs),
+            computer_use=computer_use or None,
             idle_policy=idle_policy,
             labels=parse_pairs("--label", labels),
         )
@@ -145,6 +147,8 @@ def _print_table(views: list["WorkspaceView"]) -> None:
 app.command("exec")(execute)
 app.command()(follow)
 app.command()(cancel)
+app.command()(desktop.view)
+app.command()(desktop.screenshot)
 app.command("cp")(copy)
 
 

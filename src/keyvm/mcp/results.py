@@ -1,5 +1,6 @@
 """Tool results. Some clients show only the text and some only the structure, so each is complete."""
 
+import base64
 import json
 import re
 
@@ -11,6 +12,8 @@ from keyvm.logs import redact
 from keyvm.mcp.tool import Fields
 from keyvm.models.workspaces import Operation
 
+# Among a handler's fields: pairs of a format and bytes, and whether the result is an error.
+IMAGES, FAILED = "_images", "_failed"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LIFTED_DETAILS = (
     "reason",
@@ -35,11 +38,17 @@ def as_json(value: object) -> str:
 
 
 def tool_result(fields: Fields, *, is_error: bool = False) -> types.CallToolResult:
+    is_error |= fields.pop(FAILED, False)
+    images = [
+        types.ImageContent(type="image", mime_type=f"image/{kind}", data=base64.b64encode(data).decode())
+        for kind, data in fields.pop(IMAGES, ())
+    ]
     # One lone surrogate would end the stdio server.
     text, scrubbed = _SURROGATE.subn("\ufffd", as_json(fields))
     return types.CallToolResult(
-        content=[types.TextContent(type="text", text=text)],
-        structured_content=json.loads(text) if scrubbed else fields,
+        content=[types.TextContent(type="text", text=text), *images],
+        # A client that shows only the structure would hide the images.
+        structured_content=None if images else json.loads(text) if scrubbed else fields,
         is_error=is_error,
     )
 

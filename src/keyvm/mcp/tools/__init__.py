@@ -1,7 +1,9 @@
 """The workspace tools, in the order in which they are listed."""
 
 from keyvm.mcp.tools import (
+    browser,
     commands,
+    computer,
     files,
     git,
     lifecycle,
@@ -20,7 +22,6 @@ TOOLS = [
     lifecycle.workspace_open,
     lifecycle.workspace_status,
     lifecycle.workspace_suspend,
-    lifecycle.workspace_resume,
     lifecycle.workspace_fork,
     lifecycle.operation_wait,
     commands.exec_command,
@@ -32,8 +33,6 @@ TOOLS = [
     files.search_files,
     files.edit_file,
     files.delete_file,
-    commands.workspace_exec_start,
-    commands.workspace_exec_input,
     terminals.list_processes,
     terminals.signal_process,
     terminals.terminal_open,
@@ -41,10 +40,14 @@ TOOLS = [
     terminals.terminal_read,
     terminals.terminal_close,
     git.git_clone,
-    git.git_status,
     git.git_commit,
+    browser.browser_screenshot,
+    browser.browser_content,
+    computer.workspace_set_computer_use,
+    computer.computer,
+    computer.computer_batch,
+    computer.workspace_computer_stream,
     ports.workspace_expose_port,
-    ports.workspace_list_ports,
     ports.workspace_close_port,
     ports.workspace_port_link,
     states.workspace_checkpoint,
@@ -52,12 +55,12 @@ TOOLS = [
     states.workspace_rollback,
     states.workspace_resize,
     states.workspace_upgrade,
-    policies.workspace_keepalive,
     templates.template_get,
     templates.template_build,
     volumes.volume_open,
 ]
-# For the program around an agent. They can always be called, but are listed only on request.
+# For the program around an agent, or what an agent can do another way.
+# They can always be called, but are listed only on request.
 UNLISTED_TOOLS = [
     lifecycle.workspace_get,
     lifecycle.workspace_suspend_progress,
@@ -69,6 +72,13 @@ UNLISTED_TOOLS = [
     files.read_sealed_files,
     templates.template_languages,
     volumes.volume_list,
+    computer.workspace_computer_desktop,
+    git.git_status,
+    policies.workspace_keepalive,
+    ports.workspace_list_ports,
+    commands.workspace_exec_input,
+    commands.workspace_exec_start,
+    lifecycle.workspace_resume,
 ]
 # Listed on request too, or when the server's mode is file_first.
 FILE_FIRST_TOOLS = [revisions.workspace_revisions, revisions.workspace_diff, revisions.workspace_restore]

@@ -75,6 +75,7 @@ _RECENT_OPERATIONS = 5
             "processful",
             "file_first",
         ),
+        "computer_use": {"type": "boolean", "description": "Whether its desktop may be used."},
         "inputs": text_map("Values for the inputs that its template declares."),
         "volumes": {
             "type": "object",

@@ -7,6 +7,15 @@ from keyvm.mcp.schema import array, integer, string
 from keyvm.mcp.tool import Fields, tool
 
 _PORT = {"port": integer("The port that the server listens on in the workspace.", 1, 65535)}
+LINK_OPTIONS = {
+    "ttl_seconds": integer("How long it works. Default: a day.", 60, 604_800),
+    "embed_origins": array(
+        "Sites that may show it in an iframe.",
+        string("Such as https://app.example.com.", longest=200),
+        1,
+        10,
+    ),
+}
 
 
 @tool("workspace_expose_port", "changes", idempotent=True, required=_PORT)
@@ -37,13 +46,7 @@ async def workspace_close_port(call: Call, *, port: int) -> Fields:
     required=_PORT,
     optional={
         "path": string("The page to open. Default: /.", longest=2048),
-        "ttl_seconds": integer("How long it works. Default: a day.", 60, 604_800),
-        "embed_origins": array(
-            "Sites that may show it in an iframe.",
-            string("Such as https://app.example.com.", longest=200),
-            1,
-            10,
-        ),
+        **LINK_OPTIONS,
     },
 )
 async def workspace_port_link(call: Call, *, port: int, **options: Any) -> Fields:

@@ -70,6 +70,7 @@ def describe(view: WorkspaceView) -> Fields:
         image=view.image,
         egress=fields.get("egress"),
         labels=view.labels or None,
+        computer_use=view.computer_use.enabled or None,
         idle_policy=idle.get("policy"),
         suspend_request=idle.get("suspend_request"),
         active_operation=describe_operation(view.active_operation),
