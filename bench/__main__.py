@@ -8,11 +8,12 @@ from pathlib import Path
 
 import uvloop
 
-from bench import beside_microsandbox, lifecycle, memory, ports, shell, templates, workloads
+from bench import beside_microsandbox, desktop, lifecycle, memory, ports, shell, templates, workloads
 from tests.harness import Daemon
 from tests.lab import open_lab
 
 USUAL = {
+    "desktop": desktop.run,
     "lifecycle": lifecycle.run,
     "memory": memory.run,
     "ports": ports.run,
