@@ -3,13 +3,13 @@
 import os
 import random
 import re
-import select
 import socket
 import subprocess
 import termios
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from client.support import KEYVM, as_json, keyvm
+from client.support import KEYVM, as_json, keyvm, type_and_await
 from harness import wait_until
 
 RAW = """import os, signal, tty
@@ -38,13 +38,7 @@ def test_the_shell_is_raw_follows_the_window_and_outlasts_a_suspend(daemon):
     termios.tcsetwinsize(ours, (30, 100))
     modes = termios.tcgetattr(theirs)
 
-    def converse(keys, answer):
-        os.write(ours, keys)
-        seen = b""
-        while answer not in seen:
-            assert select.select([ours], [], [], 40)[0], seen
-            seen += os.read(ours, 65536)
-
+    converse = partial(type_and_await, ours)
     command = [*KEYVM, "ws", "shell", workspace.key]
     with subprocess.Popen(command, env=daemon.env, stdin=theirs, stdout=theirs, stderr=theirs) as shell:
         try:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -60,3 +62,11 @@ def sh(workspace, script, **options):
     done = workspace.commands.run(script, **options)
     assert done.exit_code == 0, done
     return done.stdout.strip()
+
+
+def type_and_await(terminal, keys, answer):
+    os.write(terminal, keys)
+    seen = b""
+    while answer not in seen:
+        assert select.select([terminal], [], [], 40)[0], seen
+        seen += os.read(terminal, 65536)

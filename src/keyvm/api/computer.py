@@ -23,10 +23,10 @@ from keyvm.models.computer import (
     StreamRequest,
     Viewer,
 )
-from keyvm.ports.forwarding import until_first_ends
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
+from keyvm.protocol.racing import until_first_ends
 from keyvm.workspaces.desktop import Desktop, next_frame
 from keyvm.workspaces.workspace import Workspace
 

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Path, Response, WebSocket
 from keyvm.api.context import Control, Controller, services_of, workspace_for_tool
 from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
 from keyvm.ports.exposures import Exposure
-from keyvm.ports.forwarding import until_first_ends
 from keyvm.protocol.link import EndOfStreamError, LinkDownError, Stream, StreamClosedError
+from keyvm.protocol.racing import until_first_ends
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/ports", tags=["ports"])
 Number = Annotated[int, Path(ge=1, le=65535)]

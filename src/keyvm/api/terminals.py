@@ -22,7 +22,7 @@ from keyvm.models.terminals import (
     TerminalRequest,
     TerminalSize,
 )
-from keyvm.ports.forwarding import until_first_ends
+from keyvm.protocol.racing import until_first_ends
 from keyvm.workspaces.terminals import Terminals
 from keyvm.workspaces.workspace import Workspace
 

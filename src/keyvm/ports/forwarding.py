@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import h11
 
 from keyvm.ports import gate
 from keyvm.protocol.link import EndOfStreamError, Stream, StreamClosedError
+from keyvm.protocol.racing import until_first_ends
 
 _MAX_HEAD_BYTES = 64 * 1024
 
@@ -39,18 +40,6 @@ def guest_peer(stream: Stream) -> Peer:
         return b""
 
     return Peer(h11.CLIENT, read, stream.write)
-
-
-async def until_first_ends(*works: Coroutine[Any, Any, None]) -> None:
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
 
 
 async def _pass_request_body(visitor: Peer, guest: Peer) -> None:

@@ -2,13 +2,13 @@
 
 import os
 import re
-import select
 import shutil
 import subprocess
 import termios
+from functools import partial
 
 import pytest
-from client.support import KEYVM, keyvm
+from client.support import KEYVM, keyvm, type_and_await
 from harness import wait_until
 
 
@@ -23,13 +23,7 @@ def test_vim_follows_the_window_and_keeps_unsaved_text_through_a_suspend(daemon,
     workspace, (ours, theirs) = with_package(daemon, key, "vim-tiny"), os.openpty()
     termios.tcsetwinsize(ours, (30, 100))
 
-    def converse(keys, answer):
-        os.write(ours, keys)
-        seen = b""
-        while answer not in seen:
-            assert select.select([ours], [], [], 40)[0], seen
-            seen += os.read(ours, 65536)
-
+    converse = partial(type_and_await, ours)
     command = [*KEYVM, "ws", "shell", key, "--", "vim.tiny", "-N", "note"]
     with subprocess.Popen(command, env=daemon.env, stdin=theirs, stdout=theirs, stderr=theirs) as shell:
         try:

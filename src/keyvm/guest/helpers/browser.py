@@ -5,10 +5,11 @@ import base64
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from keyvm.guest.helpers.calls import Channel, first_of, serve
+from keyvm.guest.helpers.calls import Channel, serve
 from keyvm.guest.helpers.devtools import Chromium, DevToolsError, crashed
 from keyvm.guest.helpers.page import Page
 from keyvm.protocol.messages import Fields, Message, RefusalError
+from keyvm.protocol.racing import until_first_ends
 
 _TABS = 4
 _START_SECONDS = 100
@@ -112,7 +113,9 @@ class Browser:
 
             try:
                 async with asyncio.timeout(fields["timeout_ms"] / 1000):
-                    await first_of(observe(), page.has_crashed.wait(), asyncio.shield(page.chromium.reading))
+                    await until_first_ends(
+                        observe(), page.has_crashed.wait(), asyncio.shield(page.chromium.reading)
+                    )
             except TimeoutError:
                 message = f"The page was not ready within {fields['timeout_ms']} ms: {page.waits_for}."
                 hint = "Give it more time, or declare in `readiness` only what you need of it."

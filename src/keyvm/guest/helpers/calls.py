@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Mapping
 
 from keyvm.protocol.messages import Message, RefusalError, receive, send
+from keyvm.protocol.racing import until_first_ends
 
 
 class Channel:
@@ -31,18 +32,6 @@ class Channel:
 Handler = Callable[[Message, Channel], Awaitable[Message | None]]
 
 
-async def first_of(*work: Awaitable[object]) -> None:
-    """Raises what the first to end has raised, once the others have been cancelled."""
-    tasks = [asyncio.ensure_future(one) for one in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    done.pop().result()
-
-
 async def _answer(handler: Handler, request: Message, channel: Channel) -> None:
     try:
         answer = await handler(request, channel)
@@ -65,7 +54,7 @@ async def serve(path: str, handlers: Mapping[str, Handler], two_way: tuple[str, 
         with contextlib.closing(Channel(reader, writer)) as channel, contextlib.suppress(OSError, EOFError):
             request = await receive(channel)
             answering = _answer(handlers[name := request.fields["call"]], request, channel)
-            await (answering if name in two_way else first_of(answering, channel.read()))
+            await (answering if name in two_way else until_first_ends(answering, channel.read()))
 
     server = await asyncio.start_unix_server(accept, path)
     print("ready", flush=True)

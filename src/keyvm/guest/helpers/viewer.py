@@ -9,10 +9,11 @@ from pathlib import Path
 from websockets import ConnectionClosed, Headers, Request, Response
 from websockets.asyncio.server import Server, ServerConnection, serve
 
-from keyvm.guest.helpers.calls import Channel, first_of
+from keyvm.guest.helpers.calls import Channel
 from keyvm.guest.helpers.display import XServer
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.messages import RefusalError
+from keyvm.protocol.racing import until_first_ends
 from keyvm.protocol.rfb import ViewOnly
 
 _NOVNC = Path("/usr/share/novnc")
@@ -39,7 +40,7 @@ async def carry(
     with contextlib.suppress(OSError, ValueError, ConnectionClosed):
         server = Channel(*await asyncio.open_unix_connection(x_server.vnc_path))
         with contextlib.closing(server):
-            await first_of(pass_in(), pass_out())
+            await until_first_ends(pass_in(), pass_out())
 
 
 def _file(path: str, interactive: bool) -> tuple[str, bytes] | None:
