@@ -26,8 +26,9 @@ Stamp = tuple[int, ...]
 
 
 def _stamp(status: os.stat_result) -> Stamp:
-    times = () if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return status.st_mode, status.st_uid, status.st_gid, *times
+    """With the inode, since renaming a folder can put another file of the same size and times at a path."""
+    content = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return status.st_mode, status.st_uid, status.st_gid, *(() if stat.S_ISDIR(status.st_mode) else content)
 
 
 def _walk(left_out: set[str]) -> Iterator[tuple[str, os.stat_result]]:
