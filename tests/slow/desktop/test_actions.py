@@ -27,6 +27,12 @@ def test_text_arrives_exactly(machine, computer):
     assert machine.read("/tmp/t").decode() == expected
 
 
+def test_a_click_comes_before_the_text_after_it_in_a_browser(machine, computer):
+    show_page(machine, "/")
+    assert computer.act([do("left_click", coordinate=[640, 400]), do("type", f"{HARD}{MANY}\n")]).ok
+    assert eventually(lambda: notes(machine)) == [f"None: {HARD}{MANY}"]
+
+
 def test_the_mouse_and_chords_reach_a_page(machine, computer):
     show_page(machine, "/events")
     reply = computer.act(
@@ -133,6 +139,7 @@ def test_a_crash_is_reported_once_and_the_next_call_works(machine, computer, vic
 
     computer.start()
     kill()
+    computer.stream()
     with refused("desktop_crashed"):
         computer.act([do("key", "Return")])
     with ThreadPoolExecutor() as threads:

@@ -1,9 +1,12 @@
 """The headless browser."""
 
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from client.support import eventually, refused
+import trustme
+from client.support import client_of, eventually, refused
+from network.servers import HOST, Pages, serving
 from slow.desktop.using import SITE, notes, picture
 
 from keyvm import KeyvmError
@@ -78,6 +81,24 @@ def test_it_is_held_to_the_network_policy_and_reads_no_files(browser):
     assert "denied.test" in caught.value.hint
     with refused("validation_failed"):
         browser.content("file:///etc/passwd")
+
+
+def test_it_trusts_the_authorities_of_the_host_and_no_other(new_daemon, tmp_path):
+    authority, tls, untrusted = trustme.CA(), *(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) for _ in range(2))
+    authority.issue_cert(HOST).configure_cert(tls)
+    trustme.CA().issue_cert(HOST).configure_cert(untrusted)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    daemon = new_daemon(KEYVM_EGRESS_PERMIT="127.0.0.1", REQUESTS_CA_BUNDLE=tmp_path / "ca.pem")
+    with (
+        serving(Pages, tls=tls) as server,
+        serving(Pages, tls=untrusted) as fake,
+        client_of(daemon) as client,
+    ):
+        browser = client.open("a", egress={"mode": "allowlist", "allow": [HOST]}).browser
+        assert browser.content(f"https://{HOST}:{server.port}/here", format="text").content == "/here"
+        with refused("navigation_failed") as caught:
+            browser.content(f"https://{HOST}:{fake.port}")
+        assert "ERR_CERT_AUTHORITY_INVALID" in caught.value.message
 
 
 @pytest.mark.parametrize("victim", ["-f -- '[-]-type=renderer'", "chromium", "-f 'helpers.* [b]rowser '"])

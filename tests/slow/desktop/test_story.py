@@ -53,6 +53,7 @@ def test_a_form_is_half_filled_then_forked_and_finished_in_two_ways(daemon, tmp_
         assert agent.call("browser_content", url=f"{SITE}/scripted")["content"] == "東京 1280"
         link = agent.call("workspace_computer_stream")
         assert agent.call("workspace_computer_stream") == link
+        eventually(lambda: agent.call("workspace_computer_stream", fresh=True) != link)
         agent.call("workspace_computer_stream", stop=True)
         assert agent.call("workspace_computer_stream")["url"] != link["url"]
         assert not agent.call("workspace_computer_desktop", action="stop")["running"]

@@ -57,6 +57,7 @@ class Desktop:
         return Message(fields | {"running": False})
 
     async def start(self, request: Message, _: Channel) -> Message:
+        self._x_server.forget_crash()
         await self._x_server.running((request.fields["width"], request.fields["height"]))
         return await self.status()
 

@@ -36,6 +36,7 @@ class XServer:
         self.vnc_path = f"{folder}/vnc"
         # It outlasts a crash of the server, and of this program.
         self._unended = Path(folder, "started")
+        self._has_untold_crash = False
         self._starting = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self.connection: Display | None = None
@@ -54,14 +55,26 @@ class XServer:
     def _await_programs(self) -> None:
         def on_program() -> None:
             asyncio.get_running_loop().remove_reader(self._listener)
+            self.forget_crash()
             self._spawn(asyncio.create_task(self._start(_DEFAULT_SIZE)))
 
         asyncio.get_running_loop().add_reader(self._listener, on_program)
 
+    def _notice_crash(self) -> None:
+        if not self.connection and self._unended.exists():
+            self._unended.unlink()
+            self._has_untold_crash = True
+
+    def forget_crash(self) -> None:
+        """For a caller that asks for a desktop, which a viewer that reconnects does not."""
+        self._notice_crash()
+        self._has_untold_crash = False
+
     def report_crash(self) -> None:
         """Once, so that no input meant for the old windows reaches a new desktop."""
-        if not self.connection and not self._starting.locked() and self._unended.exists():
-            self._unended.unlink()
+        self._notice_crash()
+        if self._has_untold_crash:
+            self.forget_crash()
             raise crashed()
 
     async def running(self, size: tuple[int, int] = _DEFAULT_SIZE) -> Display:
@@ -77,7 +90,7 @@ class XServer:
             if self.connection:
                 return
             asyncio.get_running_loop().remove_reader(self._listener)
-            self._unended.unlink(missing_ok=True)
+            self._notice_crash()
             Path(self.vnc_path).unlink(missing_ok=True)
             options = [DISPLAY, "-geometry", f"{size[0]}x{size[1]}", "-rfbunixpath", self.vnc_path, *_OPTIONS]
             server = await asyncio.create_subprocess_exec(
