@@ -21,6 +21,7 @@ def test_an_idle_workspace_freezes_then_hibernates_and_still_shows_running(drows
     assert (counter.next(), workspace.view()["ownership_epoch"]) == (3, 1)
 
 
+@pytest.mark.slow_when_emulated
 def test_a_frozen_workspace_uses_no_cpu(new_daemon):
     workspace = new_daemon(KEYVM_FREEZE_AFTER_SECONDS=0.3).open()
     workspace.sh("python3 -c 'import time\nwhile True: time.sleep(0.05)' >/dev/null 2>&1 &")

@@ -103,6 +103,7 @@ def test_cp_explains_what_it_cannot_do(daemon, workspace, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.heavy
 def test_status_env_and_stop(new_daemon):
     daemon = new_daemon(start=False)
     assert as_json(daemon, "status")["running"] is False

@@ -12,6 +12,7 @@ from images.systems import bash_and_glibc, like_alpine
 pytestmark = pytest.mark.contract
 
 
+@pytest.mark.slow_when_emulated
 def test_an_image_with_musl_keeps_its_layers_and_settings(daemon, debian, registry, key):
     lower = layer(*(file(f"data/{name}") for name in ("kept", "gone", "opaque/old")))
     upper = layer(

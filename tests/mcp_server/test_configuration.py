@@ -124,6 +124,7 @@ def test_waking_off_the_mode_and_the_call_limit(configured, workspace):
     assert server.log() == []
 
 
+@pytest.mark.heavy
 def test_a_wake_is_bounded_by_its_own_limit(slow_to_wake):
     _, workspace = slow_to_wake
     result = workspace.failure("exec", command="touch ran")

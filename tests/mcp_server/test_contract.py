@@ -111,6 +111,7 @@ def test_a_cold_boot_is_announced_even_by_an_error(daemon, workspace):
     assert result["notice"]
 
 
+@pytest.mark.heavy
 def test_a_wait_that_runs_out_names_its_operation_and_reports_progress(slow_to_wake):
     server, workspace = slow_to_wake
     result = workspace.failure("workspace_open", timeout_ms=1000)

@@ -76,6 +76,7 @@ def test_plain_tcp_tls_and_names_work_after_suspend_and_in_a_fork(permitting, ce
     assert (to_daemon.stdout, "daemon's own" in to_daemon.excerpts["notices"][0]) == ("", True)
 
 
+@pytest.mark.slow_when_emulated
 def test_a_policy_applies_at_once_and_a_refusal_names_the_command_that_lifts_it(permitting):
     workspace = permitting.open("it's mine", egress={"mode": "none"})
     with serving(Pages) as pages, serving(Echo) as echo:
@@ -113,6 +114,7 @@ def test_a_tool_token_cannot_widen_the_policy_and_bad_policies_change_nothing(da
 
 
 @pytest.mark.slow_when_emulated
+@pytest.mark.heavy
 def test_registries_are_those_of_the_hosts_package_managers(new_daemon):
     with serving(Pages) as index, serving(Pages) as other:
         index.pages = {"/simple/pip/": f'<a href="http://127.0.0.1:{other.port}/pip.whl">'.encode()}

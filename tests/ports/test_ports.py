@@ -157,6 +157,7 @@ def test_a_workspace_may_expose_only_so_many(daemon):
     assert refusal(workspace.request("PUT", "/ports/33"))[2] == "port_limit"
 
 
+@pytest.mark.heavy
 def test_the_operators_domain_has_https_and_links_outlive_the_daemon(new_daemon, tmp_path):
     settings, _, trust = operators_domain(tmp_path)
     daemon = new_daemon(**settings)

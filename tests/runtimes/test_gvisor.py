@@ -110,6 +110,7 @@ def test_what_it_cannot_do_is_refused_with_a_runtime_that_can(daemon, key, tmp_p
         assert "KEYVM_RUNTIME=qemu" in details["hint"]
 
 
+@pytest.mark.heavy
 def test_a_workspace_keeps_its_runtime_and_a_stopped_home_can_be_deleted(new_daemon):
     daemon = new_daemon(KEYVM_RUNTIME="gvisor")
     old = daemon.open()

@@ -18,6 +18,7 @@ def run(env, *flags):
     return subprocess.run(command, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
+@pytest.mark.heavy
 def test_a_sandbox_outlives_its_server_and_other_flags_destroy_nothing(daemon, tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "docs").mkdir()
