@@ -1,5 +1,6 @@
 """The stand-in for xterm, which would try for ever to open /dev/tty. It is given an open terminal."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -38,6 +39,8 @@ def main() -> None:
     # Here neither end of a terminal learns that the other has closed.
     ended, status = os.wait()
     if ended == xterm:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(inside, signal.SIGHUP)
         os.kill(inside, signal.SIGHUP)
         sys.exit(os.waitstatus_to_exitcode(status))
     if "-hold" not in arguments[:split]:

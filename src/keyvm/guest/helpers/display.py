@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import socket
 from pathlib import Path
 
@@ -17,6 +18,9 @@ _DEFAULT_SIZE = (1280, 800)
 _START_SECONDS = 60
 _BACKGROUND = 0x2F4154
 _RESOURCES = b"XTerm*faceName: monospace\nXTerm*faceSize: 11\nXTerm*selectToClipboard: true\n"
+# The manager sets each up again for every key that is lent, which with its usual thirty stalls the desktop.
+_SHORTCUTS = """<keyboard><keybind key="A-Tab"><action name="NextWindow"/></keybind>
+<keybind key="A-F4"><action name="Close"/></keybind></keyboard>"""
 # It takes our socket as from a service manager, and says on stdout when it is ready.
 _LAUNCH = 'LISTEN_PID=$$ LISTEN_FDS=1 exec Xtigervnc "$@" 3<&0 </dev/null'
 _OPTIONS = [
@@ -36,6 +40,7 @@ class XServer:
         self.vnc_path = f"{folder}/vnc"
         # It outlasts a crash of the server, and of this program.
         self._unended = Path(folder, "started")
+        self._manager_settings = Path(folder, "openbox.xml")
         self._has_untold_crash = False
         self._starting = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -102,7 +107,7 @@ class XServer:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_START_SECONDS):
                     if await server.stdout.readline():
-                        self.connection = await _furnish(Display(DISPLAY))
+                        self.connection = await _furnish(Display(DISPLAY), self._manager_settings)
             if self.connection:
                 self._unended.touch()
                 self.started_at = self._unended.stat().st_mtime
@@ -125,14 +130,18 @@ class XServer:
                 self._listener.accept()[0].close()
 
 
-async def _furnish(display: Display) -> Display:
+async def _furnish(display: Display, settings: Path) -> Display:
     root = display.screen().root
     root.change_attributes(background_pixel=_BACKGROUND)
     root.clear_area()
     display.xfixes_query_version()
+    usual = Path("/etc/xdg/openbox/rc.xml").read_text()
+    settings.write_text(re.sub("<keyboard>.*</keyboard>", _SHORTCUTS, usual, flags=re.DOTALL))
     # It ends with the server.
     manager = await asyncio.create_subprocess_exec(
-        *("openbox", "--startup", "echo"), env=os.environ | VARIABLES, stdout=asyncio.subprocess.PIPE
+        *("openbox", "--config-file", settings, "--startup", "echo"),
+        env=os.environ | VARIABLES,
+        stdout=asyncio.subprocess.PIPE,
     )
     assert manager.stdout
     await manager.stdout.readline()
