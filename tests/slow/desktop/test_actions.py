@@ -73,7 +73,7 @@ def test_pictures_have_the_screens_size_the_pointer_and_the_format(computer):
         picture(one.data) for one in (reply.results[1].image, reply.results[3].image, reply.screenshot)
     )
     assert (away.size, zoomed.size, away.format) == ((800, 600), (800, 400), "PNG")
-    assert len(away.crop((0, 0, 100, 50)).getcolors()) == 1 < len(there.crop((0, 0, 100, 50)).getcolors())
+    assert len(away.crop((0, 0, 780, 580)).getcolors()) == 1 < len(there.crop((0, 0, 100, 50)).getcolors())
     rough, fine = (computer.screenshot(format="jpeg", quality=quality).data for quality in (1, 100))
     assert (picture(rough).format, len(rough) < len(fine)) == ("JPEG", True)
 

@@ -15,6 +15,7 @@ _ANSWER_SECONDS = 10
 _PAUSE_SECONDS = 0.5
 _CHARACTERS_AT_ONCE = 32
 _BUTTONS = range(1, 8)
+_CLICK_MS = 3
 _POINTER_SECONDS = 0.002
 _NAP_SECONDS, _NAPS = 0.02, 5
 
@@ -102,9 +103,10 @@ class Devices:
         await self._until_pointer(lambda pointer: (pointer.root_x, pointer.root_y) == (x, y))
 
     async def set_button(self, button: int, *states: bool) -> None:
-        """Down or up, with no time between, so that two clicks count as a double one."""
-        for is_down in states:
-            self.display.xtest_fake_input(X.ButtonPress if is_down else X.ButtonRelease, button)
+        """Down or up. The server spaces them: Chromium takes clicks of one instant for no double one."""
+        for count, is_down in enumerate(states):
+            kind, delay_ms = X.ButtonPress if is_down else X.ButtonRelease, _CLICK_MS if count else 0
+            self.display.xtest_fake_input(kind, button, time=delay_ms)
         if not states[-1]:
             await self._until_pointer(lambda pointer: not pointer.mask & X.Button1Mask << button - 1)
 

@@ -138,13 +138,14 @@ async def _furnish(display: Display, settings: Path) -> Display:
     usual = Path("/etc/xdg/openbox/rc.xml").read_text()
     settings.write_text(re.sub("<keyboard>.*</keyboard>", _SHORTCUTS, usual, flags=re.DOTALL))
     # It ends with the server.
-    manager = await asyncio.create_subprocess_exec(
-        *("openbox", "--config-file", settings, "--startup", "echo"),
-        env=os.environ | VARIABLES,
-        stdout=asyncio.subprocess.PIPE,
-    )
-    assert manager.stdout
-    await manager.stdout.readline()
+    await asyncio.create_subprocess_exec("openbox", "--config-file", settings, env=os.environ | VARIABLES)
+    # It answers this once it has taken on the windows that were there before it.
+    probe, question = root.create_window(0, 0, 1, 1, 0, 0), display.get_atom("_NET_REQUEST_FRAME_EXTENTS")
+    while not probe.get_full_property(display.get_atom("_NET_FRAME_EXTENTS"), X.AnyPropertyType):
+        asking = ClientMessage(window=probe, client_type=question, data=(32, [0] * 5))
+        root.send_event(asking, X.SubstructureRedirectMask)
+        display.flush()
+        await asyncio.sleep(0.05)
     # The program that has started the desktop may have been quicker than the manager.
     early = root.get_full_property(display.get_atom("_NET_CLIENT_LIST"), X.AnyPropertyType)
     for window in early.value if early else ():
