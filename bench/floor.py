@@ -25,7 +25,7 @@ class BareMachine:
         templates = Templates(runtime, cache_folder())
         blueprint = await runtime.blueprint(await templates.base("minimal", None, print), Shape(), print)
         bare = cls(runtime, scratch / "floor")
-        await runtime.clone(await templates.snapshot(blueprint, print), bare.folder)
+        await runtime.instantiate(await templates.snapshot(blueprint, print), bare.folder)
         await bare.resume()
         return bare
 

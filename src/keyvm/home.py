@@ -77,6 +77,10 @@ class Home:
         return self.root / "checkpoints"
 
     @property
+    def template_memory(self) -> Path:
+        return self.root / "template-memory"
+
+    @property
     def blobs(self) -> Path:
         return self.root / "blobs"
 

@@ -84,6 +84,10 @@ class Gateway:
         mirrors = self._uplink.mirrors_version if self.allowed.mode == "registries" else None
         return {"trust": self._uplink.trust_version, "mirrors": mirrors}
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._streams)
+
     def reserve(self) -> bool:
         """Whether there is room for one more stream, which must then be given to `serve`."""
         if self._streams >= MAX_STREAMS or not self._uplink.free_streams:

@@ -71,7 +71,8 @@ class Runtimes:
 
             if name == "gvisor":
                 return GvisorRuntime(self._shelf, self._home.machines)
-            return QemuRuntime(self._shelf, cache_folder(), self._settings.accelerator)
+            settings, spares = self._settings, self._home.template_memory
+            return QemuRuntime(self._shelf, cache_folder(), spares, settings.accelerator, settings.warm_pool)
         raise _unavailable(f"The {name} runtime needs Linux.", "Unset KEYVM_RUNTIME.")
 
     async def choose(self, report: Report) -> Choice:

@@ -121,6 +121,9 @@ class Machine(Protocol):
     async def copy_to(self, folder: Path) -> None:
         """Fill an empty folder with a saved copy. The machine is frozen afterwards."""
 
+    async def is_quicker_saved(self) -> bool:
+        """Of a frozen one: whether a `clone` after `save` would share memory that `copy_to` has to copy."""
+
     async def set_memory(self, mib: int) -> int:
         """With `live_memory`, while it runs. Returns what it has when it will go no further."""
 
@@ -170,11 +173,17 @@ class Runtime(Protocol):
     async def clone(self, source: Path, folder: Path) -> None:
         """Fill an empty folder with a copy of a machine that is not running, its image included."""
 
+    async def instantiate(self, template: Path, folder: Path) -> None:
+        """`clone`, of one that was kept as a template."""
+
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         """Start from the disk, dropping any memory image."""
 
     async def restore(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         """Continue from the memory image, which is used up. Raises CannotRestoreError."""
+
+    async def stand_by(self, folder: Path) -> None:
+        """Do ahead what can be done of the next restore, if the operator has asked for that."""
 
     async def borrow(self, folder: Path) -> Machine:
         """Run a throwaway copy of the image, changing nothing. Kill it before the folder changes.
@@ -204,11 +213,19 @@ class Runtime(Protocol):
 
     def is_saved(self, folder: Path) -> bool: ...
 
+    def is_durable(self, folder: Path) -> bool: ...
+
     async def sync_disk(self, folder: Path) -> None:
         """Make enough of the folder survive a power cut that it can boot."""
 
     async def make_durable(self, folder: Path) -> bool:
         """Make the folder survive a power cut. False if its image was used up before that was done."""
+
+    async def compress(self, folder: Path) -> None:
+        """A durable image, for as long as nothing else wants the folder."""
+
+    async def make_portable(self, folder: Path) -> None:
+        """With `movable_home`: leave only files that the user can copy. It must not be running."""
 
     async def remove(self, folder: Path) -> None:
         """Delete a machine that is not running."""

@@ -2,15 +2,22 @@
 
 import dataclasses
 import json
+import os
 import uuid
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from keyvm import faults
 from keyvm.host.files import boot_id, fsync, write_atomically
 from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError
 
 _FORMAT = 1
+PACKED = ".zst"
+STAMP_BYTES = 32
+_SMALL_BYTES = 2 << 20
+_END_BYTES = 4096
 # What a machine was booted on, and so what its memory image needs.
 Hardware = dict[str, str]
 
@@ -23,6 +30,24 @@ class Seal:
     files: dict[str, int]
     # Why there is no image, if the disk was saved alone.
     loss: str | None
+    digests: dict[str, int]
+
+    def has(self, name: str) -> bool:
+        return name in self.files or name + PACKED in self.files
+
+
+def new_stamp() -> bytes:
+    return uuid.uuid4().hex.encode()
+
+
+def _digest(path: Path) -> int:
+    """Of a large file only the ends, so whoever writes one puts a stamp there."""
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size <= _SMALL_BYTES:
+            return zlib.crc32(file.read())
+        head = file.read(_END_BYTES)
+        file.seek(-_END_BYTES, os.SEEK_END)
+        return zlib.crc32(head + file.read())
 
 
 class Folder:
@@ -31,6 +56,8 @@ class Folder:
         self.description = path / "machine.json"
         self._seal = path / "seal.json"
         self._durable = path / "durable"
+        # A file in or beside the disk, and the place in it that names the image that fits the disk.
+        self.disk_stamp: tuple[Path, int] | None = None
 
     def describe(self, blueprint: Blueprint, hardware: Hardware, *, durable: bool) -> None:
         parts = {"format": _FORMAT, "blueprint": dataclasses.asdict(blueprint), "hardware": hardware}
@@ -49,18 +76,56 @@ class Folder:
         if mib > max(blueprint.memory_mib, blueprint.most_mib):
             self.describe(dataclasses.replace(blueprint, most_mib=mib), hardware, durable=True)
 
+    def _stamp_disk(self, stamp: bytes) -> None:
+        if self.disk_stamp and self.disk_stamp[0].parent.exists():
+            with open(os.open(self.disk_stamp[0], os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+                file.seek(self.disk_stamp[1])
+                file.write(stamp)
+
+    def _disk_fits(self, seal: Seal) -> bool:
+        if not self.disk_stamp or not self.disk_stamp[0].exists():
+            return True
+        with self.disk_stamp[0].open("rb") as file:
+            file.seek(self.disk_stamp[1])
+            return file.read(STAMP_BYTES).strip(b"\0") in (b"", seal.generation.encode())
+
+    def _write_seal(self, seal: Seal, image: Iterable[Path], *, durable: bool) -> None:
+        paths = {path.relative_to(self.path).as_posix(): path for path in image}
+        files = {name: path.stat().st_size for name, path in paths.items()}
+        digests = {name: _digest(path) for name, path in paths.items()}
+        fields = dataclasses.asdict(dataclasses.replace(seal, files=files, digests=digests))
+        write_atomically(self._seal, json.dumps({"format": _FORMAT, **fields}), durable=durable)
+
     def seal(self, image: Iterable[Path], loss: str | None = None) -> None:
         """Record that the image and the disk belong together. Until fsync, that holds only for this boot."""
-        sizes = {path.relative_to(self.path).as_posix(): path.stat().st_size for path in image}
-        seal = dataclasses.asdict(Seal(uuid.uuid4().hex, boot_id(), sizes, loss))
-        write_atomically(self._seal, json.dumps({"format": _FORMAT, **seal}), durable=False)
+        generation = new_stamp()
+        self._stamp_disk(generation)
+        faults.reach("image.written")
+        self._write_seal(Seal(generation.decode(), boot_id(), {}, loss, {}), image, durable=False)
+        faults.reach("image.sealed")
+
+    def reseal(self, seal: Seal, image: list[Path]) -> None:
+        """The same memory in other files. It stays as durable as it was, and the old files go."""
+        if durable := self.is_durable(seal):
+            fsync(*image, *{path.parent for path in image})
+        faults.reach("image.rewritten")
+        self._write_seal(seal, image, durable=durable)
+        faults.reach("image.resealed")
+        for old in set(self.image_of(seal)) - set(image):
+            old.unlink()
+
+    def image_of(self, seal: Seal) -> list[Path]:
+        return [self.path / name for name in seal.files]
 
     def read_seal(self) -> Seal | None:
         try:
-            stored = json.loads(self._seal.read_text())
-            return Seal(stored["generation"], stored["host_boot_id"], stored["files"], stored["loss"])
+            stored = {"digests": {}} | json.loads(self._seal.read_text())
+            return Seal(*(stored[field.name] for field in dataclasses.fields(Seal)))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+
+    def sealed_at(self) -> float:
+        return self._seal.stat().st_mtime
 
     def check_seal(self) -> Seal:
         """Raises CannotRestoreError unless all that was sealed is still there."""
@@ -68,20 +133,29 @@ class Folder:
         if seal is None or not (seal.host_boot_id == boot_id() or self.is_durable(seal)):
             raise CannotRestoreError("host_lost")
         for name, size in seal.files.items():
-            if not (self.path / name).exists() or (self.path / name).stat().st_size != size:
+            path = self.path / name
+            is_whole = path.exists() and path.stat().st_size == size
+            if not is_whole or seal.digests.get(name) not in (None, _digest(path)):
                 raise CannotRestoreError("memory_image_damaged")
+        if not self._disk_fits(seal):
+            raise CannotRestoreError("memory_image_damaged")
         return seal
 
-    def check_image(self) -> None:
-        if loss := self.check_seal().loss:
+    def check_image(self) -> Seal:
+        if loss := (seal := self.check_seal()).loss:
             raise CannotRestoreError(loss)
+        return seal
+
+    def base_of(self, path: Path) -> Path | None:
+        """A file that has most of what this one of the image has, and never changes."""
+        return None
 
     def is_durable(self, seal: Seal) -> bool:
         return self._durable.exists() and self._durable.read_bytes() == seal.generation.encode()
 
     def sync_image(self, seal: Seal) -> None:
         """Slow; may run beside anything. Files that vanish meanwhile have been used up."""
-        image = [self.path / name for name in seal.files]
+        image = self.image_of(seal)
         for path in (*image, *{path.parent for path in image}, self._seal):
             try:
                 fsync(path)
@@ -89,6 +163,7 @@ class Folder:
                 return
 
     def mark_durable(self, seal: Seal) -> None:
+        faults.reach("image.synced")
         write_atomically(self._durable, seal.generation)
 
     def consume(self) -> None:
@@ -98,3 +173,5 @@ class Folder:
         if self._durable.exists():
             self._durable.unlink()
             fsync(self.path)
+        self._stamp_disk(new_stamp())
+        faults.reach("image.consumed")

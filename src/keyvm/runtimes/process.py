@@ -10,8 +10,12 @@ import socket
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
+from keyvm import faults
 from keyvm.host import cgroups
+
+_LOG_BYTES = 2048
 
 
 @contextlib.contextmanager
@@ -57,6 +61,8 @@ class JailedProcess:
         self, stem: Path, watched_pid: int, group: Path | None, child: subprocess.Popen[bytes] | None = None
     ) -> None:
         self.group = group
+        self._capped_log: IO[bytes] | None = None
+        self._logged = b""
         self.stem = stem
         self._child = child
         self._watched = os.pidfd_open(watched_pid)
@@ -73,6 +79,7 @@ class JailedProcess:
         sockets: Sequence[int],
         limits: cgroups.Limits | None = None,
         stdin: int = subprocess.DEVNULL,
+        caps_log: bool = False,
     ) -> "JailedProcess":
         """Raises BlockingIOError if one is running already."""
         pid_file = stem.with_suffix(".pid")
@@ -83,7 +90,8 @@ class JailedProcess:
             # runsc makes itself the owner of its standard streams.
             stem.with_suffix(".log").unlink(missing_ok=True)
             # bubblewrap closes `info` before the program runs, which is left with a read-only descriptor.
-            with pid_file.open("wb") as info, stem.with_suffix(".log").open("wb") as log:
+            log = _capped_file() if caps_log else stem.with_suffix(".log").open("wb")
+            with pid_file.open("wb") as info, contextlib.nullcontext() if caps_log else log:
                 os.fchmod(log.fileno(), 0o644)
                 child = subprocess.Popen(
                     [*cgroups.entering(group), *jail, "--info-fd", str(info.fileno()), "--", *argv],
@@ -94,7 +102,10 @@ class JailedProcess:
                     start_new_session=True,
                     cwd="/",
                 )
-        return cls(stem, child.pid, group, child)
+        process = cls(stem, child.pid, group, child)
+        process._capped_log = log if caps_log else None
+        faults.reach("process.started")
+        return process
 
     @classmethod
     async def find(cls, stem: Path) -> "JailedProcess | None":
@@ -124,6 +135,10 @@ class JailedProcess:
             asyncio.get_running_loop().remove_reader(self._watched)
             os.close(self._watched)
             self._watched = -1
+        if self._capped_log:
+            self.read_log()
+            self._capped_log.close()
+            self._capped_log = None
 
     def send_kill(self) -> bool:
         """False if bubblewrap has not named the process yet."""
@@ -147,9 +162,25 @@ class JailedProcess:
             await asyncio.sleep(0.002)
         cgroups.remove_group(self.group)
 
+    def read_command(self) -> str:
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{self.pid}/cmdline").read_text(errors="replace")
+        return ""
+
     def read_log(self) -> str:
-        with self.stem.with_suffix(".log").open("rb") as log:
-            return log.read(2000).decode(errors="replace").strip()
+        if self._capped_log:
+            self._logged = os.pread(self._capped_log.fileno(), _LOG_BYTES, 0).rstrip(b"\0")
+        with contextlib.suppress(FileNotFoundError), self.stem.with_suffix(".log").open("rb") as log:
+            self._logged = log.read(_LOG_BYTES)
+        return self._logged.decode(errors="replace").strip()
+
+
+def _capped_file() -> IO[bytes]:
+    """A guest can make QEMU complain without end."""
+    descriptor = os.memfd_create("log", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(descriptor, 2 * _LOG_BYTES)
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+    return open(descriptor, "wb")
 
 
 def _is_locked(path: Path) -> bool:

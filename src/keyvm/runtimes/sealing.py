@@ -4,20 +4,32 @@ import abc
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from keyvm.host.usage import measure_plainly
 from keyvm.images.shelf import Report
+from keyvm.runtimes import packing
 from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError, Shape
 from keyvm.runtimes.folder import Folder, Seal
 
+# Writes another form of an image beside it, for as long as that is wanted, and returns its files.
+Rewrite = Callable[[Callable[[], bool]], list[Path]]
+
 
 class SealingRuntime(abc.ABC):
+    _files: Callable[[Path], Folder] = Folder
+
     def __init__(self) -> None:
         self._ending: dict[Path, asyncio.Task[None]] = {}
         self._seal_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._tidy_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._is_closing = False
+
+    @abc.abstractmethod
+    async def clone(self, source: Path, folder: Path) -> None: ...
 
     @abc.abstractmethod
     async def sync_disk(self, folder: Path) -> None: ...
@@ -41,7 +53,7 @@ class SealingRuntime(abc.ABC):
             shares_folders=shape.shares_folders,
         )
         if reshaped != blueprint:
-            Folder(folder).consume()
+            self._files(folder).consume()
             Folder(folder).describe(reshaped, hardware, durable=True)
 
     async def upgrade(self, folder: Path, report: Report) -> None:
@@ -51,56 +63,124 @@ class SealingRuntime(abc.ABC):
         self.drop_memory(folder, "upgraded")
 
     def drop_memory(self, folder: Path, why: str) -> None:
-        Folder(folder).seal([], loss=why)
+        self._files(folder).seal([], loss=why)
 
     async def measure(self, folder: Path) -> int:
         return await asyncio.to_thread(measure_plainly, folder)
 
     async def settle(self, folder: Path) -> None:
-        await self._wait_until_ended(folder)
+        async with self._holding(folder):
+            pass
+
+    async def instantiate(self, template: Path, folder: Path) -> None:
+        await self.clone(template, folder)
+
+    async def stand_by(self, folder: Path) -> None:  # noqa: B027
+        """Only qemu has a process that can wait without the guest's memory."""
+
+    async def make_portable(self, folder: Path) -> None:
+        await self.settle(folder)
 
     def is_saved(self, folder: Path) -> bool:
         return Folder(folder).read_seal() is not None
 
+    def is_durable(self, folder: Path) -> bool:
+        return bool((seal := Folder(folder).read_seal()) and Folder(folder).is_durable(seal))
+
     def _intact_seal(self, folder: Path) -> Seal | None:
         with contextlib.suppress(CannotRestoreError):
-            return Folder(folder).check_seal()
+            return self._files(folder).check_seal()
         return None
 
     def _seal_lock(self, folder: Path) -> asyncio.Lock:
         return self._seal_locks.setdefault(folder, asyncio.Lock())
 
-    async def _consume(self, folder: Path) -> None:
+    def _tidy_lock(self, folder: Path) -> asyncio.Lock:
+        return self._tidy_locks.setdefault(folder, asyncio.Lock())
+
+    @contextlib.asynccontextmanager
+    async def _holding(self, folder: Path) -> AsyncIterator[None]:
+        """No process runs in the folder, and its image keeps its form."""
+        await self._wait_until_ended(folder)
         async with self._seal_lock(folder):
-            await asyncio.to_thread(Folder(folder).consume)
+            yield
+
+    async def _consume(self, folder: Path) -> None:
+        async with self._holding(folder):
+            await asyncio.to_thread(self._files(folder).consume)
+
+    async def _expanded(self, files: Folder) -> Seal:
+        """Hold the folder. Raises CannotRestoreError."""
+        if packing.is_packed(seal := files.check_image()):
+            await asyncio.to_thread(packing.expand, files, seal)
+        return seal
+
+    async def _rewrite(self, folder: Path, seal: Seal, rewrite: Rewrite, drafts: list[Path]) -> None:
+        """Beside anything else, to which it gives way. Hold the tidy lock."""
+        files, lock = self._files(folder), self._seal_lock(folder)
+
+        def is_wanted() -> bool:
+            return not lock.locked() and not self._is_closing and files.sealed_at() == sealed_at
+
+        # A full disk leaves the image as it is, and so does a machine that takes its files away.
+        with contextlib.suppress(packing.AbandonedError, OSError):
+            if files.read_seal() == seal:
+                sealed_at = files.sealed_at()
+                image = await asyncio.to_thread(rewrite, is_wanted)
+                async with self._holding(folder):
+                    if files.read_seal() == seal:
+                        await asyncio.to_thread(files.reseal, seal, image)
+        async with lock:
+            kept = files.image_of(current) if (current := files.read_seal()) else []
+            for draft in set(drafts) - set(kept):
+                draft.unlink(missing_ok=True)
+
+    async def _thin(self, folder: Path, seal: Seal) -> None:  # noqa: B027
+        """Leave out of an image what its template has too."""
+
+    async def compress(self, folder: Path) -> None:
+        async with self._tidy_lock(folder):
+            files, seal = self._files(folder), self._intact_seal(folder)
+            if seal and seal.files and files.is_durable(seal) and not packing.is_packed(seal):
+                drafts = list(map(packing.packed, files.image_of(seal)))
+                await self._rewrite(folder, seal, partial(packing.pack, files, seal), drafts)
 
     async def make_durable(self, folder: Path) -> bool:
-        files, seal = Folder(folder), self._intact_seal(folder)
+        files, seal = self._files(folder), self._intact_seal(folder)
         if seal is None or files.is_durable(seal):
             return seal is not None
         await self._wait_until_ended(folder)
-        try:
-            await self.sync_disk(folder)
-        except MachineError:
-            # A machine that has been resumed changes the files under the sync.
-            if files.read_seal() == seal:
-                raise
-        await asyncio.to_thread(files.sync_image, seal)
-        async with self._seal_lock(folder):
-            if files.read_seal() != seal:
-                return False
-            await asyncio.to_thread(files.mark_durable, seal)
-        return True
+
+        def current() -> Seal | None:
+            now = files.read_seal()
+            return now if now and now.generation == seal.generation else None
+
+        async with self._tidy_lock(folder):
+            await self._thin(folder, seal)
+            try:
+                await self.sync_disk(folder)
+            except MachineError:
+                # A machine that has been resumed changes the files under the sync.
+                if current():
+                    raise
+            # A fork may give the image another form meanwhile.
+            while synced := current():
+                await asyncio.to_thread(files.sync_image, synced)
+                async with self._seal_lock(folder):
+                    if files.read_seal() == synced:
+                        await asyncio.to_thread(files.mark_durable, synced)
+                        return True
+        return False
 
     async def keep_as_template(self, folder: Path) -> None:
         await self.make_durable(folder)
 
     async def remove(self, folder: Path) -> None:
-        await self._wait_until_ended(folder)
-        async with self._seal_lock(folder):
+        async with self._holding(folder):
             await self._delete(folder)
 
     async def close(self) -> None:
+        self._is_closing = True
         await asyncio.gather(*self._ending.values())
 
     def _end_in_background(self, folder: Path, ending: Coroutine[None, None, None]) -> None:

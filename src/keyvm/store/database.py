@@ -14,6 +14,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 
+from keyvm import faults
 from keyvm.errors import KeyvmError
 from keyvm.store import tables
 from keyvm.store.marks import Mark, key_reused
@@ -86,6 +87,7 @@ class Store:
             for table, row in rows:
                 if not connection.execute(table.update().where(table.c.id == row["id"]), row).rowcount:
                     connection.execute(table.insert(), row)
+            faults.reach(f"storing.{rows[-1][0].name}")
 
         return self._run(write)
 

@@ -1,6 +1,7 @@
 """Saved copies of a workspace's machine. Callers that change them hold the workspace's lock."""
 
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
@@ -52,7 +53,8 @@ class Checkpoints:
         if not workspace.folder.exists():
             raise refusals.not_running()
         if not folder.exists():
-            await fill_folder(workspace.runtime, folder, lambda draft: self._power.copy(workspace, draft))
+            capture = partial(self._power.copy, workspace, for_forks=bool(operation.input.get("forks")))
+            await fill_folder(workspace.runtime, folder, capture)
         if not is_for_forks:
             await workspace.runtime.make_durable(folder)
         checkpoint = CheckpointRecord(

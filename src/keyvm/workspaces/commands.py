@@ -33,11 +33,11 @@ from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.environment import Environment
+from keyvm.workspaces.sessions import lost_session, note_start
 from keyvm.workspaces.workspace import Workspace
 
 T = TypeVar("T")
 Event = Session | OutputEvent | HeartbeatEvent | ExitEvent
-_REMEMBERED_COMMANDS = 2000
 _HEARTBEAT_SECONDS = 15
 _DEFAULT_GRACE_MS = 5000
 _ATTACH_ATTEMPTS = 10
@@ -67,24 +67,6 @@ def check_cwd(request: Surroundings) -> None:
         )
 
 
-def _lost(workspace: Workspace, session_id: str) -> Session | None:
-    """The session, if the machine that knew it is gone. Sending it to the new one could run it twice."""
-    if (
-        workspace.generation_of_command.get(session_id, workspace.memory_generation)
-        == workspace.memory_generation
-    ):
-        return None
-    error = "The workspace's machine stopped. The command may have run in part; its output is lost."
-    return Session(session_id=session_id, state="lost", error=error)
-
-
-def _note_start(workspace: Workspace, session_id: str) -> None:
-    started = workspace.generation_of_command
-    started.setdefault(session_id, workspace.memory_generation)
-    if len(started) > _REMEMBERED_COMMANDS:
-        del started[next(iter(started))]
-
-
 class Commands:
     def __init__(self, access: Access, environment: Environment) -> None:
         self._access = access
@@ -108,17 +90,17 @@ class Commands:
         session_id = fields["session_id"]
 
         async def question(agent: AgentConnection) -> T:
-            if lost := _lost(workspace, session_id):
+            if lost := lost_session(workspace, session_id):
                 return if_lost(lost)
             if "argv" in fields:
-                _note_start(workspace, session_id)
+                note_start(workspace, session_id)
             return parse(await agent.call(method, fields, data))
 
         waits = (fields.get("wait_ms", 0) + fields.get("grace_ms", 0)) / 1000
         try:
             return await self._access.ask(workspace, question, waits=waits)
         except KeyvmError as error:
-            if error.code == "workspace_not_running" and (lost := _lost(workspace, session_id)):
+            if error.code == "workspace_not_running" and (lost := lost_session(workspace, session_id)):
                 return if_lost(lost)
             raise
 
@@ -250,12 +232,12 @@ class Commands:
         begun = False
         try:
             async with self._access.agent(workspace) as agent:
-                if lost := _lost(workspace, session_id):
+                if lost := lost_session(workspace, session_id):
                     yield lost
                     yield ExitEvent(session=lost)
                     return
                 if "argv" in fields:
-                    _note_start(workspace, session_id)
+                    note_start(workspace, session_id)
                 async with agent.open_call("exec.output", fields, data) as stream:
                     async with asyncio.timeout(ANSWER_SECONDS):
                         first = _Output.model_validate((await receive_answer(stream)).fields)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from keyvm import faults
 from keyvm.host.files import fsync
 from keyvm.runtimes.contract import Runtime
 from keyvm.workspaces.power import require_disk_space
@@ -19,9 +20,12 @@ async def fill_folder(runtime: Runtime, folder: Path, fill: Fill) -> None:
     draft.mkdir(parents=True)
     try:
         require_disk_space(draft)
+        faults.reach("draft.made")
         await fill(draft)
+        faults.reach("draft.filled")
         await runtime.sync_disk(draft)
         draft.rename(folder)
+        faults.reach("draft.renamed")
     except Exception:
         await runtime.remove(draft)
         raise

@@ -47,6 +47,9 @@ class Egress:
         """Sent at every wake."""
         return self._gateway(workspace).guest_settings()
 
+    def has_connections(self, workspace: Workspace) -> bool:
+        return self._gateway(workspace).is_in_use
+
     def accept(self, workspace: Workspace, stream: Stream) -> None:
         """A stream that the guest opened."""
         gateway = self._gateway(workspace)

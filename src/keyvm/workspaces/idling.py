@@ -177,3 +177,4 @@ class Idling:
         # It may be deleted meanwhile.
         with contextlib.suppress(FileNotFoundError, MachineError):
             await workspace.runtime.make_durable(workspace.folder)
+            await workspace.stand_by()

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from keyvm import faults
 from keyvm.models.workspaces import Durability, OperationResult
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
@@ -70,7 +71,9 @@ class Operations:
                 await stored
                 operation.state, operation.started_at = "running", now()
                 self._announce(operation)
+                faults.reach("operation.begun")
                 result = await body(step)
+                faults.reach("operation.performed")
                 for sequel in step.sequels:
                     await locked.aclose()
                     await sequel()
@@ -129,6 +132,8 @@ class Operations:
                 await self._store.save(operation)
         finally:
             del self._live[operation.id]
+        if operation.kind == "suspend":
+            await workspace.stand_by()
 
     async def _make_durable(self, workspace: Workspace) -> Durability:
         try:

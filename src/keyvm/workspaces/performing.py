@@ -93,7 +93,7 @@ class Performer:
             async with source.lock:
                 if not source.folder.exists():
                     raise refusals.deleted() if source.state == "deleted" else refusals.not_running()
-                await self._power.copy(source, draft)
+                await self._power.copy(source, draft, for_forks=True)
                 copy.record.applied = source.record.applied
             await self._store.save(copy.record)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from keyvm import faults
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import (
@@ -52,7 +53,7 @@ class Power:
         self._egress = egress
         self._store = store
         self._tasks = tasks
-        self.on_awake: Callable[[Workspace], object] = lambda _: None
+        self.on_awake: list[Callable[[Workspace], object]] = []
 
     def own(self, workspace: Workspace, machine: Machine) -> None:
         workspace.machine, workspace.residency = machine, "frozen"
@@ -109,7 +110,9 @@ class Power:
         workspace.residency, workspace.stays_frozen = "resident", False
         workspace.last_active = time.monotonic()
         workspace.plan_changed.set()
-        self.on_awake(workspace)
+        faults.reach("guest.woken")
+        for listener in self.on_awake:
+            listener(workspace)
 
     async def restore(self, workspace: Workspace) -> None:
         """Raises CannotRestoreError."""
@@ -205,6 +208,7 @@ class Power:
         if workspace.machine:
             workspace.residency = "frozen"
             await workspace.machine.freeze()
+            faults.reach("guest.frozen")
 
     async def hold_still(self, workspace: Workspace) -> AgentConnection:
         """Its agent runs, and its user processes are paused until the next `wake`."""
@@ -252,12 +256,18 @@ class Power:
         self.admission.release(workspace)
         return loss
 
-    async def copy(self, workspace: Workspace, folder: Path) -> None:
+    async def copy(self, workspace: Workspace, folder: Path, *, for_forks: bool = False) -> None:
         """The workspace is left as it was: awake, parked or suspended."""
         require_disk_space(folder)
         was_resident = workspace.residency == "resident"
         try:
             await self._prepare_to_save(workspace)
+            if for_forks and await self._can_lend_memory(workspace):
+                promised = self.admission.promised[workspace]
+                await self.save(workspace)
+                if workspace.state == "running":
+                    self.admission.promised[workspace] = promised
+                    self._tasks.spawn(self.take_up(workspace, stays_awake=was_resident))
             if workspace.machine:
                 await workspace.machine.copy_to(folder)
             else:
@@ -267,11 +277,29 @@ class Power:
                 with contextlib.suppress(KeyvmError):
                     await self.wake(workspace)
 
+    async def _can_lend_memory(self, workspace: Workspace) -> bool:
+        """It takes a new process, which would cut the workspace's connections."""
+        is_connected = workspace.calls or workspace.views or self._egress.has_connections(workspace)
+        return bool(workspace.machine and not is_connected and await workspace.machine.is_quicker_saved())
+
+    async def take_up(self, workspace: Workspace, *, stays_awake: bool = True) -> None:
+        """Takes the lock, and wakes a workspace that was stopped for another's sake."""
+        async with workspace.lock:
+            is_saved = not workspace.machine
+            if not is_saved or workspace.state == workspace.record.desired_state == "running":
+                with contextlib.suppress(KeyvmError, MachineError, OSError):
+                    await self.wake(workspace)
+                    if is_saved and not stays_awake:
+                        await self.freeze(workspace)
+            if not workspace.machine:
+                self.admission.release(workspace)
+
     async def switch_off(self, workspace: Workspace) -> None:
         machine, workspace.machine, workspace.residency = workspace.machine, None, "hibernated"
         self._disconnect(workspace)
         if machine:
             await machine.kill()
+            faults.reach("machine.ended")
         self.admission.release(workspace)
 
     def _disconnect(self, workspace: Workspace) -> None:

@@ -9,8 +9,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
+from keyvm import faults
 from keyvm.errors import KeyvmError
 from keyvm.host.files import fsync
 from keyvm.models.workspaces import OperationResult, State
@@ -22,17 +21,13 @@ from keyvm.workspaces.checkpoints import AUTOMATIC_LIFETIME, Checkpoints
 from keyvm.workspaces.drafts import Fill, fill_folder
 from keyvm.workspaces.operations import Step
 from keyvm.workspaces.power import Power
+from keyvm.workspaces.sessions import known_sessions
 from keyvm.workspaces.sizing import todays_agent
 from keyvm.workspaces.transitions import Transitions
 from keyvm.workspaces.workspace import Workspace
 
-_ANSWER_SECONDS = 60
 # What the record's `applied` becomes, once the new machine is in place.
 Applied = Callable[[], dict[str, Any]]
-
-
-class _Sessions(BaseModel):
-    ids: list[str]
 
 
 class Replacing:
@@ -71,7 +66,7 @@ class Replacing:
             snapshot = self._transitions.snapshot_for(
                 workspace, runtime.blueprint_of(workspace.folder), step.report
             )
-            await runtime.clone(await snapshot, draft)
+            await runtime.instantiate(await snapshot, draft)
 
         def applied() -> dict[str, Any]:
             new = runtime.blueprint_of(workspace.folder)
@@ -148,8 +143,10 @@ class Replacing:
             if not await runtime.make_durable(workspace.folder):
                 await runtime.sync_disk(workspace.folder)
             workspace.folder.rename(old)
+            faults.reach("old.set_aside")
         if not workspace.folder.exists():
             new.rename(workspace.folder)
+            faults.reach("new.in_place")
             await asyncio.to_thread(fsync, workspace.folder.parent, old.parent)
 
     async def _swap_back(
@@ -181,9 +178,6 @@ class Replacing:
     async def _revive_sessions(self, workspace: Workspace) -> None:
         """Those that the checkpoint has are back. The others stay lost, and so never run twice."""
         with contextlib.suppress(*refusals.GUEST_FAULTS, KeyvmError):
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                answer = await (await self._power.wake(workspace)).call("exec.ids", {})
-            for session_id in (
-                workspace.generation_of_command.keys() & _Sessions.model_validate(answer.fields).ids
-            ):
+            known = await known_sessions(await self._power.wake(workspace))
+            for session_id in workspace.generation_of_command.keys() & known:
                 workspace.generation_of_command[session_id] = workspace.memory_generation

@@ -19,13 +19,14 @@ from keyvm.store.records import OperationRecord, WorkspaceRecord
 from keyvm.templates.catalog import Catalog
 from keyvm.templates.sources import Sources
 from keyvm.volumes.catalog import Volumes
-from keyvm.workspaces import refusals
+from keyvm.workspaces import refusals, sessions
 from keyvm.workspaces.access import Access
 from keyvm.workspaces.admission import Admission
 from keyvm.workspaces.browser import Browser
 from keyvm.workspaces.bursts import Bursts
 from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.commands import Commands
+from keyvm.workspaces.cooling import keep_compressing
 from keyvm.workspaces.desktop import Desktop
 from keyvm.workspaces.drafts import DRAFT_SUFFIX
 from keyvm.workspaces.egress import Egress
@@ -61,6 +62,7 @@ class Workspaces:
     def __init__(self, home: Home, settings: DaemonSettings, store: Store, runtimes: Runtimes) -> None:
         self.runtimes = runtimes
         self._store = store
+        self._compress_after = settings.compress_after_seconds
         self._tasks = tasks = Tasks()
         self.blobs = Blobs(home.blobs)
         self.secrets = secrets = Secrets(store, Vault(settings.secrets_key_file or home.secrets_key))
@@ -107,7 +109,7 @@ class Workspaces:
         performer.on_started = Startups(store, catalog, access.send, environment.variables).follow
         performer.before_delete.append(bursts.forget)
         replacing.on_replaced = bursts.forget
-        power.on_awake = Quotas(volumes, tasks).watch
+        power.on_awake += [Quotas(volumes, tasks).watch, idling.watch]
 
     async def reconcile(self) -> None:
         """Make the store and what really runs agree, and go on with whatever the last daemon left undone."""
@@ -130,8 +132,11 @@ class Workspaces:
                 workspace.note_work()
             if workspace.machine:
                 self._tasks.spawn(self._take_over(workspace))
-            elif workspace.runtime.is_saved(workspace.folder):
+            elif workspace.runtime.is_durable(workspace.folder):
                 self.idling.watch(workspace)
+            elif workspace.runtime.is_saved(workspace.folder):
+                # It may have been saved only for a fork, with a command in it.
+                self._tasks.spawn(self._take_over(workspace))
             else:
                 workspace.enter("suspended")
                 await self._store.save(workspace.record)
@@ -144,13 +149,13 @@ class Workspaces:
                 self.lifecycle.queue(owner, operation, self._store.save(operation))
         await self.scratch.remove_leftovers()
         self._tasks.spawn(self.expiry.keep_sweeping())
+        self._tasks.spawn(keep_compressing(self._store, self.registry, self._compress_after))
 
     async def _take_over(self, workspace: Workspace) -> None:
         """It may have been paused for a step that never came, with a command in it."""
-        async with workspace.lock:
-            with contextlib.suppress(KeyvmError):
-                await self._power.wake(workspace)
+        await self._power.take_up(workspace)
         self.idling.watch(workspace)
+        await sessions.recall(workspace)
 
     async def set_egress_now(self, workspace: Workspace, policy: EgressPolicy) -> None:
         """Its next command also has the variables that go with the mode, which otherwise come with a wake."""

@@ -142,7 +142,7 @@ class Transitions:
         record.applied["agent"] = todays_agent()
         await self._store.save(record)
         snapshot = await self.snapshot_for(workspace, await runtime.blueprint(base, shape, report), report)
-        await fill_folder(runtime, workspace.folder, lambda draft: runtime.clone(snapshot, draft))
+        await fill_folder(runtime, workspace.folder, lambda draft: runtime.instantiate(snapshot, draft))
 
     async def snapshot_for(self, workspace: Workspace, blueprint: Blueprint, report: Report) -> Path:
         version, with_services = (

@@ -120,6 +120,11 @@ class Workspace:
         awake = self.residency == "resident" and self.agent and self.agent.is_up
         return self.agent if awake and not self.lock.locked() and not self.operations else None
 
+    async def stand_by(self) -> None:
+        async with self.lock:
+            if not self.machine and not self.reader and self.folder.exists():
+                await self.runtime.stand_by(self.folder)
+
     def note_use(self) -> None:
         self.last_active, self.last_call_at = time.monotonic(), now()
         self.note_work()

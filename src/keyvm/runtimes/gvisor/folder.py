@@ -4,20 +4,21 @@ import os
 from pathlib import Path
 
 from keyvm.host.files import link_or_copy
-from keyvm.runtimes.folder import Folder
+from keyvm.runtimes.folder import Folder, Seal, new_stamp
 
 
 class GvisorFolder(Folder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        # Holds the overlay's upper layer. A template has it as an archive, so that its owner can delete it.
+        # Holds the overlay's upper layer. At rest it may be an archive, which its owner can copy and delete.
         self.disk = path / "disk"
         self.packed_disk = path / "disk.tar"
+        self.disk_stamp = self.disk / "stamp", 0
         self.image_folder = path / "image"
         self.image = [self.image_folder / name for name in ("checkpoint.img", "pages_meta.img", "pages.img")]
 
     def drop_image(self) -> None:
-        for path in self.image:
+        for path in self.image_folder.glob("*"):
             path.unlink(missing_ok=True)
 
     def new_image(self) -> list[int]:
@@ -26,8 +27,14 @@ class GvisorFolder(Folder):
         self.image_folder.mkdir(exist_ok=True)
         return [os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) for path in self.image]
 
-    def take_image_of(self, source: "GvisorFolder") -> None:
+    def stamp_image(self) -> None:
+        """After what runsc reads, so that the seal can tell each save's pages from another's."""
+        with self.image[-1].open("ab") as pages:
+            pages.write(new_stamp())
+
+    def take_image_of(self, source: "GvisorFolder", seal: Seal) -> list[Path]:
         """An image never changes, so copies share its files."""
         self.image_folder.mkdir()
-        for theirs, ours in zip(source.image, self.image, strict=True):
+        for theirs, ours in zip(source.image_of(seal), self.image_of(seal), strict=True):
             link_or_copy(theirs, ours)
+        return self.image_of(seal)

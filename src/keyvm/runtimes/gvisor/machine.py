@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
 import os
 import shutil
 import signal
@@ -109,8 +110,11 @@ class GvisorMachine:
         descriptors = target.new_image()
         try:
             await control.call(self._control, "Checkpoint", _CHECKPOINT, descriptors)
-        except MachineError as error:
+            target.stamp_image()
+        except (MachineError, OSError) as error:
             target.drop_image()
+            if "no space left" in str(error):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             if "deleted and invalidated" in str(error):
                 raise CannotSaveError(str(error)) from error
             raise
@@ -142,6 +146,9 @@ class GvisorMachine:
         shutil.copy(self._files.description, copy.description)
         await self._trees.copy(copy.read_description()[0], self._files.disk, copy.disk)
         copy.seal(image, loss)
+
+    async def is_quicker_saved(self) -> bool:
+        return False
 
     async def set_memory(self, mib: int) -> int:
         """gVisor takes what it is asked for, so only limits change."""

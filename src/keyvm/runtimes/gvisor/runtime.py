@@ -8,6 +8,7 @@ import socket
 from dataclasses import replace
 from pathlib import Path
 
+from keyvm import faults
 from keyvm.host.architecture import cpu_features
 from keyvm.host.files import fsync
 from keyvm.host.usage import measure_with
@@ -44,6 +45,7 @@ _BORROWER = "borrower"
 
 class GvisorRuntime(SealingRuntime):
     name = "gvisor"
+    _files = GvisorFolder
 
     def __init__(self, shelf: Shelf, machines: Path) -> None:
         super().__init__()
@@ -86,13 +88,25 @@ class GvisorRuntime(SealingRuntime):
         await self._trees.make_layer(blueprint, files.disk)
 
     async def keep_as_template(self, folder: Path) -> None:
-        files = GvisorFolder(folder)
-        await self._wait_until_ended(folder)
-        await self._trees.pack(files.read_description()[0], files.disk, files.packed_disk)
-        await asyncio.to_thread(fsync, files.packed_disk)
+        await self.make_portable(folder)
         await self.make_durable(folder)
-        await self._trees.remove(files.disk)
-        (folder / _OWNER).with_suffix(".log").unlink()
+
+    async def make_portable(self, folder: Path) -> None:
+        files = GvisorFolder(folder)
+        async with self._holding(folder):
+            if not files.packed_disk.exists():
+                await self._trees.pack(files.read_description()[0], files.disk, files.packed_disk)
+                await self._trees.remove(files.disk)
+            (folder / _OWNER).with_suffix(".log").unlink(missing_ok=True)
+
+    async def _unpack_disk(self, files: GvisorFolder) -> None:
+        """The archive counts for as long as it exists."""
+        if files.packed_disk.exists():
+            await self._trees.remove(files.disk)
+            await self._trees.unpack(blueprint := files.read_description()[0], files.packed_disk, files.disk)
+            await self._trees.sync(blueprint, files.disk)
+            files.packed_disk.unlink()
+            await asyncio.to_thread(fsync, files.path)
 
     async def clone(self, source: Path, folder: Path) -> None:
         original, copy = GvisorFolder(source), GvisorFolder(folder)
@@ -102,14 +116,12 @@ class GvisorRuntime(SealingRuntime):
             await self._trees.unpack(blueprint, original.packed_disk, copy.disk)
         else:
             await self._trees.copy(blueprint, original.disk, copy.disk)
-        if seal := self._intact_seal(source):
-            if not seal.loss:
-                await asyncio.to_thread(copy.take_image_of, original)
-            copy.seal([] if seal.loss else copy.image, seal.loss)
+        async with self._seal_lock(source):
+            if seal := self._intact_seal(source):
+                copy.seal(await asyncio.to_thread(copy.take_image_of, original, seal), seal.loss)
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = GvisorFolder(folder)
-        await self._wait_until_ended(folder)
         await self._consume(folder)
         await asyncio.to_thread(files.drop_image)
         blueprint, previous = files.read_description()
@@ -119,25 +131,27 @@ class GvisorRuntime(SealingRuntime):
 
     async def restore(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = GvisorFolder(folder)
-        machine = await self._load(files, _OWNER, shares)
-        try:
-            # Nothing changes the disk before the agent is woken.
-            await self._consume(folder)
-            await asyncio.to_thread(files.drop_image)
-        except BaseException:
-            await machine.kill()
-            raise
+        async with self._holding(folder):
+            machine = await self._load(files, _OWNER, shares)
+            try:
+                faults.reach("image.loaded")
+                # Nothing changes the disk before the agent is woken.
+                await asyncio.to_thread(files.consume)
+                await asyncio.to_thread(files.drop_image)
+            except BaseException:
+                await machine.kill()
+                raise
         return machine
 
     async def borrow(self, folder: Path) -> Machine:
         files = GvisorFolder(folder)
         if files.read_description()[0].shares_folders:
             raise CannotRestoreError("shares_folders")
-        return await self._load(files, _BORROWER, NO_SHARES)
+        async with self._holding(folder):
+            return await self._load(files, _BORROWER, NO_SHARES)
 
     async def _load(self, files: GvisorFolder, role: str, shares: Shares) -> GvisorMachine:
-        await self._wait_until_ended(files.path)
-        files.check_image()
+        await self._expanded(files)
         if files.read_description()[1]["cpu_features"] != cpu_features():
             raise CannotRestoreError("runtime_changed")
         machine = await self._start(files, role, shares, restores=True)
@@ -157,6 +171,7 @@ class GvisorRuntime(SealingRuntime):
         stem, images = files.path / role, self._shelf.folder
         blueprint, hardware = files.read_description()
         tree = await self._trees.base(blueprint)
+        await self._unpack_disk(files)
         launch = Launch(
             images, files, blueprint, images / hardware["runsc"], tree, shares, restores, role == _BORROWER
         )
@@ -197,7 +212,10 @@ class GvisorRuntime(SealingRuntime):
 
     async def sync_disk(self, folder: Path) -> None:
         files = GvisorFolder(folder)
-        await self._trees.sync(files.read_description()[0], files.disk)
+        if files.packed_disk.exists():
+            await asyncio.to_thread(fsync, files.packed_disk)
+        else:
+            await self._trees.sync(files.read_description()[0], files.disk)
         await asyncio.to_thread(fsync, files.description, folder, folder.parent)
 
     async def measure(self, folder: Path) -> int:

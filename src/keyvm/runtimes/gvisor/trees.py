@@ -108,7 +108,8 @@ class Trees:
     async def sync(self, blueprint: Blueprint, disk: Path) -> None:
         """A few files one by one, since flushing the host's whole disk can take seconds."""
         script = """if [ $(find /disk | head -n 200 | wc -l) = 200 ]; then sync -f /disk
-            else sync /disk; find /disk/upper '(' -type f -o -type d ')' -exec /usr/bin/sync {} +; fi"""
+            else find /disk -path /disk/work -prune -o \\
+                '(' -type f -o -type d ')' -exec /usr/bin/sync {} +; fi"""
         await self._run(blueprint, None, "busybox", "sh", "-c", script, readable={"/disk": disk})
 
     async def remove(self, folder: Path) -> None:

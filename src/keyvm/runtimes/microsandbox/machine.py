@@ -129,6 +129,9 @@ class SandboxMachine:
         shutil.copy(self._files.description, copy.description)
         await self._save_to(copy)
 
+    async def is_quicker_saved(self) -> bool:
+        return False
+
     async def set_memory(self, mib: int) -> int:
         raise abilities.missing("microsandbox", "live_memory")
 

@@ -227,6 +227,9 @@ class MicrosandboxRuntime(SealingRuntime):
             files, sandbox, process, self._sdk_home, self._end_in_background, is_frozen=False
         )
 
+    async def compress(self, folder: Path) -> None:
+        """A snapshot has the disk too, and is microsandbox's to read."""
+
     async def borrow(self, folder: Path) -> Machine:
         raise CannotRestoreError("offline_reads")
 

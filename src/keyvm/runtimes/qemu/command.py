@@ -1,15 +1,26 @@
 """QEMU's command line and the jail around it. Saved images depend on the devices and their order."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from keyvm.host.architecture import cpu_info, this_architecture
 from keyvm.host.jail import jail_command
-from keyvm.runtimes.contract import Blueprint
 from keyvm.runtimes.qemu.folder import QemuFolder
 
 STATE_IN_JAIL = "/machine/state"
+MEMORY_IN_JAIL = "/machine/memory"
+PRIVATE_MAPPING = ",share=off,readonly=on,rom=off"
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _TRANSLATION_CACHE_MIB = 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    # The file that is mapped privately, unless the machine owns its memory.
+    borrowed: Path | None = None
+    restores: bool = False
+    # It changes none of the machine's files.
+    reads_only: bool = False
 
 
 def devices_for(accelerator: str) -> list[str]:
@@ -43,45 +54,40 @@ def base_command(accelerator: str, kernel_arguments: str = "") -> list[str]:
     ]
 
 
-def machine_jail(images: Path, folder: QemuFolder, *, borrowed: bool) -> list[str]:
+def machine_jail(images: Path, folder: QemuFolder, launch: Launch) -> list[str]:
     """Single files and no folder, so that a QEMU that was broken into cannot plant a link for the daemon."""
     blueprint, hardware = folder.read_description()
-    own = {"/machine/disk": folder.disk, "/machine/memory": folder.memory, STATE_IN_JAIL: folder.state}
-    growth = (
-        {"/machine/growth": folder.lent_growth if borrowed else folder.growth} if blueprint.growth_mib else {}
-    )
-    shared = {"/boot": images / blueprint.boot, "/base": images / blueprint.base}
-    return jail_command(
-        images / blueprint.tools,
-        readable=shared | own if borrowed else shared,
-        writable=growth if borrowed else own | growth,
-        devices=devices_for(hardware["accelerator"]),
-    )
+    readable = {"/boot": images / blueprint.boot, "/base": images / blueprint.base}
+    writable: dict[str, Path] = {}
+    own = {"/machine/disk": folder.disk, STATE_IN_JAIL: folder.state}
+    (readable if launch.reads_only else writable).update(own)
+    (readable if launch.borrowed else writable)[MEMORY_IN_JAIL] = launch.borrowed or folder.memory
+    if blueprint.growth_mib:
+        writable["/machine/growth"] = folder.lent_growth if launch.reads_only else folder.growth
+    devices = devices_for(hardware["accelerator"])
+    return jail_command(images / blueprint.tools, readable=readable, writable=writable, devices=devices)
 
 
 def machine_command(
-    blueprint: Blueprint,
-    accelerator: str,
-    *,
-    monitor_fd: int,
-    agent_fd: int,
-    shares_fd: int | None,
-    incoming: bool,
-    borrowed: bool,
+    folder: QemuFolder, launch: Launch, *, monitor_fd: int, agent_fd: int, shares_fd: int | None
 ) -> list[str]:
-    memory = f"memory-backend-file,id=ram,size={blueprint.memory_mib}M,mem-path=/machine/memory"
-    mapping = ",share=off,readonly=on,rom=off" if borrowed else ",share=on"
+    blueprint, hardware = folder.read_description()
+    memory = f"memory-backend-file,id=ram,size={blueprint.memory_mib}M,mem-path={MEMORY_IN_JAIL}"
+    mapping = PRIVATE_MAPPING if launch.borrowed else ",share=on"
+    incoming = ["-S", "-incoming", "defer"]
+    if launch.restores and not folder.state_names_its_machine():
+        incoming += ["-global", "migration.send-configuration=off"]
     growth = (
         f"memory-backend-file,id=growth,size={blueprint.growth_mib}M,mem-path=/machine/growth,reserve=off"
     )
     growing = ["-object", f"{growth},share=on"]
     growing += ["-device", "virtio-mem-pci,id=plugged,memdev=growth,block-size=2M,dynamic-memslots=on"]
     disk = "if=none,id=root,file=/machine/disk,format=qcow2,discard=unmap"
-    disk += ",snapshot=on" if borrowed else ""
+    disk += ",snapshot=on" if launch.reads_only else ""
     sharing = ["-chardev", f"socket,id=shares,fd={shares_fd}"]
     sharing += ["-device", "vhost-user-fs-pci,chardev=shares,tag=shares,queue-size=1024"]
     return [
-        *base_command(accelerator),
+        *base_command(hardware["accelerator"]),
         *("-smp", str(blueprint.cpus)),
         *("-object", memory + mapping),
         *("-machine", "memory-backend=ram"),
@@ -101,5 +107,5 @@ def machine_command(
         *(part for device in this_architecture().qemu_devices for part in ("-device", device)),
         *(growing if blueprint.growth_mib else ()),
         *(sharing if blueprint.shares_folders else ()),
-        *(("-S", "-incoming", "defer") if incoming else ()),
+        *(incoming if launch.restores else ()),
     ]

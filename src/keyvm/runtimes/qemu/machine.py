@@ -4,19 +4,23 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from qemu.qmp import QMPClient, QMPError
 
+from keyvm import faults
 from keyvm.host import cgroups
 from keyvm.runtimes.contract import MachineError, Shares
+from keyvm.runtimes.pages import Run
 from keyvm.runtimes.process import JailedProcess, attach, connect
+from keyvm.runtimes.qemu.borrowing import PrivateMemory
 from keyvm.runtimes.qemu.command import STATE_IN_JAIL
 from keyvm.runtimes.qemu.folder import QemuFolder
 from keyvm.runtimes.sharing.binds import serves
 
+T = TypeVar("T")
 _MONITOR_SECONDS = 120
 _PLUGGED = "/machine/peripheral/plugged"
 _BLOCK_MIB = 2
@@ -44,8 +48,11 @@ class QemuMachine:
         process: JailedProcess,
         server: JailedProcess | None,
         end_in_background: Callable[[Path, Coroutine[None, None, None]], None],
+        *,
+        borrows: bool,
     ) -> None:
         self.folder = folder
+        self.borrows = borrows
         self._stem = stem
         self._process = process
         self._server = server
@@ -121,24 +128,83 @@ class QemuMachine:
         await self._execute("cont")
         self._monitor.events.clear()
 
-    async def save(self, *, or_disk_alone: bool = False) -> str | None:
+    def _private_memory(self) -> PrivateMemory:
+        return PrivateMemory(self._process.pid or 0, self.folder.ram_bytes)
+
+    async def _looking_inside(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(work)
+        except (FileNotFoundError, ProcessLookupError) as error:
+            raise MachineError("QEMU has ended.") from error
+
+    async def take_changes(self, runs: Iterable[Run]) -> None:
+        """Raises PermissionError if it could not be saved again."""
+        await self._looking_inside(lambda: self._private_memory().write(runs))
+
+    def _are_few(self, changes: list[range]) -> bool:
+        return sum(map(len, changes)) <= self.folder.few_changes_bytes
+
+    async def is_quicker_saved(self) -> bool:
+        if not self.borrows:
+            return not self._server
+        return not self._are_few(await self._looking_inside(lambda: self._private_memory().find_changes()))
+
+    async def _write_image(self, target: QemuFolder) -> None:
+        """Into its own folder or another."""
+        own = self.folder
         await self.freeze()
-        await self._migrate("migrate")
-        self.folder.seal(self.folder.image)
-        # Unmapping takes time for every page in use, so the caller does not wait for the exit.
-        self._process.send_kill()
-        self._end_in_background(self.folder.path, self.kill())
+        if self.borrows:
+            # Despite its name it needs no Xen. A migration would write all of a private mapping.
+            await self._execute("xen-save-devices-state", filename=STATE_IN_JAIL, live=False)
+        else:
+            await self._migrate("migrate")
+        faults.reach("devices.saved")
+
+        def write() -> None:
+            image = own.devices if self.borrows else [own.memory, *own.devices]
+            if target is not own:
+                target.take_disk_of(own)
+                image = target.take_image_of(own, image)
+            if self.borrows:
+                changes = (memory := self._private_memory()).find_changes()
+                image += target.keep_changes(memory.read(changes), self._are_few(changes))
+            target.stamp_memory(image)
+            target.seal(image)
+            if self.borrows and target.memory in image:
+                target.base.unlink()
+
+        await self._looking_inside(write)
+
+    async def _go_on(self) -> None:
+        """QEMU migrates a machine again only once it has run."""
+        await self.thaw()
+        await self.freeze()
+
+    async def save(self, *, or_disk_alone: bool = False) -> str | None:
+        try:
+            await self._write_image(self.folder)
+        except (OSError, MachineError):
+            await asyncio.to_thread(self.folder.drop_used_files, borrows=self.borrows)
+            with contextlib.suppress(MachineError):
+                await self._go_on()
+            raise
+        self.end()
         return None
 
+    def end(self) -> None:
+        """Unmapping takes time for every page in use, so the caller does not wait for the exit."""
+        self._process.send_kill()
+        self._end_in_background(self.folder.path, self.kill())
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._process.exited.is_set()
+
     async def copy_to(self, folder: Path) -> None:
-        await self.freeze()
-        await self._migrate("migrate")
         try:
-            await asyncio.to_thread(self.folder.copy_to, folder, with_image=True)
+            await self._write_image(QemuFolder(folder))
         finally:
-            # QEMU saves a machine again only once it has run.
-            await self.thaw()
-            await self.freeze()
+            await self._go_on()
 
     async def set_memory(self, mib: int) -> int:
         blueprint, _ = self.folder.read_description()

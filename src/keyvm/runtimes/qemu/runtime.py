@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import hashlib
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
+from keyvm import faults
 from keyvm.errors import KeyvmError
 from keyvm.host.architecture import cpu_features, this_architecture
 from keyvm.host.files import copy_sparse, fsync, remove_tree
@@ -18,6 +20,7 @@ from keyvm.images.boot import boot_recipe, kernel_recipe
 from keyvm.images.disks import ROOT_DISK, root_disk_recipe
 from keyvm.images.linux import LinuxImages
 from keyvm.images.shelf import Report, Shelf
+from keyvm.runtimes import pages
 from keyvm.runtimes.contract import (
     NO_SHARES,
     Accelerator,
@@ -29,26 +32,34 @@ from keyvm.runtimes.contract import (
     Shares,
     plan,
 )
-from keyvm.runtimes.folder import Hardware
+from keyvm.runtimes.folder import Hardware, Seal
 from keyvm.runtimes.process import JailedProcess, listen
-from keyvm.runtimes.qemu.command import machine_command, machine_jail
+from keyvm.runtimes.qemu.command import PRIVATE_MAPPING, Launch, machine_command, machine_jail
 from keyvm.runtimes.qemu.folder import QemuFolder
 from keyvm.runtimes.qemu.machine import QemuMachine, agent_socket, monitor_socket
 from keyvm.runtimes.qemu.probe import choose_accelerator
+from keyvm.runtimes.qemu.spares import Spares
 from keyvm.runtimes.qemu.virtiofsd import find_server, start_server
+from keyvm.runtimes.qemu.waiting import Waiting
 from keyvm.runtimes.sealing import SealingRuntime
 
 # A guest's addresses may have as few as 39 bits.
 _MOST_GROWTH_GIB = 256
 _OWNER = "qemu"
-_BORROWER = "borrower"
+_READER = "borrower"
+# Fewer holes make a quicker copy.
+_HOLE_BYTES = 64 << 10
 
 
 class QemuRuntime(SealingRuntime):
     name = "qemu"
+    _files = QemuFolder
 
-    def __init__(self, shelf: Shelf, cache: Path, accelerator: str = "auto") -> None:
+    def __init__(self, shelf: Shelf, cache: Path, spares: Path, accelerator: str, most_waiting: int) -> None:
         super().__init__()
+        self._spares = Spares(spares)
+        self._waiting = Waiting(most_waiting)
+        self._may_borrow = True
         self.images = LinuxImages(shelf)
         self._shelf = shelf
         self._images = shelf.folder
@@ -113,15 +124,54 @@ class QemuRuntime(SealingRuntime):
             writable={"/disk": files.disk},
         )
 
+    @contextlib.asynccontextmanager
+    async def _holding(self, folder: Path) -> AsyncIterator[None]:
+        async with super()._holding(folder):
+            await self._waiting.dismiss(folder)
+            await self._wait_until_ended(folder)
+            yield
+
+    async def keep_as_template(self, folder: Path) -> None:
+        """Much of what a kernel touches as it boots, it fills with zeros."""
+        files, draft = QemuFolder(folder), folder / "memory.draft"
+        async with self._holding(folder):
+            size = files.memory.stat().st_size
+            runs = pages.differences(files.memory, None, size, _HOLE_BYTES)
+            await asyncio.to_thread(pages.rebuild, draft, None, size, runs)
+            files.memory.unlink()
+            draft.rename(files.memory)
+        await self.make_durable(folder)
+
+    async def instantiate(self, template: Path, folder: Path) -> None:
+        original, copy = QemuFolder(template), QemuFolder(folder)
+        await asyncio.to_thread(copy.take_disk_of, original)
+        if seal := self._intact_seal(template):
+            await self._spares.give(original, seal.generation, copy)
+            copy.seal([copy.memory, *await asyncio.to_thread(copy.take_image_of, original, original.devices)])
+
     async def clone(self, source: Path, folder: Path) -> None:
-        await self._wait_until_ended(source)
-        seal = self._intact_seal(source)
-        await asyncio.to_thread(QemuFolder(source).copy_to, folder, with_image=bool(seal and not seal.loss))
+        """A process that has been saved writes nothing more, so this does not wait for its end."""
+        original, copy = QemuFolder(source), QemuFolder(folder)
+        async with self._seal_lock(source):
+            seal = self._intact_seal(source)
+            if seal and original.memory.name in seal.files and not self.blueprint_of(source).shares_folders:
+                await self._waiting.dismiss(source)
+                await asyncio.to_thread(original.lend, seal)
+                seal = original.read_seal()
+            await asyncio.to_thread(copy.take_disk_of, original)
+            if seal and not seal.loss:
+                copy.seal(await asyncio.to_thread(copy.take_image_of, original, original.image_of(seal)))
+
+    async def _thin(self, folder: Path, seal: Seal) -> None:
+        files = QemuFolder(folder)
+        if self._may_borrow and files.read_seal() == seal and files.may_be_thinned(seal):
+            await self._rewrite(folder, seal, files.thin, [files.thinned])
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
-        await self._wait_until_ended(folder)
         files = QemuFolder(folder)
         await self._consume(folder)
+        await asyncio.to_thread(files.drop_used_files, borrows=True)
+        await asyncio.to_thread(files.base.unlink, missing_ok=True)
         blueprint, previous = files.read_description()
         if (hardware := await self._hardware(blueprint)) != previous:
             files.describe(blueprint, hardware, durable=True)
@@ -130,52 +180,76 @@ class QemuRuntime(SealingRuntime):
             with path.open("wb") as memory:
                 memory.truncate(mib << 20)
         files.state.touch()
-        return await self._start(files, _OWNER, shares, incoming=False)
+        return await self._start(files, shares, Launch())
 
     async def restore(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = QemuFolder(folder)
-        machine = await self._load(files, _OWNER, shares)
-        try:
-            await self._consume(folder)
-            await machine.thaw()
-        except BaseException:
-            await machine.kill()
-            raise
+        async with self._seal_lock(folder):
+            await self._wait_until_ended(folder)
+            machine = await self._waiting.take(files) or await self._load(files, shares)
+            try:
+                faults.reach("image.loaded")
+                await asyncio.to_thread(files.consume)
+                await machine.thaw()
+                await asyncio.to_thread(files.drop_used_files, borrows=machine.borrows)
+            except BaseException:
+                await machine.kill()
+                raise
         return machine
 
-    async def borrow(self, folder: Path) -> Machine:
-        # virtiofsd must see the guest's memory, and a borrower's is private.
-        if QemuFolder(folder).read_description()[0].shares_folders:
-            raise CannotRestoreError("shares_folders")
+    async def stand_by(self, folder: Path) -> None:
         files = QemuFolder(folder)
-        await self._wait_until_ended(folder)
-        try:
-            if files.growth.exists():
-                await asyncio.to_thread(copy_sparse, files.growth, files.lent_growth)
-            machine = await self._load(files, _BORROWER, NO_SHARES)
-        finally:
-            files.lent_growth.unlink(missing_ok=True)
+        if self._waiting.most and not self.blueprint_of(folder).shares_folders:
+            async with self._holding(folder):
+                with contextlib.suppress(CannotRestoreError, MachineError):
+                    self._waiting.keep(await self._load(files, NO_SHARES))
+
+    async def borrow(self, folder: Path) -> Machine:
+        # virtiofsd must see the guest's memory, and a reader's is private.
+        if self.blueprint_of(folder).shares_folders:
+            raise CannotRestoreError("shares_folders")
+        async with self._holding(folder):
+            machine = await self._load(QemuFolder(folder), NO_SHARES, reads_only=True)
         await machine.thaw()
         return machine
 
-    async def _load(self, files: QemuFolder, role: str, shares: Shares) -> QemuMachine:
-        await self._wait_until_ended(files.path)
-        files.check_image()
+    async def _load(self, files: QemuFolder, shares: Shares, *, reads_only: bool = False) -> QemuMachine:
+        """Hold the folder."""
+        seal = await self._expanded(files)
         blueprint, hardware = files.read_description()
         if hardware != await self._hardware(blueprint):
             raise CannotRestoreError("runtime_changed")
-        # A failure to start is the host's, and passes; only a failure to load condemns the image.
-        machine = await self._start(files, role, shares, incoming=True)
+        owns = seal.has(files.memory.name)
+        if not owns and (blueprint.shares_folders or not self._may_borrow):
+            await asyncio.to_thread(
+                pages.rebuild, files.memory, files.base, files.ram_bytes, files.changes_of(seal)
+            )
+            owns = True
+        borrowed = files.base if not owns else files.memory if reads_only else None
         try:
+            if reads_only and files.growth.exists():
+                await asyncio.to_thread(copy_sparse, files.growth, files.lent_growth)
+            # A failure to start is the host's, and passes; only a failure to load condemns the image.
+            machine = await self._start(files, shares, Launch(borrowed, restores=True, reads_only=reads_only))
+        finally:
+            files.lent_growth.unlink(missing_ok=True)
+        try:
+            if not owns:
+                await machine.take_changes(files.changes_of(seal))
             await machine.load_state()
-        except MachineError as error:
+        except BaseException as error:
             await machine.kill()
-            raise CannotRestoreError("memory_image_damaged") from error
+            if isinstance(error, PermissionError) and self._may_borrow:
+                self._may_borrow = False
+                return await self._load(files, shares, reads_only=reads_only)
+            if isinstance(error, MachineError):
+                raise CannotRestoreError("memory_image_damaged") from error
+            raise
         return machine
 
-    async def _start(self, files: QemuFolder, role: str, shares: Shares, *, incoming: bool) -> QemuMachine:
-        stem, borrowed = files.path / role, role == _BORROWER
-        blueprint, hardware = files.read_description()
+    async def _start(self, files: QemuFolder, shares: Shares, launch: Launch) -> QemuMachine:
+        stem = files.path / (_READER if launch.reads_only else _OWNER)
+        blueprint, _ = files.read_description()
         with contextlib.ExitStack() as stack:
             monitor, agent = (
                 stack.enter_context(listen(path(stem))) for path in (monitor_socket, agent_socket)
@@ -187,17 +261,17 @@ class QemuRuntime(SealingRuntime):
                 )
                 sockets.append(stack.enter_context(connection).fileno())
             argv = machine_command(
-                blueprint,
-                hardware["accelerator"],
-                monitor_fd=monitor.fileno(),
-                agent_fd=agent.fileno(),
+                files,
+                launch,
+                monitor_fd=sockets[0],
+                agent_fd=sockets[1],
                 shares_fd=sockets[2] if server else None,
-                incoming=incoming,
-                borrowed=borrowed,
             )
-            jail = machine_jail(self._images, files, borrowed=borrowed)
-            process = JailedProcess.start(stem, jail, argv, sockets, blueprint.limits)
-        machine = QemuMachine(files, stem, process, server, self._end_in_background)
+            jail = machine_jail(self._images, files, launch)
+            process = JailedProcess.start(stem, jail, argv, sockets, blueprint.limits, caps_log=True)
+        machine = QemuMachine(
+            files, stem, process, server, self._end_in_background, borrows=bool(launch.borrowed)
+        )
         try:
             await machine.attach()
         except BaseException:
@@ -206,15 +280,19 @@ class QemuRuntime(SealingRuntime):
         return machine
 
     async def adopt(self, folder: Path) -> Machine | None:
-        if borrower := await JailedProcess.find(folder / _BORROWER):
-            await borrower.kill()
+        if reader := await JailedProcess.find(folder / _READER):
+            await reader.kill()
         process = await JailedProcess.find(folder / _OWNER)
         server = await find_server(folder)
         if not process:
             if server:
                 await server.kill()
             return None
-        machine = QemuMachine(QemuFolder(folder), folder / _OWNER, process, server, self._end_in_background)
+        # Its files cannot tell, since a save may have been interrupted.
+        files, borrows = QemuFolder(folder), PRIVATE_MAPPING in process.read_command()
+        machine = QemuMachine(
+            files, folder / _OWNER, process, server, self._end_in_background, borrows=borrows
+        )
         # With a seal, the process either had finished saving or had not yet run the guest.
         if not self.is_saved(folder) and (server or not machine.folder.read_description()[0].shares_folders):
             with contextlib.suppress(MachineError):
@@ -229,3 +307,8 @@ class QemuRuntime(SealingRuntime):
 
     async def _delete(self, folder: Path) -> None:
         await asyncio.to_thread(remove_tree, folder)
+
+    async def close(self) -> None:
+        await self._waiting.close()
+        await self._spares.close()
+        await super().close()

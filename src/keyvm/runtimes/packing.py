@@ -1,0 +1,50 @@
+"""Compressing the image of a machine that has long been unused, and expanding it again. Calls block."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from keyvm.runtimes import pages
+from keyvm.runtimes.folder import PACKED, Folder, Seal
+
+
+class AbandonedError(Exception):
+    """The machine is wanted, or the new form of its image would be no better."""
+
+
+def while_wanted(runs: Iterable[pages.Run], is_wanted: Callable[[], bool]) -> Iterator[pages.Run]:
+    for run in runs:
+        if not is_wanted():
+            raise AbandonedError
+        yield run
+
+
+def is_packed(seal: Seal) -> bool:
+    return any(name.endswith(PACKED) for name in seal.files)
+
+
+def pack(files: Folder, seal: Seal, is_wanted: Callable[[], bool]) -> list[Path]:
+    """Writes beside the image, and returns the files of the new one. What others share stays as it is."""
+    image = files.image_of(seal)
+    own = [path for path in image if path.stat().st_nlink == 1 and path not in map(files.base_of, image)]
+    bases = {base for path in own if (base := files.base_of(path))}
+    for path in own:
+        if not is_wanted():
+            raise AbandonedError
+        size = path.stat().st_size
+        runs = while_wanted(pages.differences(path, files.base_of(path), size), is_wanted)
+        packed(path).unlink(missing_ok=True)
+        with packed(path).open("wb") as target:
+            pages.compress(target, size, runs)
+    return [*map(packed, own), *(bases | set(image) - set(own))]
+
+
+def packed(path: Path) -> Path:
+    return path.with_name(path.name + PACKED)
+
+
+def expand(files: Folder, seal: Seal) -> None:
+    """Beside the sealed files, which stay until the image is used up. Raises CannotRestoreError."""
+    for path in files.image_of(seal):
+        if path.suffix == PACKED:
+            base = files.base_of(path.with_suffix(""))
+            pages.expand(path, base if base in files.image_of(seal) else None, path.with_suffix(""))
