@@ -8,15 +8,28 @@ from pathlib import Path
 
 import uvloop
 
-from bench import beside_microsandbox, desktop, lifecycle, memory, ports, shell, templates, workloads
+from bench import (
+    beside_microsandbox,
+    calls,
+    desktop,
+    lifecycle,
+    memory,
+    ports,
+    scale,
+    shell,
+    templates,
+    workloads,
+)
 from tests.harness import Daemon
 from tests.lab import open_lab
 
 USUAL = {
+    "calls": calls.run,
     "desktop": desktop.run,
     "lifecycle": lifecycle.run,
     "memory": memory.run,
     "ports": ports.run,
+    "scale": scale.run,
     "shell": shell.run,
     "templates": templates.run,
     "workloads": workloads.run,

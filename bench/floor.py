@@ -1,12 +1,14 @@
 """The floor: the runtime and the agent driven directly, with no daemon, HTTP, database or MCP."""
 
+import contextlib
 import uuid
 
 from keyvm.home import Home, cache_folder
 from keyvm.images.bases import TEMPLATE_DEFAULTS
+from keyvm.protocol.messages import send
 from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
-from keyvm.runtimes.connection import AgentConnection
+from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.contract import Shape
 from keyvm.settings import load_daemon_settings
 from keyvm.templates.snapshots import Templates
@@ -37,6 +39,21 @@ class BareMachine:
         answer = await self.agent.call("exec.run", fields | {"wait_ms": 60_000, "max_output_bytes": 1000})
         assert answer.fields["session"]["exit_code"] == 0
 
+    async def write(self, path, chunks):
+        fields = {"path": path, "mode": None, "create_parents": False, "append": False}
+        fields |= {"idempotency_key": uuid.uuid4().hex, "fingerprint": ""}
+        async with self.agent.open_call("files.write", fields) as stream:
+            for chunk in chunks:
+                await send(stream, {}, chunk)
+            await send(stream, {"sha256": "0" * 64})
+            await receive_answer(stream)
+
+    async def read(self, path):
+        async with self.agent.open_call("files.read", {"path": path, "offset": 0, "length": None}) as stream:
+            left = (await receive_answer(stream)).fields["length"]
+            while left:
+                left -= len((await receive_answer(stream)).data)
+
     async def _wake(self):
         await self.agent.wake(self.identity, "floor", TEMPLATE_DEFAULTS | {"network": {}})
 
@@ -63,15 +80,17 @@ class BareMachine:
         self.agent = await AgentConnection.establish(self.machine)
         await self._wake()
 
-    async def fork(self):
-        copy = BareMachine(self.runtime, self.folder.with_name(uuid.uuid4().hex))
-        await self._prepare_to_save()
-        await self.machine.copy_to(copy.folder)
-        await self.thaw()
-        await copy.resume()
-        return copy
-
     async def remove(self):
         self.agent.close()
         await self.machine.kill()
         await self.runtime.remove(self.folder)
+
+
+@contextlib.asynccontextmanager
+async def bare_machine(scratch):
+    bare = await BareMachine.create(scratch)
+    try:
+        yield bare
+    finally:
+        await bare.remove()
+        await bare.runtime.close()

@@ -3,11 +3,17 @@
 import asyncio
 import collections
 import contextlib
+import math
+import operator
+import random
+import signal
 import statistics
 import sys
 import time
 
 import mcp
+
+from tests.harness import Daemon
 
 
 class Samples:
@@ -26,26 +32,51 @@ class Samples:
     def median(self, name):
         return statistics.median(self._milliseconds[name])
 
+    def add_up(self, name, *parts):
+        """A bound made of others: each is a name and its weight. Their samples must have taken turns."""
+        columns = [[weight * value for value in self._milliseconds[part]] for part, weight in parts]
+        self._milliseconds[name] = list(map(sum, zip(*columns, strict=True)))
+
+    def p99(self, name):
+        values = sorted(self._milliseconds[name])
+        return values[math.ceil(len(values) * 0.99) - 1]
+
     def _cell(self, name):
-        values = self._milliseconds[name]
-        return f"{self.median(name):.1f} ({min(values):.0f}-{max(values):.0f})"
+        return f"{self.median(name):.1f} (p99 {self.p99(name):.0f})"
+
+    def _interval(self, ours, floor, compare):
+        """95%, by resampling."""
+        draw = random.Random(0).choices
+        both = self._milliseconds[ours], self._milliseconds[floor]
+        results = sorted(
+            compare(*(statistics.median(draw(one, k=len(one))) for one in both)) for _ in range(1000)
+        )
+        return results[25], results[974]
 
     def report(self, work, ours, floor, *, times=None, plus=None, beside=None):
         """One row. The target is `times` the floor, or the floor `plus` milliseconds."""
-        ratio, extra = self.median(ours) / self.median(floor), self.median(ours) - self.median(floor)
-        result, verdict = f"{ratio:.2f}x" if ratio > 0.1 else f"{ratio:.3f}x", ""
+        compare = operator.sub if plus else operator.truediv
+        value, (low, high) = (
+            compare(self.median(ours), self.median(floor)),
+            self._interval(ours, floor, compare),
+        )
+        digits = 2 if value > 0.1 else 3
+        result = f"{value:.{digits}f}x ({low:.{digits}f} to {high:.{digits}f})"
         if plus:
-            result, verdict = f"{extra:+.1f} ms", f"+{plus} ms: {'met' if extra <= plus else 'MISSED'}"
-        elif times:
-            verdict = f"{times}x: {'met' if ratio <= times else 'MISSED'}"
+            result = f"{value:+.1f} ms ({low:+.1f} to {high:+.1f})"
+        target = f"+{plus} ms" if plus else f"{times}x"
         row(
             work,
             self._cell(ours),
             f"{self._cell(floor)}, {beside or floor}",
             result,
-            verdict,
+            verdict(target, value <= (plus or times)) if plus or times else "",
             len(self._milliseconds[ours]),
         )
+
+
+def verdict(target, is_met):
+    return f"{target}: {'met' if is_met else 'MISSED'}"
 
 
 def row(*cells):
@@ -59,14 +90,14 @@ def table(*headings):
 
 
 def timing_table():
-    table("Work", "keyvm, ms: median (range)", "Beside", "Result", "Target", "Samples")
+    table("Work", "keyvm, ms: median", "Beside", "Result (95%)", "Target", "Samples")
 
 
 @contextlib.asynccontextmanager
-async def mcp_server(daemon, *arguments):
+async def mcp_server(daemon, *arguments, module="keyvm"):
     """Yields a function that calls a tool over stdio, with the official client."""
     env = daemon.env | {"KEYVM_MCP_LOG_LEVEL": "error"}
-    server = mcp.StdioServerParameters(command=sys.executable, args=["-m", "keyvm", *arguments], env=env)
+    server = mcp.StdioServerParameters(command=sys.executable, args=["-m", module, *arguments], env=env)
     async with mcp.Client(server, mode="legacy") as client:
 
         async def call(tool, **fields):
@@ -75,6 +106,20 @@ async def mcp_server(daemon, *arguments):
             return result
 
         yield call
+
+
+@contextlib.contextmanager
+def other_daemon(like, home, **settings):
+    """With the runtime and the settings of another, but for these."""
+    inherited = {name: value for name, value in like.env.items() if name.startswith("KEYVM_")}
+    daemon = Daemon(home, **inherited | {"KEYVM_HOME": home} | settings)
+    try:
+        yield daemon.start()
+    finally:
+        if daemon.is_alive():
+            daemon.kill(signal.SIGTERM)
+        daemon.env["KEYVM_WARM_POOL"] = "0"
+        daemon.tear_down()
 
 
 async def peak_growth(process, work):

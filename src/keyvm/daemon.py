@@ -28,6 +28,7 @@ from keyvm.host.files import write_atomically
 from keyvm.housekeeping.pruning import Housekeeping
 from keyvm.logs import log_to_stderr
 from keyvm.models.accounts import DaemonAddress
+from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
 from keyvm.ports.listening import Listening, listen
 from keyvm.ports.server import PortServer
@@ -122,6 +123,9 @@ async def _serve(home: Home, settings: DaemonSettings, listener: socket.socket, 
         await executions.load()
         await workspaces.reconcile()
         await builds.go_on()
+        housekeeping = Housekeeping(home, store, workspaces, executions)
+        moving = Moving(home, store, workspaces, housekeeping.lock)
+        await moving.staging.clear()
 
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         services = Services(
@@ -132,7 +136,8 @@ async def _serve(home: Home, settings: DaemonSettings, listener: socket.socket, 
             builds,
             revisions,
             executions,
-            Housekeeping(home, store, workspaces, executions),
+            housekeeping,
+            moving,
             url,
             lambda: setattr(server, "should_exit", True),
         )

@@ -81,6 +81,10 @@ class Home:
         return self.root / "template-memory"
 
     @property
+    def staging(self) -> Path:
+        return self.root / "staging"
+
+    @property
     def blobs(self) -> Path:
         return self.root / "blobs"
 

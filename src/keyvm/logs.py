@@ -3,9 +3,11 @@
 import json
 import logging
 import re
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 _CREDENTIAL = re.compile(r"\b(sfk|sfu|sfp|sfcb|kvt)_[A-Za-z0-9_.=-]+")
+REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 _LEVEL_NAMES = {"WARNING": "warn", "CRITICAL": "error"}
 
 
@@ -26,6 +28,8 @@ class _JsonFormatter(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
+        if request_id := REQUEST_ID.get():
+            line["request_id"] = request_id
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return redact(json.dumps(line, default=str))

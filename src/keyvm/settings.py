@@ -19,6 +19,7 @@ class DaemonSettings(BaseSettings):
     hibernate_after_seconds: float = Field(60, gt=0, allow_inf_nan=False)
     compress_after_seconds: float = Field(86_400, gt=0, allow_inf_nan=False)
     warm_pool: int = Field(0, ge=0, le=64)
+    disk_reserve_mib: int = Field(2048, ge=0)
     session_idle_seconds: int = Field(600, ge=1, le=86_400)
     host_memory_mib: int | None = Field(None, ge=256)
     capacity_wait_seconds: float = Field(900, gt=0, le=86_400)

@@ -14,6 +14,7 @@ from keyvm.api import (
     egress,
     files,
     git,
+    moving,
     operations,
     policies,
     ports,
@@ -62,11 +63,12 @@ def create_app(services: Services) -> FastAPI:
         operations,
         policies,
         checkpoints,
-        *(trees, secrets, volumes, templates, builds, browser, computer),
+        *(trees, secrets, volumes, templates, builds, browser, computer, moving),
         daemon,
     ):
         app.include_router(module.router)
     app.include_router(files.changes_router)
+    app.include_router(daemon.metrics_router)
     handle_errors(app)
     app.add_middleware(Guard, services=services)
     return app

@@ -18,6 +18,7 @@ from keyvm.file_first.revisions import Revisions
 from keyvm.housekeeping.pruning import Housekeeping
 from keyvm.models.accounts import TokenRequest, ToolToken
 from keyvm.models.workspaces import Mode, WorkspaceView
+from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
 from keyvm.workspaces import refusals
 from keyvm.workspaces.receipts import Attempt, Mark, Outcome
@@ -43,6 +44,7 @@ class Services:
     revisions: Revisions
     executions: Executions
     housekeeping: Housekeeping
+    moving: Moving
     url: str
     exit: Callable[[], object]
 

@@ -1,7 +1,9 @@
 """Routes about the daemon and the caller."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from keyvm import metrics
 from keyvm.api.context import Controller
 from keyvm.models.accounts import ClientVersion, ClientVersions, DaemonStatus, Health, Me
 from keyvm.models.storage import Pruned, PruneRequest, StorageUse
@@ -9,6 +11,7 @@ from keyvm.version import VERSION
 from keyvm.workspaces.views import daemon_view
 
 router = APIRouter(prefix="/v1", tags=["daemon"])
+metrics_router = APIRouter(tags=["daemon"])
 _OLDEST_CLIENT = "0.1.0"
 
 
@@ -61,3 +64,11 @@ async def prune(body: PruneRequest, control: Controller) -> Pruned:
     return Pruned(
         removed=await control.services.housekeeping.prune(everything=body.all, dry_run=body.dry_run)
     )
+
+
+@metrics_router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def read_metrics(control: Controller) -> Response:
+    """For Prometheus."""
+    control.require_operator("read the metrics")
+    await control.workspaces.count()
+    return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)

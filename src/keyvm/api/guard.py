@@ -1,6 +1,7 @@
 """What every request passes first: an id, a credential and a size limit, before its body is read."""
 
 import logging
+import time
 import uuid
 
 from starlette.datastructures import Headers
@@ -9,11 +10,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
+from keyvm import metrics
 from keyvm.accounts import tokens
 from keyvm.accounts.keys import Caller, unauthenticated
 from keyvm.api.context import Services
 from keyvm.api.errors import error_response
 from keyvm.errors import KeyvmError
+from keyvm.logs import REQUEST_ID
 from keyvm.workspaces import refusals
 from keyvm.workspaces.workspace import Workspace
 
@@ -29,7 +32,8 @@ class Guard:
         self._services = services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = str(uuid.uuid4())
+        request_id, started = str(uuid.uuid4()), time.perf_counter()
+        REQUEST_ID.set(request_id)
         state: dict[str, object] = {"request_id": request_id}
         scope["state"] = state
         answered = False
@@ -38,6 +42,7 @@ class Guard:
             nonlocal answered
             if message["type"] in _ANSWERS:
                 answered = True
+                _note_answer(scope, message.get("status", 101), time.perf_counter() - started)
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
                 if isinstance(tree := state.get("tree_of"), Workspace):
                     message["headers"].append((b"x-tree-revision", b"%d" % tree.record.tree_revision))
@@ -53,7 +58,7 @@ class Guard:
             pass
         except Exception as error:
             if not isinstance(error, KeyvmError) and not answered:
-                _log.exception("a request failed", extra={"fields": {"request_id": request_id}})
+                _log.exception("a request failed")
             # Once the answer has begun, leaving it unfinished makes the server cut the connection.
             if not answered:
                 await error_response(refusals.explain(error), request_id)(scope, receive, send_with_id)
@@ -65,6 +70,15 @@ class Guard:
         if credential.startswith(tokens.PREFIX):
             return self._services.tokens.verify(credential)
         return await self._services.keys.authenticate(credential)
+
+
+def _note_answer(scope: Scope, status: int, seconds: float) -> None:
+    """By the name of its route, since a path or a query may hold a credential."""
+    route = scope["route"].name if "route" in scope else "none"
+    metrics.REQUESTS.labels(route, status).observe(seconds)
+    if _log.isEnabledFor(level := logging.INFO if status >= 400 else logging.DEBUG):
+        fields = {"route": route, "status": status, "ms": round(seconds * 1000)}
+        _log.log(level, "request", extra={"fields": fields})
 
 
 def _limited(receive: Receive) -> Receive:

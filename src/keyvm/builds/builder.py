@@ -20,7 +20,7 @@ from keyvm.store.records import StepRecord
 from keyvm.templates.catalog import Version
 from keyvm.templates.services import TAIL_BYTES, StepError, argv_of
 from keyvm.workspaces import attachments, layers, refusals
-from keyvm.workspaces.opening import blank
+from keyvm.workspaces.records import blank
 from keyvm.workspaces.scratch import record_like
 from keyvm.workspaces.service import Workspaces
 from keyvm.workspaces.shapes import default_size

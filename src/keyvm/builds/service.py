@@ -146,7 +146,8 @@ class Builds:
         paths = checking.immutable_paths(immutable, self._catalog.open_version(organization_id, slug))
         # The number of a version that was deleted is never used again.
         earlier = await self._store.find(BuildRecord, organization_id=organization_id, slug=slug)
-        taken = (one.target_version for one in earlier if one.state not in ("failed", "canceled"))
+        taken = [one.target_version for one in earlier if one.state not in ("failed", "canceled")]
+        taken += [one.number for one in self._catalog.versions(organization_id, slug)]
         fields = request.model_dump(include={"display_name", "description", "auto_publish"})
         return BuildRecord(
             organization_id=organization_id,

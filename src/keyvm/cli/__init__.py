@@ -4,6 +4,8 @@ import atexit
 import gc
 import sys
 
+from keyvm.cli.quick import COMMANDS
+
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -13,8 +15,11 @@ def main() -> None:
     atexit.register(gc.freeze)
     # httpx would load its own command line, with Rich and Pygments.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    if len(sys.argv) == 2 and sys.argv[1] in COMMANDS:
+        return COMMANDS[sys.argv[1]]()
     from keyvm.cli.app import app
     from keyvm.cli.reporting import errors_reported
 
     with errors_reported():
         app(prog_name="keyvm")
+    return None

@@ -4,7 +4,19 @@ from typing import Annotated
 
 import typer
 
-from keyvm.cli import daemon, egress, operator, secrets, shell, storage, templates, volumes, workspaces
+from keyvm.cli import (
+    daemon,
+    egress,
+    moving,
+    operator,
+    secrets,
+    shell,
+    storage,
+    templates,
+    volumes,
+    workspaces,
+)
+from keyvm.cli.quick import serve_mcp
 from keyvm.version import VERSION
 
 # Tracebacks stay plain because Rich's would show local variables, and so keys.
@@ -38,10 +50,7 @@ def demo() -> None:
 @app.command()
 def mcp() -> None:
     """Serve the workspace tools to an MCP client on stdin and stdout."""
-    from keyvm.mcp import create_server
-    from keyvm.mcp.stdio import serve
-
-    serve("keyvm-mcp", create_server)
+    serve_mcp()
 
 
 app.command()(shell.shell_mcp)
@@ -51,6 +60,9 @@ for command in (operator.setup, operator.doctor, operator.serve, daemon.status, 
     app.command()(command)
 app.command()(storage.df)
 app.command()(storage.prune)
+app.command()(moving.export)
+app.command("import")(moving.take_in)
+app.command()(moving.backup)
 app.add_typer(workspaces.app, name="ws")
 app.add_typer(egress.app, name="egress")
 app.add_typer(templates.app, name="template")

@@ -15,14 +15,14 @@ from keyvm.client.secrets import AsyncSecrets
 from keyvm.client.templates import AsyncTemplates
 from keyvm.client.transport import Transport
 from keyvm.client.volumes import AsyncVolumes
-from keyvm.client.wire import Exchange, checked, parse
+from keyvm.client.wire import Exchange, M, checked, parse
 from keyvm.client.workspace import AsyncWorkspace, Size, caps_of
 from keyvm.errors import KeyvmError
 from keyvm.models.accounts import ClientVersions, DaemonStatus, Me
 from keyvm.models.base import Page, Request
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.mounts import Mount
-from keyvm.models.storage import Pruned, StorageUse
+from keyvm.models.storage import Imported, ImportRequest, Pruned, StorageUse, Written
 from keyvm.models.workspaces import (
     CancelReply,
     Key,
@@ -32,6 +32,8 @@ from keyvm.models.workspaces import (
     SuspendProgress,
     WorkspaceView,
 )
+
+_LONGEST_MOVE_SECONDS = 86_400
 
 
 class _ListQuery(Request):
@@ -202,6 +204,23 @@ class AsyncClient:
         """Remove what nothing needs and, with `all`, the caches that make builds and opens quick."""
         exchange = Exchange("POST", "/v1/storage/prune", body={"all": all, "dry_run": dry_run})
         return parse(Pruned, await self._transport.send(exchange))
+
+    async def export_workspace(self, key: str, path: str | os.PathLike[str]) -> Written:
+        """Write a workspace to a new file on the daemon's host. The workspace stays as it is."""
+        return await self._move(Written, f"/v1/workspaces/{(await self.get(key)).id}/export", path)
+
+    async def import_workspace(self, path: str | os.PathLike[str], *, key: str | None = None) -> Imported:
+        """Make a suspended workspace of an export. Import only what you trust: it brings its own QEMU."""
+        return await self._move(Imported, "/v1/workspaces/import", path, key=key)
+
+    async def backup(self, path: str | os.PathLike[str]) -> Written:
+        """Copy the live home to a new folder on the daemon's host, which can then serve as KEYVM_HOME."""
+        return await self._move(Written, "/v1/storage/backup", path)
+
+    async def _move(self, reply: type[M], route: str, path: str | os.PathLike[str], **more: object) -> M:
+        body = checked(ImportRequest, path=os.path.abspath(path), **more)
+        exchange = Exchange("POST", route, body=body, repeatable=False, waits=_LONGEST_MOVE_SECONDS)
+        return parse(reply, await self._transport.send(exchange))
 
     async def stop_daemon(self) -> None:
         """Suspend every workspace. The daemon exits just after this returns."""

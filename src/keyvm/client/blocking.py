@@ -293,4 +293,7 @@ class Client(_Twin[AsyncClient]):
     daemon_status = _blocking(AsyncClient.daemon_status)
     storage = _blocking(AsyncClient.storage)
     prune = _blocking(AsyncClient.prune)
+    export_workspace = _blocking(AsyncClient.export_workspace)
+    import_workspace = _blocking(AsyncClient.import_workspace)
+    backup = _blocking(AsyncClient.backup)
     stop_daemon = _blocking(AsyncClient.stop_daemon)

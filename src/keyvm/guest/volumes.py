@@ -37,7 +37,7 @@ def _is_writable(pid: str, number: str) -> bool:
 
 async def stop_writers(request: Message, _: Stream) -> Message:
     """A full volume refuses new files, but cannot refuse writes to those that are open."""
-    root = os.path.realpath(request.fields["mount_path"]) + "/"
+    root = os.path.join(os.path.realpath(request.fields["mount_path"]), "")
     before = _sizes_of_written(root)
     await asyncio.sleep(_SAMPLE_SECONDS if before else 0)
     growing = {file[0] for file, size in _sizes_of_written(root).items() if size > before.get(file, size)}

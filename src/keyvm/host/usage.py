@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from keyvm.errors import KeyvmError
 from keyvm.host.files import remove_tree
 
 
@@ -55,3 +56,26 @@ async def remove(folder: Path) -> None:
 
         command = ["rm", "-rf", "--one-file-system", "--", str(folder)]
         await run_program([*_with_full_access(folder.parent), *command], name="rm")
+
+
+async def copy(folder: Path, target: Path) -> None:
+    """While guests write to it. A file that vanishes meanwhile is left out."""
+    from keyvm.host.jail import run_program
+
+    target.mkdir()
+    command = [
+        *_with_full_access(target),
+        "env",
+        "LC_ALL=C",
+        "cp",
+        "-aT",
+        "--sparse=always",
+        str(folder),
+        str(target),
+    ]
+    complaints: list[str] = []
+    try:
+        await run_program(command, name="cp", on_line=complaints.append)
+    except KeyvmError:
+        if not complaints or any(not line.endswith("No such file or directory") for line in complaints):
+            raise

@@ -90,7 +90,7 @@ class Housekeeping:
         self._executions = executions
         self._images = workspaces.runtimes.images_folder
         self._snapshots = home.root / "snapshots/v1"
-        self._one_at_a_time = asyncio.Lock()
+        self.lock = asyncio.Lock()
 
     async def use(self) -> StorageUse:
         home, runtimes = self._home, self._workspaces.runtimes
@@ -119,7 +119,7 @@ class Housekeeping:
         return StorageUse(used=used, reclaimable=reclaimable, free_bytes=shutil.disk_usage(home.root).free)
 
     async def prune(self, *, everything: bool, dry_run: bool) -> list[Amount]:
-        async with self._one_at_a_time:
+        async with self.lock:
             # So that what ended just before the request counts as unused.
             await asyncio.sleep(0 if dry_run else _CLOCK_SECONDS)
             oldest = min(

@@ -1,8 +1,9 @@
-"""What the home's disk is used for."""
+"""What the home's disk is used for, and copies of what is on it."""
 
 from pydantic import Field
 
 from keyvm.models.base import Reply, Request
+from keyvm.models.workspaces import Key, WorkspaceView
 
 
 class PruneRequest(Request):
@@ -26,3 +27,21 @@ class StorageUse(Reply):
 
 class Pruned(Reply):
     removed: list[Amount]
+
+
+class PathRequest(Request):
+    path: str = Field(pattern=r"^[^\x00]+$", max_length=4096, description="Absolute, on the daemon's host")
+
+
+class ImportRequest(PathRequest):
+    key: Key | None = Field(None, description="In place of the one that it had")
+
+
+class Written(Reply):
+    path: str
+    bytes: int
+
+
+class Imported(Reply):
+    workspace: WorkspaceView
+    left_out: list[str] = Field(description="Its volumes, and the secrets that this project lacks")

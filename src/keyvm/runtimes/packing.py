@@ -47,4 +47,5 @@ def expand(files: Folder, seal: Seal) -> None:
     for path in files.image_of(seal):
         if path.suffix == PACKED:
             base = files.base_of(path.with_suffix(""))
-            pages.expand(path, base if base in files.image_of(seal) else None, path.with_suffix(""))
+            with path.open("rb") as source:
+                pages.expand(source, base if base in files.image_of(seal) else None, path.with_suffix(""))

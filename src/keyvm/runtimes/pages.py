@@ -102,9 +102,9 @@ def compress(target: IO[bytes], size: int, runs: Iterable[Run]) -> None:
         write(stream, size, runs)
 
 
-def expand(source: Path, base: Path | None, target: Path) -> None:
+def expand(source: IO[bytes], base: Path | None, target: Path) -> None:
     try:
-        with zstandard.ZstdDecompressor().stream_reader(source.open("rb")) as stream:
+        with zstandard.ZstdDecompressor().stream_reader(source) as stream:
             rebuild(target, base, *read(stream))
             # The checksum is at the end.
             stream.read(1)

@@ -1,6 +1,7 @@
 """The database, behind one thread: calls run in the order that they were made and never block the loop."""
 
 import asyncio
+import contextlib
 import dataclasses
 import sqlite3
 from collections.abc import Callable
@@ -74,6 +75,15 @@ class Store:
             raise KeyvmError(
                 "conflict", "A newer keyvm has used this home.", reason="newer_home", hint="Upgrade keyvm."
             ) from error
+
+    async def copy_to(self, path: Path) -> None:
+        def back_up(connection: sa.Connection) -> None:
+            source = connection.connection.driver_connection
+            assert source
+            with contextlib.closing(sqlite3.connect(path)) as target:
+                source.backup(target)
+
+        await self._run(back_up)
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -78,6 +78,15 @@ class Templates:
         await self._runtime.keep_as_template(draft)
 
 
+def warm_up_command(session_id: str) -> Fields:
+    return {
+        "session_id": session_id,
+        "argv": ["bash", "-lc", "true"],
+        "wait_ms": 60_000,
+        "max_output_bytes": 2,
+    }
+
+
 async def _warm_up(machine: Machine, warmth: Warmth) -> None:
     """Run one command, so that every workspace starts with bash in its page cache. There is no network."""
     async with asyncio.timeout(BOOT_SECONDS):
@@ -90,8 +99,7 @@ async def _warm_up(machine: Machine, warmth: Warmth) -> None:
     with contextlib.closing(agent):
         async with asyncio.timeout(BOOT_SECONDS):
             await agent.wake("0" * 32, "template", warmth.defaults | {"network": {}})
-        command = {"session_id": "-warm-up", "argv": ["bash", "-lc", "true"]}
-        await call("exec.run", command | {"wait_ms": 60_000, "max_output_bytes": 2})
+        await call("exec.run", warm_up_command("-warm-up"))
         for name, service in warmth.services.items():
             await services.start(call, name, service, {})
         for name, service in warmth.services.items():

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
+from keyvm import metrics
 from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import Residency
 from keyvm.protocol.link import LinkDownError
@@ -45,7 +46,10 @@ class Access:
             if workspace.state != "running":
                 raise refusals.not_running()
             try:
-                return await self._power.wake(workspace)
+                if workspace.residency == "resident":
+                    return await self._power.wake(workspace)
+                with metrics.WAKES.labels(workspace.residency).time():
+                    return await self._power.wake(workspace)
             except (MachineError, OSError) as error:
                 cause = refusals.explain(error)
                 raise KeyvmError(
@@ -59,7 +63,7 @@ class Access:
 
     async def _reach(self, workspace: Workspace, reads_only: bool) -> AgentConnection:
         # A task of its own, since a wake must not stop halfway when its caller goes away.
-        preparing = self._tasks.spawn(self._prepare(workspace, reads_only))
+        preparing = self._tasks.spawn(self._prepare(workspace, reads_only), for_request=True)
         await asyncio.wait([preparing], timeout=_QUEUE_SECONDS)
         if preparing.done():
             return preparing.result()

@@ -22,8 +22,8 @@ class Admission:
         host_mib = psutil.virtual_memory().total >> 20
         self.budget_mib = min(host_mib, settings.host_memory_mib or int(host_mib * (1 - _HOSTS_OWN_SHARE)))
         self.promised: dict[Workspace, int] = {}
-        # Hibernates the workspace unless it is at work.
-        self.evict: Callable[[Workspace], Awaitable[None]]
+        # Each frees the workspace's memory if it can, and is tried on all of them before the next.
+        self.ways_to_evict: list[Callable[[Workspace], Awaitable[None]]] = []
         self._queue: list[Workspace] = []
         self._changed = asyncio.Event()
 
@@ -35,15 +35,17 @@ class Admission:
         self._changed.set()
         self._changed = asyncio.Event()
 
+    def has_room(self, mib: int) -> bool:
+        return not self._queue and sum(self.promised.values()) + mib <= self.budget_mib
+
     def _fits(self, workspace: Workspace, mib: int) -> bool:
         return sum(self.promised.values()) - self.promised.get(workspace, 0) + mib <= self.budget_mib
 
     async def _make_room(self, workspace: Workspace, mib: int) -> bool:
-        for other in sorted(self.promised, key=lambda one: max(one.last_active, one.last_work)):
-            if self._fits(workspace, mib):
-                break
-            if other is not workspace:
-                await self.evict(other)
+        for evict in self.ways_to_evict:
+            for other in sorted(self.promised, key=lambda one: max(one.last_active, one.last_work)):
+                if other is not workspace and not self._fits(workspace, mib):
+                    await evict(other)
         return self._fits(workspace, mib)
 
     async def admit(self, workspace: Workspace, mib: int, keeps_waiting: Callable[[int], bool]) -> bool:

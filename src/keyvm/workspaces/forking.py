@@ -10,9 +10,9 @@ from keyvm.store.records import OperationRecord, Record, WorkspaceRecord
 from keyvm.workspaces import refusals, shapes
 from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.lifecycle import Lifecycle
-from keyvm.workspaces.opening import configured_like
 from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.receipts import Attempt, Outcome
+from keyvm.workspaces.records import configured_like
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.tasks import Tasks
 from keyvm.workspaces.workspace import Workspace

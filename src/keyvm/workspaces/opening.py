@@ -1,10 +1,8 @@
 """Opening a key: making its record, or bringing that up to date with the request."""
 
-import copy
 from dataclasses import dataclass
 
 from keyvm.errors import KeyvmError, not_for_mode
-from keyvm.images.bases import TEMPLATE_DEFAULTS
 from keyvm.models.trees import ROOT
 from keyvm.models.workspaces import OpenRequest
 from keyvm.runtimes.abilities import PROFILES
@@ -16,43 +14,13 @@ from keyvm.workspaces.attachments import Stored
 from keyvm.workspaces.egress import Egress
 from keyvm.workspaces.environment import Environment
 from keyvm.workspaces.lifecycle import Lifecycle
+from keyvm.workspaces.pool import Pool
 from keyvm.workspaces.receipts import Attempt, Outcome
+from keyvm.workspaces.records import blank, configured_like
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.shapes import Size
 from keyvm.workspaces.volumes import Attaching, new_among
 from keyvm.workspaces.workspace import Workspace
-
-_CONFIGURATION = (
-    *("project_id", "template", "runtime", "image", "mounts", "egress", "defaults", "labels", "idle_policy"),
-    *("cpus", "memory_mib", "memory_mib_held", "disk_gib", "lifetime", "retention_days"),
-    *("mode", "template_version", "inputs", "secrets", "computer_use"),
-)
-
-
-def configured_like(model: WorkspaceRecord, key: str) -> WorkspaceRecord:
-    record = WorkspaceRecord(
-        key=key, **{name: copy.deepcopy(getattr(model, name)) for name in _CONFIGURATION}
-    )
-    record.attachments = attachments.copied(model.attachments)
-    return record
-
-
-def blank(project_id: str, key: str, runtime: str, version: Version, size: Size) -> WorkspaceRecord:
-    record = WorkspaceRecord(
-        project_id=project_id,
-        key=key,
-        template=version.slug,
-        runtime=runtime,
-        cpus=size.cpus,
-        memory_mib=size.memory_mib,
-        memory_mib_held=size.memory_mib_held,
-        disk_gib=size.disk_gib,
-        labels={},
-        defaults=dict(TEMPLATE_DEFAULTS),
-        lifetime=version.settings.defaults.lifetime or "persistent",
-    )
-    version.store_in(record)
-    return record
 
 
 @dataclass(frozen=True)
@@ -72,6 +40,7 @@ class Opening:
     environment: Environment
     attaching: Attaching
     runtimes: Runtimes
+    pool: Pool
     host_mib: int
 
     async def find_model(self, project_id: str, id_or_key: str) -> Workspace:
@@ -97,7 +66,8 @@ class Opening:
                 await self._reopen(workspace, request, version, volumes)
                 return await self.lifecycle.resume(workspace, attempt, kind="open")
             record = self._new(opener, request, model, version, volumes)
-            return await self.lifecycle.aim(self.registry.load(record), "open", attempt, created=True)
+            workspace = self.pool.take(record) or self.registry.load(record)
+            return await self.lifecycle.aim(workspace, "open", attempt, created=True)
 
     def _new(
         self,

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from keyvm import faults
+from keyvm import faults, metrics
 from keyvm.models.workspaces import Durability, OperationResult
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
@@ -53,7 +53,7 @@ class Operations:
         self._called_off[operation.id] = asyncio.Event()
         if operation.input.get("called_off"):
             self._called_off[operation.id].set()
-        self._tasks.spawn(self._run(workspace, operation, body, stored))
+        self._tasks.spawn(self._run(workspace, operation, body, stored), for_request=True)
 
     async def call_off(self, operation: OperationRecord) -> None:
         """Its body decides whether that comes in time."""
@@ -88,6 +88,8 @@ class Operations:
             saved = self._store.save(workspace.record, operation)
         fields = {"workspace_id": workspace.id, "operation_id": operation.id, "state": operation.state}
         _log.info("%s ended", operation.kind, extra={"fields": fields})
+        took = (now() - operation.created_at).total_seconds()
+        metrics.OPERATIONS.labels(operation.kind, operation.state).observe(took)
         await saved
         await self.settle(workspace, operation)
 

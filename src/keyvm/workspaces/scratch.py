@@ -14,9 +14,9 @@ from keyvm.workspaces import attachments, refusals
 from keyvm.workspaces.access import ANSWER_SECONDS
 from keyvm.workspaces.drafts import DRAFT_SUFFIX, Fill, fill_folder
 from keyvm.workspaces.lifecycle import Lifecycle
-from keyvm.workspaces.opening import configured_like
 from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.power import Power
+from keyvm.workspaces.records import configured_like
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.tasks import Tasks
 from keyvm.workspaces.workspace import Workspace
@@ -65,7 +65,12 @@ class Scratch:
 
     async def remove_leftovers(self) -> None:
         for record in await self._store.find(WorkspaceRecord, purpose="scratch"):
-            self._tasks.spawn(self._discard(self._registry.load(record)))
+            self._tasks.spawn(self.discard(self._registry.load(record)))
+
+    def load(self, record: WorkspaceRecord) -> Workspace:
+        record.key, record.purpose, record.idle_policy = f"sf:scratch:{record.id}", "scratch", "never"
+        record.lifetime, record.retention_days, record.labels = "persistent", None, {}
+        return self._registry.load(record)
 
     @contextlib.asynccontextmanager
     async def machine(
@@ -80,9 +85,7 @@ class Scratch:
 
         One that works for a workspace has a caller waiting, and raises NoRoomError in place of queueing.
         """
-        record.key, record.purpose, record.idle_policy = f"sf:scratch:{record.id}", "scratch", "never"
-        record.lifetime, record.retention_days, record.labels = "persistent", None, {}
-        workspace = self._registry.load(record)
+        workspace = self.load(record)
         workspace.works_for = works_for
 
         async def copy_disk(draft: Path) -> None:
@@ -96,15 +99,15 @@ class Scratch:
             if copy:
                 await self._store.save(record)
                 await fill_folder(workspace.runtime, workspace.folder, copy_disk)
-            await self._open(workspace, report)
+            await self.open(workspace, report)
             yield workspace
         finally:
             if works_for:
                 works_for.stand_in = None
-            discarding = self._tasks.spawn(self._discard(workspace))
+            discarding = self._tasks.spawn(self.discard(workspace))
             await asyncio.wait([discarding])
 
-    async def _open(self, workspace: Workspace, report: Report | None) -> None:
+    async def open(self, workspace: Workspace, report: Report | None) -> None:
         opening = (await self._lifecycle.aim(workspace, "open", None, created=True)).operation
         assert opening
         said, queued_at = None, 0.0
@@ -129,7 +132,7 @@ class Scratch:
                 await (await self._power.wake(workspace)).call("pause", {})
             await self._power.switch_off(workspace)
 
-    async def _discard(self, workspace: Workspace) -> None:
+    async def discard(self, workspace: Workspace) -> None:
         if workspace.state != "deleted":
             deletion = (await self._lifecycle.aim(workspace, "delete", None)).operation
             assert deletion

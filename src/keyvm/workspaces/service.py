@@ -1,8 +1,11 @@
 """The parts of the workspace rules put together, with their start-up and shutdown."""
 
 import asyncio
+import collections
 import contextlib
+import shutil
 
+from keyvm import metrics
 from keyvm.errors import KeyvmError
 from keyvm.home import Home, cache_folder
 from keyvm.models.egress import EgressPolicy
@@ -28,6 +31,7 @@ from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.commands import Commands
 from keyvm.workspaces.cooling import keep_compressing
 from keyvm.workspaces.desktop import Desktop
+from keyvm.workspaces.disk_guard import DiskGuard
 from keyvm.workspaces.drafts import DRAFT_SUFFIX
 from keyvm.workspaces.egress import Egress
 from keyvm.workspaces.environment import Environment
@@ -41,6 +45,7 @@ from keyvm.workspaces.opening import Opening
 from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.performing import Performer
 from keyvm.workspaces.policies import Policies
+from keyvm.workspaces.pool import Pool
 from keyvm.workspaces.power import Power
 from keyvm.workspaces.quotas import Quotas
 from keyvm.workspaces.receipts import Attempt, Outcome
@@ -71,7 +76,7 @@ class Workspaces:
         self.sources = Sources(home.root, runtimes.images_folder, cache_folder())
         self.egress = Egress(store, tasks, secrets, Authority(home.authority))
         self.admission = admission = Admission(settings)
-        self._power = power = Power(store, tasks, self.egress, admission, [home.root, cache_folder()])
+        self.power = power = Power(store, tasks, self.egress, admission, [home.root, cache_folder()])
         self.registry = registry = Registry(store, home.machines, runtimes)
         self.operations = operations = Operations(store, tasks)
         self.checkpoints = checkpoints = Checkpoints(store, power, home.checkpoints)
@@ -85,14 +90,24 @@ class Workspaces:
         self.lifecycle = lifecycle = Lifecycle(store, registry, operations, performer)
         self.environment = environment = Environment(store, registry, catalog, secrets)
         self.attaching = attaching = Attaching(store, registry, volumes, power, lifecycle, operations)
+        self.scratch = scratch = Scratch(store, registry, power, lifecycle, operations, tasks)
+        self._pool = pool = Pool(settings.warm_pool, store, catalog, self.egress, power, scratch)
         self.opening = Opening(
-            registry, lifecycle, self.egress, catalog, environment, attaching, runtimes, admission.budget_mib
+            registry,
+            lifecycle,
+            self.egress,
+            catalog,
+            environment,
+            attaching,
+            runtimes,
+            pool,
+            admission.budget_mib,
         )
         self.forking = Forking(
             store, registry, lifecycle, operations, checkpoints, tasks, admission.budget_mib
         )
         self.idling = idling = Idling(settings, power, lifecycle, tasks)
-        lifecycle.on_running, admission.evict = idling.watch, idling.make_room
+        lifecycle.on_running, admission.ways_to_evict = idling.watch, [pool.give_up, idling.make_room]
         self.expiry = Expiry(settings, store, registry, lifecycle, idling, checkpoints)
         self.access = access = Access(power, lifecycle, idling, tasks)
         self.policies = Policies(store, idling, access)
@@ -103,13 +118,13 @@ class Workspaces:
         self.browser = Browser(access)
         self.desktop = Desktop(store, registry, catalog, access)
         self.tunnels = Tunnels(access, lifecycle, operations, self.desktop)
-        self.scratch = scratch = Scratch(store, registry, power, lifecycle, operations, tasks)
         self.bursts = bursts = Bursts(store, self.blobs, power, lifecycle, access, self.commands, scratch)
         performer.burst = bursts.perform
         performer.on_started = Startups(store, catalog, access.send, environment.variables).follow
         performer.before_delete.append(bursts.forget)
         replacing.on_replaced = bursts.forget
-        power.on_awake += [Quotas(volumes, tasks).watch, idling.watch]
+        guard = DiskGuard(settings.disk_reserve_mib, home.root, lifecycle, tasks)
+        power.on_awake += [Quotas(volumes, tasks).watch, guard.watch, idling.watch]
 
     async def reconcile(self) -> None:
         """Make the store and what really runs agree, and go on with whatever the last daemon left undone."""
@@ -122,7 +137,7 @@ class Workspaces:
             if folder.suffix == DRAFT_SUFFIX:
                 await workspace.runtime.remove(folder)
             elif machine := await workspace.runtime.adopt(folder):
-                self._power.own(workspace, machine)
+                self.power.own(workspace, machine)
             else:
                 self.registry.unload(workspace)
         running = await self._store.find(WorkspaceRecord, observed_state="running", mode="processful")
@@ -153,7 +168,7 @@ class Workspaces:
 
     async def _take_over(self, workspace: Workspace) -> None:
         """It may have been paused for a step that never came, with a command in it."""
-        await self._power.take_up(workspace)
+        await self.power.take_up(workspace)
         self.idling.watch(workspace)
         await sessions.recall(workspace)
 
@@ -162,8 +177,8 @@ class Workspaces:
         if policy != EgressPolicy.model_validate(workspace.record.egress):
             await self.egress.set_policy(workspace, policy)
             async with workspace.lock:
-                await self._power.freeze(workspace)
-                await self._power.wake(workspace)
+                await self.power.freeze(workspace)
+                await self.power.wake(workspace)
 
     async def upgrade(self, workspace: Workspace, at: str, attempt: Attempt | None) -> Outcome:
         refusals.require_living(workspace)
@@ -206,10 +221,27 @@ class Workspaces:
             if state in (None, one.state)
         ]
 
+    async def count(self) -> None:
+        """Set the gauges."""
+        counts = collections.Counter(
+            await self._store.values(WorkspaceRecord, "observed_state", deleted_at=None)
+        )
+        counts["hibernated"] = counts.pop("running", 0)
+        for workspace in self.registry.loaded():
+            if workspace.record.observed_state == "running" and workspace.machine:
+                counts["hibernated"] -= 1
+                counts[workspace.residency] += 1
+        for state in ("creating", "resident", "frozen", "hibernated", "suspended", "failed"):
+            metrics.WORKSPACES.labels(state).set(counts[state])
+        metrics.MEMORY.labels("budget").set(self.admission.budget_mib << 20)
+        metrics.MEMORY.labels("promised").set(sum(self.admission.promised.values()) << 20)
+        metrics.DISK.set(shutil.disk_usage(self.registry.machines).free)
+
     async def suspend_everything(self) -> None:
         """Durably. A workspace that is still waiting for its template is left for the next start."""
         self.lifecycle.stopping = True
         await self.scratch.stop()
+        await self._pool.empty()
 
         async def suspend(workspace: Workspace) -> None:
             if workspace.record.desired_state != "deleted" and workspace.state != "failed":
@@ -219,7 +251,7 @@ class Workspaces:
             for queued in list(workspace.operations):
                 await self.operations.wait_for_end(queued, None)
             async with workspace.lock:
-                await self._power.close_reader(workspace)
+                await self.power.close_reader(workspace)
 
         await asyncio.gather(*(suspend(one) for one in self.registry.loaded() if one.folder.exists()))
 

@@ -1,6 +1,7 @@
 """An owner for work that outlives the request that began it."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -15,8 +16,9 @@ class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
+    def spawn(self, work: Coroutine[Any, Any, T], *, for_request: bool = False) -> asyncio.Task[T]:
+        """With `for_request`, its lines in the log have the id of the request under way."""
+        task = asyncio.create_task(work, context=None if for_request else contextvars.Context())
         self._running.add(task)
         task.add_done_callback(self._on_done)
         return task

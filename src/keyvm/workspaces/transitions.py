@@ -3,6 +3,7 @@
 from datetime import timedelta
 from pathlib import Path
 
+from keyvm import metrics
 from keyvm.errors import KeyvmError
 from keyvm.images.shelf import Report
 from keyvm.models.workspaces import OperationResult
@@ -176,6 +177,7 @@ class Transitions:
         except CannotRestoreError as error:
             await self._admit(workspace, step, shape_of(workspace.record).memory_mib)
             step.report("Booting from the disk")
+            metrics.COLD_BOOTS.labels(error.reason).inc()
             await self._power.boot(workspace)
             result = OperationResult(
                 resume_path="cold_boot",

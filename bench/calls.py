@@ -1,0 +1,117 @@
+"""Calls to an awake or frozen workspace, and the start of keyvm's programs."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+
+import psutil
+
+from bench.floor import bare_machine
+from bench.rig import Samples, mcp_server, peak_growth, row, timing_table, verdict
+from keyvm import Client
+
+SMALL = "x" * 4096
+LARGE_MIB = 256
+
+
+async def run(daemon, scratch):
+    timing_table()
+    async with (
+        bare_machine(scratch) as bare,
+        mcp_server(daemon, "mcp") as call,
+        mcp_server(daemon, module="bench.bare_server") as no_op,
+    ):
+        await _awake(daemon, call, no_op, bare)
+        await _frozen(daemon, call, bare)
+        await _large(daemon, bare, scratch)
+    await _starts(daemon)
+
+
+async def _awake(daemon, call, no_op, bare):
+    key, samples = daemon.open(idle_policy="never").key, Samples()
+    steps = {
+        "no-op": lambda: no_op("nothing"),
+        "floor": bare.true,
+        "true": lambda: call("exec", workspace_key=key, command="true"),
+        "bare write": lambda: bare.write("/home/user/small", [SMALL.encode()]),
+        "write": lambda: call("write_file", workspace_key=key, path="small", content=SMALL),
+        "bare read": lambda: bare.read("/home/user/small"),
+        "read": lambda: call("read_file", workspace_key=key, path="small"),
+    }
+    for number in range(220):
+        for name, step in steps.items():
+            with (samples if number >= 20 else Samples()).timing(name):
+                await step()
+    samples.report("`true`", "true", "floor", plus=4)
+    samples.report("A no-op call to a bare MCP server", "no-op", "floor")
+    for name in ("read", "write"):
+        samples.add_up(bound := f"3 no-op calls and a bare {name}", ("no-op", 3), (f"bare {name}", 1))
+        samples.report(f"{name.title()} 4 KiB", name, bound, times=1)
+
+
+async def _frozen(daemon, call, bare):
+    workspace, samples = daemon.open(), Samples()
+    for _ in range(30):
+        await bare.freeze()
+        await asyncio.to_thread(workspace.wait_for, residency="frozen")
+        with samples.timing("ours"):
+            await call("exec", workspace_key=workspace.key, command="true")
+        with samples.timing("awake"):
+            await call("exec", workspace_key=workspace.key, command="true")
+        with samples.timing("thaw"):
+            await bare.thaw()
+    samples.add_up("an awake call and a bare thaw", ("awake", 1), ("thaw", 1))
+    samples.report(
+        "Wake from frozen, to the answer of `true`", "ours", "an awake call and a bare thaw", plus=3
+    )
+
+
+async def _large(daemon, bare, scratch):
+    samples, chunk, peaks = Samples(), os.urandom(1 << 18), []
+    (source := scratch / "large").write_bytes(chunk * LARGE_MIB * 4)
+    with Client(api_url=daemon.url, api_key=daemon.api_key) as client:
+        files = client.get(daemon.open(idle_policy="never").key).files
+        ours = {
+            "in": lambda: files.upload(source, "large"),
+            "out": lambda: files.download("large", scratch / "back"),
+        }
+        raw = {
+            "in": lambda: bare.write("/home/user/large", [chunk] * LARGE_MIB * 4),
+            "out": lambda: bare.read("/home/user/large"),
+        }
+        for way in ("in", "out") * 3:
+            with samples.timing(way):
+                peaks.append(await peak_growth(psutil.Process(daemon.pid), ours[way]))
+            with samples.timing(f"raw {way}"):
+                await raw[way]()
+    for way in ours:
+        samples.report(f"{LARGE_MIB} MiB {way}", way, f"raw {way}", times=1.43, beside="the raw link")
+    growth = max(peak for _, peak in peaks) - peaks[0][0]
+    row(
+        "The daemon's memory meanwhile",
+        "",
+        f"{peaks[0][0]} MiB before",
+        f"{growth:+} MiB",
+        verdict("flat", growth < 16),
+        6,
+    )
+
+
+async def _starts(daemon):
+    samples = Samples()
+    for _ in range(30):
+        for name, arguments in (("help", ["-m", "keyvm", "--help"]), ("bare Python", ["-c", ""])):
+            with samples.timing(name):
+                subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+    samples.report("`keyvm --help`", "help", "bare Python", times=4)
+    for _ in range(10):
+        for name, module, arguments in (
+            ("mcp", "keyvm", ["mcp"]),
+            ("a bare server", "bench.bare_server", []),
+        ):
+            async with contextlib.AsyncExitStack() as stack:
+                with samples.timing(name):
+                    await stack.enter_async_context(mcp_server(daemon, *arguments, module=module))
+    samples.report("`keyvm mcp`, to its answer to initialize", "mcp", "a bare server", times=1.2)

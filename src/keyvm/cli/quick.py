@@ -1,0 +1,48 @@
+"""The commands that start without Typer, which takes longer to load than they may."""
+
+OVERVIEW = """\
+Usage: keyvm COMMAND [ARGS]...
+
+A persistent Linux computer for every AI agent.
+
+For agents:
+  mcp         Serve the workspace tools to an MCP client
+  shell-mcp   Serve a sandboxed shell to a coding agent
+  init        Set up a coding agent in this folder to use that shell
+  demo        Open, suspend, wake and fork a workspace through MCP
+
+Workspaces:
+  ws          Open, use, suspend, fork and delete workspaces
+  template    Build and inspect what workspaces start from
+  volume      Folders that several workspaces share
+  secret      Values that commands get, and nobody can read back
+  egress      See and change what a workspace may connect to
+  export      Write a workspace to a file
+  import      Make a workspace of such a file
+
+This host:
+  setup       Install what keyvm needs and build its images
+  doctor      Say what works, what is missing and how to fix it
+  serve       Run the daemon in the foreground
+  status      Say whether the daemon runs, and where
+  stop        Suspend every workspace and stop the daemon
+  env         Print the daemon's URL and key as `export` lines
+  df          Show what the disk is used for
+  prune       Remove what nothing needs
+  backup      Copy the home while its workspaces run
+
+`keyvm COMMAND --help` says more, and `keyvm --version` prints the version."""
+
+
+def show_overview() -> None:
+    print(OVERVIEW)
+
+
+def serve_mcp() -> None:
+    from keyvm.mcp import create_server
+    from keyvm.mcp.stdio import serve
+
+    serve("keyvm-mcp", create_server)
+
+
+COMMANDS = {"--help": show_overview, "-h": show_overview, "mcp": serve_mcp}

@@ -1,0 +1,105 @@
+"""A workspace and its checkpoints at one instant, as plain files in a folder of their own."""
+
+import asyncio
+import contextlib
+import copy
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from keyvm.errors import KeyvmError
+from keyvm.host.files import remove_tree
+from keyvm.runtimes import abilities
+from keyvm.runtimes.contract import MachineError
+from keyvm.store.records import CheckpointRecord, WorkspaceRecord
+from keyvm.workspaces import refusals
+from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Capture:
+    record: WorkspaceRecord
+    checkpoints: list[CheckpointRecord]
+    # Each folder, by the place in a home that it belongs in.
+    folders: dict[str, Path]
+
+
+class Staging:
+    """Folders in the home for work under way. A starting daemon empties it."""
+
+    def __init__(self, folder: Path, workspaces: Workspaces) -> None:
+        self._folder = folder
+        self._workspaces = workspaces
+
+    async def _remove(self, stage: Path) -> None:
+        for machine in stage.glob("*/"):
+            if (machine / "disk").is_dir():
+                await self._workspaces.runtimes.able_to_remove(machine).remove(machine)
+        await asyncio.to_thread(remove_tree, stage)
+
+    async def clear(self) -> None:
+        for stage in self._folder.glob("*"):
+            await self._remove(stage)
+
+    @contextlib.asynccontextmanager
+    async def stage(self) -> AsyncIterator[Path]:
+        (stage := self._folder / uuid.uuid4().hex).mkdir(parents=True)
+        try:
+            yield stage
+        finally:
+            await self._remove(stage)
+
+    async def capture(self, workspace: Workspace, stage: Path) -> Capture:
+        """It pauses as for a checkpoint. There are no folders if it has no machine."""
+        folders: dict[str, Path] = {}
+
+        def place(kind: str, name: str) -> Path:
+            (folder := folders.setdefault(f"{kind}/{name}", stage / name)).mkdir()
+            return folder
+
+        async with workspace.lock:
+            checkpoints = await self._workspaces.checkpoints.of(workspace)
+            checkpoints = [
+                one for one in checkpoints if (self._workspaces.checkpoints.folder / one.id).exists()
+            ]
+            if workspace.folder.exists():
+                abilities.require(workspace.record.runtime, "movable_home")
+                await self._workspaces.power.copy(workspace, place("machines", workspace.id))
+                for one in checkpoints:
+                    source = self._workspaces.checkpoints.folder / one.id
+                    await workspace.runtime.clone(source, place("checkpoints", one.id))
+            record = copy.deepcopy(workspace.record)
+        for folder in folders.values():
+            await workspace.runtime.make_portable(folder)
+            await workspace.runtime.make_durable(folder)
+        return Capture(record, checkpoints, folders)
+
+
+def new_place(text: str, home: Path) -> Path:
+    """Where to write on the daemon's host. Nothing is ever written over."""
+    path = Path(text)
+    for is_wrong, problem, hint in (
+        (not path.is_absolute(), "is not an absolute path", "Give the whole path."),
+        (path.exists() or path.is_symlink(), "exists already", "Choose a new name."),
+        (not path.parent.is_dir(), "is in a folder that does not exist", "Create that folder."),
+        (path.resolve().is_relative_to(home.resolve()), "is inside KEYVM_HOME", "Choose a place outside it."),
+    ):
+        if is_wrong:
+            raise KeyvmError("validation_failed", f"{path} {problem}.", reason="invalid_path", hint=hint)
+    return path
+
+
+@contextlib.contextmanager
+def failures_explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message, hint = (
+            f"{error.filename or path}: {error.strerror}.",
+            "Check the path, and that its disk has room.",
+        )
+        raise KeyvmError("conflict", message, reason="file_error", hint=hint) from error
+    except MachineError as error:
+        raise refusals.explain(error) from error

@@ -1,0 +1,54 @@
+"""One workspace as a file, with all that another home needs to run it."""
+
+import asyncio
+from pathlib import Path
+
+from keyvm.file_first.nodes import EMPTY, blobs_below
+from keyvm.models.storage import Written
+from keyvm.moving import archive
+from keyvm.moving.capture import Capture, Staging, failures_explained, new_place
+from keyvm.runtimes.folder import Folder
+from keyvm.store.database import Store
+from keyvm.store.records import RevisionRecord
+from keyvm.workspaces import refusals
+from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.workspace import Workspace
+
+
+def _images_of(captured: Capture) -> set[str]:
+    names = {captured.record.base or ""}
+    names |= {one["source"] for one in captured.record.attachments if one["kind"] == "immutable"}
+    for folder in captured.folders.values():
+        blueprint, hardware = Folder(folder).read_description()
+        names |= {blueprint.tools, blueprint.boot, blueprint.base, hardware.get("runsc", "").split("/")[0]}
+    return names - {""}
+
+
+async def export(
+    store: Store, workspaces: Workspaces, staging: Staging, workspace: Workspace, path: str
+) -> Written:
+    refusals.require_living(workspace)
+    version = workspaces.catalog.version_of(workspace.record)
+    with failures_explained(path):
+        target = new_place(path, workspace.home)
+        async with staging.stage() as stage:
+            captured = await staging.capture(workspace, stage)
+            if not captured.folders and not workspace.is_file_first:
+                raise refusals.not_running()
+            revisions = await store.find(RevisionRecord, workspace_id=workspace.id)
+            manifest = archive.Manifest(
+                workspace=captured.record,
+                checkpoints=captured.checkpoints,
+                revisions=[one for one in revisions if one.number <= captured.record.tree_revision],
+                template=(version.template, version.record) if version.template and version.record else None,
+            )
+            blobs = await asyncio.to_thread(
+                blobs_below, workspaces.blobs, [one.root for one in manifest.revisions]
+            )
+            images = _images_of(captured) | ({version.record.base} if version.record else set())
+            trees: dict[str, Path] = {
+                f"images/{name}": workspaces.runtimes.images_folder / name for name in images
+            }
+            trees |= {f"blobs/{name}": workspaces.blobs.path(name) for name in blobs - {EMPTY}}
+            await asyncio.to_thread(archive.write, target, manifest, captured.folders | trees)
+    return Written(path=str(target), bytes=target.stat().st_size)

@@ -1,0 +1,148 @@
+"""An exported workspace as a new one of this home."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from keyvm.host.files import fsync, remove_tree, use
+from keyvm.moving import archive
+from keyvm.moving.archive import Manifest
+from keyvm.moving.capture import Staging, failures_explained
+from keyvm.runtimes import abilities
+from keyvm.store.database import Store
+from keyvm.store.records import BuildRecord, Record, WorkspaceRecord, new_id, now
+from keyvm.templates.catalog import Version
+from keyvm.workspaces import attachments, shapes
+from keyvm.workspaces.opening import Opener
+from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.workspace import Workspace
+
+
+class Importing:
+    def __init__(self, store: Store, workspaces: Workspaces, staging: Staging) -> None:
+        self._store = store
+        self._workspaces = workspaces
+        self._staging = staging
+        self._images = workspaces.runtimes.images_folder
+
+    async def take_in(self, opener: Opener, path: str, key: str | None) -> tuple[Workspace, list[str]]:
+        """The workspace, suspended, and what it had to do without."""
+        workspaces, source = self._workspaces, Path(path)
+        with failures_explained(path), workspaces.blobs.lease():
+            manifest = await asyncio.to_thread(archive.read_manifest, source)
+            record = _as_new(manifest.workspace, opener.project_id, key or manifest.workspace.key)
+            shapes.check_keys(record.key)
+            if record.mode == "processful":
+                if record.runtime not in abilities.PROFILES:
+                    raise archive.not_an_export(source)
+                workspaces.runtimes.named(record.runtime)
+            async with (
+                workspaces.lifecycle.lock((record.project_id, record.key)),
+                self._staging.stage() as stage,
+            ):
+                if await workspaces.lifecycle.find_living(record.project_id, record.key):
+                    raise shapes.key_in_use(record.key)
+                await asyncio.to_thread(archive.unpack, source, manifest, stage, self._is_lacking)
+                await asyncio.to_thread(self._shelve, stage)
+                left_out = self._leave_out(record)
+                await self._register(opener, manifest, record, stage)
+        return workspaces.registry.load(record), left_out
+
+    def _is_lacking(self, name: str) -> bool:
+        kind, _, rest = name.partition("/")
+        return kind != "images" or not use(self._images / rest.partition("/")[0])
+
+    def _shelve(self, stage: Path) -> None:
+        self._images.mkdir(parents=True, exist_ok=True)
+        for image in stage.glob("images/*/"):
+            if not use(self._images / image.name):
+                image.rename(self._images / image.name)
+        fsync(self._images)
+        with self._workspaces.blobs.batch() as batch:
+            for blob in stage.glob("blobs/*"):
+                with blob.open("rb") as content, contextlib.closing(batch.draft()) as draft:
+                    draft.copy_from(content)
+            batch.commit()
+
+    def _leave_out(self, record: WorkspaceRecord) -> list[str]:
+        volumes = attachments.attached(record, "volume")
+        for volume in volumes:
+            volume["state"] = "detached"
+        lacking = [name for name in record.secrets if not self._workspaces.secrets.is_available(record, name)]
+        record.secrets = [name for name in record.secrets if name not in lacking]
+        return [f"the volume {one['name']}" for one in volumes] + [f"the secret {name}" for name in lacking]
+
+    async def _version(self, organization_id: str, manifest: Manifest) -> Version | None:
+        """One that this home lacks arrives unpublished, so that it changes no other workspace."""
+        if not manifest.template:
+            return None
+        template, record = manifest.template
+        known = self._workspaces.catalog.versions(organization_id, template.slug)
+        for one in known:
+            if one.record and (one.record.base, one.record.settings) == (record.base, record.settings):
+                return one
+        builds = await self._store.find(BuildRecord, organization_id=organization_id, slug=template.slug)
+        taken = [one.number for one in known] + [one.target_version for one in builds]
+        template = (known and known[0].template) or replace(
+            template, id=new_id(), organization_id=organization_id
+        )
+        number = max(taken) + 1 if taken else record.version
+        record = replace(
+            record, id=new_id(), template_id=template.id, version=number, recipe=None, published_at=None
+        )
+        return Version(template.slug, template, record)
+
+    async def _register(
+        self, opener: Opener, manifest: Manifest, record: WorkspaceRecord, stage: Path
+    ) -> None:
+        """The folders go first, so that no record is ever without its disk."""
+        workspaces, records = self._workspaces, list[Record]([record])
+        places = {f"machines/{manifest.workspace.id}": workspaces.registry.machines / record.id}
+        for checkpoint in manifest.checkpoints:
+            records.append(ours := replace(checkpoint, id=new_id(), workspace_id=record.id))
+            places[f"checkpoints/{checkpoint.id}"] = workspaces.checkpoints.folder / ours.id
+        records += [
+            replace(one, id=new_id(), workspace_id=record.id, mark=None) for one in manifest.revisions
+        ]
+        if (
+            (version := await self._version(opener.organization_id, manifest))
+            and version.template
+            and version.record
+        ):
+            version.store_in(record)
+            records += [version.template, version.record]
+        moved = {stage / name: place for name, place in places.items() if record.mode == "processful"}
+        try:
+            for staged, place in moved.items():
+                place.parent.mkdir(exist_ok=True)
+                staged.rename(place)
+            await asyncio.to_thread(fsync, *{place.parent for place in moved.values()})
+            await self._store.save(*records)
+        except Exception:
+            for place in moved.values():
+                await asyncio.to_thread(remove_tree, place)
+            raise
+        if version and version.template and version.record:
+            workspaces.catalog.note(version.template, version.record)
+
+
+def _as_new(exported: WorkspaceRecord, project_id: str, key: str) -> WorkspaceRecord:
+    state: Literal["running", "suspended"] = "running" if exported.mode == "file_first" else "suspended"
+    return replace(
+        exported,
+        id=new_id(),
+        project_id=project_id,
+        key=key,
+        purpose="standard",
+        lifetime="persistent",
+        observed_state=state,
+        desired_state=state,
+        attachments=attachments.copied(exported.attachments),
+        forked_from=None,
+        failure=None,
+        suspend_requested_at=None,
+        suspend_after_seconds=None,
+        last_used_at=now(),
+    )

@@ -1,0 +1,103 @@
+"""Frozen machines like the last new workspace's, which wait to become the next."""
+
+import asyncio
+import contextlib
+import dataclasses
+
+from keyvm.errors import KeyvmError
+from keyvm.store.database import Store
+from keyvm.store.records import OperationRecord, WorkspaceRecord
+from keyvm.templates import services
+from keyvm.templates.catalog import Catalog
+from keyvm.templates.snapshots import warm_up_command
+from keyvm.workspaces.egress import Egress
+from keyvm.workspaces.power import Power
+from keyvm.workspaces.records import configured_like
+from keyvm.workspaces.refusals import GUEST_FAULTS
+from keyvm.workspaces.scratch import Scratch
+from keyvm.workspaces.shapes import Size, shares_folders
+from keyvm.workspaces.workspace import Workspace
+
+# So that the next machine does not take a processor from the one that has just been given out.
+_DELAY_SECONDS = 1
+_ANSWER_SECONDS = 120
+_OF_THE_MACHINE = ("id", "runtime", "defaults", "base", "applied")
+
+
+def _kind(record: WorkspaceRecord) -> object:
+    return record.template, record.template_version, Size.of(record)
+
+
+class Pool:
+    def __init__(
+        self, size: int, store: Store, catalog: Catalog, egress: Egress, power: Power, scratch: Scratch
+    ) -> None:
+        self._size = size
+        self._store = store
+        self._catalog = catalog
+        self._egress = egress
+        self._power = power
+        self._scratch = scratch
+        self._spares: list[Workspace] = []
+        self._model: WorkspaceRecord | None = None
+        self._filling: asyncio.Task[None] | None = None
+
+    def _can_stand_for(self, record: WorkspaceRecord) -> bool:
+        """An image's tag may move, and folders and initialized services come with a machine's start."""
+        version = self._catalog.version_of(record)
+        is_special = record.image or shares_folders(record) or version.immutable_paths
+        return record.mode == "processful" and not is_special and not services.captured(version.settings)
+
+    def take(self, record: WorkspaceRecord) -> Workspace | None:
+        """A workspace with this new record's content. Its id and its machine are those of a spare."""
+        if not self._size or not self._can_stand_for(record):
+            return None
+        self._model = configured_like(record, "")
+        if not self._filling or self._filling.done():
+            self._filling = self._scratch.spawn(self._fill())
+        for spare in self._spares:
+            if spare.machine and _kind(spare.record) == _kind(record):
+                self._spares.remove(spare)
+                for field in dataclasses.fields(record):
+                    if field.name not in _OF_THE_MACHINE:
+                        setattr(spare.record, field.name, getattr(record, field.name))
+                self._egress.on_policy_change(spare)
+                return spare
+        return None
+
+    async def _fill(self) -> None:
+        await asyncio.sleep(_DELAY_SECONDS)
+        with contextlib.suppress(KeyvmError, *GUEST_FAULTS):
+            while model := self._model:
+                if unfit := [
+                    one for one in self._spares if _kind(one.record) != _kind(model) or not one.machine
+                ]:
+                    await self.give_up(unfit[0])
+                elif len(self._spares) < self._size and self._power.admission.has_room(model.memory_mib):
+                    await self._add(configured_like(model, ""))
+                else:
+                    return
+
+    async def _add(self, record: WorkspaceRecord) -> None:
+        record.secrets, record.inputs = [], {}
+        spare = self._scratch.load(record)
+        try:
+            await self._scratch.open(spare, None)
+            async with spare.lock, asyncio.timeout(_ANSWER_SECONDS):
+                await (await self._power.wake(spare)).call("exec.run", warm_up_command("-pool"))
+                await self._power.freeze(spare)
+            await self._store.delete_all(OperationRecord, workspace_id=spare.id)
+        except BaseException:
+            await self._scratch.discard(spare)
+            raise
+        self._spares.append(spare)
+
+    async def give_up(self, workspace: Workspace) -> None:
+        if workspace in self._spares:
+            self._spares.remove(workspace)
+            await self._scratch.discard(workspace)
+
+    async def empty(self) -> None:
+        self._size = 0
+        while self._spares:
+            await self.give_up(self._spares[0])
