@@ -1,7 +1,7 @@
 """A persistent Linux computer for every AI agent."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+# Importing it from typing would take longer than the rest of `keyvm --help`.
+TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from keyvm.client import AsyncClient, AsyncWorkspace, Client, KeyvmError, Workspace, trace
@@ -12,5 +12,5 @@ if not TYPE_CHECKING:
     # The daemon and the guest agent import this package too, and need no client.
     def __getattr__(name: str) -> object:
         if name in __all__:
-            return getattr(import_module("keyvm.client"), name)
+            return getattr(__import__("keyvm.client", fromlist=[name]), name)
         raise AttributeError(f"module 'keyvm' has no attribute {name!r}")

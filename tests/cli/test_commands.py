@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -6,8 +7,11 @@ import sys
 import psutil
 import pytest
 from client.support import KEYVM, as_json, examples, keyvm
+from typer.main import get_command
 
 from keyvm import Client
+from keyvm.cli.app import app
+from keyvm.cli.quick import OVERVIEW
 from keyvm.version import VERSION
 
 
@@ -25,6 +29,11 @@ def test_help_and_version_load_nothing_heavy():
     assert "demo" in ended.stdout
     imported = {line.rsplit("|")[-1].strip() for line in ended.stderr.splitlines()}
     assert not imported & {"mcp", "httpx", "fastapi", "sqlalchemy", "pydantic"}
+
+
+def test_the_overview_lists_every_command():
+    shown = {name for name, command in get_command(app).commands.items() if not command.hidden}
+    assert set(re.findall(r"^  (\S+)", OVERVIEW, re.MULTILINE)) == shown
 
 
 def test_the_examples_in_the_docs_run(daemon, tmp_path):

@@ -50,8 +50,8 @@ def connect(path: Path) -> socket.socket:
     return connection
 
 
-async def attach(protocol: asyncio.BaseProtocol, connected: socket.socket) -> None:
-    await asyncio.get_running_loop().create_unix_connection(lambda: protocol, sock=connected)
+async def attach(protocol: asyncio.BaseProtocol, connected: socket.socket) -> asyncio.BaseTransport:
+    return (await asyncio.get_running_loop().create_unix_connection(lambda: protocol, sock=connected))[0]
 
 
 class JailedProcess:

@@ -27,6 +27,7 @@ from keyvm.store.records import (
     RunRecord,
     WorkspaceRecord,
 )
+from keyvm.store.reserve import Reserve
 
 R = TypeVar("R", bound=Record)
 M = TypeVar("M", bound=MarkedRecord)
@@ -43,15 +44,24 @@ def _configure(connection: sqlite3.Connection, _: object) -> None:
 class Store:
     def __init__(self, path: Path) -> None:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._reserve = Reserve(path)
         self._engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), hide_parameters=True)
         sa.event.listen(self._engine, "connect", _configure)
         sa.event.listen(self._engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
 
     def _run(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
+        def attempt() -> T:
+            with self._engine.begin() as connection:
+                return work(connection)
+
         def in_transaction() -> T:
+            self._reserve.keep()
             try:
-                with self._engine.begin() as connection:
-                    return work(connection)
+                try:
+                    return attempt()
+                except sa.exc.OperationalError:
+                    self._reserve.give_up()
+                    return attempt()
             except sa.exc.OperationalError as error:
                 raise KeyvmError(
                     "dependency_unavailable",

@@ -1,4 +1,4 @@
-"""Keeping the last of the host's disk from workspaces whose runtime cannot limit theirs."""
+"""Keeping the last of the host's disk from the workspaces that are filling it."""
 
 import asyncio
 import collections
@@ -38,7 +38,7 @@ class DiskGuard:
         self._watching: asyncio.Task[None] | None = None
 
     def watch(self, workspace: Workspace) -> None:
-        if self._reserve and not workspace.can("disk_limit"):
+        if self._reserve:
             self._sizes.setdefault(workspace, None)
             if not self._watching or self._watching.done():
                 self._watching = self._tasks.spawn(self._watch())

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from keyvm import faults, metrics
+from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import Durability, OperationResult
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
@@ -33,6 +34,7 @@ class Step:
 
 
 Body = Callable[[Step], Awaitable[OperationResult]]
+_STORE_AGAIN_SECONDS = 1
 _log = logging.getLogger(__name__)
 
 
@@ -90,8 +92,16 @@ class Operations:
         _log.info("%s ended", operation.kind, extra={"fields": fields})
         took = (now() - operation.created_at).total_seconds()
         metrics.OPERATIONS.labels(operation.kind, operation.state).observe(took)
-        await saved
+        await self._insist(saved, workspace, operation)
         await self.settle(workspace, operation)
+
+    async def _insist(self, saved: Awaitable[None], workspace: Workspace, operation: OperationRecord) -> None:
+        """One that failed on a full disk must not be run again by a daemon that starts days later."""
+        while True:
+            with contextlib.suppress(KeyvmError):
+                return await saved
+            await asyncio.sleep(_STORE_AGAIN_SECONDS)
+            saved = self._store.save(workspace.record, operation)
 
     def _succeed(self, operation: OperationRecord, result: OperationResult) -> None:
         if result.durable is not None:
@@ -131,7 +141,7 @@ class Operations:
                 }
                 operation.result, operation.awaits_durability = (operation.result or {}) | outcome, False
                 self._announce(operation)
-                await self._store.save(operation)
+                await self._insist(self._store.save(operation), workspace, operation)
         finally:
             del self._live[operation.id]
         if operation.kind == "suspend":

@@ -131,6 +131,9 @@ class Power:
         try:
             await self._greet(workspace, _ANSWER_SECONDS)
         except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
+            # The guest may only be waiting for room, with its memory whole.
+            workspace.residency = "frozen"
+            require_disk_space(workspace.folder)
             await self.switch_off(workspace)
             raise CannotRestoreError("guest_unresponsive") from error
 
@@ -153,6 +156,7 @@ class Power:
         except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
             console = await machine.diagnose()
             await self.switch_off(workspace)
+            require_disk_space(workspace.folder)
             raise MachineError(f"The workspace did not boot: {console}") from error
 
     async def catch_up_on_size(self, workspace: Workspace) -> None:
@@ -187,6 +191,7 @@ class Power:
             except (*GUEST_FAULTS, MachineError) as error:
                 self._disconnect(workspace)
                 if not await _has_died(workspace.machine):
+                    require_disk_space(workspace.folder)
                     raise refusals.unresponsive() from error
                 await self._give_up_memory(workspace)
                 raise refusals.not_running() from None

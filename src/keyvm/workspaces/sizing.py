@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
+from keyvm import faults
 from keyvm.errors import KeyvmError
 from keyvm.images.sources import agent_digest
 from keyvm.protocol.messages import Fields, send
@@ -112,6 +113,7 @@ class Sizing:
         record.applied = record.applied | {"memory_mib": self._admission.promised[workspace]}
         await self._store.save(record)
         record.applied = record.applied | {"memory_mib": await workspace.machine.set_memory(mib)}
+        faults.reach("memory.resized")
         await self._admission.admit_soon(workspace, record.applied["memory_mib"])
         await self._store.save(record)
 

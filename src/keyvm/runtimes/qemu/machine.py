@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qemu.qmp import QMPClient, QMPError
+from qemu.qmp import EventListener, Message, QMPClient, QMPError
 
 from keyvm import faults
 from keyvm.host import cgroups
@@ -40,6 +40,17 @@ def agent_socket(stem: Path) -> Path:
     return stem.with_suffix(".agent")
 
 
+class _OnDiskError(EventListener):
+    """On a full disk QEMU stops the guest, and tries the write again at the next thaw."""
+
+    def __init__(self, act: Callable[[], object]) -> None:
+        super().__init__("BLOCK_IO_ERROR")
+        self._act = act
+
+    async def put(self, event: Message) -> None:
+        self._act()
+
+
 class QemuMachine:
     def __init__(
         self,
@@ -62,6 +73,9 @@ class QemuMachine:
         self._end_in_background = end_in_background
         self._monitor = QMPClient()
         self._disconnecting = asyncio.Lock()
+        self._link: asyncio.BaseTransport | None = None
+        # Calls would otherwise wait for a guest that stands still.
+        self._monitor.register_listener(_OnDiskError(lambda: self._link.close() if self._link else None))
 
     @contextlib.asynccontextmanager
     async def _monitoring(self) -> AsyncIterator[None]:
@@ -111,7 +125,7 @@ class QemuMachine:
 
     async def connect(self, protocol: asyncio.BaseProtocol) -> None:
         try:
-            await attach(protocol, connect(agent_socket(self._stem)))
+            self._link = await attach(protocol, connect(agent_socket(self._stem)))
         except OSError as error:
             raise MachineError(f"QEMU does not take connections: {error}") from error
 
