@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import Daemon
+from harness import Daemon, kill_and_wait
 
 from keyvm.home import cache_folder
 from keyvm.host.architecture import this_architecture
@@ -110,22 +110,36 @@ class Lab:
         )
         self.workspace.sh(_PREPARE, timeout_ms=600_000)
 
-    def run(self, script, **env):
-        """As an ordinary user, in a fresh copy of the checkout. Prints its output, returns its exit code."""
-        copy = "mkdir -p ~/checkout; cd ~/checkout; cp -au /checkout/{src,tests,bench,docs,*.toml,*.md} ."
+    def cut_power(self):
+        """All that its kernel had not yet written is gone. Afterwards it has booted again."""
+        kill_and_wait(*self.workspace.pids)
+        self.workspace.wait_for(observed_state="suspended")
+        assert not self.workspace.resume()["memory_restored"]
+        self.workspace.sh(_PREPARE, timeout_ms=600_000)
+
+    def run(self, script, until=None, **env):
+        """As an ordinary user, in a fresh copy of the checkout. Prints its output, returns its exit code.
+
+        With `until`, it returns the output as soon as that has this text, and the script goes on.
+        """
+        copy = (
+            "mkdir -p ~/checkout; cd ~/checkout; cp -au /checkout/{src,tests,bench,docs,*.toml,*.md} .; sync"
+        )
         variables = [f"{name}={value}" for name, value in (_ENVIRONMENT | env).items()]
         as_user = ["setpriv", "--reuid=user", "--regid=user", "--init-groups", "env", *variables]
         command = shlex.join([*as_user, "bash", "-c", f"{copy}\n{script}"])
         session = self.workspace.start(f"echo $$ >/sys/fs/cgroup/lab/tests/cgroup.procs; exec {command} 2>&1")
-        offset = 0
+        output = b""
         while True:
             # While it runs nested guests, the emulator now and then drops its timer's interrupt, and sleeps
             # until any other comes. So the waiting is done here, and each question is such an interrupt.
             time.sleep(1)
-            read = self.workspace.read_output(session, stdout_offset=offset)
+            read = self.workspace.read_output(session, stdout_offset=len(output))
             print(read["stdout"]["data"].decode(errors="replace"), end="", flush=True)
-            offset += len(read["stdout"]["data"])
-            if read["session"]["state"] != "running" and offset >= read["session"]["stdout_size"]:
+            output += read["stdout"]["data"]
+            if until and until.encode() in output:
+                return output.decode()
+            if read["session"]["state"] != "running" and len(output) >= read["session"]["stdout_size"]:
                 return read["session"]["exit_code"]
 
 

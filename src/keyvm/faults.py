@@ -3,12 +3,10 @@
 import os
 import socket
 
-_PORT = os.environ.get("KEYVM_FAULT_PORT")
-
 
 def reach(point: str) -> None:
     """Tells whoever listens on that loopback port, and blocks until it hangs up."""
-    if _PORT:
-        with socket.create_connection(("127.0.0.1", int(_PORT))) as listener:
+    if port := os.environ.get("KEYVM_FAULT_PORT"):
+        with socket.create_connection(("127.0.0.1", int(port))) as listener:
             listener.sendall(f"{point}\n".encode())
             listener.recv(1)

@@ -7,7 +7,6 @@ import shutil
 import pytest
 from namespaces import in_namespaces
 from slow.faults.operations import OPERATIONS, Build, steps_of
-from slow.faults.world import World
 
 pytestmark = pytest.mark.timeout(3600)
 CASES = [
@@ -28,10 +27,10 @@ def fill(path):
 @pytest.mark.parametrize(("runtime", "kind"), CASES)
 @in_namespaces
 def test_a_full_disk_fails_the_operation_and_nothing_else(
-    request, new_daemon, points, tmp_path, runtime, kind
+    request, new_world, points, tmp_path, runtime, kind
 ):
     # The guard would have a say only if the disk filled slowly.
-    world = World(new_daemon(KEYVM_RUNTIME=runtime, KEYVM_FAULT_PORT=points.port, KEYVM_DISK_RESERVE_MIB=0))
+    world = new_world(runtime, KEYVM_DISK_RESERVE_MIB=0)
     filler = tmp_path / "filler"
     for step in steps_of(kind, world, points):
         operation = kind(world)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import kill_and_wait
 from slow.faults.operations import OPERATIONS, Build, steps_of
-from slow.faults.world import World
 
 pytestmark = pytest.mark.timeout(3600)
 # Random kills make up these numbers. A boot under emulation takes ten times as long as one of gVisor.
@@ -39,10 +38,13 @@ class Killer:
     def strike(self):
         daemon = self._world.daemon
         with self._world.restarting:
-            pids = [daemon.pid] if self._victim == "daemon" else daemon.machine_pids("")
-            for pid in pids:
-                kill_and_wait(pid)
-        self.kills += bool(pids)
+            if self._victim == "daemon":
+                daemon.kill()
+                self.kills += 1
+            elif pids := daemon.machine_pids(""):
+                for pid in pids:
+                    kill_and_wait(pid)
+                self.kills += 1
 
     def strike_after(self, seconds):
         time.sleep(seconds)
@@ -59,8 +61,8 @@ def check(world, operation, outcome, victim):
 
 
 @pytest.mark.parametrize(("runtime", "victim", "kind", "least"), CASES)
-def test_nothing_is_lost(new_daemon, points, request, runtime, victim, kind, least):
-    world = World(new_daemon(KEYVM_RUNTIME=runtime, KEYVM_FAULT_PORT=points.port))
+def test_nothing_is_lost(new_world, points, request, runtime, victim, kind, least):
+    world = new_world(runtime)
     killer, draw, durations = Killer(world, victim), random.Random(request.node.name), []
     for step in steps_of(kind, world, points):
         print("At", step)

@@ -1,5 +1,7 @@
 """The runtimes that need KVM, in the lab. Run with -s to follow it, and with -k to choose a part."""
 
+import re
+
 import pytest
 from lab import open_lab
 
@@ -21,3 +23,12 @@ def test_the_demo_the_contract_and_the_shell_server(lab, runtime):
 
 def test_the_hosts_limits_hold(lab):
     assert lab.run(f"{PYTEST} tests/slow/kvm") == 0
+
+
+@pytest.mark.parametrize("runtime", ["qemu", "gvisor"])
+def test_a_power_cut_loses_nothing_that_was_acknowledged(lab, runtime):
+    script, env = "PYTHONPATH=tests python tests/slow/lab/power_cut.py", {"KEYVM_RUNTIME": runtime}
+    said = lab.run(f"{script} before", until="ready for the cut", **env)
+    lab.cut_power()
+    last = re.findall(r"acknowledged (\d+)\n", said)[-1]
+    assert lab.run(f"{script} after {last}", **env) == 0

@@ -1,11 +1,14 @@
 """Choosing a runsc, and finding out whether it can run on this host and this disk."""
 
 import asyncio
+import os
 import re
 import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from keyvm.errors import KeyvmError
 from keyvm.host.jail import jail_command, run_program
@@ -13,6 +16,7 @@ from keyvm.images.shelf import Build, Recipe, Report, Shelf
 from keyvm.runtimes.contract import MachineError
 from keyvm.runtimes.gvisor.command import OPTIONS
 from keyvm.runtimes.gvisor.ids import Namespaces
+from keyvm.runtimes.gvisor.trees import Trees
 
 _PROBE_SECONDS = 30
 
@@ -46,7 +50,10 @@ async def _failure(runsc: Path, tools: Path, near: Path, namespaces: Namespaces)
         mount -t overlay -o lowerdir=/usr,upperdir=/disk/upper,workdir=/disk/work,userxattr overlay /guest
         /runsc --root=/tmp --network=none --ignore-cgroups {" ".join(OPTIONS)} do /usr/bin/busybox true"""
     try:
-        with tempfile.TemporaryDirectory(prefix="probe-", dir=near) as disk:
+        for left in near.glob("probe-*-*"):
+            if not psutil.pid_exists(int(left.name.split("-")[1])):
+                await Trees(near, namespaces).remove(left)
+        with tempfile.TemporaryDirectory(prefix=f"probe-{os.getpid()}-", dir=near) as disk:
             jail = jail_command(
                 tools, readable={"/runsc": runsc}, writable={"/disk": Path(disk)}, as_root=True
             )

@@ -1,0 +1,52 @@
+"""Runs in the lab: `before` works until the power goes, and `after` checks what it had been told."""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+
+from harness import Counter, Daemon
+
+HOME = Path.home() / "power-cut"
+
+
+def before():
+    daemon = Daemon(HOME).start()
+    durable, resumed, awake = (
+        daemon.open(key, idle_policy="never") for key in ("durable", "resumed", "awake")
+    )
+    for workspace in (durable, resumed):
+        assert Counter(workspace).next() == 1
+        workspace.sh("echo unsynced >by-command")
+        assert workspace.suspend(durable=True)["durable"]
+    awake.result("/snapshot", label="good")
+    resumed.resume()
+    for number in itertools.count():
+        for workspace in (resumed, awake):
+            workspace.write(f"written/{number}", b"whole", create_parents=True)
+        awake.sh(f"echo {number} >>ran; sync ran .")
+        print("acknowledged", number, flush=True)
+        if number == 3:
+            # The power goes while this is under way.
+            awake.request("POST", "/fork", json={"key": "copy"})
+            print("ready for the cut", flush=True)
+
+
+def after(last):
+    daemon, numbers = Daemon(HOME).start(), [str(number) for number in range(last + 1)]
+    try:
+        durable, resumed, awake, copy = (daemon.open(key) for key in ("durable", "resumed", "awake", "copy"))
+        assert durable.reply["operation"]["result"]["memory_restored"]
+        assert durable.sh("echo count >/tmp/ask; cat /tmp/answer") == "2"
+        assert [one.sh("cat by-command") for one in (durable, resumed)] == ["unsynced"] * 2
+        for workspace in (resumed, awake):
+            assert '"cold_boot_reason": "host_lost"' in json.dumps(workspace.json("GET", "/operations"))
+            assert workspace.sh(f"cd written; cat {' '.join(numbers)}") == "whole" * len(numbers)
+        assert awake.sh("cat ran").split() in (numbers, [*numbers, str(last + 1)])
+        assert copy.sh("cat ran").split()[:4] == numbers[:4]
+        assert awake.result("/rollback", checkpoint="good")["memory_restored"]
+    finally:
+        daemon.tear_down()
+
+
+before() if sys.argv[1] == "before" else after(int(sys.argv[2]))
