@@ -11,6 +11,7 @@ from tests.harness import HELD
 
 ROUNDS = 3
 MEMORY_MIB = 512
+TARGETS = {"create": 0.5, "true": 1, "resume": 0.5, "fork": 0.5}
 STEPS = {
     "create": "Create, to the answer of `true`",
     "true": "`true`",
@@ -80,9 +81,12 @@ async def run(daemon, scratch):
     await Image.load(os.environ["KEYVM_BASE_IMAGE"].removeprefix("docker-archive:"), tag="bench")
     samples = Samples()
     async with mcp_server(daemon, "mcp") as call:
+        # Each makes its images, and keyvm its template's snapshot, in a first round that does not count.
+        await _ours(daemon, call, "first", Samples())
+        await _theirs("first", Samples())
         for number in range(ROUNDS):
             await _ours(daemon, call, f"bench/{number}", samples)
             await _theirs(f"bench-{number}", samples)
     timing_table()
     for step, work in STEPS.items():
-        samples.report(work, f"our {step}", step, beside="microsandbox")
+        samples.report(work, f"our {step}", step, times=TARGETS.get(step), beside="microsandbox")

@@ -17,7 +17,7 @@ import httpx
 import psutil
 
 HELD = {"Prefer": "wait=20"}
-_DEFAULT_SIZE = {"caps": {"memory_mib": int(mib)}} if (mib := os.environ.get("KEYVM_TEST_MEMORY_MIB")) else {}
+_DEFAULT_SIZE = {"caps": json.loads(caps)} if (caps := os.environ.get("KEYVM_TEST_CAPS")) else {}
 
 
 def wait_until(condition, what, seconds=120):

@@ -49,10 +49,12 @@ _ENVIRONMENT = {
     "PATH": "/opt/venv/bin:/usr/bin:/bin",
     "HOME": "/home/user",
     "KEYVM_BASE_IMAGE": "docker-archive:/given/debian.tar",
+    # A test's workspaces would otherwise hibernate while it waits for the next to start.
+    "KEYVM_HIBERNATE_AFTER_SECONDS": "3600",
     # A kernel needs longer to boot here than the probe waits.
     "KEYVM_ACCELERATOR": "kvm",
-    # With the default, saving takes about as long here as microsandbox is willing to wait for it.
-    "KEYVM_TEST_MEMORY_MIB": "512",
+    # With the default size, saving takes about as long here as microsandbox is willing to wait for it.
+    "KEYVM_TEST_CAPS": '{"memory_mib": 512, "cpu_millis": 1000}',
 }
 
 

@@ -21,15 +21,17 @@ ROOT = Path(__file__).parents[2]
                 ("volumes.md", "\nshared\n"),
                 ("secrets.md", "hunter2 keyvm-secret-"),
                 ("file-first.md", r"deleted +/home/user/a.txt\n.*\n.*\n.*\n3 .* restore 1"),
-                ("storage.md", "RECLAIMABLE(.*\n)+Freed"),
+                ("storage.md", "RECLAIMABLE(.*\n)+Freed(.*\n)+draft\nBacked up"),
             )
         ),
     ],
 )
-def test_the_shell_example_runs(daemon, page, printed):
-    (script,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def test_the_shell_example_runs(daemon, tmp_path, page, printed):
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
     env = daemon.env | {"PATH": f"{Path(sys.executable).parent}:{daemon.env['PATH']}"}
-    output = subprocess.check_output(["bash", "-ec", script], env=env, stdin=subprocess.DEVNULL, text=True)
+    output = subprocess.check_output(
+        ["bash", "-ec", script], env=env, cwd=tmp_path, stdin=subprocess.DEVNULL, text=True
+    )
     assert re.search(printed, output)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from keyvm.guest.agent import Agent
 from keyvm.guest.port import Port
 from keyvm.guest.system import System
+from keyvm.guest.writing import remove_abandoned_drafts
 
 Prepared = tuple[System, Callable[[Port], Awaitable[object]]]
 
@@ -43,6 +44,7 @@ async def serve(finish_preparing: Callable[[], Prepared]) -> None:
     # Process 1 receives only the signals that it handles, so this makes it deaf to SIGINT.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     system, talk_to_host = finish_preparing()
+    remove_abandoned_drafts()
     agent = Agent(system, lambda: port.open_stream())
     port: Port = Port(agent.accept)
     # The collector would otherwise walk the standard library again and again, slowly when emulated.

@@ -9,6 +9,22 @@ import stat
 from keyvm.guest import paths
 from keyvm.guest.users import User
 
+# Has a link to each draft, so that the next boot finds those that a crash has left.
+_NOTES = "/var/lib/keyvm/drafts"
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+def remove_abandoned_drafts() -> None:
+    with contextlib.suppress(OSError):
+        os.makedirs(_NOTES, 0o700, exist_ok=True)
+        for note in os.scandir(_NOTES):
+            _remove(os.readlink(note))
+            _remove(note.path)
+
 
 def sync_folder(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -40,8 +56,15 @@ class Draft:
         self._existing()
         if create_parents:
             make_folders(self._folder, owner)
-        self._path = os.path.join(self._folder, f".keyvm-{os.urandom(8).hex()}")
-        self.file = open(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b")  # noqa: SIM115
+        name = f".keyvm-{os.urandom(8).hex()}"
+        self._path, self._note = os.path.join(self._folder, name), os.path.join(_NOTES, name)
+        with contextlib.suppress(OSError):
+            os.symlink(self._path, self._note)
+        try:
+            self.file = open(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b")  # noqa: SIM115
+        except OSError:
+            _remove(self._note)
+            raise
 
     def _existing(self) -> os.stat_result | None:
         try:
@@ -54,8 +77,8 @@ class Draft:
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             self.file.close()
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._path)
+        _remove(self._path)
+        _remove(self._note)
 
     def commit(self, mode: str | None, append: bool = False) -> None:
         existing = self._existing()

@@ -104,6 +104,9 @@ class Runtimes:
             return await self._try("microsandbox", report)
 
     async def close(self) -> None:
+        # Only that runtime can remove these, and this daemon may not have needed it.
+        if any(self.images_folder.glob("unpacked/*/")):
+            self.named("gvisor")
         for runtime in self._loaded.values():
             await runtime.close()
 

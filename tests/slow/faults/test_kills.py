@@ -1,6 +1,7 @@
 """The daemon, or else the machines, are killed at each named step of an operation and at random moments."""
 
 import random
+import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -63,20 +64,21 @@ def check(world, operation, outcome, victim):
 @pytest.mark.parametrize(("runtime", "victim", "kind", "least"), CASES)
 def test_nothing_is_lost(new_world, points, request, runtime, victim, kind, least):
     world = new_world(runtime)
-    killer, draw, durations = Killer(world, victim), random.Random(request.node.name), []
+    killer, draw, moments = Killer(world, victim), random.Random(request.node.name), []
     for step in steps_of(kind, world, points):
         print("At", step)
-        operation = kind(world)
+        operation, before = kind(world), killer.kills
         points.arm(step, killer.strike)
         outcome = operation.run()
-        durations.append(points.seconds_to_step)
+        if killer.kills > before:
+            moments.append(points.seconds_to_step)
         points.arm()
         check(world, operation, outcome, victim)
 
     enough = max(least, killer.kills + LEAST_RANDOM_KILLS)
     while killer.kills < enough:
         operation, stop = kind(world), threading.Event()
-        print("After", seconds := draw.uniform(0, max(durations)), "s")
+        print("After", seconds := draw.uniform(min(moments), statistics.fmean(sorted(moments)[-2:])), "s")
         with ThreadPoolExecutor() as pool:
             calls = operation.takes_calls and pool.submit(world.keep_calling, stop)
             striking = pool.submit(killer.strike_after, seconds)

@@ -50,8 +50,14 @@ class World:
         return None
 
     def open(self, key):
-        """Whatever has happened to it."""
-        return self.daemon.open(key, idle_policy="never", caps={"cpu_millis": 1000, "memory_mib": 512})
+        """Whatever has happened to it. The first call may be the one that finds its machine dead."""
+        for _ in range(2):
+            workspace = self.daemon.open(
+                key, idle_policy="never", caps={"cpu_millis": 1000, "memory_mib": 512}
+            )
+            if workspace.request("GET", "/processes").is_success:
+                return workspace
+        raise AssertionError(f"{key} does not open")
 
     def begin_round(self):
         """Leaves an acknowledged write, and a command that is running as a witness of the memory."""

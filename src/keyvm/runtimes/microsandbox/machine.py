@@ -29,6 +29,10 @@ def link_address(sdk_home: Path, name: str) -> str:
     return rf"\\.\pipe\keyvm-{unique}" if sys.platform == "win32" else str(sdk_home / f"{unique}.link")
 
 
+# The SDK gives each about 30 s, which on a slow host several at once would all overrun, at every attempt.
+_ONE_SNAPSHOT = asyncio.Lock()
+
+
 def identify(shares: Shares) -> str:
     found = (share.path.stat() if share.is_present else None for share in shares.folders)
     return json.dumps([status and (status.st_dev, status.st_ino) for status in found])
@@ -45,8 +49,11 @@ def find_process(name: str) -> psutil.Process | None:
 
 async def take_snapshot(name: str, target: SandboxFolder, *, with_memory: bool) -> None:
     await asyncio.to_thread(remove_tree, target.scratch)
-    with sdk.failures_explained():
-        made = await Snapshot.create("saved", from_sandbox=name, full=with_memory, dest_dir=target.scratch)
+    async with _ONE_SNAPSHOT:
+        with sdk.failures_explained():
+            made = await Snapshot.create(
+                "saved", from_sandbox=name, full=with_memory, dest_dir=target.scratch
+            )
     await asyncio.to_thread(target.take_snapshot, Path(made.reference))
 
 
