@@ -1,11 +1,14 @@
 """The daemon, or else the machines, are killed at each named step of an operation and at random moments."""
 
+import contextlib
+import itertools
 import random
 import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from harness import kill_and_wait
 from slow.faults.operations import OPERATIONS, Build, steps_of
@@ -36,20 +39,25 @@ class Killer:
         self._world, self._victim = world, victim
         self.kills = 0
 
-    def strike(self):
-        daemon = self._world.daemon
+    def _machines(self):
+        for pid in self._world.daemon.machine_pids("") if self._victim == "machine" else ():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                yield psutil.Process(pid)
+
+    def strike(self, known=()):
         with self._world.restarting:
             if self._victim == "daemon":
-                daemon.kill()
+                self._world.daemon.kill()
                 self.kills += 1
-            elif pids := daemon.machine_pids(""):
-                for pid in pids:
-                    kill_and_wait(pid)
+            elif machines := [one for one in known if one.is_running()] or list(self._machines()):
+                for machine in machines:
+                    kill_and_wait(machine.pid)
                 self.kills += 1
 
-    def strike_after(self, seconds):
-        time.sleep(seconds)
-        self.strike()
+    def aim(self, seconds):
+        """Finding a machine takes longer than some operations, so those that exist are found first."""
+        known = list(self._machines())
+        return lambda: time.sleep(seconds) or self.strike(known)
 
 
 def check(world, operation, outcome, victim):
@@ -76,12 +84,12 @@ def test_nothing_is_lost(new_world, points, request, runtime, victim, kind, leas
         check(world, operation, outcome, victim)
 
     enough = max(least, killer.kills + LEAST_RANDOM_KILLS)
-    while killer.kills < enough:
+    for _ in itertools.takewhile(lambda _: killer.kills < enough, range(4 * enough)):
         operation, stop = kind(world), threading.Event()
         print("After", seconds := draw.uniform(min(moments), statistics.fmean(sorted(moments)[-2:])), "s")
         with ThreadPoolExecutor() as pool:
             calls = operation.takes_calls and pool.submit(world.keep_calling, stop)
-            striking = pool.submit(killer.strike_after, seconds)
+            striking = pool.submit(killer.aim(seconds))
             try:
                 outcome = operation.run()
                 striking.result()
@@ -89,4 +97,5 @@ def test_nothing_is_lost(new_world, points, request, runtime, victim, kind, leas
                 stop.set()
         assert not calls or calls.result() is None
         check(world, operation, outcome, victim)
+    assert killer.kills >= enough
     request.node.user_properties.append(("kills", killer.kills))

@@ -22,15 +22,13 @@ from keyvm.runtimes.microsandbox.folder import SandboxFolder
 _EXIT_POLL_SECONDS = 0.1
 # Each snapshot adds a layer to the disk.
 _MAX_LAYERS = 12
+# The SDK gives each about 30 s, which on a slow host several at once would all overrun, at every attempt.
+_ONE_SNAPSHOT = asyncio.Lock()
 
 
 def link_address(sdk_home: Path, name: str) -> str:
     unique = hashlib.sha256(f"{sdk_home}/{name}".encode()).hexdigest()[:24]
     return rf"\\.\pipe\keyvm-{unique}" if sys.platform == "win32" else str(sdk_home / f"{unique}.link")
-
-
-# The SDK gives each about 30 s, which on a slow host several at once would all overrun, at every attempt.
-_ONE_SNAPSHOT = asyncio.Lock()
 
 
 def identify(shares: Shares) -> str:

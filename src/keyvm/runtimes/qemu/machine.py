@@ -48,7 +48,8 @@ class _OnDiskError(EventListener):
         self._act = act
 
     async def put(self, event: Message) -> None:
-        self._act()
+        if self.accept(event):
+            self._act()
 
 
 class QemuMachine:
