@@ -154,7 +154,8 @@ class Daemon:
         return reply
 
     def delete_workspaces(self, keep=()):
-        for view in self.api.get("/v1/workspaces", params={"limit": 200, "lifetime": "any"}).json()["data"]:
+        query = {"limit": 200, "lifetime": "any", "purpose": "any"}
+        for view in self.api.get("/v1/workspaces", params=query).json()["data"]:
             if view["id"] not in keep:
                 self.finish(self.api.delete(f"/v1/workspaces/{view['id']}", headers=HELD))
         assert {path.name for path in (self.home / "machines").iterdir()} <= set(keep), "leaked machine files"

@@ -55,13 +55,17 @@ class Checkpoints:
         if not folder.exists():
             capture = partial(self._power.copy, workspace, for_forks=bool(operation.input.get("forks")))
             await fill_folder(workspace.runtime, folder, capture)
-        if not is_for_forks:
-            await workspace.runtime.make_durable(folder)
         checkpoint = CheckpointRecord(
             id=operation.id, workspace_id=workspace.id, name=name, applied=workspace.record.applied
         )
         checkpoint.expires_at = now() + AUTOMATIC_LIFETIME if is_for_forks else None
-        await self._store.save(checkpoint)
+        try:
+            if not is_for_forks:
+                await workspace.runtime.make_durable(folder)
+            await self._store.save(checkpoint)
+        except Exception:
+            await self.drop(workspace, checkpoint)
+            raise
         await self.drop_namesakes(workspace, checkpoint)
         return OperationResult(checkpoint_id=checkpoint.id)
 

@@ -153,7 +153,7 @@ class Operations:
                 return Durability(state="durable", durable_at=now())
         except (OSError, MachineError) as error:
             if workspace.record.desired_state != "deleted":
-                _log.error("a suspended machine could not be synced", exc_info=error)
+                _log.error("a suspended machine could not be synced: %s", error)
                 return Durability(state="lost", reason="sync_failed")
         reasons = {"running": "resumed_first", "suspended": "host_lost", "deleted": "deleted_first"}
         return Durability(state="lost", reason=reasons[workspace.record.desired_state])

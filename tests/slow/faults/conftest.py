@@ -25,4 +25,5 @@ def new_world(request, points, tmp_path):
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.getreports("passed")
     kills = sum(dict(report.user_properties).get("kills", 0) for report in reports)
-    terminalreporter.write_line(f"{kills} kills were survived")
+    if kills:
+        terminalreporter.write_line(f"{kills} kills were survived")

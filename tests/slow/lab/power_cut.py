@@ -12,9 +12,7 @@ HOME = Path.home() / "power-cut"
 
 def before():
     daemon = Daemon(HOME).start()
-    durable, resumed, awake = (
-        daemon.open(key, idle_policy="never") for key in ("durable", "resumed", "awake")
-    )
+    durable, resumed, awake = map(daemon.open, ("durable", "resumed", "awake"))
     for workspace in (durable, resumed):
         assert Counter(workspace).next() == 1
         workspace.sh("echo unsynced >by-command")
@@ -35,7 +33,8 @@ def before():
 def after(last):
     daemon, numbers = Daemon(HOME).start(), [str(number) for number in range(last + 1)]
     try:
-        durable, resumed, awake, copy = (daemon.open(key) for key in ("durable", "resumed", "awake", "copy"))
+        # The fork is finished first, since two boots at once are too much for the lab.
+        copy, durable, resumed, awake = map(daemon.open, ("copy", "durable", "resumed", "awake"))
         assert durable.reply["operation"]["result"]["memory_restored"]
         assert durable.sh("echo count >/tmp/ask; cat /tmp/answer") == "2"
         assert [one.sh("cat by-command") for one in (durable, resumed)] == ["unsynced"] * 2

@@ -18,9 +18,10 @@ pytestmark = pytest.mark.timeout(MINUTES * 60 + 600)
 
 
 def use(client, number):
-    workspace = client.open(f"kept/{number % 3}", template="minimal")
+    # A guest keeps output in a sixteenth of its memory, which at this size is full within the first minutes.
+    workspace = client.open(f"kept/{number % 3}", template="minimal", memory_mib=512)
     workspace.files.write("file", os.urandom(1 << 20))
-    assert sh(workspace, "head -c 2M /dev/zero | tr '\\0' x; wc -c <file").endswith("1048576")
+    assert sh(workspace, "head -c 4M /dev/zero | tr '\\0' x; wc -c <file").endswith("1048576")
     assert len(workspace.files.read("file").data) == 1 << 20
     terminal = workspace.terminals.open("cat")
     workspace.terminals.send(terminal.session_id, "keys\n")
