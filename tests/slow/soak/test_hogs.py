@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from harness import Counter
+from harness import Counter, wait_until
 from namespaces import in_namespaces
 
 RESERVE_MIB = 512
@@ -36,8 +36,8 @@ def test_a_hog_harms_only_itself(request, new_daemon, runtime, hog):
     assert hog != "memory" or state["out_of_memory"]
     assert shutil.disk_usage(daemon.home).free > 0
     greedy.json("POST", f"/exec/{session}/cancel", json={"grace_ms": 1})
-    after = greedy.run("rm -f filler; ps -e --no-headers | grep -c bash")
-    assert int(after.stdout) < 5
+    after = greedy.run("rm -f filler")
+    wait_until(lambda: greedy.sh("pgrep -cx bash; true") == "1", "the hog's end")
     assert hog != "disk" or "nearly full" in str(notices + after.excerpts["notices"])
     assert neighbour.suspend(durable=True)["durable"]
     assert neighbour.resume()["memory_restored"]

@@ -83,7 +83,8 @@ class QemuMachine:
         try:
             async with asyncio.timeout(_MONITOR_SECONDS):
                 yield
-        except (QMPError, OSError, EOFError) as error:
+        # The library fails an assertion if QEMU ends while it connects.
+        except (QMPError, OSError, EOFError, AssertionError) as error:
             raise MachineError(f"QEMU: {self._read_logs() or repr(error)}") from error
 
     def _read_logs(self) -> str:
