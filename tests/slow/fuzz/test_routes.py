@@ -8,6 +8,7 @@ from unittest import SkipTest
 import psutil
 import pytest
 import schemathesis
+from harness import wait_until
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
@@ -42,6 +43,7 @@ def test_no_request_fails_hangs_or_swells_the_daemon(request, new_daemon, tmp_pa
     folder.mkdir()
     schema = schemathesis.openapi.from_dict(api.get("/v1/openapi.json").json())
     me, statuses, failures = api.get("/v1/me").json()["api_key"], collections.Counter(), {}
+    builds = f"/v1/organizations/{me['organization_id']}/template-builds"
     before = process.memory_info().rss
 
     def fuzz(operation):
@@ -72,12 +74,18 @@ def test_no_request_fails_hangs_or_swells_the_daemon(request, new_daemon, tmp_pa
             # Some routes take nothing that could be wrong.
             with contextlib.suppress(Unsatisfiable, SkipTest):
                 send()
+        for build in api.get(builds, params={"limit": 200}).json()["data"]:
+            api.post(f"{builds}/{build['id']}/cancel")
+        wait_until(
+            lambda: all(one["completed_at"] for one in api.get(builds, params={"limit": 200}).json()["data"]),
+            "builds",
+        )
         daemon.delete_workspaces(keep=[workspace.id] if workspace.folder.exists() else [])
 
     for result in schema.get_all_operations():
         if (operation := result.ok()).path != "/v1/daemon/stop":
-            print(operation.label, flush=True)
             fuzz(operation)
+            print(operation.label, failures.get(operation.label, ""), flush=True)
     print(sorted(statuses.items()))
     for line in daemon.log.splitlines():
         if "Traceback" in line:
