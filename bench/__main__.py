@@ -48,6 +48,8 @@ with tempfile.TemporaryDirectory(prefix="keyvm-bench-", dir="/var/tmp") as scrat
         Path(scratch, "home"),
         KEYVM_FREEZE_AFTER_SECONDS=0.5,
         KEYVM_HIBERNATE_AFTER_SECONDS=3600,
+        # Forks share most of what they are promised.
+        KEYVM_HOST_MEMORY_MIB=32768,
         KEYVM_EGRESS_PERMIT="127.0.0.1",
     )
     try:

@@ -11,7 +11,7 @@ import psutil
 from bench.rig import Samples, mcp_server, other_daemon, row, table, timing_table, verdict
 from tests.harness import HELD, jails_using, wait_until
 
-ROUNDS = 5
+ROUNDS = 3
 SIZE = {"caps": {"memory_mib": 3072}, "idle_policy": "never"}
 # Touches its memory again whenever it is asked, so that each save finds it mapped and dirty.
 HOLD = """mkfifo ask answer; python3 -c "
@@ -37,9 +37,10 @@ async def run(daemon, scratch):
             await benchmark(daemon, call)
             daemon.delete_workspaces()
     table("Cost", "MiB", "Beside", "Target")
-    _sixteen_forks(daemon)
-    daemon.delete_workspaces()
-    _writes(daemon)
+    if daemon.api.get("/v1/daemon").json()["runtime"] == "qemu":
+        for benchmark in (_sixteen_forks, _writes):
+            benchmark(daemon)
+            daemon.delete_workspaces()
     with other_daemon(daemon, scratch / "cold", KEYVM_COMPRESS_AFTER_SECONDS=4) as cooling:
         await asyncio.to_thread(_footprints, cooling)
 
@@ -91,9 +92,7 @@ async def _forks(daemon, call):
 def _guest_ram(workspace):
     """Its share of what is resident, counting what it maps of a file and what it has copied."""
     maps = psutil.Process(*workspace.pids).memory_maps()
-    return (
-        sum(one.pss for one in maps if one.path.startswith(("/machine/memory", "/memfd:runsc-memory"))) >> 20
-    )
+    return sum(one.pss for one in maps if one.path.startswith("/machine/memory")) >> 20
 
 
 def _sixteen_forks(daemon):

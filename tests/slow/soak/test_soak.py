@@ -14,6 +14,9 @@ MINUTES = float(os.environ.get("KEYVM_SOAK_MINUTES", 30))
 ROUND_SECONDS = 6
 # The store and the log keep a record of every operation, and of every workspace that was deleted.
 HISTORY_BYTES_A_ROUND = 24 << 10
+# gVisor's kernel keeps about 5 KiB of each ended command and 75 KiB of each terminal, in every saved copy.
+GUEST_BYTES_A_ROUND = 320 << 10
+MEMORY_FILES = ("image/*", "memory", "base", "changes", "thinned", "state")
 pytestmark = pytest.mark.timeout(MINUTES * 60 + 600)
 
 
@@ -46,8 +49,20 @@ def measure(daemon):
                 files += path.stat().st_size
     kinds = daemon.api.get("/v1/storage").json()["used"]
     machines = sum(one["bytes"] for one in kinds if one["kind"] in ("workspaces", "checkpoints"))
-    counts = {"descriptors": process.num_fds(), "threads": process.num_threads()}
-    return {"memory": process.memory_info().rss, "disk": machines + files, "history": history, **counts}
+    found = (
+        path.stat()
+        for kind in ("machines", "checkpoints")
+        for name in MEMORY_FILES
+        for path in daemon.home.glob(f"{kind}/*/{name}")
+    )
+    guests = sum({one.st_ino: one.st_blocks * 512 for one in found}.values())
+    counts = {"guests' memory": guests, "descriptors": process.num_fds(), "threads": process.num_threads()}
+    return {
+        "memory": process.memory_info().rss,
+        "disk": machines - guests + files,
+        "history": history,
+        **counts,
+    }
 
 
 def test_memory_descriptors_and_disk_stay_flat(new_daemon):
@@ -59,6 +74,9 @@ def test_memory_descriptors_and_disk_stay_flat(new_daemon):
         ):
             use(client, number)
             if number % 12 == 11:
+                # So that no file changes while it is measured.
+                for kept in range(3):
+                    client.get(f"kept/{kept}").suspend(durable=True)
                 samples.append(measure(daemon))
                 print(number + 1, samples[-1], flush=True)
             # Its pace leaves the workspaces time to park.
@@ -69,7 +87,8 @@ def test_memory_descriptors_and_disk_stay_flat(new_daemon):
         for some in (samples[part : 2 * part], samples[-part:])
     )
     assert late["memory"] < early["memory"] * 1.05
-    assert late["disk"] < early["disk"] * 1.1
+    assert late["disk"] < early["disk"] + (4 << 20)
+    assert late["guests' memory"] - early["guests' memory"] < number * GUEST_BYTES_A_ROUND
     assert late["descriptors"] <= early["descriptors"] + 8
     assert late["threads"] <= early["threads"] + 2
     assert late["history"] - early["history"] < number * HISTORY_BYTES_A_ROUND
