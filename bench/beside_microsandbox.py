@@ -56,18 +56,26 @@ async def _theirs(name, samples):
     async def true(sandbox):
         assert (await sandbox.exec("bash", ["-lc", "true"])).success
 
-    with samples.timing("create"):
-        sandbox = await Sandbox.create(name, image="bench", cpus=Shape.cpus, memory=MEMORY_MIB)
-        await true(sandbox)
+    async def start(step, make):
+        """An attempt that the SDK gives up, as it may in the lab, does not count against it."""
+
+        async def attempt():
+            with samples.timing(step):
+                await true(made := await make())
+            return made
+
+        return await sdk.started(name, attempt)
+
+    sandbox = await start(
+        "create", lambda: Sandbox.create(name, image="bench", cpus=Shape.cpus, memory=MEMORY_MIB)
+    )
     for _ in range(10):
         with samples.timing("true"):
             await true(sandbox)
     with samples.timing("suspend"), samples.timing("durable"):
         snapshot = await Snapshot.create("saved", from_sandbox=name, full=True)
     await sandbox.destroy(force=True)
-    with samples.timing("resume"):
-        sandbox = await Sandbox.restore(snapshot, name=name, cow_memory=True)
-        await true(sandbox)
+    sandbox = await start("resume", lambda: Sandbox.restore(snapshot, name=name, cow_memory=True))
     with samples.timing("fork"):
         copy = await sandbox.fork(f"{name}-copy")
         await true(copy)

@@ -107,7 +107,8 @@ class Store:
             for table, row in rows:
                 if not connection.execute(table.update().where(table.c.id == row["id"]), row).rowcount:
                     connection.execute(table.insert(), row)
-            faults.reach(f"storing.{rows[-1][0].name}")
+            if rows:
+                faults.reach(f"storing.{rows[-1][0].name}")
 
         return self._run(write)
 
