@@ -19,7 +19,7 @@ def test_racing_starts_end_with_one_daemon(new_daemon):
     serving = [
         process.pid
         for process in psutil.process_iter(["cmdline", "environ"])
-        if process.info["cmdline"][-1:] == ["serve"]
+        if (process.info["cmdline"] or [])[-1:] == ["serve"]
         and (process.info["environ"] or {}).get("KEYVM_HOME") == str(daemon.home)
     ]
     assert serving == [daemon.pid]
