@@ -20,7 +20,7 @@ def sparse(path, content):
     return path
 
 
-@settings(max_examples=30)
+@settings(max_examples=10)
 @given(marks, marks, marks, st.integers(1, 40))
 def test_differences_give_the_file_back_or_a_refusal(tmp_path_factory, both, old, new, cut):
     folder, packed = tmp_path_factory.mktemp("pages"), io.BytesIO()

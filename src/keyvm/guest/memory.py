@@ -13,6 +13,9 @@ _WATCH_SECONDS = 0.1
 _SHRINK_AFTER_SECONDS = 3
 _ASK_AGAIN_SECONDS = 5
 _ANSWER_SECONDS = 60
+_SHRINK_ATTEMPTS = 3
+# A killed process's memory comes back some time after it is gone.
+_FREEING_SECONDS = 5
 _LEAST_SPARE_MIB = 128
 # These size their heaps and their number of workers by what they find at their start.
 _HEAVY = re.compile(
@@ -117,6 +120,7 @@ class Memory:
             self._watching = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
+        busy_at, attempts = time.monotonic(), 0
         while self.is_elastic:
             await asyncio.sleep(_WATCH_SECONDS)
             now = time.monotonic()
@@ -124,12 +128,15 @@ class Memory:
                 if now > self._refused_at + _ASK_AGAIN_SECONDS:
                     await self._ask_for(min(self._most, self._size * 2))
             elif not self._can_shrink():
-                self._needed_at = now
-                if not self._supervisor.any_user_process():
+                self._needed_at, attempts = now, 0
+                if self._supervisor.any_user_process():
+                    busy_at = now
+                elif now > busy_at + _FREEING_SECONDS:
                     return
             elif self._needed_at and now > self._needed_at + _SHRINK_AFTER_SECONDS:
                 await self._ask_for(self._comfortable_size())
-                # What the kernel could not give up now, it is not asked for again until the need changes.
-                self._needed_at = 0
+                # What the kernel keeps refusing to give up, it is not asked for again until the need changes.
+                if (attempts := attempts + 1) >= _SHRINK_ATTEMPTS:
+                    self._needed_at = 0
             elif not self._needed_at and not self._supervisor.any_user_process():
                 return
