@@ -12,6 +12,8 @@ from keyvm.guest.users import User
 
 _MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+# A fork bomb leaves orphans faster than they can be reaped.
+_REAPED_AT_ONCE = 8
 
 
 class Processes:
@@ -22,9 +24,12 @@ class Processes:
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            for _ in range(_REAPED_AT_ONCE):
+                if not (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    return
                 if on_exit := self._on_exit.pop(ended[0], None):
                     on_exit(os.waitstatus_to_exitcode(ended[1]))
+            asyncio.get_running_loop().call_soon(self._reap)
 
     def spawn(
         self,

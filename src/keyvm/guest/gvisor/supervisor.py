@@ -11,8 +11,6 @@ from keyvm.guest.supervision import ROOT, USERS, CommandGroup, Supervisor, read,
 
 # For one command. Each is a thread or a process on the host.
 _MAX_TASKS = 4096
-# gVisor has no priorities, so more than these, all busy, would leave the agent no time to answer.
-_MAX_PROCESSES = 512
 _RESERVED_BYTES = 48 << 20
 _SMALLEST_VICTIM_BYTES = 16 << 20
 _WATCH_SECONDS = 0.05
@@ -31,11 +29,9 @@ class _Group(CommandGroup):
 
     def kill_all(self) -> None:
         killed: set[int] = set()
-        write(f"{self.path}/pids.max", 0)
         while born := set(self.pids()) - killed:
             killed |= born
             self.signal_all(signal.SIGKILL)
-        write(f"{self.path}/pids.max", _MAX_TASKS)
 
 
 def _signal(pid: int, number: int) -> None:
@@ -93,15 +89,11 @@ class SignalSupervisor(Supervisor):
 
     def take_group(self) -> CommandGroup:
         if not self._watch:
-            self._watch = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._enforce_limits)
+            self._watch = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._limit_memory)
         return super().take_group()
 
-    def _enforce_limits(self) -> None:
+    def _limit_memory(self) -> None:
         delay = _WATCH_SECONDS
-        if int(read(f"{USERS}/pids.current")) > _MAX_PROCESSES:
-            for group in self.groups:
-                if len(group.pids()) > _MAX_PROCESSES:
-                    group.kill_all()
         if _used_bytes() > self._limit:
             largest = max(self.groups, key=_resident_bytes)
             if _resident_bytes(largest) > _SMALLEST_VICTIM_BYTES:
@@ -110,7 +102,7 @@ class SignalSupervisor(Supervisor):
                 delay = _AFTER_KILL_SECONDS
         self._watch = None
         if self.any_user_process():
-            self._watch = asyncio.get_running_loop().call_later(delay, self._enforce_limits)
+            self._watch = asyncio.get_running_loop().call_later(delay, self._limit_memory)
 
     def count_memory_kills(self) -> int:
         return self._memory_kills
