@@ -1,21 +1,18 @@
 """`python -m bench.chart` draws docs/performance.svg from the table in docs/performance.md."""
 
 import math
-import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-ROWS = ("`true`", "Wake from frozen", "New key from a warm pool", "Resume", "New key", "Fork")
+ROWS = ("`true`", "Wake from frozen", "New key from a warm pool", "Resume", "New key")
 COLOURS = {"gvisor": "#1f77b4", "qemu, emulated": "#c8641e"}
-LEFT, DECADE, ROW = 190, 170, 44
+LEFT, DECADE, ROW = 190, 210, 44
 
 
 def medians():
     table = [line.strip("| ").split(" | ") for line in (DOCS / "performance.md").read_text().splitlines()]
     cells = {row[0]: row[2:] for row in table}
-    return {
-        name: [float(re.match(r"[\d,.]+", cell)[0].replace(",", "")) for cell in cells[name]] for name in ROWS
-    }
+    return {name: [float(cell.partition(",")[0]) for cell in cells[name]] for name in ROWS}
 
 
 def _x(milliseconds):
@@ -35,7 +32,7 @@ def draw():
     parts += [
         _text(430 + 80 * number, 24, f"● {name}", colour=COLOURS[name]) for number, name in enumerate(COLOURS)
     ]
-    for tick in (10, 30, 100, 300, 1000, 3000):
+    for tick in (10, 30, 100, 300, 1000):
         parts.append(f'<path d="M{_x(tick)} 44V{bottom}" stroke="#ddd"/>')
         parts.append(_text(_x(tick), bottom + 16, f"{tick:,} ms", "middle", "#666"))
     for number, (name, values) in enumerate(medians().items()):

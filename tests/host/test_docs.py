@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,12 @@ def test_the_shell_example_runs(daemon, tmp_path, page, printed):
         ["bash", "-ec", script], env=env, cwd=tmp_path, stdin=subprocess.DEVNULL, text=True
     )
     assert re.search(printed, output)
+
+
+def test_the_chart_shows_the_tables_figures():
+    assert (
+        runpy.run_path(str(ROOT / "bench/chart.py"))["draw"]() == (ROOT / "docs/performance.svg").read_text()
+    )
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
