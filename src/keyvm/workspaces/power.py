@@ -137,7 +137,7 @@ class Power:
             await self.switch_off(workspace)
             raise CannotRestoreError("guest_unresponsive") from error
 
-    async def boot(self, workspace: Workspace) -> None:
+    async def boot(self, workspace: Workspace, *, is_second_try: bool = False) -> None:
         """It must have been admitted."""
         workspace.record.attachments = attachments.attached(workspace.record)
         try:
@@ -154,9 +154,13 @@ class Power:
         try:
             await self._greet(workspace, BOOT_SECONDS)
         except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
-            console = await machine.diagnose()
+            console, has_crashed = await machine.diagnose(), await _has_died(machine)
             await self.switch_off(workspace)
             require_disk_space(workspace.folder)
+            # An emulating QEMU now and then aborts while the processors of a booting guest remap its devices.
+            if has_crashed and not is_second_try:
+                await self.admission.admit_soon(workspace, shape_of(workspace.record).memory_mib)
+                return await self.boot(workspace, is_second_try=True)
             raise MachineError(f"The workspace did not boot: {console}") from error
 
     async def catch_up_on_size(self, workspace: Workspace) -> None:
