@@ -1,4 +1,4 @@
-"""The daemon: one for each home, on loopback."""
+"""The daemon: one for each home."""
 
 import asyncio
 import contextlib
@@ -6,31 +6,35 @@ import gc
 import logging
 import os
 import socket
+import ssl
 import sys
-from collections.abc import Iterator
-from urllib.parse import urlsplit
+from collections.abc import Callable, Iterator
 
 import filelock
 import uvicorn
-from pydantic import ValidationError
+from fastapi import FastAPI
 
-from keyvm.accounts.keys import Keys
+from keyvm.accounts.service import Accounts
 from keyvm.accounts.tokens import Tokens
 from keyvm.api.app import create_app
 from keyvm.api.context import Services
+from keyvm.billing.plans import Plans, load_plans
+from keyvm.billing.service import Billing
 from keyvm.builds.service import Builds
+from keyvm.console import Console
 from keyvm.errors import KeyvmError
 from keyvm.file_first.executions import Executions
 from keyvm.file_first.nodes import Trees
 from keyvm.file_first.revisions import Revisions
 from keyvm.home import Home
 from keyvm.host.files import write_atomically
+from keyvm.hosted import Hosted
 from keyvm.housekeeping.pruning import Housekeeping
+from keyvm.listening import Listeners, open_listeners
 from keyvm.logs import log_to_stderr
 from keyvm.models.accounts import DaemonAddress
 from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
-from keyvm.ports.listening import Listening, listen
 from keyvm.ports.server import PortServer
 from keyvm.runtimes.choice import Runtimes
 from keyvm.settings import DaemonSettings, load_daemon_settings
@@ -50,9 +54,10 @@ class _Server(uvicorn.Server):
             self._captured_signals.clear()
 
 
-def serve(home: Home) -> None:
+def serve(home: Home, *, allows_plain_http: bool = False) -> None:
     """Runs until SIGTERM, SIGINT or `keyvm stop`, each of which suspends every workspace."""
     settings = load_daemon_settings()
+    plans = load_plans(settings.plans_file or home.plans)
     home.create()
     home.root.chmod(0o700)
     if sys.platform == "linux" and home.root.stat().st_gid != os.getgid():
@@ -68,9 +73,8 @@ def serve(home: Home) -> None:
             hint="See `keyvm status`, or run `keyvm stop`.",
         ) from None
     log_to_stderr("keyvm", settings.log_level)
-    last = _last_address(home)
-    with lock, _listen(settings.port, last) as listener:
-        serving = _serve(home, settings, listener, listen(settings, last.ports_port if last else None))
+    with lock:
+        serving = _serve(home, settings, plans, open_listeners(home, settings, allows_plain_http))
         if sys.platform == "win32":
             asyncio.run(serving)
         else:
@@ -79,93 +83,108 @@ def serve(home: Home) -> None:
             uvloop.run(serving)
 
 
-def _last_address(home: Home) -> DaemonAddress | None:
-    with contextlib.suppress(OSError, ValidationError):
-        return DaemonAddress.model_validate_json(home.daemon_address.read_bytes())
-    return None
+def _server(app: FastAPI, settings: DaemonSettings, tls: ssl.SSLContext | None = None) -> _Server:
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="websockets-sansio",
+        ws_per_message_deflate=False,
+        ws_max_size=2 << 20,
+        # Some clients read a terminal only now and then, and would miss a ping.
+        ws_ping_interval=None,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        # A proxy on this host may say whom it serves.
+        proxy_headers=bool(settings.public_url and not tls),
+        timeout_keep_alive=330,
+        timeout_graceful_shutdown=1,
+    )
+    config.load()
+    config.ssl = tls
+    return _Server(config)
 
 
-def _listen(port: int | None, last: DaemonAddress | None) -> socket.socket:
-    """Without a setting, prefer the last port, so that addresses from `keyvm env` stay good."""
-    if port:
-        try:
-            return socket.create_server(("127.0.0.1", port))
-        except OSError as error:
-            raise KeyvmError(
-                "conflict", f"Port {port}: {error.strerror}.", hint="Change KEYVM_PORT."
-            ) from None
-    with contextlib.suppress(OSError):
-        return socket.create_server(("127.0.0.1", (last and urlsplit(last.url).port) or 0))
-    return socket.create_server(("127.0.0.1", 0))
+async def _assemble(
+    stack: contextlib.AsyncExitStack,
+    home: Home,
+    settings: DaemonSettings,
+    plans: Plans,
+    listeners: Listeners,
+    exit: Callable[[], object],
+) -> Services:
+    store = stack.enter_context(contextlib.closing(Store(home.database)))
+    await store.migrate()
+    accounts = Accounts(store, settings, await Tokens.load(store))
+    await accounts.load(home.api_key)
+    workspaces = Workspaces(home, settings, store, Runtimes(settings, home))
+    stack.push_async_callback(workspaces.close)
+    exposures = Exposures(store, listeners.ports.url_pattern)
+    await exposures.load()
+    workspaces.idling.exposed_ports = exposures.ports_of
+    workspaces.lifecycle.on_deleted.append(exposures.close_all)
+    builds, revisions = Builds(store, workspaces, home.build_logs), Revisions(store, Trees(workspaces.blobs))
+    executions = Executions(store, workspaces, revisions, home.checkouts)
+    workspaces.performer.before_delete.append(executions.forget)
+    billing = Billing(store, accounts, workspaces, revisions, plans)
+    await billing.load()
+    await executions.load()
+    await workspaces.reconcile()
+    await stack.enter_async_context(billing.running())
+    await builds.go_on()
+    housekeeping = Housekeeping(home, store, workspaces, executions)
+    moving = Moving(home, store, workspaces, housekeeping.lock)
+    await moving.staging.clear()
+    url = f"http://127.0.0.1:{listeners.local.getsockname()[1]}"
+    return Services(
+        accounts,
+        billing,
+        workspaces,
+        exposures,
+        builds,
+        revisions,
+        executions,
+        housekeeping,
+        moving,
+        url,
+        settings.public_url,
+        exit,
+    )
 
 
-async def _serve(home: Home, settings: DaemonSettings, listener: socket.socket, ports: Listening) -> None:
+async def _serve(home: Home, settings: DaemonSettings, plans: Plans, listeners: Listeners) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        store = stack.enter_context(contextlib.closing(Store(home.database)))
-        await store.migrate()
-        keys = Keys(store)
-        await keys.ensure_operator_key(home.api_key)
-        runtimes = Runtimes(settings, home)
-        workspaces = Workspaces(home, settings, store, runtimes)
-        stack.push_async_callback(workspaces.close)
-        exposures = Exposures(store, ports.url_pattern)
-        await exposures.load()
-        workspaces.idling.exposed_ports, workspaces.lifecycle.on_deleted = (
-            exposures.ports_of,
-            exposures.close_all,
+        services = await _assemble(
+            stack, home, settings, plans, listeners, lambda: setattr(server, "should_exit", True)
         )
-        builds, revisions = (
-            Builds(store, workspaces, home.build_logs),
-            Revisions(store, Trees(workspaces.blobs)),
-        )
-        executions = Executions(store, workspaces, revisions, home.checkouts)
-        workspaces.performer.before_delete.append(executions.forget)
-        await executions.load()
-        await workspaces.reconcile()
-        await builds.go_on()
-        housekeeping = Housekeeping(home, store, workspaces, executions)
-        moving = Moving(home, store, workspaces, housekeeping.lock)
-        await moving.staging.clear()
-
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        services = Services(
-            keys,
-            await Tokens.load(store),
-            workspaces,
-            exposures,
-            builds,
-            revisions,
-            executions,
-            housekeeping,
-            moving,
-            url,
-            lambda: setattr(server, "should_exit", True),
-        )
-        config = uvicorn.Config(
-            create_app(services),
-            lifespan="off",
-            ws="websockets-sansio",
-            ws_per_message_deflate=False,
-            ws_max_size=2 << 20,
-            # Some clients read a terminal only now and then, and would miss a ping.
-            ws_ping_interval=None,
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_keep_alive=330,
-            timeout_graceful_shutdown=1,
-        )
-        server = _Server(config)
-        write_atomically(
-            home.daemon_address,
-            DaemonAddress(pid=os.getpid(), url=url, ports_port=ports.port).model_dump_json(),
-        )
+        hosted = await stack.enter_async_context(contextlib.aclosing(Hosted(services.accounts, services.url)))
+        app, ports = create_app(services, Console(), hosted), listeners.ports
+        server = _server(app, settings)
+        address = DaemonAddress(pid=os.getpid(), url=services.url, ports_port=ports.port)
+        write_atomically(home.daemon_address, address.model_dump_json())
         # The command line put collections off. From here they skip what is loaded, and can be frequent.
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        _log.info("serving", extra={"fields": {"url": url, "pid": os.getpid()}})
-        async with PortServer(exposures, workspaces).serving(ports.sockets, ports.tls):
-            await server.serve([listener])
-        await workspaces.suspend_everything()
+        _log.info(
+            "serving",
+            extra={"fields": {"url": services.url, "public_url": settings.public_url, "pid": os.getpid()}},
+        )
+        async with PortServer(services.exposures, services.workspaces).serving(ports.sockets, ports.tls):
+            if listeners.public:
+                await _serve_both(
+                    server, _server(app, settings, listeners.tls), listeners.local, listeners.public
+                )
+            else:
+                await server.serve([listeners.local])
+        await services.workspaces.suspend_everything()
         _log.info("stopped")
+
+
+async def _serve_both(first: _Server, second: _Server, local: socket.socket, public: socket.socket) -> None:
+    """The first takes the signals."""
+    serving = asyncio.create_task(second._serve([public]))
+    try:
+        await first.serve([local])
+    finally:
+        second.should_exit = True
+        await serving

@@ -5,6 +5,9 @@ from typing import Any
 STATUS_OF_CODE = {
     "bad_request": 400,
     "unauthenticated": 401,
+    "allowance_exhausted": 402,
+    "card_required": 402,
+    "entitlement_required": 402,
     "forbidden": 403,
     "not_found": 404,
     "conflict": 409,
@@ -16,6 +19,7 @@ STATUS_OF_CODE = {
     "payload_too_large": 413,
     "range_not_satisfiable": 416,
     "validation_failed": 422,
+    "quota_exceeded": 429,
     "rate_limited": 429,
     "internal_error": 500,
     "dependency_unavailable": 503,
@@ -78,3 +82,12 @@ def not_for_mode(mode: str, operation: str, code: str = "conflict") -> KeyvmErro
         hint=hint,
         details={"mode": mode, "operation": operation},
     )
+
+
+def no_such(thing: str) -> KeyvmError:
+    """The same for what does not exist and for what is someone else's."""
+    return KeyvmError("not_found", f"There is no such {thing}.", hint=f"List your {thing}s.")
+
+
+def invalid_setting(message: str, hint: str = "Correct or unset it.") -> KeyvmError:
+    return KeyvmError("validation_failed", message, reason="invalid_setting", hint=hint)

@@ -61,6 +61,15 @@ class Home:
         return self.root / "api-key"
 
     @property
+    def plans(self) -> Path:
+        return self.root / "plans.toml"
+
+    @property
+    def sign_ins(self) -> Path:
+        """The command line's sessions, by server."""
+        return self.root / "sign-ins.json"
+
+    @property
     def database(self) -> Path:
         return self.root / "keyvm.db"
 

@@ -1,1 +1,1 @@
-"""Who is calling: API keys and tool tokens."""
+"""Who is calling: people, their organizations, API keys and tokens."""

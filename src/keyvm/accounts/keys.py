@@ -1,96 +1,160 @@
 """API keys. The store has only their hashes."""
 
 import base64
-import hashlib
+import dataclasses
 import hmac
 import os
 import re
 import secrets
 from dataclasses import dataclass
+from datetime import UTC, timedelta
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
+from keyvm.accounts.credentials import Streams, digest, require_room, unauthenticated
+from keyvm.accounts.directory import Directory
+from keyvm.errors import KeyvmError, no_such
 from keyvm.host.files import write_atomically
 from keyvm.models.accounts import PERMISSIONS, ApiKeyInfo
+from keyvm.models.teams import ApiKey, KeyRequest, NewKey
 from keyvm.store.database import Store
-from keyvm.store.records import ApiKeyRecord, OrganizationRecord, ProjectRecord
+from keyvm.store.records import ApiKeyRecord, now
 
 _KEY = re.compile(r"sfk_([a-z2-7]{16})_([A-Za-z0-9]+)")
+_MOST_IN_A_PROJECT = 1000
+_LONGEST_LIFE = timedelta(days=3660)
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Who acts in a project: a key, or a person whose session's id stands in for a key's."""
+
     key: ApiKeyInfo
-    # The person who runs the daemon, who may do what reaches beyond a project.
+    name: str
+    # Whoever runs the daemon, who may do what reaches beyond a project.
     is_operator: bool
+    person_id: str | None = None
 
     @property
     def project_id(self) -> str:
         return self.key.project_id
 
 
-def unauthenticated() -> KeyvmError:
-    return KeyvmError(
-        "unauthenticated",
-        "The credential is missing, wrong or expired.",
-        hint="Send `Authorization: Bearer KEY`; `keyvm env` prints the key.",
+def key_view(record: ApiKeyRecord) -> ApiKey:
+    return ApiKey.model_validate(record, from_attributes=True)
+
+
+def _draft(project_id: str, request: KeyRequest) -> tuple[ApiKeyRecord, str]:
+    key_id, secret = base64.b32encode(os.urandom(10)).decode().lower(), secrets.token_hex(24)
+    record = ApiKeyRecord(
+        project_id=project_id,
+        name=request.name,
+        key_id=key_id,
+        secret_sha256=digest(secret),
+        tool_permissions=[one for one in PERMISSIONS if one in request.tool_permissions],
+        is_operator=False,
+        expires_at=request.expires_at and request.expires_at.astimezone(UTC),
     )
-
-
-def _hash(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()
+    return record, f"sfk_{key_id}_{secret}"
 
 
 class Keys:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, directory: Directory, streams: Streams) -> None:
         self._store = store
-        self._known: dict[str, tuple[str, Caller]] = {}
+        self._directory = directory
+        self._streams = streams
+        self._unrevoked: dict[str, tuple[ApiKeyRecord, Caller]] = {}
+        self._lending_secret = os.urandom(32)
 
-    async def ensure_operator_key(self, key_file: Path) -> None:
-        """The first start makes an organization, a project and a key. A lost key file gets a new key."""
-        if key_file.exists() and await self._find(key_file.read_text().strip()):
+    async def load(self, operators_file: Path) -> None:
+        """The first start makes the operator's key. A lost file gets a new one."""
+        for record in await self._store.find(ApiKeyRecord, revoked_at=None):
+            self._keep(record)
+        if operators_file.exists() and self._find(operators_file.read_text().strip()):
             return
-        project = await self._store.find_one(ProjectRecord)
-        if not project:
-            organization = OrganizationRecord(name="local")
-            project = ProjectRecord(organization_id=organization.id, name="default")
-            await self._store.save(organization, project)
-        key_id, secret = base64.b32encode(os.urandom(10)).decode().lower(), secrets.token_hex(24)
-        record = ApiKeyRecord(
-            project_id=project.id,
-            name="operator",
-            key_id=key_id,
-            secret_sha256=_hash(secret),
-            tool_permissions=list(PERMISSIONS),
-            is_operator=True,
-        )
+        request = KeyRequest(name="operator", tool_permissions=list(PERMISSIONS))
+        record, secret = _draft(self._directory.operators_project.id, request)
+        record.is_operator = True
         if replaced := await self._store.find_one(ApiKeyRecord, is_operator=True):
             record.id = replaced.id
+            del self._unrevoked[replaced.key_id]
         await self._store.save(record)
-        self._known.clear()
-        write_atomically(key_file, f"sfk_{key_id}_{secret}\n")
+        self._keep(record)
+        write_atomically(operators_file, f"{secret}\n")
 
-    async def authenticate(self, key: str) -> Caller:
-        if caller := await self._find(key):
-            return caller
-        raise unauthenticated()
-
-    async def _find(self, key: str) -> Caller | None:
-        parts = _KEY.fullmatch(key)
-        known = parts and (self._known.get(parts[1]) or await self._load(parts[1]))
-        return known[1] if parts and known and hmac.compare_digest(known[0], _hash(parts[2])) else None
-
-    async def _load(self, key_id: str) -> tuple[str, Caller] | None:
-        record = await self._store.find_one(ApiKeyRecord, key_id=key_id)
-        project = record and await self._store.find_one(ProjectRecord, id=record.project_id)
-        if not record or not project:
-            return None
+    def _keep(self, record: ApiKeyRecord) -> None:
         info = ApiKeyInfo(
             id=record.id,
-            key_id=key_id,
-            organization_id=project.organization_id,
-            project_id=project.id,
+            key_id=record.key_id,
+            organization_id=self._directory.projects[record.project_id].organization_id,
+            project_id=record.project_id,
             tool_permissions=record.tool_permissions,
         )
-        self._known[key_id] = record.secret_sha256, Caller(info, record.is_operator)
-        return self._known[key_id]
+        self._unrevoked[record.key_id] = record, Caller(info, record.name, record.is_operator)
+
+    def living(self, key_id: str) -> ApiKeyRecord | None:
+        record = self._unrevoked[key_id][0] if key_id in self._unrevoked else None
+        return record if record and not (record.expires_at and record.expires_at <= now()) else None
+
+    def caller(self, key_id: str) -> Caller:
+        if not self.living(key_id):
+            raise unauthenticated()
+        return self._unrevoked[key_id][1]
+
+    def authenticate(self, key: str) -> Caller:
+        return self.caller(self._find(key) or "")
+
+    def _find(self, key: str) -> str | None:
+        parts = _KEY.fullmatch(key)
+        if not parts or not (record := self.living(parts[1])):
+            return None
+        is_right = hmac.compare_digest(record.secret_sha256, digest(parts[2]))
+        return parts[1] if is_right or hmac.compare_digest(key, self.lend(parts[1])) else None
+
+    def lend(self, key_id: str) -> str:
+        """A second secret of the key, which the hosted MCP server calls /v1 with. It ends with the daemon."""
+        return f"sfk_{key_id}_{hmac.digest(self._lending_secret, key_id.encode(), 'sha256').hex()}"
+
+    async def create(
+        self, project_id: str, request: KeyRequest, person_id: str, oauth_client_id: str | None = None
+    ) -> NewKey:
+        if request.expires_at and not now() < request.expires_at < now() + _LONGEST_LIFE:
+            hint = "Give a time in the next ten years, or none."
+            raise KeyvmError(
+                "validation_failed", "expires_at is out of range.", hint=hint, details={"field": "expires_at"}
+            )
+        count = sum(record.project_id == project_id for record, _ in self._unrevoked.values())
+        require_room(count, _MOST_IN_A_PROJECT, "keys in a project")
+        record, secret = _draft(project_id, request)
+        record.created_by, record.oauth_client_id = person_id, oauth_client_id
+        await self._store.save(record)
+        self._keep(record)
+        return NewKey(api_key=key_view(record), secret=secret)
+
+    async def page(self, project_id: str, before: str | None, limit: int) -> list[ApiKey]:
+        found = await self._store.page(ApiKeyRecord, before=before, limit=limit, project_id=project_id)
+        return list(map(key_view, found))
+
+    async def get(self, project_id: str, api_key_id: str) -> ApiKeyRecord:
+        if record := await self._store.find_one(ApiKeyRecord, id=api_key_id, project_id=project_id):
+            return record
+        raise no_such("key")
+
+    async def revoke(self, record: ApiKeyRecord) -> None:
+        """Its tool tokens and its open streams end too."""
+        if record.is_operator:
+            hint = "Delete api-key in KEYVM_HOME and restart the daemon, which replaces it."
+            raise KeyvmError(
+                "conflict", "The operator's key cannot be revoked.", reason="operator_key", hint=hint
+            )
+        # First in memory, so that nothing saves it again as it was.
+        self._unrevoked.pop(record.key_id, None)
+        self._streams.cut(record.key_id)
+        await self._store.save(dataclasses.replace(record, revoked_at=record.revoked_at or now()))
+
+    async def revoke_connectors(self, organization_id: str, person_id: str) -> None:
+        for record, caller in list(self._unrevoked.values()):
+            if record.oauth_client_id and (caller.key.organization_id, record.created_by) == (
+                organization_id,
+                person_id,
+            ):
+                await self.revoke(record)

@@ -6,12 +6,13 @@ import hmac
 import json
 import secrets
 import time
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel
 
-from keyvm.accounts.keys import Caller, unauthenticated
+from keyvm.accounts.credentials import unauthenticated
+from keyvm.accounts.keys import Caller
 from keyvm.errors import KeyvmError
 from keyvm.models.accounts import AgentSession, TokenRequest, ToolToken
 from keyvm.models.templates import SignedUrl
@@ -24,6 +25,8 @@ _LIFETIME = timedelta(minutes=15)
 
 
 class Grant(BaseModel):
+    # Of the key that asked for it, with which it ends. A token without one is refused.
+    key_id: str = ""
     project_id: str
     workspace_id: str
     epoch: int
@@ -54,12 +57,12 @@ class Tokens:
             await store.save(signing_key)
         return cls(store, signing_key)
 
-    def _sign(self, claims: str) -> str:
+    def sign(self, claims: str) -> str:
         return hmac.digest(self._signing_key.secret.encode(), claims.encode(), "sha256").hex()
 
     async def issue(
         self,
-        project_id: str,
+        caller: Caller,
         workspace_id: str,
         epoch: int,
         tools: list[str],
@@ -68,7 +71,8 @@ class Tokens:
     ) -> ToolToken:
         issued_at = now()
         grant = Grant(
-            project_id=project_id,
+            key_id=caller.key.key_id,
+            project_id=caller.project_id,
             workspace_id=workspace_id,
             epoch=epoch,
             tools=tools,
@@ -76,7 +80,7 @@ class Tokens:
         )
         claims = base64.urlsafe_b64encode(grant.model_dump_json().encode()).decode()
         return ToolToken(
-            token=f"{PREFIX}{claims}.{self._sign(claims)}",
+            token=f"{PREFIX}{claims}.{self.sign(claims)}",
             issued_at=issued_at,
             expires_at=issued_at + _LIFETIME,
             kid=self._signing_key.id,
@@ -90,27 +94,37 @@ class Tokens:
 
     def verify(self, token: str) -> Grant:
         claims, _, signature = token.removeprefix(PREFIX).partition(".")
-        if hmac.compare_digest(signature.encode(), self._sign(claims).encode()):
+        if hmac.compare_digest(signature.encode(), self.sign(claims).encode()):
             grant = Grant.model_validate_json(base64.urlsafe_b64decode(claims))
             if grant.expires > time.time():
                 return grant
         raise unauthenticated()
 
-    def sign_url(self, endpoint: str, purpose: str, claims: dict[str, Any]) -> SignedUrl:
-        """Whoever has the URL may do this one thing, for a while."""
-        expires_at = now() + _LIFETIME
+    def seal(self, purpose: str, claims: dict[str, Any], expires_at: datetime) -> str:
         text = base64.urlsafe_b64encode(
             json.dumps(claims | {"expires": expires_at.timestamp()}).encode()
         ).decode()
-        url = f"{endpoint}{SIGNED_PATH}{purpose}/{text}.{self._sign(f'{purpose} {text}')}"
-        return SignedUrl(url=url, expires_at=expires_at)
+        return f"{text}.{self.sign(f'{purpose} {text}')}"
 
-    def claims_of_url(self, purpose: str, token: str) -> dict[str, Any]:
+    def unseal(self, purpose: str, token: str) -> dict[str, Any] | None:
         text, _, signature = token.partition(".")
-        if hmac.compare_digest(signature.encode(), self._sign(f"{purpose} {text}").encode()):
+        if hmac.compare_digest(signature.encode(), self.sign(f"{purpose} {text}").encode()):
             claims: dict[str, Any] = json.loads(base64.urlsafe_b64decode(text))
             if claims.pop("expires") > time.time():
                 return claims
+        return None
+
+    def sign_url(self, endpoint: str, purpose: str, claims: dict[str, Any]) -> SignedUrl:
+        """Whoever has the URL may do this one thing, for a while."""
+        expires_at = now() + _LIFETIME
+        return SignedUrl(
+            url=f"{endpoint}{SIGNED_PATH}{purpose}/{self.seal(purpose, claims, expires_at)}",
+            expires_at=expires_at,
+        )
+
+    def claims_of_url(self, purpose: str, token: str) -> dict[str, Any]:
+        if claims := self.unseal(purpose, token):
+            return claims
         raise KeyvmError("forbidden", "The URL is wrong or has expired.", hint="Ask for a new one.")
 
     async def _session_id(self, workspace_id: str, label: str) -> str:

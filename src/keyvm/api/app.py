@@ -3,8 +3,13 @@
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from keyvm.api import (
+    admin,
+    audit,
+    auth,
     browser,
     builds,
     checkpoints,
@@ -19,17 +24,25 @@ from keyvm.api import (
     policies,
     ports,
     secrets,
+    teams,
     templates,
     terminals,
     trees,
+    usage,
     volumes,
     workspaces,
 )
 from keyvm.api.context import Services
 from keyvm.api.errors import handle_errors
-from keyvm.api.guard import Guard
+from keyvm.api.guard import OAUTH_PATHS, Guard
+from keyvm.api.identifying import MCP_PATH
 from keyvm.models.base import ErrorBody
 from keyvm.version import VERSION
+
+_PUBLIC_PATHS = {
+    *("/v1/health", "/v1/client-versions", "/v1/template-recipe.schema.json"),
+    *(route.path for route in auth.public_router.routes if isinstance(route, Route)),
+}
 
 
 class _Api(FastAPI):
@@ -38,10 +51,13 @@ class _Api(FastAPI):
         document = super().openapi()
         document["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"bearer": []}]
+        for path in _PUBLIC_PATHS:
+            for operation in document["paths"][path].values():
+                operation["security"] = []
         return document
 
 
-def create_app(services: Services) -> FastAPI:
+def create_app(services: Services, console: ASGIApp, hosted: ASGIApp) -> FastAPI:
     app = _Api(
         title="keyvm",
         version=VERSION,
@@ -64,11 +80,16 @@ def create_app(services: Services) -> FastAPI:
         policies,
         checkpoints,
         *(trees, secrets, volumes, templates, builds, browser, computer, moving),
-        daemon,
+        *(auth, teams, audit, usage, admin, daemon),
     ):
         app.include_router(module.router)
     app.include_router(files.changes_router)
     app.include_router(daemon.metrics_router)
+    app.include_router(auth.public_router)
+    app.router.routes += [
+        Route(path, console, name="console") for path in ("/", "/console", "/console/{page:path}")
+    ]
+    app.router.routes += [Route(path, hosted, name="mcp") for path in (MCP_PATH, *OAUTH_PATHS)]
     handle_errors(app)
-    app.add_middleware(Guard, services=services)
+    app.add_middleware(Guard, services=services, public_paths=_PUBLIC_PATHS)
     return app

@@ -45,7 +45,10 @@ async def request_upload(
     if await control.services.builds.uploads.has(control.organization_id, body):
         return UploadReply(upload=Upload(**body.model_dump(), state="available"))
     claims = body.model_dump() | {"organization_id": control.organization_id}
-    response.status_code, signed = 201, control.services.tokens.sign_url(control.endpoint, "uploads", claims)
+    response.status_code, signed = (
+        201,
+        control.services.accounts.tokens.sign_url(control.endpoint, "uploads", claims),
+    )
     return UploadReply(upload=Upload(**body.model_dump(), state="pending"), put=Put(**signed.model_dump()))
 
 
@@ -54,7 +57,7 @@ async def receive_upload(token: str, request: Request) -> Response:
     """Clients that were written for S3 want a refusal in its form."""
     services = services_of(request)
     try:
-        claims = services.tokens.claims_of_url("uploads", token)
+        claims = services.accounts.tokens.claims_of_url("uploads", token)
         organization_id = claims.pop("organization_id")
         await services.builds.uploads.receive(organization_id, UploadRequest(**claims), request.stream())
     except KeyvmError as error:
@@ -75,6 +78,8 @@ async def create_build(
     organization_id: str, body: BuildRequest, control: Controller, idempotency_key: IdempotencyKey = None
 ) -> Build:
     control.require_own_organization(organization_id)
+    control.require_tool("exec")
+    control.trail.target(None, body.template_slug)
     if any(name.strip().lower() == "image" and value for name, value in body.recipe.items()):
         control.require_operator("use images")
     mark = await control.mark(idempotency_key)
@@ -87,6 +92,8 @@ async def save_as_template(
 ) -> SaveReply:
     """Its files, without /tmp, volumes and host folders."""
     source, mark = await control.workspace(workspace_id), await control.mark(idempotency_key)
+    control.require_tool("exec")
+    control.require_tool("files")
     job = await control.services.builds.save(control.organization_id, source, body, mark)
     capture = await control.workspaces.operations.get(job.record.request.get("capture_id", ""))
     return SaveReply(operation=operation_view(capture), build=job.view())
@@ -145,13 +152,14 @@ async def get_build_log_url(organization_id: str, build_id: str, control: Contro
         {"organization_id": organization_id, "id": build_id},
     )
     return LogUrl(
-        **control.services.tokens.sign_url(control.endpoint, "logs", claims).model_dump(), bytes=job.log_size
+        **control.services.accounts.tokens.sign_url(control.endpoint, "logs", claims).model_dump(),
+        bytes=job.log_size,
     )
 
 
 @router.get("/signed/logs/{token}", include_in_schema=False)
 async def download_build_log(token: str, request: Request) -> Response:
-    claims = services_of(request).tokens.claims_of_url("logs", token)
+    claims = services_of(request).accounts.tokens.claims_of_url("logs", token)
     job = await services_of(request).builds.get(claims["organization_id"], claims["id"])
     return Response(
         job.read(0, 2 * MAX_LOG_BYTES), headers={"X-Content-Type-Options": "nosniff"}, media_type="text/plain"

@@ -9,8 +9,12 @@ from typing import Annotated
 from fastapi import Depends, Header, Query, Request, Response
 from starlette.requests import HTTPConnection
 
-from keyvm.accounts.keys import Caller, Keys, unauthenticated
-from keyvm.accounts.tokens import Grant, Tokens, granted_tools
+from keyvm.accounts.audit import Trail
+from keyvm.accounts.credentials import unauthenticated
+from keyvm.accounts.keys import Caller
+from keyvm.accounts.service import Accounts
+from keyvm.accounts.tokens import Grant, granted_tools
+from keyvm.billing.service import Billing
 from keyvm.builds.service import Builds
 from keyvm.errors import KeyvmError, not_for_mode
 from keyvm.file_first.executions import Executions
@@ -36,8 +40,8 @@ Cursor = Annotated[str | None, Query(pattern=r"^[0-9a-f-]{36}$")]
 
 @dataclass(frozen=True)
 class Services:
-    keys: Keys
-    tokens: Tokens
+    accounts: Accounts
+    billing: Billing
     workspaces: Workspaces
     exposures: Exposures
     builds: Builds
@@ -46,6 +50,7 @@ class Services:
     housekeeping: Housekeeping
     moving: Moving
     url: str
+    public_url: str | None
     exit: Callable[[], object]
 
 
@@ -60,8 +65,27 @@ def _require_mode(request: HTTPConnection, workspace: Workspace, mode: Mode | No
     return workspace
 
 
+def _require_tool(held: list[str], tool: str) -> None:
+    if tool not in held:
+        raise KeyvmError(
+            "forbidden",
+            f"This credential lacks `{tool}`.",
+            hint="Use one that has it.",
+            details={"tool": tool},
+        )
+
+
+def _project_credential(request: HTTPConnection) -> Caller | Grant:
+    if not isinstance(credential := request.state.credential, Caller | Grant):
+        hint = "Use a project key, or name the project in X-Keyvm-Project."
+        raise KeyvmError(
+            "forbidden", "A session alone opens no project.", reason="project_required", hint=hint
+        )
+    return credential
+
+
 class Control:
-    """A request with an API key."""
+    """A request in a project: with its key, or with a session that names it."""
 
     def __init__(self, request: Request, caller: Caller) -> None:
         self._request = request
@@ -69,14 +93,15 @@ class Control:
         self.project_id, self.organization_id = caller.project_id, caller.key.organization_id
         self.services = services_of(request)
         self.workspaces = self.services.workspaces
-        # The address that the client used, which a tunnel or proxy makes differ from the daemon's own.
-        self.endpoint = str(request.base_url).rstrip("/")
+        self.endpoint: str = request.state.origin
+        self.trail: Trail = request.state.trail
+        self.trail.take_caller(caller)
 
     async def workspace(self, workspace_id: str, mode: Mode | None = "processful") -> Workspace:
         """A route that serves both modes says so with None."""
-        return _require_mode(
-            self._request, await self.workspaces.registry.get(self.project_id, workspace_id), mode
-        )
+        workspace = await self.workspaces.registry.get(self.project_id, workspace_id)
+        self.trail.target(workspace.id, workspace.record.key)
+        return _require_mode(self._request, workspace, mode)
 
     def view(self, workspace: Workspace) -> WorkspaceView:
         computer_use = self.workspaces.desktop.use_of(workspace)
@@ -85,12 +110,17 @@ class Control:
         )
 
     async def token(self, workspace: Workspace, request: TokenRequest) -> ToolToken:
+        if self.caller.person_id:
+            raise KeyvmError(
+                "forbidden", "A session gets no tool tokens.", hint="Call the tools with it, or use a key."
+            )
         tools = granted_tools(self.caller, request)
+        self.services.billing.limits.spend_token(self.caller, workspace.id)
         if not self.workspaces.desktop.use_of(workspace).enabled:
             tools = [tool for tool in tools if tool != "computer"]
         epoch, label = workspace.record.epoch, request.agent_label
-        return await self.services.tokens.issue(
-            self.project_id, workspace.id, epoch, tools, label, self.endpoint
+        return await self.services.accounts.tokens.issue(
+            self.caller, workspace.id, epoch, tools, label, self.endpoint
         )
 
     def require_own_project(self, project_id: str | None) -> None:
@@ -106,6 +136,9 @@ class Control:
     async def mark(self, key: str | None) -> Mark | None:
         attempt = await self._attempt(key)
         return attempt.mark if attempt else None
+
+    def require_tool(self, tool: str) -> None:
+        _require_tool(self.caller.key.tool_permissions, tool)
 
     def require_operator(self, action: str) -> None:
         if not self.caller.is_operator:
@@ -124,10 +157,12 @@ class Control:
         return Attempt(self.caller.project_id, key, hashlib.sha256(sent).hexdigest())
 
 
-async def _control(request: Request) -> Control:
-    if not isinstance(request.state.credential, Caller):
+async def control_of(request: Request) -> Control:
+    if not isinstance(caller := _project_credential(request), Caller):
         raise unauthenticated()
-    return Control(request, request.state.credential)
+    if not caller.person_id:
+        services_of(request).billing.limits.spend_request(caller)
+    return Control(request, caller)
 
 
 async def _hold_seconds(response: Response, prefer: Annotated[str, Header()] = "") -> int:
@@ -138,7 +173,7 @@ async def _hold_seconds(response: Response, prefer: Annotated[str, Header()] = "
     return seconds
 
 
-Controller = Annotated[Control, Depends(_control)]
+Controller = Annotated[Control, Depends(control_of)]
 Hold = Annotated[int, Depends(_hold_seconds)]
 
 
@@ -146,26 +181,24 @@ async def workspace_for_tool(
     request: HTTPConnection, workspace_id: str, tool: str | None, mode: Mode | None = "processful"
 ) -> Workspace:
     """The data plane takes a tool token, or the API key itself."""
-    credential: Caller | Grant = request.state.credential
+    credential = _project_credential(request)
     if isinstance(credential, Grant) and credential.workspace_id != workspace_id:
         raise KeyvmError(
             "forbidden", "This token is for another workspace.", hint="Get one for this workspace."
         )
     workspace = await services_of(request).workspaces.registry.get(credential.project_id, workspace_id)
+    if isinstance(credential, Caller) and credential.person_id:
+        request.state.trail.take_caller(credential)
+        request.state.trail.target(workspace.id, workspace.record.key)
     if workspace.is_file_first:
         request.state.tree_of = workspace
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
     if tool == "computer":
         services_of(request).workspaces.desktop.require_on(workspace)
-    if tool and tool not in (
-        credential.tools if isinstance(credential, Grant) else credential.key.tool_permissions
-    ):
-        raise KeyvmError(
-            "forbidden",
-            f"This credential lacks `{tool}`.",
-            hint="Use one that has it.",
-            details={"tool": tool},
+    if tool:
+        _require_tool(
+            credential.tools if isinstance(credential, Grant) else credential.key.tool_permissions, tool
         )
     if isinstance(credential, Grant) and credential.epoch != workspace.record.epoch:
         raise KeyvmError(

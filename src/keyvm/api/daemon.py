@@ -1,12 +1,15 @@
 """Routes about the daemon and the caller."""
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from keyvm import metrics
-from keyvm.api.context import Controller
+from keyvm.accounts.people import person_view
+from keyvm.api.account import account_of
+from keyvm.api.context import Controller, control_of
 from keyvm.models.accounts import ClientVersion, ClientVersions, DaemonStatus, Health, Me
 from keyvm.models.storage import Pruned, PruneRequest, StorageUse
+from keyvm.models.teams import PersonalMe
 from keyvm.version import VERSION
 from keyvm.workspaces.views import daemon_view
 
@@ -15,12 +18,12 @@ metrics_router = APIRouter(tags=["daemon"])
 _OLDEST_CLIENT = "0.1.0"
 
 
-@router.get("/health", openapi_extra={"security": []})
+@router.get("/health")
 async def health() -> Health:
     return Health()
 
 
-@router.get("/client-versions", openapi_extra={"security": []})
+@router.get("/client-versions")
 async def client_versions() -> ClientVersions:
     """The daemon knows of no version newer than its own."""
     keyvm = ClientVersion(
@@ -34,8 +37,13 @@ async def client_versions() -> ClientVersions:
 
 
 @router.get("/me")
-async def me(control: Controller) -> Me:
-    return Me(api_key=control.caller.key)
+async def me(request: Request) -> Me | PersonalMe:
+    if not request.state.session:
+        return Me(api_key=(await control_of(request)).caller.key)
+    account = await account_of(request)
+    return PersonalMe(
+        user=person_view(account.person), memberships=account.directory.memberships(account.person.id)
+    )
 
 
 @router.get("/daemon")

@@ -39,8 +39,6 @@ def error_response(error: KeyvmError, request_id: str) -> Response:
     headers = {}
     if isinstance(seconds := error.details.get("retry_after_seconds"), int):
         headers["Retry-After"] = str(seconds)
-    if error.status == 401:
-        headers["WWW-Authenticate"] = "Bearer"
     # A message may quote a lone surrogate from the request, which UTF-8 cannot carry.
     body = json.dumps(error_body(error, request_id).model_dump(), ensure_ascii=False).encode(errors="replace")
     return Response(body, error.status or 500, headers, "application/json")

@@ -1,5 +1,7 @@
-"""What every request passes first: an id, a credential and a size limit, before its body is read."""
+"""What every request passes first: an id, its origin, a credential and a size limit."""
 
+import asyncio
+import contextlib
 import logging
 import time
 import uuid
@@ -11,65 +13,115 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
 from keyvm import metrics
-from keyvm.accounts import tokens
-from keyvm.accounts.keys import Caller, unauthenticated
+from keyvm.accounts.audit import Trail
+from keyvm.accounts.tokens import SIGNED_PATH
+from keyvm.api.auditing import note_change
 from keyvm.api.context import Services
 from keyvm.api.errors import error_response
+from keyvm.api.identifying import MCP_PATH, SUBPROTOCOL, identify
+from keyvm.api.origins import own_origin, require_no_other_site
 from keyvm.errors import KeyvmError
 from keyvm.logs import REQUEST_ID
 from keyvm.workspaces import refusals
 from keyvm.workspaces.workspace import Workspace
 
-PUBLIC_PATHS = ("/v1/health", "/v1/client-versions", "/v1/template-recipe.schema.json")
+# Clients in a browser find and use these from any origin. They carry their own proofs.
+OAUTH_PATHS = (
+    *("/.well-known/oauth-authorization-server", f"/.well-known/oauth-protected-resource{MCP_PATH}"),
+    *("/authorize", "/token", "/register", "/revoke"),
+)
 _ANSWERS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 MAX_JSON_BYTES = 8 << 20
+_MAX_STRANGERS_BYTES = 16 << 10
 _log = logging.getLogger(__name__)
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, services: Services) -> None:
+    def __init__(self, app: ASGIApp, services: Services, public_paths: set[str]) -> None:
         self._app = app
         self._services = services
+        self._public_paths = public_paths | {"/", "/console", *OAUTH_PATHS}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, started = str(uuid.uuid4()), time.perf_counter()
-        REQUEST_ID.set(request_id)
-        state: dict[str, object] = {"request_id": request_id}
-        scope["state"] = state
-        answered = False
-
-        async def send_with_id(message: Message) -> None:
-            nonlocal answered
-            if message["type"] in _ANSWERS:
-                answered = True
-                _note_answer(scope, message.get("status", 101), time.perf_counter() - started)
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
-                if isinstance(tree := state.get("tree_of"), Workspace):
-                    message["headers"].append((b"x-tree-revision", b"%d" % tree.record.tree_revision))
-            await send(message)
-
+        exchange = _Exchange(self._services, scope, send)
         try:
-            is_signed = scope["path"].startswith(tokens.SIGNED_PATH)
-            if scope["path"] not in PUBLIC_PATHS and not is_signed:
-                state["credential"] = await self._authenticate(Headers(scope=scope))
-            is_upload = scope.get("method") == "PUT" and (is_signed or scope["path"].endswith("/files"))
-            await self._app(scope, receive if is_upload else _limited(receive), send_with_id)
+            with exchange.watch:
+                async with exchange.life:
+                    await self._app(scope, self._admit(exchange, scope, receive), exchange.send)
         except (ClientDisconnect, WebSocketDisconnect):
             pass
         except Exception as error:
-            if not isinstance(error, KeyvmError) and not answered:
-                _log.exception("a request failed")
             # Once the answer has begun, leaving it unfinished makes the server cut the connection.
-            if not answered:
-                await error_response(refusals.explain(error), request_id)(scope, receive, send_with_id)
+            if not exchange.is_answered:
+                if not isinstance(error, KeyvmError):
+                    _log.exception("a request failed")
+                await error_response(refusals.explain(error), exchange.request_id)(
+                    scope, receive, exchange.send
+                )
 
-    async def _authenticate(self, headers: Headers) -> Caller | tokens.Grant:
-        scheme, _, credential = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            raise unauthenticated()
-        if credential.startswith(tokens.PREFIX):
-            return self._services.tokens.verify(credential)
-        return await self._services.keys.authenticate(credential)
+    def _admit(self, exchange: "_Exchange", scope: Scope, receive: Receive) -> Receive:
+        path, state, headers = scope["path"], scope["state"], exchange.headers
+        state["origin"] = own_origin(scope, headers, self._services.public_url)
+        if path not in OAUTH_PATHS:
+            require_no_other_site(headers, state["origin"])
+        if path.startswith(SIGNED_PATH):
+            return receive if scope.get("method") == "PUT" else _limited(receive, 0)
+        if path in self._public_paths or path.startswith("/console/"):
+            return _limited(receive, _MAX_STRANGERS_BYTES)
+        _, state["credential"], state["session"] = identify(self._services, scope, headers)
+        is_upload = scope.get("method") == "PUT" and path.endswith("/files")
+        return receive if is_upload else _limited(receive, MAX_JSON_BYTES)
+
+
+class _Exchange:
+    def __init__(self, services: Services, scope: Scope, send: Send) -> None:
+        self._services, self._scope, self._send = services, scope, send
+        self._started, self._trail = time.perf_counter(), Trail()
+        self.headers, self.request_id, self.is_answered = Headers(scope=scope), str(uuid.uuid4()), False
+        self.life, self.watch = asyncio.timeout(None), contextlib.ExitStack()
+        REQUEST_ID.set(self.request_id)
+        scope["state"] = {"request_id": self.request_id, "trail": self._trail}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] in _ANSWERS:
+            await self._begin_answer(message)
+        await self._send(message)
+
+    async def _begin_answer(self, message: Message) -> None:
+        scope, state, status = self._scope, self._scope["state"], message.get("status", 101)
+        headers = message["headers"] = [
+            *message.get("headers", ()),
+            (b"x-request-id", self.request_id.encode()),
+        ]
+        if status in (101, 200, 201) and "credential" in state and b"content-length" not in dict(headers):
+            self._end_with_credential()
+        self.is_answered = True
+        _note_answer(scope, status, time.perf_counter() - self._started)
+        if isinstance(tree := state.get("tree_of"), Workspace):
+            headers.append((b"x-tree-revision", b"%d" % tree.record.tree_revision))
+        if status == 101 and SUBPROTOCOL in scope["subprotocols"]:
+            message["subprotocol"] = SUBPROTOCOL
+        if status == 401:
+            metadata = (
+                f' resource_metadata="{state["origin"]}{OAUTH_PATHS[1]}"' if scope["path"] == MCP_PATH else ""
+            )
+            if b"www-authenticate" not in dict(headers):
+                headers.append((b"www-authenticate", f"Bearer{metadata}".encode()))
+        await note_change(self._services.accounts.audit, self._trail, scope, status)
+
+    def _end_with_credential(self) -> None:
+        """A stream is cut when its key is revoked or its person loses the project."""
+
+        def cut() -> None:
+            if not self.life.expired():
+                self.life.reschedule(0)
+
+        try:
+            holder = identify(self._services, self._scope, self.headers).id
+        except KeyvmError:
+            cut()
+        else:
+            self.watch.enter_context(self._services.accounts.streams.holding(holder, cut))
 
 
 def _note_answer(scope: Scope, status: int, seconds: float) -> None:
@@ -81,15 +133,15 @@ def _note_answer(scope: Scope, status: int, seconds: float) -> None:
         _log.log(level, "request", extra={"fields": fields})
 
 
-def _limited(receive: Receive) -> Receive:
+def _limited(receive: Receive, most: int) -> Receive:
     size = 0
 
     async def limited() -> Message:
         nonlocal size
         message = await receive()
         size += len(message.get("body", b""))
-        if size > MAX_JSON_BYTES:
-            raise HTTPException(413, f"A request may have {MAX_JSON_BYTES >> 20} MiB.")
+        if size > most:
+            raise HTTPException(413, f"This request may have {most >> 10:,} KiB.")
         return message
 
     return limited

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Path, Response, WebSocket
 from keyvm.api.context import Control, Controller, services_of, workspace_for_tool
 from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
 from keyvm.ports.exposures import Exposure
+from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import EndOfStreamError, LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.racing import until_first_ends
 
@@ -16,7 +17,10 @@ Number = Annotated[int, Path(ge=1, le=65535)]
 
 
 async def _exposure(control: Control, workspace_id: str, port: int) -> Exposure:
-    return control.services.exposures.get(await control.workspace(workspace_id), port)
+    workspace = await control.workspace(workspace_id)
+    if port in VIEWER_PORTS.values():
+        control.require_tool("computer")
+    return control.services.exposures.get(workspace, port)
 
 
 @router.get("")

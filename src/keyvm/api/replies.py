@@ -37,6 +37,8 @@ async def reply_to(
     control: Control, response: Response, outcome: Outcome, hold: int, token: TokenRequest | None = None
 ) -> LifecycleReply:
     workspace, operation = outcome.workspace, outcome.operation
+    if outcome.created or not control.trail.target_id:
+        control.trail.target(workspace.id, workspace.record.key)
     if operation and hold:
         await control.workspaces.operations.wait_for_end(operation, hold, or_queue=True)
     finished = operation is None or operation.state == "succeeded"
@@ -47,6 +49,6 @@ async def reply_to(
     response.status_code = 200 if ready else 202
     if operation and operation.state == "capacity_pending":
         response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
-    if ready and token:
+    if ready and token and not control.caller.person_id:
         reply.tool_token = await control.token(workspace, token)
     return reply

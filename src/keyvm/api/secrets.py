@@ -31,6 +31,7 @@ async def create_secret(
     project_id: str, body: SecretRequest, control: Controller, idempotency_key: IdempotencyKey = None
 ) -> Secret:
     control.require_own_project(project_id)
+    control.trail.target(None, body.name)
     return _view(
         await control.workspaces.secrets.create(project_id, body, await control.mark(idempotency_key))
     )

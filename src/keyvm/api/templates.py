@@ -35,7 +35,7 @@ def _version(control: Control, slug: str, number: int) -> Version:
     )
 
 
-@router.get("/template-recipe.schema.json", openapi_extra={"security": []})
+@router.get("/template-recipe.schema.json")
 async def get_recipe_schema() -> dict[str, Any]:
     return recipes.json_schema()
 

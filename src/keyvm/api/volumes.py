@@ -30,6 +30,7 @@ async def _open(
     volume = await control.workspaces.volumes.open(
         control.organization_id, project_id, body, await control.mark(key)
     )
+    control.trail.target(volume.id, volume.name)
     return VolumeReply(volume=volume_view(volume))
 
 

@@ -76,6 +76,7 @@ async def list_workspaces(
     include_deleted: bool = False,
     lifetime: Lifetime | Literal["any"] = "persistent",
     purpose: Literal["standard", "template_draft", "template_test", "any"] = "standard",
+    newest_first: bool = False,
     limit: Limit = 50,
     cursor: Cursor = None,
 ) -> object:
@@ -97,7 +98,13 @@ async def list_workspaces(
     if not include_deleted and "deleted" not in (state, desired_state):
         equal["deleted_at"] = None
     found = await control.workspaces.registry.page(
-        after=cursor, limit=limit + 1, key_prefix=key_prefix, state=state, labels=wanted_labels, **equal
+        after=cursor,
+        limit=limit + 1,
+        key_prefix=key_prefix,
+        state=state,
+        labels=wanted_labels,
+        newest_first=newest_first,
+        **equal,
     )
     return page_of([control.view(workspace) for workspace in found], limit, lambda view: view.id)
 
@@ -262,5 +269,5 @@ async def list_agent_sessions(
     workspace_id: str, control: Controller, limit: Limit = 50, cursor: Cursor = None
 ) -> object:
     workspace = await control.workspace(workspace_id, None)
-    found = await control.services.tokens.sessions(workspace.id, cursor, limit + 1)
+    found = await control.services.accounts.tokens.sessions(workspace.id, cursor, limit + 1)
     return page_of(found, limit, lambda session: session.id)

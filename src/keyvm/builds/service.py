@@ -140,6 +140,7 @@ class Builds:
         checking.require_own_slug(slug)
         default_size(parse(Settings, settings, "recipe.settings"), self._workspaces.admission.budget_mib)
         self._workspaces.lifecycle.refuse_while_stopping()
+        self._workspaces.lifecycle.limits.require_standing(project_id)
         if len(self._jobs) >= _MAX_UNFINISHED:
             message = f"{_MAX_UNFINISHED} builds are waiting already."
             raise KeyvmError("rate_limited", message, hint="Try again later.", retryable=True)

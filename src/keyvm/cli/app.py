@@ -5,13 +5,16 @@ from typing import Annotated
 import typer
 
 from keyvm.cli import (
+    auth,
     daemon,
     egress,
     moving,
     operator,
+    records,
     secrets,
     shell,
     storage,
+    teams,
     templates,
     volumes,
     workspaces,
@@ -68,3 +71,9 @@ app.add_typer(egress.app, name="egress")
 app.add_typer(templates.app, name="template")
 app.add_typer(volumes.app, name="volume")
 app.add_typer(secrets.app, name="secret")
+for person_command in (auth.console, records.usage, records.audit):
+    app.command()(person_command)
+app.add_typer(auth.app, name="auth")
+app.add_typer(teams.keys, name="keys")
+app.add_typer(teams.projects, name="projects")
+app.add_typer(teams.members, name="members")

@@ -114,8 +114,12 @@ def doctor() -> None:
         _show("note" if limit.problem else "ok", limit.subject, limit.problem or "", limit.fix)
 
 
-def serve() -> None:
+def serve(
+    allow_plain_http: Annotated[
+        bool, typer.Option("--allow-plain-http", help="Listen beyond loopback without TLS.")
+    ] = False,
+) -> None:
     """Run the daemon in the foreground. Ctrl-C suspends every workspace and stops it."""
     from keyvm.daemon import serve as run_daemon
 
-    run_daemon(Home.from_environment())
+    run_daemon(Home.from_environment(), allows_plain_http=allow_plain_http)

@@ -20,6 +20,15 @@ Workspaces:
   export      Write a workspace to a file
   import      Make a workspace of such a file
 
+People:
+  console     Open the console in a browser, signed in
+  auth        Sign up or sign in at a team's server
+  keys        Make, list and revoke API keys
+  projects    Make, list and choose projects
+  members     Invite people and change their roles
+  usage       Show the CPU, memory, storage and egress that were used
+  audit       Show who changed what
+
 This host:
   setup       Install what keyvm needs and build its images
   doctor      Say what works, what is missing and how to fix it

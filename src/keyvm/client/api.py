@@ -1,9 +1,11 @@
 """The client: finding and opening workspaces, and asking about the daemon."""
 
+import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from typing import Self, Unpack
 from urllib.parse import quote
 
@@ -21,8 +23,10 @@ from keyvm.errors import KeyvmError
 from keyvm.models.accounts import ClientVersions, DaemonStatus, Me
 from keyvm.models.base import Page, Request
 from keyvm.models.egress import EgressPolicy
+from keyvm.models.feedback import FeedbackReceipt, FeedbackRequest
 from keyvm.models.mounts import Mount
 from keyvm.models.storage import Imported, ImportRequest, Pruned, StorageUse, Written
+from keyvm.models.usage import Grouping, Seats, UsageReport, UsageSummary
 from keyvm.models.workspaces import (
     CancelReply,
     Key,
@@ -56,10 +60,19 @@ class AsyncClient:
 
     def __init__(self, config: ClientConfig | None = None, **overrides: Unpack[Overrides]) -> None:
         config = replace(config, **overrides) if config else ClientConfig.from_env(os.environ, **overrides)
-        self._transport = Transport(config)
+        self._use(Transport(config))
+
+    def _use(self, transport: Transport) -> None:
+        self._transport = transport
         self.templates = AsyncTemplates(self._transport)
         self.volumes = AsyncVolumes(self._transport)
         self.secrets = AsyncSecrets(self._transport)
+
+    def _as(self, config: ClientConfig) -> Self:
+        """Another key's client on the same connections, which only this one closes."""
+        other = copy.copy(self)
+        other._use(Transport(config, sharing=self._transport))
+        return other
 
     async def __aenter__(self) -> Self:
         return self
@@ -190,6 +203,34 @@ class AsyncClient:
 
     async def me(self) -> Me:
         return parse(Me, await self._transport.send(Exchange("GET", "/v1/me")))
+
+    async def usage_summary(self) -> UsageSummary:
+        """The organization's month so far, against its plan."""
+        return parse(UsageSummary, await self._transport.send(Exchange("GET", "/v1/usage/summary")))
+
+    async def usage(
+        self,
+        *,
+        group_by: Grouping = "day",
+        label: str | None = None,
+        first_day: date | None = None,
+        last_day: date | None = None,
+    ) -> UsageReport:
+        """The project's, by default in this month. Grouping by `label` takes the label's name."""
+        given = {"group_by": group_by, "label": label, "from": first_day, "to": last_day}
+        query = {name: str(value) for name, value in given.items() if value is not None}
+        return parse(UsageReport, await self._transport.send(Exchange("GET", "/v1/usage", query)))
+
+    async def seats(self) -> Seats:
+        path = f"/v1/organizations/{(await self._transport.me()).api_key.organization_id}/seats"
+        return parse(Seats, await self._transport.send(Exchange("GET", path)))
+
+    async def send_feedback(
+        self, message: str, *, category: str = "other", context: Mapping[str, str] | None = None
+    ) -> FeedbackReceipt:
+        """To the operator of the server."""
+        body = checked(FeedbackRequest, message=message, category=category, context=context)
+        return parse(FeedbackReceipt, await self._transport.send(Exchange("POST", "/v1/feedback", body=body)))
 
     async def client_versions(self) -> ClientVersions:
         return parse(ClientVersions, await self._transport.send(Exchange("GET", "/v1/client-versions")))

@@ -51,7 +51,7 @@ class ClientConfig:
 
     def __post_init__(self) -> None:
         if self.api_url is not None:
-            _check_url(self.api_url)
+            check_url(self.api_url)
             if self.api_key is None:
                 raise invalid_configuration(
                     "KEYVM_API_KEY is required when an API URL is set. Unset the URL to use the local daemon."
@@ -63,17 +63,17 @@ class ClientConfig:
 
     @property
     def on_loopback(self) -> bool:
-        return self.api_url is None or _is_loopback(httpx.URL(self.api_url).host)
+        return self.api_url is None or is_loopback(httpx.URL(self.api_url).host)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
 
 
-def _check_url(text: str) -> None:
+def check_url(text: str) -> None:
     malformed = invalid_configuration(
         "KEYVM_API_URL must look like https://HOST[:PORT][/PATH], with no user name, query or fragment."
     )
@@ -85,5 +85,5 @@ def _check_url(text: str) -> None:
         raise malformed
     if not 0 < (url.port or 80) < 65536:
         raise malformed
-    if url.scheme == "http" and not _is_loopback(url.host):
+    if url.scheme == "http" and not is_loopback(url.host):
         raise invalid_configuration("KEYVM_API_URL may use plain http only for a loopback host. Use https.")

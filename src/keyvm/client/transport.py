@@ -7,6 +7,7 @@ import httpx
 
 from keyvm.client.config import ClientConfig
 from keyvm.client.local_daemon import LocalDaemon
+from keyvm.client.tracing import begin_wait
 from keyvm.client.wire import Exchange, M, RefusedError, parse
 from keyvm.errors import KeyvmError
 from keyvm.models.accounts import Me
@@ -25,21 +26,31 @@ class Endpoint(NamedTuple):
     api_key: str
 
 
+def _open_http(config: ClientConfig) -> httpx.AsyncClient:
+    return httpx.AsyncClient(
+        headers={"User-Agent": f"keyvm/{VERSION}"} | ({} if config.keepalive else {"Connection": "close"}),
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=300),
+        trust_env=not config.on_loopback,
+        # Loading certificates takes longer than many requests, and plain HTTP has no use for them.
+        verify=httpx.URL(config.api_url or "").scheme == "https",
+    )
+
+
+def _must_wait_its_turn(error: RefusedError) -> bool:
+    """The plan had no room for it, and nothing was done."""
+    return error.status == 429 and (
+        error.code == "quota_exceeded" or error.details.get("request_started") is False
+    )
+
+
 class Transport:
-    def __init__(self, config: ClientConfig) -> None:
+    def __init__(self, config: ClientConfig, sharing: "Transport | None" = None) -> None:
         self.config = config
         self._daemon = LocalDaemon(config.daemon_env)
         self._endpoint: Endpoint | None = None
         self._me: Me | None = None
         self._finding = anyio.Lock()
-        headers = {"User-Agent": f"keyvm/{VERSION}"} | ({} if config.keepalive else {"Connection": "close"})
-        self._http = httpx.AsyncClient(
-            headers=headers,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=300),
-            trust_env=not config.on_loopback,
-            # Loading certificates takes longer than many requests, and plain HTTP has no use for them.
-            verify=httpx.URL(config.api_url or "").scheme == "https",
-        )
+        self._http: httpx.AsyncClient = sharing._http if sharing else _open_http(config)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -57,6 +68,25 @@ class Transport:
 
     async def send(self, exchange: Exchange, token: str | None = None) -> httpx.Response:
         """A successful answer. Without a tool token, the request carries the API key."""
+        give_up_at, waiting = anyio.current_time() + self.config.wake_timeout, None
+        while True:
+            try:
+                response = await self._deliver(exchange, token)
+            except RefusedError as error:
+                pause, deadline = error.retry_after or 1, min(give_up_at, anyio.current_effective_deadline())
+                if not _must_wait_its_turn(error) or anyio.current_time() + pause + 1 > deadline:
+                    if waiting:
+                        waiting.finish("failed")
+                    raise
+                waiting = waiting or begin_wait("admission", "request")
+                waiting.enter(f"queued({error.reason})")
+                await anyio.sleep(pause)
+            else:
+                if waiting:
+                    waiting.finish("succeeded")
+                return response
+
+    async def _deliver(self, exchange: Exchange, token: str | None) -> httpx.Response:
         delays = iter(_RESEND_DELAYS)
         while True:
             endpoint, delay = await self.endpoint(), next(delays, None)
@@ -68,7 +98,7 @@ class Transport:
                 arrived = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
                 exchange.may_have_arrived |= arrived
                 if delay is None or (arrived and not exchange.repeatable):
-                    raise _unreachable(endpoint.url, error) from error
+                    raise unreachable(endpoint.url, error) from error
             except RefusedError as error:
                 error.source = "cell" if token else "api"
                 # The wait for memory is as long as that for a wake, so it is left to the caller.
@@ -76,10 +106,12 @@ class Transport:
                     error.retryable
                     and error.status in _TRANSIENT_STATUSES
                     and error.reason != "host_capacity"
+                    and not _must_wait_its_turn(error)
+                    and (error.retry_after or 0) <= _LONGEST_RETRY_AFTER
                 )
                 if delay is None or not transient or not exchange.repeatable:
                     raise
-                delay = min(error.retry_after or delay, _LONGEST_RETRY_AFTER)
+                delay = error.retry_after or delay
             exchange.resends += 1
             await anyio.sleep(delay)
 
@@ -126,7 +158,7 @@ class Transport:
         return response
 
 
-def _unreachable(url: str, error: httpx.TransportError) -> KeyvmError:
+def unreachable(url: str, error: httpx.TransportError) -> KeyvmError:
     return KeyvmError(
         "network_error",
         f"No answer from {url}: {str(error).rstrip('.') or type(error).__name__}.",

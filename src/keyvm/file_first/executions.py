@@ -122,12 +122,17 @@ class Executions:
         record = RunRecord(
             workspace_id=workspace.id, kind="execution", name=name, fingerprint=fingerprint, result=stored
         )
-        await self._store.save(record)
+        self._workspaces.lifecycle.limits.require_slot(workspace)
+        workspace.calls += 1
+        try:
+            await self._store.save(record)
+        except BaseException:
+            workspace.calls -= 1
+            raise
         task = self._running[workspace.id] = self._workspaces.scratch.spawn(
             self._run(workspace, request, record, result)
         )
         self._revisions.holders[workspace.id] = name
-        workspace.calls += 1
 
         def release(_: object) -> None:
             del self._running[workspace.id], self._revisions.holders[workspace.id]

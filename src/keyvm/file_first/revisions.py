@@ -65,6 +65,13 @@ class Revisions:
         message = f"The tree has the revisions 0 to {workspace.record.tree_revision}."
         raise KeyvmError("not_found", message, reason="revision_not_found", hint="Give one of those.")
 
+    async def size(self, workspace: Workspace) -> int:
+        """Of the files that it has now."""
+        return sum(
+            one.size
+            for one in (await asyncio.to_thread(self.trees.node, await self.root(workspace))).values()
+        )
+
     async def repeat_of(self, mark: Mark | None) -> dict[str, Any] | None:
         earlier = await self._store.find_repeat(RevisionRecord, mark)
         return earlier.reply if earlier else None

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from mcp import types
+
 from keyvm.client import AsyncClient, AsyncWorkspace, KeyvmError, Trace
 from keyvm.errors import not_for_mode
 from keyvm.mcp.config import Config
@@ -38,6 +40,8 @@ class Call:
     named_key: str | None
     waited: Trace
     tool: Tool[Fields]
+    # The MCP client, as it named itself.
+    agent: types.Implementation | None
     started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     @property

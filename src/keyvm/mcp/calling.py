@@ -21,6 +21,11 @@ log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 _PROGRESS_SECONDS = 5
+_NO_BUGS = ("invalid_arguments", "workspace_pinned", "unauthenticated", "card_required")
+_SUGGESTION = (
+    "If the user wants this reported, preview send_feedback with the category bug and this error's code and "
+    "request_id, and get their approval before sending."
+)
 _DOING = {
     "open": "Opening the workspace",
     "suspend": "Suspending the workspace",
@@ -47,7 +52,9 @@ async def answer(
     context: ServerRequestContext[Any], name: str, work: Callable[[Trace], Awaitable[Fields]]
 ) -> types.CallToolResult:
     outcome, waited = await attempt(context, name, work)
-    fields = {"error": describe_error(outcome)} if isinstance(outcome, KeyvmError) else outcome
+    fields: Fields = {"error": describe_error(outcome)} if isinstance(outcome, KeyvmError) else outcome
+    if isinstance(outcome, KeyvmError) and outcome.code not in _NO_BUGS and name != "send_feedback":
+        fields["feedback"] = _SUGGESTION
     return tool_result(fields | describe_waits(waited), is_error=isinstance(outcome, KeyvmError))
 
 

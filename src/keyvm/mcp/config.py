@@ -20,6 +20,8 @@ class Config:
     log_level: str = "info"
     check_for_updates: bool = True
     list_all: bool = False
+    # It runs in the daemon, whose files are not the caller's.
+    is_hosted: bool = False
 
 
 def load_config(env: Mapping[str, str]) -> Config:

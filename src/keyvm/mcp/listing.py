@@ -11,7 +11,14 @@ from keyvm.mcp.call import Connection
 from keyvm.mcp.calling import deadline
 from keyvm.mcp.config import Config
 from keyvm.mcp.tool import Fields, Tool
-from keyvm.mcp.tools import FILE_FIRST_TOOLS, TEMPLATE_BUILD, TOOLS, UNLISTED_TOOLS, WORKSPACE_HINT
+from keyvm.mcp.tools import (
+    FILE_FIRST_TOOLS,
+    HOSTED_BUILD,
+    TEMPLATE_BUILD,
+    TOOLS,
+    UNLISTED_TOOLS,
+    WORKSPACE_HINT,
+)
 from keyvm.models.accounts import PERMISSIONS
 
 log = logging.getLogger(__name__)
@@ -20,7 +27,8 @@ _ASKING_SECONDS = 10
 
 
 def callable_tools(config: Config) -> list[Tool[Fields]]:
-    return [*TOOLS, *([WORKSPACE_HINT] if config.offer_hint else []), *UNLISTED_TOOLS, *FILE_FIRST_TOOLS]
+    tools = [HOSTED_BUILD if config.is_hosted and tool is TEMPLATE_BUILD else tool for tool in TOOLS]
+    return [*tools, *([WORKSPACE_HINT] if config.offer_hint else []), *UNLISTED_TOOLS, *FILE_FIRST_TOOLS]
 
 
 def _known_mode(connection: Connection) -> str:
@@ -57,9 +65,8 @@ async def listed_tools(connection: Connection) -> list[Tool[Fields]]:
 
 
 async def announce_change(
-    context: ServerRequestContext[Connection, Any], bus: InMemorySubscriptionBus
+    connection: Connection, context: ServerRequestContext[Any, Any], bus: InMemorySubscriptionBus
 ) -> None:
-    connection = context.lifespan_context
     if connection.listed_mode not in (None, _known_mode(connection)):
         connection.listed_mode = None
         # Newer clients subscribe to it, and older ones get it on their session.

@@ -23,6 +23,7 @@ _LIFTED_DETAILS = (
     "deadline_at",
     "queue_position",
     "retry_after_seconds",
+    "rate_limit",
     "execution_id",
     "build_id",
     "current_tree_revision",

@@ -1,8 +1,8 @@
 """The MCP server: which tools it offers, and how a call reaches one."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, TypeVar
 
 import anyio
 from mcp import MCPError, types
@@ -21,6 +21,7 @@ from keyvm.mcp.updates import check_for_update
 from keyvm.models.workspaces import MAX_KEY_LENGTH
 from keyvm.version import VERSION
 
+T = TypeVar("T")
 _INSTRUCTIONS = """\
 Each workspace key names a Linux computer of its own that keeps its files, memory and running processes \
 between calls and conversations. Open a key with workspace_open, then use exec and the file tools. You \
@@ -30,10 +31,11 @@ user a web server with workspace_expose_port and workspace_port_link. Before a r
 workspace_checkpoint or try it in a workspace_fork. If a result has `memory_restored: false`, the workspace \
 booted from its disk: its files are there, but its processes must be started again. A `timeout` error with \
 an operation_id means that the work goes on: follow it with operation_wait. A start that waits for the \
-host's memory fails after 15 minutes with nothing started, and can be tried again."""
+host's memory fails after 15 minutes with nothing started, and can be tried again. Accounts, keys and \
+billing need a person: point the user to `keyvm console`, or to `keyvm --help`."""
 
 
-class _Server(Server[Connection]):
+class _Server(Server[T]):
     def create_initialization_options(
         self, notification_options: NotificationOptions | None = None, *more: Any, **named: Any
     ) -> InitializationOptions:
@@ -44,8 +46,6 @@ class _Server(Server[Connection]):
 
 def create_server(config: Config) -> Server[Connection]:
     """An MCP SDK server for any transport, on asyncio. It does not reach the daemon before it runs."""
-    tools = {tool.name: (tool, Arguments(_schema(tool, config))) for tool in callable_tools(config)}
-    bus = InMemorySubscriptionBus()
 
     @asynccontextmanager
     async def lifespan(_: Server[Connection]) -> AsyncIterator[Connection]:
@@ -55,30 +55,43 @@ def create_server(config: Config) -> Server[Connection]:
             yield Connection(config, client)
             tasks.cancel_scope.cancel()
 
+    return assemble(config, lifespan, lambda context: context.lifespan_context)
+
+
+def assemble(
+    config: Config,
+    lifespan: Callable[[Server[T]], AbstractAsyncContextManager[T]],
+    connection_of: Callable[[ServerRequestContext[T]], Connection],
+) -> Server[T]:
+    tools = {tool.name: (tool, Arguments(_schema(tool, config))) for tool in callable_tools(config)}
+    bus = InMemorySubscriptionBus()
+
     async def list_tools(
-        context: ServerRequestContext[Connection], _: types.PaginatedRequestParams | None
+        context: ServerRequestContext[T], _: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        shown = await listed_tools(context.lifespan_context)
+        shown = await listed_tools(connection_of(context))
         listed = [tool.listing(tools[tool.name][1].schema) for tool in shown]
         return types.ListToolsResult(tools=listed)
 
     async def call_tool(
-        context: ServerRequestContext[Connection], params: types.CallToolRequestParams
+        context: ServerRequestContext[T], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
         if params.name not in tools:
             raise MCPError(code=types.INVALID_PARAMS, message=f"Unknown tool: {params.name[:100]!r}")
-        tool, arguments = tools[params.name]
+        (tool, arguments), connection = tools[params.name], connection_of(context)
 
         async def work(waited: Trace) -> Fields:
             given = arguments.check(params.arguments or {})
-            call = Call(
-                context.lifespan_context, _choose_key(given.pop("workspace_key", None), config), waited, tool
+            key, handshake = (
+                _choose_key(given.pop("workspace_key", None), config),
+                context.session.client_params,
             )
+            call = Call(connection, key, waited, tool, handshake.client_info if handshake else None)
             with deadline(_take_seconds(tool, given, config)):
                 return await tool.handler(call, **given)
 
         result = await answer(context, tool.name, work)
-        await announce_change(context, bus)
+        await announce_change(connection, context, bus)
         return result
 
     pinned = f" This server works only on the key {config.pinned_key!r}." if config.pinned_key else ""

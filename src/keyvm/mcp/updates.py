@@ -4,9 +4,12 @@ import logging
 import re
 
 from keyvm.client import AsyncClient, KeyvmError
+from keyvm.mcp.calling import deadline
 from keyvm.version import VERSION
 
 log = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 3
 
 
 def _release(version: str) -> list[int]:
@@ -15,17 +18,23 @@ def _release(version: str) -> list[int]:
 
 async def check_for_update(client: AsyncClient) -> None:
     try:
-        versions = await client.client_versions()
+        # Starting a local daemon takes longer, and is not to be left halfway.
+        await client._transport.endpoint()
+        with deadline(_ANSWER_SECONDS):
+            versions = await client.client_versions()
     except KeyvmError as error:
         log.debug("update check failed: %s", error.message)
         return
     for known in versions.clients:
         if known.package != "keyvm":
             continue
-        fields = {"fields": {"version": VERSION, "latest": known.latest, "upgrade": known.upgrade_command}}
+        fields = known.model_dump(exclude={"ecosystem"}) | {"current": VERSION}
         if _release(VERSION) < _release(known.minimum_supported):
-            log.error("the daemon no longer supports this version", extra=fields)
+            log.warning(
+                "the daemon no longer supports this version",
+                extra={"fields": fields | {"status": "unsupported"}},
+            )
         elif _release(VERSION) < _release(known.latest):
-            log.warning("an update is available", extra=fields)
+            log.warning("an update is available", extra={"fields": fields | {"status": "outdated"}})
         else:
-            log.debug("up to date", extra=fields)
+            log.debug("up to date", extra={"fields": fields})

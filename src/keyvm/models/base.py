@@ -1,6 +1,7 @@
 """Base classes and field types."""
 
 import base64
+import unicodedata
 from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, WithJsonSchema
@@ -18,6 +19,12 @@ class Reply(BaseModel):
     """Unknown fields are dropped, so that an older client can read a newer daemon."""
 
     model_config = ConfigDict(defer_build=True)
+
+
+def printable(text: str) -> str:
+    if any(unicodedata.category(character) == "Cc" for character in text):
+        raise ValueError("control characters are not allowed")
+    return text
 
 
 def _decode_text(value: object) -> object:

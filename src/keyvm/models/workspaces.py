@@ -1,13 +1,12 @@
 """Workspaces and their lifecycle operations."""
 
-import unicodedata
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
 from keyvm.models.accounts import TokenRequest, ToolToken
-from keyvm.models.base import ErrorDetail, Reply, Request
+from keyvm.models.base import ErrorDetail, Reply, Request, printable
 from keyvm.models.computer import ComputerUse
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.mounts import MAX_MOUNTS, Mount
@@ -42,13 +41,7 @@ MAX_KEY_LENGTH = 256
 MAX_FORKS = 64
 
 
-def _printable(text: str) -> str:
-    if any(unicodedata.category(character) == "Cc" for character in text):
-        raise ValueError("control characters are not allowed")
-    return text
-
-
-Key = Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH), AfterValidator(_printable)]
+Key = Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH), AfterValidator(printable)]
 Labels = Annotated[
     dict[Annotated[str, Field(min_length=1, max_length=128)], Annotated[str, Field(max_length=1024)]],
     Field(max_length=64),
@@ -74,7 +67,7 @@ class OpenRequest(TokenRequest):
     )
     mode: Mode | None = None
     project_id: str | None = None
-    image: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)] | None = None
+    image: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(printable)] | None = None
     mounts: Annotated[list[Mount], Field(max_length=MAX_MOUNTS)] | None = None
     egress: EgressPolicy | None = None
     volumes: Volumes | None = Field(None, description="They are attached besides those that it has")

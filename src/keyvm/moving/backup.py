@@ -90,6 +90,7 @@ class Backups:
             *workspaces.blobs.all(),
             home.build_logs,
             home.api_key,
+            home.plans,
             home.secrets_key,
             home.authority,
         ):

@@ -5,7 +5,8 @@ import socket
 import ssl
 from dataclasses import dataclass
 
-from keyvm.errors import KeyvmError
+from keyvm.errors import invalid_setting
+from keyvm.host.listeners import bind, require_privacy, tls_context
 from keyvm.settings import DaemonSettings
 
 
@@ -18,21 +19,14 @@ class Listening:
     url_pattern: str
 
 
-def _invalid(message: str) -> KeyvmError:
-    return KeyvmError("validation_failed", message, reason="invalid_setting", hint="Correct or unset it.")
-
-
 def _tls(settings: DaemonSettings) -> ssl.SSLContext | None:
     if not settings.ports_certificate and not settings.ports_key:
         return None
     if not settings.ports_domain or not settings.ports_certificate:
-        raise _invalid("HTTPS for ports needs both KEYVM_PORTS_DOMAIN and KEYVM_PORTS_CERTIFICATE.")
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.ports_certificate, settings.ports_key, password="")
-    except OSError as error:
-        raise _invalid(f"KEYVM_PORTS_CERTIFICATE and KEYVM_PORTS_KEY are not a PEM pair: {error}.") from None
-    return context
+        raise invalid_setting("HTTPS for ports needs both KEYVM_PORTS_DOMAIN and KEYVM_PORTS_CERTIFICATE.")
+    return tls_context(
+        settings.ports_certificate, settings.ports_key, "KEYVM_PORTS_CERTIFICATE and KEYVM_PORTS_KEY"
+    )
 
 
 def _on_loopback(port: int) -> list[socket.socket]:
@@ -48,17 +42,13 @@ def _bind(address: str | None, last_port: int | None) -> list[socket.socket]:
         with contextlib.suppress(OSError):
             return _on_loopback(last_port or 0)
         return _on_loopback(0)
-    host, _, port = address.rpartition(":")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return [socket.create_server((host.strip("[]"), int(port)), family=family)]
-    except (OSError, OverflowError) as error:
-        raise _invalid(f"KEYVM_PORTS_LISTEN: {error}.") from None
+    return [bind(address, "KEYVM_PORTS_LISTEN")]
 
 
-def listen(settings: DaemonSettings, last_port: int | None) -> Listening:
+def listen(settings: DaemonSettings, last_port: int | None, allows_plain: bool) -> Listening:
     tls = _tls(settings)
     sockets = _bind(settings.ports_listen, last_port)
+    require_privacy(sockets[0], "KEYVM_PORTS_LISTEN", is_excused=bool(tls) or allows_plain)
     port = sockets[0].getsockname()[1]
     if not settings.ports_domain:
         return Listening(sockets, tls, port, f"http://{{}}.localhost{f':{port}' if port != 80 else ''}")

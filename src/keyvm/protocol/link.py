@@ -42,6 +42,7 @@ class Stream:
         self._writable = asyncio.Event()
         self.closed_by_peer = False
         self.on_end: Callable[[], object] | None = None
+        self.on_read: Callable[[int], object] | None = None
 
     async def read(self, limit: int = WINDOW) -> bytes:
         """At least one byte."""
@@ -54,6 +55,8 @@ class Stream:
             await self._readable.wait()
         data = bytes(self._received[:limit])
         del self._received[:limit]
+        if self.on_read:
+            self.on_read(len(data))
         self._unacknowledged += len(data)
         if self._unacknowledged >= WINDOW // 4 and not self._ended:
             self._link.send(Kind.CREDIT, self._number, self._unacknowledged.to_bytes(4))

@@ -101,6 +101,10 @@ class CannotRestoreError(Exception):
 class Machine(Protocol):
     """A running machine. Its process outlives the daemon. Methods raise MachineError."""
 
+    @property
+    def pid(self) -> int | None:
+        """Of the process that has all of its work in or under it."""
+
     async def connect(self, protocol: asyncio.BaseProtocol) -> None:
         """Give the protocol a new byte stream to the agent. Close the previous one first."""
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
@@ -17,6 +17,7 @@ from alembic.util import CommandError
 
 from keyvm import faults
 from keyvm.errors import KeyvmError
+from keyvm.models.usage import METERS
 from keyvm.store import tables
 from keyvm.store.marks import Mark, key_reused
 from keyvm.store.records import (
@@ -28,10 +29,12 @@ from keyvm.store.records import (
     WorkspaceRecord,
 )
 from keyvm.store.reserve import Reserve
+from keyvm.store.team_records import AuditRecord
 
 R = TypeVar("R", bound=Record)
 M = TypeVar("M", bound=MarkedRecord)
 T = TypeVar("T")
+_Rows = list[tuple[sa.Table, dict[str, Any]]]
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:
@@ -39,6 +42,23 @@ def _configure(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None
     for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
         connection.execute(f"PRAGMA {pragma}")
+
+
+def _rows(records: Iterable[Record]) -> _Rows:
+    return [(tables.TABLE_OF[type(record)], dataclasses.asdict(record)) for record in records]
+
+
+def _write(connection: sa.Connection, rows: _Rows, gone: _Rows) -> None:
+    for table, row in gone:
+        connection.execute(table.delete().where(table.c.id == row["id"]))
+    for table, row in rows:
+        update = table.update().where(table.c.id == row["id"])
+        if table is tables.usage:
+            changed = connection.execute(update.values({name: table.c[name] + row[name] for name in METERS}))
+        else:
+            changed = connection.execute(update, row)
+        if not changed.rowcount:
+            connection.execute(table.insert(), row)
 
 
 class Store:
@@ -99,28 +119,27 @@ class Store:
         self._thread.shutdown()
         self._engine.dispose()
 
-    def save(self, *records: Record) -> asyncio.Future[None]:
+    def save(self, *records: Record, deleting: Iterable[Record] = ()) -> asyncio.Future[None]:
         """Insert or update the records, as they are now, in one durable transaction."""
-        rows = [(tables.TABLE_OF[type(record)], dataclasses.asdict(record)) for record in records]
+        rows, gone = _rows(records), _rows(deleting)
 
         def write(connection: sa.Connection) -> None:
-            for table, row in rows:
-                if not connection.execute(table.update().where(table.c.id == row["id"]), row).rowcount:
-                    connection.execute(table.insert(), row)
+            _write(connection, rows, gone)
             if rows:
                 faults.reach(f"storing.{rows[-1][0].name}")
 
         return self._run(write)
 
+    def save_tallies(
+        self, records: Iterable[Record], deleting: Iterable[Record] = ()
+    ) -> asyncio.Future[None]:
+        """`save`, for what is gathered beside operations and is no step of one. Usage is added to its row."""
+        rows, gone = _rows(records), _rows(deleting)
+        return self._run(lambda connection: _write(connection, rows, gone))
+
     def delete(self, *records: Record) -> asyncio.Future[None]:
         """In one transaction."""
-
-        def remove(connection: sa.Connection) -> None:
-            for record in records:
-                table = tables.TABLE_OF[type(record)]
-                connection.execute(table.delete().where(table.c.id == record.id))
-
-        return self._run(remove)
+        return self.save(deleting=records)
 
     def delete_all(self, kind: type[Record], /, **equal: object) -> asyncio.Future[object]:
         query = tables.TABLE_OF[kind].delete().filter_by(**equal)
@@ -167,17 +186,47 @@ class Store:
         return await self._select(kind, query.where(table.c.id < before) if before else query)
 
     async def page_workspaces(
-        self, *, after: str | None, limit: int, key_prefix: str, **equal: object
+        self, *, after: str | None, limit: int, key_prefix: str, newest_first: bool = False, **equal: object
     ) -> list[WorkspaceRecord]:
         table = tables.workspaces
-        query = (
-            table.select().filter_by(**equal).where(table.c.id > (after or ""), table.c.purpose != "scratch")
-        )
+        query = table.select().filter_by(**equal).where(table.c.purpose != "scratch")
+        if after:
+            query = query.where(table.c.id < after if newest_first else table.c.id > after)
         if key_prefix:
             # LIKE would ignore letter case.
             query = query.where(table.c.key >= key_prefix)
             query = query.where(sa.func.substr(table.c.key, 1, len(key_prefix)) == key_prefix)
-        return await self._select(WorkspaceRecord, query.order_by(table.c.id).limit(limit))
+        order = table.c.id.desc() if newest_first else table.c.id.asc()
+        return await self._select(WorkspaceRecord, query.order_by(order).limit(limit))
+
+    async def page_audit(
+        self,
+        *,
+        before: str | None,
+        limit: int,
+        action: str,
+        since: datetime | None,
+        until: datetime | None,
+        **equal: object,
+    ) -> list[AuditRecord]:
+        """Newest first. `action` is how the action begins."""
+        table = tables.audit_events
+        query = table.select().filter_by(**equal).where(table.c.action.startswith(action, autoescape=True))
+        for column, end in ((table.c.id, before), (table.c.created_at, until)):
+            query = query.where(column < end) if end else query
+        query = query.where(table.c.created_at >= since) if since else query
+        return await self._select(AuditRecord, query.order_by(table.c.id.desc()).limit(limit))
+
+    async def sum_usage(
+        self, by: Sequence[str], first_day: str, last_day: str, **equal: object
+    ) -> list[dict[str, Any]]:
+        """The meters, with the columns that they are grouped by. Labels come as JSON text."""
+        table = tables.usage
+        groups = [sa.cast(table.c[name], sa.String).label(name) for name in by]
+        sums = [sa.func.sum(table.c[name]).label(name) for name in METERS]
+        query = sa.select(*groups, *sums).select_from(table).filter_by(**equal).group_by(*groups)
+        query = query.where(table.c.day.between(first_day, last_day))
+        return await self._run(lambda connection: list(map(dict, connection.execute(query).mappings())))
 
     async def unfinished_operations(self) -> list[OperationRecord]:
         table = tables.operations
@@ -199,9 +248,11 @@ class Store:
         table = tables.checkpoints
         return await self._select(CheckpointRecord, table.select().where(table.c.expires_at < at))
 
-    async def forget_receipts(self, before: datetime) -> None:
-        old = tables.receipts.delete().where(tables.receipts.c.created_at < before)
-        await self._run(lambda connection: connection.execute(old))
+    async def forget(self, kind: type[Record], before: datetime) -> None:
+        table = tables.TABLE_OF[kind]
+        await self._run(
+            lambda connection: connection.execute(table.delete().where(table.c.created_at < before))
+        )
 
     async def forget_runs(self, before: datetime) -> None:
         """But for a burst whose changes wait to be applied."""

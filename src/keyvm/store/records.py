@@ -30,6 +30,8 @@ class Record:
 @dataclass(kw_only=True)
 class OrganizationRecord(Record):
     name: str
+    # A `BillingState`.
+    billing: dict[str, Any] | None = None
 
 
 @dataclass(kw_only=True)
@@ -48,6 +50,12 @@ class ApiKeyRecord(Record):
     secret_sha256: str
     tool_permissions: list[str]
     is_operator: bool
+    created_by: str | None = None
+    expires_at: datetime | None = None
+    revoked_at: datetime | None = None
+    # Set on an MCP connector's key.
+    oauth_client_id: str | None = None
+    refresh_sha256: str | None = None
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from keyvm.store import records
+from keyvm.models.usage import METERS
+from keyvm.store import records, team_records
 
 metadata = sa.MetaData()
 
@@ -33,7 +34,7 @@ def _reference(name: str, table: str) -> sa.Column[str]:
     return sa.Column(name, sa.String, sa.ForeignKey(f"{table}.id"), nullable=False)
 
 
-organizations = _table("organizations", _required("name"))
+organizations = _table("organizations", _required("name"), sa.Column("billing", sa.JSON))
 projects = _table(
     "projects",
     _reference("organization_id", "organizations"),
@@ -49,6 +50,11 @@ api_keys = _table(
     _required("secret_sha256"),
     _required("tool_permissions", sa.JSON),
     _required("is_operator", sa.Boolean),
+    sa.Column("created_by", sa.String),
+    sa.Column("expires_at", UtcTime),
+    sa.Column("revoked_at", UtcTime),
+    sa.Column("oauth_client_id", sa.String),
+    sa.Column("refresh_sha256", sa.String),
     sa.Index("api_keys_by_key_id", "key_id", unique=True),
 )
 _LIVE = sa.text("deleted_at IS NULL")
@@ -94,6 +100,7 @@ workspaces = _table(
     sa.Column("failure", sa.JSON),
     _required("updated_at", UtcTime),
     sa.Column("deleted_at", UtcTime),
+    sa.Index("workspaces_by_project", "project_id", "id"),
     sa.Index("workspaces_by_key", "project_id", "key"),
     sa.Index("one_live_workspace_per_key", "project_id", "key", unique=True, sqlite_where=_LIVE),
 )
@@ -243,6 +250,76 @@ runs = _table(
     sa.Index("runs_by_name", "workspace_id", "name", unique=True),
 )
 
+people = _table(
+    "people",
+    _required("email"),
+    sa.Column("display_name", sa.String),
+    sa.Column("password_hash", sa.String),
+    sa.Column("identity", sa.String),
+    _required("is_operator", sa.Boolean),
+    sa.Index("people_by_email", "email", unique=True),
+)
+sessions = _table(
+    "sessions",
+    _reference("person_id", "people"),
+    _required("secret_sha256"),
+    _required("expires_at", UtcTime),
+)
+members = _table(
+    "members",
+    _reference("organization_id", "organizations"),
+    _reference("person_id", "people"),
+    _required("role"),
+    sa.Column("seated_at", UtcTime),
+)
+invitations = _table(
+    "invitations",
+    _reference("organization_id", "organizations"),
+    _required("email"),
+    _required("role"),
+    _required("secret_sha256"),
+    _reference("invited_by", "people"),
+    _required("expires_at", UtcTime),
+)
+oauth_clients = _table("oauth_clients", _required("registration", sa.JSON), _required("is_used", sa.Boolean))
+audit_events = _table(
+    "audit_events",
+    _required("organization_id"),
+    *map(_required, ("actor_type", "actor_id", "actor_name", "action", "outcome")),
+    *(
+        sa.Column(name, sa.String)
+        for name in ("project_id", "target_id", "target_name", "request_id", "address")
+    ),
+    sa.Index("audit_events_by_organization", "organization_id", "id"),
+)
+feedback = _table(
+    "feedback",
+    *map(_required, ("organization_id", "sender_id", "sender_name", "category", "message", "fingerprint")),
+    _required("context", sa.JSON),
+    sa.Index("feedback_by_fingerprint", "fingerprint"),
+)
+usage = _table(
+    "usage",
+    *map(_required, ("organization_id", "project_id", "subject_id", "name", "day")),
+    _required("labels", sa.JSON),
+    *(_required(name, sa.Double) for name in METERS),
+    sa.Index("usage_by_day", "organization_id", "day"),
+)
+storage_gauges = _table(
+    "storage_gauges",
+    *map(_required, ("organization_id", "project_id", "subject_id", "name")),
+    _required("labels", sa.JSON),
+    _required("stored_bytes", sa.BigInteger),
+    _required("measured_at", UtcTime),
+    _required("counted_until", UtcTime),
+)
+machine_gauges = _table(
+    "machine_gauges",
+    _required("pid", sa.Integer),
+    _required("cpu_seconds", sa.Double),
+    _required("counted_until", UtcTime),
+)
+
 TABLE_OF: dict[type[records.Record], sa.Table] = {
     records.OrganizationRecord: organizations,
     records.ProjectRecord: projects,
@@ -264,4 +341,14 @@ TABLE_OF: dict[type[records.Record], sa.Table] = {
     records.StepRecord: steps,
     records.RevisionRecord: revisions,
     records.RunRecord: runs,
+    team_records.PersonRecord: people,
+    team_records.SessionRecord: sessions,
+    team_records.MemberRecord: members,
+    team_records.InvitationRecord: invitations,
+    team_records.OauthClientRecord: oauth_clients,
+    team_records.AuditRecord: audit_events,
+    team_records.FeedbackRecord: feedback,
+    team_records.UsageRecord: usage,
+    team_records.StorageGaugeRecord: storage_gauges,
+    team_records.MachineGaugeRecord: machine_gauges,
 }

@@ -38,6 +38,8 @@ class Access:
         self._tasks = tasks
 
     async def _prepare(self, workspace: Workspace, reads_only: bool) -> AgentConnection:
+        if workspace.state == "running" and workspace.residency != "resident":
+            self._lifecycle.limits.require_slot(workspace)
         async with workspace.lock:
             if workspace.record.desired_state == "deleted":
                 raise refusals.deleted()

@@ -24,6 +24,7 @@ class Admission:
         self.promised: dict[Workspace, int] = {}
         # Each frees the workspace's memory if it can, and is tried on all of them before the next.
         self.ways_to_evict: list[Callable[[Workspace], Awaitable[None]]] = []
+        self.on_change: Callable[[Workspace], object] = lambda _: None
         self._queue: list[Workspace] = []
         self._changed = asyncio.Event()
 
@@ -52,6 +53,7 @@ class Admission:
         """First come, first served. `keeps_waiting` gets the position whenever there is still no room."""
         if mib <= self.promised.get(workspace, 0) or (not self._queue and self._fits(workspace, mib)):
             self.promised[workspace] = mib
+            self.on_change(workspace)
             self._announce()
             return True
         # One that runs goes first: those in the queue may be waiting for its command to end.
@@ -61,6 +63,7 @@ class Admission:
                 changed = self._changed
                 if self._queue[0] is workspace and await self._make_room(workspace, mib):
                     self.promised[workspace] = mib
+                    self.on_change(workspace)
                     return True
                 if not keeps_waiting(self._queue.index(workspace) + 1):
                     return False

@@ -54,6 +54,7 @@ class Egress:
         """A stream that the guest opened."""
         gateway = self._gateway(workspace)
         if gateway.reserve():
+            stream.on_read = workspace.count_egress
             self._tasks.spawn(gateway.serve(stream, functools.partial(self._report, workspace)))
         else:
             workspace.notify(_TOO_MANY)

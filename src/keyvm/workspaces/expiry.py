@@ -9,7 +9,7 @@ from keyvm.models.policies import ProjectRetention
 from keyvm.models.workspaces import Retention
 from keyvm.settings import DaemonSettings
 from keyvm.store.database import Store
-from keyvm.store.records import ProjectRecord, WorkspaceRecord, now
+from keyvm.store.records import ProjectRecord, ReceiptRecord, WorkspaceRecord, now
 from keyvm.workspaces import receipts
 from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.idling import Idling
@@ -101,7 +101,7 @@ class Expiry:
 
     async def _sweep(self) -> None:
         await self.store_use()
-        await self._store.forget_receipts(before=now() - receipts.RETENTION)
+        await self._store.forget(ReceiptRecord, before=now() - receipts.RETENTION)
         await self._store.forget_runs(before=now() - _RUN_RETENTION)
         with_policy = [project.id for project in self._projects.values() if project.retention]
         for record in await self._store.workspaces_that_may_expire(now() - timedelta(days=1), with_policy):

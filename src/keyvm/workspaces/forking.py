@@ -53,6 +53,7 @@ class Forking:
                 if await self._lifecycle.find_living(original.project_id, key):
                     raise shapes.key_in_use(key)
             refusals.require_living(source)
+            self._lifecycle.limits.require_slots(original.project_id, len(keys))
             source.note_work()
             records = [configured_like(original, key) for key in keys]
             for record in records:

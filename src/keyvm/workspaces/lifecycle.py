@@ -9,6 +9,7 @@ from keyvm.models.workspaces import DesiredState, OperationKind, OperationResult
 from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, Record, now
 from keyvm.workspaces import refusals, suspension
+from keyvm.workspaces.bounds import Limits
 from keyvm.workspaces.operations import Operations, Step
 from keyvm.workspaces.performing import Performer
 from keyvm.workspaces.receipts import Attempt, Outcome
@@ -41,7 +42,8 @@ class Lifecycle:
         self._performer = performer
         self._locks: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
         self.on_running: Callable[[Workspace], object] = lambda _: None
-        self.on_deleted: Callable[[Workspace], object] = lambda _: None
+        self.on_deleted: list[Callable[[Workspace], object]] = []
+        self.limits: Limits
         self.stopping = False
 
     def lock(self, name: object) -> asyncio.Lock:
@@ -101,8 +103,11 @@ class Lifecycle:
     ) -> Outcome:
         """Queue an operation that no other can stand for."""
         refusals.require_living(workspace)
+        starts = kind in _GOAL or given.get("at") == "now"
+        if starts or kind == "burst":
+            self.limits.require_slot(workspace)
         workspace.note_work()
-        if kind in _GOAL or given.get("at") == "now":
+        if starts:
             workspace.record.desired_state = "running"
         operation = OperationRecord(workspace_id=workspace.id, kind=kind, input=given)
         return await self._commit(Outcome(workspace, operation), attempt, is_new=True)
@@ -117,10 +122,12 @@ class Lifecycle:
                 elif workspace.state == "deleted":
                     # Later lookups wait behind the write that follows, so they find the tombstone.
                     self._registry.unload(workspace)
-                    self.on_deleted(workspace)
+                    for listener in self.on_deleted:
+                        listener(workspace)
                 workspace.plan_changed.set()
 
         self._operations.run(workspace, operation, body, stored)
+        self.limits.note_start(workspace)
 
     async def find_living(self, project_id: str, key: str) -> Workspace | None:
         workspace = await self._registry.find_by_key(project_id, key)
@@ -137,9 +144,12 @@ class Lifecycle:
     ) -> Outcome:
         """No operation if it is running already."""
         refusals.require_living(workspace)
-        workspace.withdraw_suspend_request()
         has_work = needs_resizing(workspace) or (kind == "open" and is_unfinished(workspace.record))
-        if workspace.state == "running" and not workspace.operations and not has_work:
+        is_running = workspace.state == "running" and not workspace.operations and not has_work
+        if not is_running and not workspace.is_file_first:
+            self.limits.require_slot(workspace)
+        workspace.withdraw_suspend_request()
+        if is_running:
             workspace.note_use()
             self.on_running(workspace)
             return await self._commit(Outcome(workspace), attempt)

@@ -55,6 +55,7 @@ class Opening:
         if not (is_test and request.key.startswith("sf:test:")):
             shapes.check_keys(request.key)
         shapes.check_request(request)
+        self.lifecycle.limits.require_standing(opener.project_id)
         version = FROM_IMAGE
         if not request.image:
             version = self.catalog.resolve(opener.organization_id, request.template, or_unpublished=is_test)
@@ -63,9 +64,13 @@ class Opening:
             if workspace := await self.lifecycle.find_living(opener.project_id, request.key):
                 if is_test:
                     raise shapes.key_in_use(request.key)
+                if workspace.state != "running" and not workspace.is_file_first:
+                    self.lifecycle.limits.require_slot(workspace)
                 await self._reopen(workspace, request, version, volumes)
                 return await self.lifecycle.resume(workspace, attempt, kind="open")
             record = self._new(opener, request, model, version, volumes)
+            if record.mode == "processful":
+                self.lifecycle.limits.require_slots(opener.project_id)
             workspace = self.pool.take(record) or self.registry.load(record)
             return await self.lifecycle.aim(workspace, "open", attempt, created=True)
 

@@ -58,6 +58,8 @@ class Pool:
         for spare in self._spares:
             if spare.machine and _kind(spare.record) == _kind(record):
                 self._spares.remove(spare)
+                self._power.admission.on_change(spare)
+                spare.is_spare = False
                 for field in dataclasses.fields(record):
                     if field.name not in _OF_THE_MACHINE:
                         setattr(spare.record, field.name, getattr(record, field.name))
@@ -81,6 +83,7 @@ class Pool:
     async def _add(self, record: WorkspaceRecord) -> None:
         record.secrets, record.inputs = [], {}
         spare = self._scratch.load(record)
+        spare.is_spare = True
         try:
             await self._scratch.open(spare, None)
             async with spare.lock, asyncio.timeout(_ANSWER_SECONDS):

@@ -22,6 +22,7 @@ from keyvm.runtimes.contract import (
     Shares,
 )
 from keyvm.store.database import Store
+from keyvm.store.records import now
 from keyvm.workspaces import attachments, mounts, refusals
 from keyvm.workspaces.admission import Admission
 from keyvm.workspaces.egress import Egress
@@ -54,10 +55,14 @@ class Power:
         self._store = store
         self._tasks = tasks
         self.on_awake: list[Callable[[Workspace], object]] = []
+        self.on_owned: Callable[[Workspace, Machine], object] = lambda *_: None
+        # While the process can still be read.
+        self.before_end: Callable[[Workspace], object] = lambda _: None
 
     def own(self, workspace: Workspace, machine: Machine) -> None:
         workspace.machine, workspace.residency = machine, "frozen"
         self.admission.promised.setdefault(workspace, workspace.record.applied["memory_mib"])
+        self.on_owned(workspace, machine)
         self._tasks.spawn(self._notice_death(workspace, machine))
 
     async def _notice_death(self, workspace: Workspace, machine: Machine) -> None:
@@ -253,6 +258,7 @@ class Power:
         try:
             if await self._prepare_to_save(workspace) and only_if_whole:
                 raise CannotSaveError("a process holds a file that a restore might not find")
+            self.before_end(workspace)
             loss = await machine.save(or_disk_alone=not only_if_whole)
         except CannotSaveError:
             raise
@@ -260,7 +266,7 @@ class Power:
             if not await _has_died(machine):
                 raise
             await self._give_up_memory(workspace)
-        workspace.machine, workspace.residency = None, "hibernated"
+        workspace.machine, workspace.residency, workspace.stopped_at = None, "hibernated", now()
         self._disconnect(workspace)
         self.admission.release(workspace)
         return loss
@@ -304,6 +310,7 @@ class Power:
                 self.admission.release(workspace)
 
     async def switch_off(self, workspace: Workspace) -> None:
+        self.before_end(workspace)
         machine, workspace.machine, workspace.residency = workspace.machine, None, "hibernated"
         self._disconnect(workspace)
         if machine:

@@ -65,6 +65,7 @@ class Registry:
         key_prefix: str,
         state: str | None,
         labels: dict[str, str],
+        newest_first: bool,
         **equal: object,
     ) -> list[Workspace]:
         """State and labels are matched here, since a state in transition exists only in memory."""
@@ -72,7 +73,7 @@ class Registry:
         batch_size = 500 if state or labels else limit
         while len(found) < limit:
             batch = await self._store.page_workspaces(
-                after=after, limit=batch_size, key_prefix=key_prefix, **equal
+                after=after, limit=batch_size, key_prefix=key_prefix, newest_first=newest_first, **equal
             )
             for workspace in map(self.peek, batch):
                 if state in (None, workspace.state) and labels.items() <= workspace.record.labels.items():

@@ -55,6 +55,7 @@ class Tunnels:
                     if resumes or workspace.state == "running":
                         await self._overcome(workspace, error, give_up_at - time.monotonic())
                 else:
+                    stream.on_read = workspace.count_egress
                     if is_viewer:
                         held.enter_context(workspace.view(stream))
                     yield stream
@@ -66,12 +67,18 @@ class Tunnels:
         if isinstance(obstacle, LinkDownError):
             await asyncio.sleep(_AFTER_DROP_SECONDS)
         elif obstacle.code == "workspace_not_running":
-            resume = (
-                await self._lifecycle.once(None, lambda: self._lifecycle.resume(workspace, None))
-            ).operation
+            try:
+                resume = (
+                    await self._lifecycle.once(None, lambda: self._lifecycle.resume(workspace, None))
+                ).operation
+            except KeyvmError as refusal:
+                await self._overcome(workspace, refusal, seconds)
+                return
             if resume:
                 await self._operations.wait_for_end(resume, seconds)
                 if resume.error:
                     raise KeyvmError("service_unavailable", resume.error["message"], reason="wake_failed")
+        elif obstacle.code == "quota_exceeded":
+            await asyncio.sleep(obstacle.details["retry_after_seconds"])
         elif obstacle.code != "workspace_busy" and obstacle.reason != "host_capacity":
             raise obstacle

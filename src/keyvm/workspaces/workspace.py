@@ -47,6 +47,7 @@ class Workspace:
         self.machine: Machine | None = None
         self.agent: AgentConnection | None = None
         self.residency: Residency = "hibernated"
+        self.stopped_at: datetime | None = None
         # Its processes hold files that a hibernation could lose.
         self.stays_frozen = False
         # Its caps have changed since the agent last heard them.
@@ -61,6 +62,10 @@ class Workspace:
         self.is_fenced = False
         # What carries its screen to someone.
         self.views: set[Stream] = set()
+        # In the warm pool, and nobody's yet.
+        self.is_spare = False
+        # What it has sent out since it was last metered.
+        self.egress_bytes = 0
         self.calls = 0
         self.transfers = 0
         self.no_transfers = asyncio.Event()
@@ -124,6 +129,9 @@ class Workspace:
         async with self.lock:
             if not self.machine and not self.reader and self.folder.exists():
                 await self.runtime.stand_by(self.folder)
+
+    def count_egress(self, size: int) -> None:
+        self.egress_bytes += size
 
     def note_use(self) -> None:
         self.last_active, self.last_call_at = time.monotonic(), now()

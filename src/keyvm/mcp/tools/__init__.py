@@ -1,6 +1,7 @@
 """The workspace tools, in the order in which they are listed."""
 
 from keyvm.mcp.tools import (
+    account,
     browser,
     commands,
     computer,
@@ -40,7 +41,6 @@ TOOLS = [
     terminals.terminal_read,
     terminals.terminal_close,
     git.git_clone,
-    git.git_commit,
     browser.browser_screenshot,
     browser.browser_content,
     computer.workspace_set_computer_use,
@@ -54,10 +54,11 @@ TOOLS = [
     states.workspace_list_checkpoints,
     states.workspace_rollback,
     states.workspace_resize,
-    states.workspace_upgrade,
     templates.template_get,
     templates.template_build,
     volumes.volume_open,
+    account.usage_summary,
+    account.send_feedback,
 ]
 # For the program around an agent, or what an agent can do another way.
 # They can always be called, but are listed only on request.
@@ -74,6 +75,9 @@ UNLISTED_TOOLS = [
     volumes.volume_list,
     computer.workspace_computer_desktop,
     git.git_status,
+    git.git_commit,
+    states.workspace_upgrade,
+    account.seats_get,
     policies.workspace_keepalive,
     ports.workspace_list_ports,
     commands.workspace_exec_input,
@@ -82,5 +86,5 @@ UNLISTED_TOOLS = [
 ]
 # Listed on request too, or when the server's mode is file_first.
 FILE_FIRST_TOOLS = [revisions.workspace_revisions, revisions.workspace_diff, revisions.workspace_restore]
-TEMPLATE_BUILD = templates.template_build
+TEMPLATE_BUILD, HOSTED_BUILD = templates.template_build, templates.hosted_build
 WORKSPACE_HINT = lifecycle.workspace_hint

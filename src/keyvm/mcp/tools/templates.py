@@ -1,5 +1,6 @@
 """Tools that read and build templates."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from keyvm.mcp.results import as_json, present
 from keyvm.mcp.schema import boolean, integer, invalid_arguments, string
 from keyvm.mcp.tool import Fields, tool
 from keyvm.mcp.tools.shared import LOCAL_IMAGES
+from keyvm.models import recipes
 from keyvm.models.templates import Build
 
 _SLUG = "The template's name, in lower case."
@@ -105,6 +107,7 @@ def _require_no_local_image(recipe: Fields | Path) -> None:
     "template_build",
     "changes",
     modes=(),
+    permission="exec",
     open_world=True,
     required={"template": string(_SLUG, longest=63)},
     optional={
@@ -135,6 +138,15 @@ async def template_build(
         raise invalid_arguments(("/recipe", "or file must be given, and not both"))
     given = _confined(file) if file else recipe or {}
     _require_no_local_image(given)
+    if call.config.is_hosted and any(
+        one.source is not None for one in recipes.parse(recipes.Recipe, given).build.files
+    ):
+        raise invalid_arguments(
+            (
+                "/recipe/build/files",
+                "cannot have `from`: this server has no files of yours. Write them in a step",
+            )
+        )
     build = await call.client.templates.build(template, given, publish=publish, within=Path.cwd())
     if not wait:
         return {"build": _describe(build)}
@@ -156,3 +168,21 @@ async def template_build(
     finally:
         call.waited.waits.clear()
     return {"build": _describe(build), "log_tail": text.decode(bytes(tail))}
+
+
+_HOSTED_EXAMPLE = _EXAMPLE | {
+    "build": {"languages": ["node"], "steps": [{"name": "app", "run": "git clone URL /opt/app"}]}
+}
+hosted_build = dataclasses.replace(
+    template_build,
+    description="Build the next version of a template, so that new workspaces start with their tools and "
+    "services in place. Steps that have not changed are cached.",
+    required=template_build.required
+    | {
+        "recipe": {
+            "type": "object",
+            "description": f"Only base is needed. For example: {as_json(_HOSTED_EXAMPLE)}",
+        }
+    },
+    optional={name: template_build.optional[name] for name in ("publish", "wait")},
+)

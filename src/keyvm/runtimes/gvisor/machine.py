@@ -67,6 +67,10 @@ class GvisorMachine:
     def _control(self) -> str:
         return f"/proc/{self._process.pid}/root{CONTROL_IN_JAIL}"
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
     async def connect(self, protocol: asyncio.BaseProtocol) -> None:
         try:
             await attach(protocol, self._link.dup())

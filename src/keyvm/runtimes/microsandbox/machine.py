@@ -74,6 +74,10 @@ class SandboxMachine:
         self._is_frozen = is_frozen
         self._group = cgroups.group_of(process.pid)
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
     async def connect(self, protocol: asyncio.BaseProtocol) -> None:
         """The agent keeps dialling, so listen until it has got through once."""
         loop, address = asyncio.get_running_loop(), link_address(self._sdk_home, self._files.name)

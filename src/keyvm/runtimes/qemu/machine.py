@@ -125,6 +125,10 @@ class QemuMachine:
     async def load_state(self) -> None:
         await self._migrate("migrate-incoming")
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
     async def connect(self, protocol: asyncio.BaseProtocol) -> None:
         try:
             self._link = await attach(protocol, connect(agent_socket(self._stem)))

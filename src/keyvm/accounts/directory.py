@@ -1,0 +1,129 @@
+"""Organizations, their projects and their members. Memory has them all, and follows the store."""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterable
+
+from keyvm.accounts.credentials import require_room
+from keyvm.errors import KeyvmError, no_such
+from keyvm.models.teams import Organization, Role
+from keyvm.store.database import Store
+from keyvm.store.records import OrganizationRecord, ProjectRecord, Record
+from keyvm.store.team_records import MemberRecord
+
+Membership = MemberRecord
+EVERYONE: tuple[Role, ...] = ("owner", "admin", "member", "billing")
+WORKERS: tuple[Role, ...] = ("owner", "admin", "member")
+MANAGERS: tuple[Role, ...] = ("owner", "admin")
+SEAT_KEEPERS: tuple[Role, ...] = ("owner", "admin", "billing")
+PAYERS: tuple[Role, ...] = ("owner", "billing")
+_MOST_ORGANIZATIONS, _MOST_PROJECTS = 100, 1000
+
+
+def require_role(member: MemberRecord, roles: tuple[Role, ...]) -> None:
+    if member.role not in roles:
+        message = f"Your role, {member.role}, cannot do this."
+        hint = f"Ask someone with one of these roles: {', '.join(roles)}."
+        raise KeyvmError("forbidden", message, reason="role_required", hint=hint)
+
+
+class Directory:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.organizations: dict[str, OrganizationRecord] = {}
+        self.projects: dict[str, ProjectRecord] = {}
+        # By organization, then by person.
+        self.members: dict[str, dict[str, MemberRecord]] = {}
+        # Held around a check and the change that depends on it.
+        self.lock = asyncio.Lock()
+        # Gets an organization's id, with the lock held.
+        self.on_members_changed: Callable[[str], Awaitable[None]]
+
+    async def load(self) -> None:
+        for kind in (OrganizationRecord, ProjectRecord, MemberRecord):
+            self._keep(*await self._store.find(kind))
+        if not self.projects:
+            organization = OrganizationRecord(name="local")
+            await self.save(organization, ProjectRecord(organization_id=organization.id, name="default"))
+
+    def _keep(self, *records: Record) -> None:
+        for record in records:
+            if isinstance(record, OrganizationRecord):
+                self.organizations[record.id] = record
+                self.members.setdefault(record.id, {})
+            elif isinstance(record, ProjectRecord):
+                self.projects[record.id] = record
+            elif isinstance(record, MemberRecord):
+                self.members[record.organization_id][record.person_id] = record
+
+    async def save(self, *records: Record, deleting: Iterable[Record] = ()) -> None:
+        await self._store.save(*records, deleting=deleting)
+        self._keep(*records)
+
+    @property
+    def operators_project(self) -> ProjectRecord:
+        return next(iter(self.projects.values()))
+
+    def projects_of(self, organization_id: str) -> list[ProjectRecord]:
+        return [one for one in self.projects.values() if one.organization_id == organization_id]
+
+    def view(self, member: MemberRecord) -> Organization:
+        name = self.organizations[member.organization_id].name
+        return Organization(id=member.organization_id, name=name, role=member.role)
+
+    def memberships(self, person_id: str) -> list[Organization]:
+        return [self.view(members[person_id]) for members in self.members.values() if person_id in members]
+
+    def member(self, organization_id: str, person_id: str, missing: str = "organization") -> MemberRecord:
+        if member := self.members.get(organization_id, {}).get(person_id):
+            return member
+        raise no_such(missing)
+
+    def member_of_project(self, project_id: str, person_id: str) -> MemberRecord:
+        project = self.projects.get(project_id)
+        return self.member(project.organization_id if project else "", person_id, "project")
+
+    async def found(self, name: str, person_id: str, *with_it: Record) -> ProjectRecord:
+        """An organization with one owner and one project. The lock must be held."""
+        require_room(len(self.memberships(person_id)), _MOST_ORGANIZATIONS, "organizations for a person")
+        organization = OrganizationRecord(name=name)
+        project = ProjectRecord(organization_id=organization.id, name="default")
+        owner = MemberRecord(organization_id=organization.id, person_id=person_id, role="owner")
+        await self.save(*with_it, organization, project, owner)
+        await self.on_members_changed(organization.id)
+        return project
+
+    async def add_project(self, organization_id: str, name: str) -> ProjectRecord:
+        async with self.lock:
+            others = self.projects_of(organization_id)
+            require_room(len(others), _MOST_PROJECTS, "projects in an organization")
+            if name.casefold() in (one.name.casefold() for one in others):
+                raise KeyvmError(
+                    "conflict", "A project has this name.", reason="name_taken", hint="Choose another."
+                )
+            await self.save(project := ProjectRecord(organization_id=organization_id, name=name))
+        return project
+
+    async def change_role(self, actor: MemberRecord, person_id: str, role: Role | None) -> None:
+        """With None, the person is removed. Anyone may leave."""
+        organization_id = actor.organization_id
+        async with self.lock:
+            actor, member = (
+                self.member(organization_id, actor.person_id),
+                self.member(organization_id, person_id, "member"),
+            )
+            if role or member is not actor:
+                require_role(actor, ("owner",) if "owner" in (member.role, role) else MANAGERS)
+            owners = [one for one in self.members[organization_id].values() if one.role == "owner"]
+            if owners == [member] and role != "owner":
+                hint = "Make someone else an owner first."
+                raise KeyvmError(
+                    "conflict", "An organization needs an owner.", reason="last_owner", hint=hint
+                )
+            if role:
+                seated_at = member.seated_at if role in WORKERS else None
+                await self.save(dataclasses.replace(member, role=role, seated_at=seated_at))
+            else:
+                await self._store.delete(member)
+                del self.members[organization_id][person_id]
+            await self.on_members_changed(organization_id)

@@ -1,0 +1,172 @@
+"""The ways to become a person here, and to get a session."""
+
+from dataclasses import dataclass, field
+
+from keyvm.accounts.audit import Audit, Trail
+from keyvm.accounts.credentials import dead_link
+from keyvm.accounts.directory import Directory
+from keyvm.accounts.invitations import Invitations
+from keyvm.accounts.keys import Keys
+from keyvm.accounts.oidc import Identity
+from keyvm.accounts.people import People, person_view
+from keyvm.accounts.sessions import Sessions
+from keyvm.accounts.throttle import Rate, Throttle
+from keyvm.accounts.tickets import Tickets
+from keyvm.errors import KeyvmError
+from keyvm.models.accounts import PERMISSIONS
+from keyvm.models.teams import (
+    KeyRequest,
+    LoginRequest,
+    NewKey,
+    PasswordChange,
+    ResetRequest,
+    SignedIn,
+    SignupRequest,
+)
+from keyvm.store.team_records import InvitationRecord, MemberRecord, PersonRecord, SessionRecord
+
+OPERATORS_EMAIL = "operator@localhost"
+_SIGN_UPS = Rate(30, 3600)
+
+
+def _wrong_password() -> KeyvmError:
+    hint = "Try again, or ask the operator for a link that resets it."
+    return KeyvmError(
+        "unauthenticated", "The address or the password is wrong.", reason="invalid_credentials", hint=hint
+    )
+
+
+@dataclass
+class SigningIn:
+    is_open: bool
+    people: People
+    sessions: Sessions
+    directory: Directory
+    invitations: Invitations
+    keys: Keys
+    audit: Audit
+    throttle: Throttle
+    # Each stands for a person: a link signs in, and a reset sets the password first.
+    links: Tickets[PersonRecord] = field(default_factory=lambda: Tickets(minutes=5))
+    resets: Tickets[PersonRecord] = field(default_factory=lambda: Tickets(minutes=1440))
+
+    async def _note(self, person: PersonRecord, action: str, address: str, outcome: str = "success") -> None:
+        for organization in self.directory.memberships(person.id):
+            trail = Trail(organization.id, actor=("user", person.id, person.email))
+            self.audit.add(trail.event(action, outcome, address))
+        if outcome == "success":
+            await self.audit.flush()
+
+    async def _admit(
+        self, person: PersonRecord, action: str, address: str, first_key: NewKey | None = None
+    ) -> SignedIn:
+        session, token = await self.sessions.start(person.id)
+        await self._note(person, action, address)
+        return SignedIn(
+            user=person_view(person),
+            session_token=token,
+            session_expires_at=session.expires_at,
+            first_key=first_key,
+        )
+
+    async def operator(self) -> PersonRecord:
+        """Made at first use, as the owner of the first organization."""
+        async with self.directory.lock:
+            if OPERATORS_EMAIL not in self.people.by_email:
+                person = PersonRecord(email=OPERATORS_EMAIL, display_name="Operator", is_operator=True)
+                organization_id = self.directory.operators_project.organization_id
+                await self.directory.save(
+                    person, MemberRecord(organization_id=organization_id, person_id=person.id, role="owner")
+                )
+                self.people.keep(person)
+                await self.directory.on_members_changed(organization_id)
+        return self.people.by_email[OPERATORS_EMAIL]
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            hint = "Ask for an invitation."
+            raise KeyvmError(
+                "forbidden", "Sign-up is closed on this server.", reason="signup_closed", hint=hint
+            )
+
+    async def _enrol(self, person: PersonRecord, invitations: list[InvitationRecord]) -> NewKey | None:
+        """Into the organizations that invited them, or else into a new one. Hold the directory's lock."""
+        if not invitations:
+            self.require_open()
+        if person.email in self.people.by_email or person.email == OPERATORS_EMAIL:
+            hint = "Sign in the way that you did before."
+            raise KeyvmError("conflict", "This address has an account.", reason="email_taken", hint=hint)
+        for invitation in invitations:
+            await self.invitations.accept(invitation, person, person)
+            self.people.keep(person)
+        if invitations:
+            return None
+        project = await self.directory.found(person.display_name or person.email[:100], person.id, person)
+        self.people.keep(person)
+        return await self.keys.create(
+            project.id, KeyRequest(name="First key", tool_permissions=list(PERMISSIONS)), person.id
+        )
+
+    async def sign_up(self, request: SignupRequest, address: str) -> SignedIn:
+        if request.invitation:
+            await self.invitations.find(request.invitation)
+        else:
+            self.require_open()
+            self.throttle.admit("sign-ups", (("sign-up", address), _SIGN_UPS))
+        password_hash = await self.people.hash(request.password)
+        person = PersonRecord(
+            email=request.email, display_name=request.display_name, password_hash=password_hash
+        )
+        async with self.directory.lock:
+            invitations = [await self.invitations.find(request.invitation)] if request.invitation else []
+            first_key = await self._enrol(person, invitations)
+        return await self._admit(person, "sign_up", address, first_key)
+
+    async def with_password(self, request: LoginRequest, address: str) -> SignedIn:
+        if person := await self.people.verify(request.email, request.password, address):
+            return await self._admit(person, "sign_in", address)
+        if person := self.people.by_email.get(request.email):
+            await self._note(person, "sign_in", address, "denied")
+        raise _wrong_password()
+
+    def _redeem(self, tickets: Tickets[PersonRecord], token: str) -> PersonRecord:
+        """A new password voids those from before it."""
+        person = tickets.redeem(token)
+        if self.people.by_id[person.id] is not person:
+            raise dead_link()
+        return person
+
+    async def with_link(self, token: str, address: str) -> SignedIn:
+        return await self._admit(self._redeem(self.links, token), "sign_in", address)
+
+    async def with_identity(self, identity: Identity, address: str) -> SignedIn:
+        """Never joined to an account by its address, which nobody has verified."""
+        async with self.directory.lock:
+            known = next((one for one in self.people.by_id.values() if one.identity == identity.id), None)
+            if not known:
+                if not identity.email:
+                    message, hint = "The provider gave no verified address.", "Verify yours there."
+                    raise KeyvmError("forbidden", message, reason="email_unverified", hint=hint)
+                person = PersonRecord(email=identity.email, display_name=identity.name, identity=identity.id)
+                first_key = await self._enrol(person, await self.invitations.pending(email=identity.email))
+                return await self._admit(person, "sign_up", address, first_key)
+        return await self._admit(known, "sign_in", address)
+
+    async def change_password(self, session: SessionRecord, change: PasswordChange, address: str) -> None:
+        """The person's other sessions end."""
+        person = self.people.by_id[session.person_id]
+        if person.password_hash and not await self.people.verify(
+            person.email, change.current_password, address
+        ):
+            raise KeyvmError(
+                "forbidden", "The current password is wrong.", reason="invalid_credentials", hint="Try again."
+            )
+        await self.people.set_password(person, change.new_password)
+        await self.sessions.end(*(one for one in self.sessions.of(person.id) if one is not session))
+        await self._note(person, "change_password", address)
+
+    async def reset_password(self, request: ResetRequest, address: str) -> SignedIn:
+        person = self._redeem(self.resets, request.token)
+        await self.people.set_password(person, request.new_password)
+        await self.sessions.end(*self.sessions.of(person.id))
+        return await self._admit(self.people.by_id[person.id], "reset_password", address)

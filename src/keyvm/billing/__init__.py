@@ -1,0 +1,1 @@
+"""What organizations use, and what their plans allow."""

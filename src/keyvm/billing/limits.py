@@ -1,0 +1,114 @@
+"""Holding organizations to their plans: compute, workspaces at once, and API budgets."""
+
+import collections
+
+from keyvm.accounts.directory import Directory
+from keyvm.accounts.keys import Caller
+from keyvm.accounts.throttle import Rate, Throttle
+from keyvm.billing.customers import Customers
+from keyvm.errors import KeyvmError
+from keyvm.workspaces.workspace import Workspace
+
+_PASSIVE = ("suspend", "delete")
+# So that one workspace, or one key's burst, cannot use up the hour's tokens for all.
+_WORKSPACES_SHARE, _KEYS_BURST_SHARE = 4, 10
+
+
+def _is_at_work(workspace: Workspace) -> bool:
+    if workspace.is_file_first:
+        return bool(workspace.stand_in or workspace.calls)
+    is_starting = any(one.kind not in _PASSIVE for one in workspace.operations)
+    is_waking = workspace.state == "running" and workspace.lock.locked() and bool(workspace.calls)
+    return workspace.residency in ("resident", "restoring") or is_starting or is_waking
+
+
+class PlanLimits:
+    def __init__(self, directory: Directory, customers: Customers) -> None:
+        self._directory = directory
+        self._customers = customers
+        self._budgets = Throttle()
+        # By organization, those that may be at work.
+        self._started = collections.defaultdict[str, set[Workspace]](set)
+
+    def _organization(self, project_id: str) -> str:
+        return self._directory.projects[project_id].organization_id
+
+    def note_start(self, workspace: Workspace) -> None:
+        if workspace.record.purpose != "scratch":
+            self._started[self._organization(workspace.record.project_id)].add(workspace)
+
+    def at_work(self, organization_id: str) -> set[Workspace]:
+        working = self._started[organization_id] = set(filter(_is_at_work, self._started[organization_id]))
+        return working
+
+    def let_go(self) -> None:
+        for organization_id in list(self._started):
+            if not self.at_work(organization_id):
+                del self._started[organization_id]
+
+    def require_standing(self, project_id: str) -> None:
+        if refusal := self._customers.standing(self._organization(project_id)).refusal():
+            raise refusal
+
+    def require_slots(self, project_id: str, count: int = 1, besides: Workspace | None = None) -> None:
+        self.require_standing(project_id)
+        organization_id = self._organization(project_id)
+        if not (most := self._customers.standing(organization_id).plan.concurrent_workspaces):
+            return
+        message, details = f"The plan lets {most} workspaces work at once.", {"limit": most}
+        if count > most:
+            raise KeyvmError("quota_exceeded", message, hint="Start fewer.", details=details, status=403)
+        working = self.at_work(organization_id)
+        if besides not in working and len(working) + count > most:
+            raise KeyvmError(
+                "quota_exceeded",
+                f"{message} Nothing was done.",
+                reason="no_working_slot",
+                hint="Try again when one has parked, or suspend one.",
+                retryable=True,
+                details=details | {"retry_after_seconds": 1},
+            )
+
+    def require_slot(self, workspace: Workspace) -> None:
+        if workspace.record.purpose != "scratch":
+            self.require_slots(workspace.record.project_id, besides=workspace)
+            self.note_start(workspace)
+
+    def spend_request(self, caller: Caller) -> None:
+        organization_id = caller.key.organization_id
+        if most := self._customers.standing(organization_id).plan.requests_per_minute:
+            self._spend(organization_id, "api_requests", {"organization": (organization_id, Rate(most, 60))})
+
+    def spend_token(self, caller: Caller, workspace_id: str) -> None:
+        organization_id = caller.key.organization_id
+        if most := self._customers.standing(organization_id).plan.tool_tokens_per_hour:
+            buckets = {
+                "organization": (organization_id, Rate(most, 3600)),
+                "workspace": (workspace_id, Rate(max(1, most // _WORKSPACES_SHARE), 3600)),
+                "api_key": (caller.key.id, Rate(max(1, most // _KEYS_BURST_SHARE), 60)),
+            }
+            self._spend(organization_id, "tool_tokens", buckets)
+
+    def _spend(self, organization_id: str, resource: str, buckets: dict[str, tuple[str, Rate]]) -> None:
+        for scope, (name, rate) in buckets.items():
+            if seconds := self._budgets.wait_for(name, rate):
+                standing, is_request = self._customers.standing(organization_id), resource == "api_requests"
+                budget = {
+                    "resource": resource,
+                    "scope": scope,
+                    **rate._asdict(),
+                    "burst": rate.limit,
+                    "workspace_units": 1,
+                }
+                budget |= {"plan_key": standing.plan_key, "catalog_version": standing.plans.version}
+                raise KeyvmError(
+                    "rate_limited",
+                    f"The {scope.replace('_', ' ')} has used its budget of {resource.replace('_', ' ')}.",
+                    reason="api_request_budget" if is_request else "tool_token_budget",
+                    hint=f"All its callers share it. Wait {seconds} s.",
+                    retryable=True,
+                    details={"rate_limit": budget, "retry_after_seconds": seconds}
+                    | ({"request_started": False} if is_request else {}),
+                )
+        for bucket in buckets.values():
+            self._budgets.take(*bucket)

@@ -1,0 +1,181 @@
+"""The meters and the limits put together, with their rounds and their reports."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator
+from datetime import date
+
+from keyvm.accounts.service import Accounts
+from keyvm.billing.customers import Customers
+from keyvm.billing.ledger import Ledger
+from keyvm.billing.limits import PlanLimits
+from keyvm.billing.machines import MachineMeter
+from keyvm.billing.plans import Plans
+from keyvm.billing.storage import StorageMeter
+from keyvm.errors import KeyvmError
+from keyvm.file_first.revisions import Revisions
+from keyvm.models.usage import METERS, Customer, Grouping, Meters, UsageReport, UsageRow, UsageSummary
+from keyvm.store.database import Store
+from keyvm.store.records import now
+from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.tasks import Tasks
+
+_MACHINE_SECONDS, _STORAGE_SECONDS, _FULL_COUNT_SECONDS = 5, 60, 3600
+_SHARE_OF_TIME = 0.05
+_COLUMNS = {
+    "day": ["day"],
+    "project": ["project_id"],
+    "workspace": ["subject_id", "name"],
+    "label": ["labels"],
+}
+
+
+class Billing:
+    def __init__(
+        self, store: Store, accounts: Accounts, workspaces: Workspaces, revisions: Revisions, plans: Plans
+    ) -> None:
+        self._store = store
+        self._accounts = accounts
+        self._directory = directory = accounts.directory
+        self._workspaces = workspaces
+        self._ledger = ledger = Ledger(store, directory)
+        self._machines = machines = MachineMeter(ledger, workspaces.admission)
+        self._storage = storage = StorageMeter(store, ledger, workspaces, revisions)
+        self.customers = Customers(accounts, ledger, plans)
+        self.limits = workspaces.lifecycle.limits = PlanLimits(directory, self.customers)
+        self._catching_up = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
+        directory.on_members_changed = self.customers.fit_seats
+        workspaces.power.on_owned = machines.begin
+        workspaces.power.before_end = workspaces.admission.on_change = machines.count
+        workspaces.power.on_awake.append(self.limits.note_start)
+        workspaces.lifecycle.on_deleted.append(lambda workspace: storage.end(workspace.id))
+
+    async def load(self) -> None:
+        """Before the workspaces are reconciled."""
+        await self._ledger.load()
+        await self._machines.load(self._store)
+        await self._storage.load()
+        self.customers.load()
+        async with self._directory.lock:
+            for organization_id in self._directory.organizations:
+                await self.customers.fit_seats(organization_id)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._machines.forget_the_lost()
+        tasks = Tasks()
+        for work in (self._meter_machines(), self._meter_storage(), self._accounts.audit.keep_storing()):
+            tasks.spawn(work)
+        try:
+            yield
+        finally:
+            await tasks.cancel()
+            await self._machines.count_all()
+            await self._ledger.flush()
+            await self._accounts.audit.flush()
+
+    async def _meter_machines(self) -> None:
+        took = 0.0
+        while True:
+            await asyncio.sleep(max(_MACHINE_SECONDS, took / _SHARE_OF_TIME))
+            started = time.monotonic()
+            await self._machines.count_all()
+            took = time.monotonic() - started
+            await self._ledger.flush()
+            self.limits.let_go()
+            with contextlib.suppress(KeyvmError):
+                await self._suspend_the_refused()
+
+    async def _suspend_the_refused(self) -> None:
+        """A running command would otherwise spend without end. A parked workspace is refused its wake."""
+        for workspace in list(self._workspaces.admission.promised):
+            record = workspace.record
+            if record.purpose != "scratch" and workspace.state == record.desired_state == "running":
+                standing = self.customers.standing(
+                    self._directory.projects[record.project_id].organization_id
+                )
+                if not workspace.operations and (refusal := standing.refusal()):
+                    workspace.notify(f"The workspace was suspended for a while. {refusal.message}")
+                    await self._workspaces.lifecycle.suspend(workspace, None)
+
+    async def _meter_storage(self) -> None:
+        full_count_at = 0.0
+        while True:
+            await asyncio.sleep(_STORAGE_SECONDS)
+            with contextlib.suppress(KeyvmError):
+                await self._storage.follow_changes()
+                if time.monotonic() > full_count_at:
+                    full_count_at = time.monotonic() + _FULL_COUNT_SECONDS
+                    await self._storage.count_everything()
+
+    async def _catch_up(self, organization_id: str) -> None:
+        project_ids = {one.id for one in self._directory.projects_of(organization_id)}
+        async with self._catching_up[organization_id]:
+            await self._storage.catch_up(project_ids)
+            await self._machines.count_all(project_ids)
+            await self._ledger.flush()
+
+    def _summary(self, organization_id: str) -> UsageSummary:
+        return self.customers.standing(organization_id).summary(
+            organization_id, self._storage.stored_bytes(organization_id)
+        )
+
+    async def summary(self, organization_id: str) -> UsageSummary:
+        await self._catch_up(organization_id)
+        return self._summary(organization_id)
+
+    def customer(self, organization_id: str) -> Customer:
+        organization, members = (
+            self._directory.organizations[organization_id],
+            self._directory.members[organization_id],
+        )
+        return Customer(
+            id=organization.id,
+            name=organization.name,
+            created_at=organization.created_at,
+            owners=[
+                self._accounts.people.by_id[one.person_id].email
+                for one in members.values()
+                if one.role == "owner"
+            ],
+            billing=self.customers.standing(organization_id).state,
+            usage=self._summary(organization_id),
+        )
+
+    async def report(
+        self,
+        organization_id: str,
+        project_id: str | None,
+        group_by: Grouping,
+        label: str | None,
+        days: tuple[date | None, date | None],
+    ) -> UsageReport:
+        last_day = days[1] or now().date()
+        first_day = days[0] or last_day.replace(day=1)
+        if (group_by == "label") != (label is not None):
+            raise KeyvmError(
+                "validation_failed", "label goes with group_by=label.", hint="Give both or neither."
+            )
+        if first_day > last_day:
+            raise KeyvmError("validation_failed", "The first day is after the last.", hint="Swap them.")
+        await self._catch_up(organization_id)
+        equal = {"organization_id": organization_id} | ({"project_id": project_id} if project_id else {})
+        rows: dict[tuple[str | None, str | None], UsageRow] = {}
+        total = Meters()
+        for found in await self._store.sum_usage(_COLUMNS[group_by], str(first_day), str(last_day), **equal):
+            identity, name = (
+                found.get("subject_id") or found.get("project_id"),
+                found.get("day") or found.get("name"),
+            )
+            if group_by == "project":
+                name = self._directory.projects[found["project_id"]].name
+            elif group_by == "label":
+                name = json.loads(found["labels"]).get(label)
+            for sums in (total, rows.setdefault((name, identity), UsageRow(name=name, id=identity))):
+                for meter in METERS:
+                    setattr(sums, meter, getattr(sums, meter) + found[meter])
+        data = sorted(rows.values(), key=lambda row: (row.name is None, row.name or "", row.id or ""))
+        return UsageReport(first_day=first_day, last_day=last_day, group_by=group_by, total=total, data=data)

@@ -1,0 +1,175 @@
+"""`keyvm keys`, `keyvm projects` and `keyvm members`."""
+
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from keyvm.cli.reporting import Json, print_json, print_models, print_table, printable, tell, when
+from keyvm.cli.scopes import InProject, all_projects, as_person, choose_project, organization_path, the_one
+
+if TYPE_CHECKING:
+    from keyvm.client.people import PersonClient
+
+keys = typer.Typer(no_args_is_help=True, help="A project's API keys.")
+projects = typer.Typer(no_args_is_help=True, help="Each project has its own workspaces, keys and secrets.")
+members = typer.Typer(no_args_is_help=True, help="The people of an organization.")
+Email = Annotated[str, typer.Argument(help="The person's address.")]
+_ROLES = "owner, admin, member or billing."
+
+
+@keys.command("ls")
+def list_keys(project: InProject = None, as_json: Json = False) -> None:
+    """List the keys, without their secrets."""
+    from keyvm.models.teams import ApiKey
+
+    with as_person(as_json) as client:
+        found = list(client.every(ApiKey, f"/v1/projects/{choose_project(client, project).id}/api-keys"))
+    if as_json:
+        return print_models(found)
+    rows = []
+    for key in found:
+        state = (
+            "revoked" if key.revoked_at else f"until {when(key.expires_at)}" if key.expires_at else "active"
+        )
+        rows.append(
+            (key.name, key.key_id, " ".join(key.tool_permissions) or "-", when(key.created_at), state)
+        )
+    return print_table(("NAME", "ID", "TOOLS", "CREATED", "STATE"), rows)
+
+
+@keys.command("create")
+def create_key(
+    name: str,
+    tools: Annotated[str | None, typer.Option(help="Such as exec,files. By default, all.")] = None,
+    days: Annotated[int | None, typer.Option(min=1, max=3650, help="After which it expires.")] = None,
+    project: InProject = None,
+    as_json: Json = False,
+) -> None:
+    """Make a key and print its secret, this once."""
+    from keyvm.models.accounts import PERMISSIONS
+    from keyvm.models.teams import NewKey
+
+    body = {
+        "name": name,
+        "tool_permissions": PERMISSIONS if tools is None else tools.lower().replace(",", " ").split(),
+        "expires_at": days and (datetime.now(UTC) + timedelta(days)).isoformat(),
+    }
+    with as_person(as_json) as client:
+        made = client.call(
+            NewKey, "POST", f"/v1/projects/{choose_project(client, project).id}/api-keys", body
+        )
+    return print_json(made.model_dump(mode="json")) if as_json else print(made.secret)
+
+
+@keys.command("revoke")
+def revoke_key(
+    key: Annotated[str, typer.Argument(help="Its name or id.")], project: InProject = None
+) -> None:
+    """End a key at once, with its tool tokens and its open streams."""
+    from keyvm.models.teams import ApiKey
+
+    with as_person() as client:
+        path = f"/v1/projects/{choose_project(client, project).id}/api-keys"
+        living = (one for one in client.every(ApiKey, path) if not one.revoked_at)
+        fitting = (one for one in living if key.casefold() in (one.id, one.key_id, one.name.casefold()))
+        found = the_one(fitting, "key", "keys ls")
+        client.request("DELETE", f"{path}/{found.id}").close()
+    print(f"Revoked {printable(found.name)}")
+
+
+@projects.command("ls")
+def list_projects(as_json: Json = False) -> None:
+    """List the projects of all your organizations."""
+    with as_person(as_json) as client:
+        found = all_projects(client)
+    if as_json:
+        return print_models(project for _, project in found)
+    rows = (
+        (project.name, project.id, organization.name, organization.role) for organization, project in found
+    )
+    return print_table(("NAME", "ID", "ORGANIZATION", "ROLE"), rows)
+
+
+@projects.command("create")
+def create_project(name: str, as_json: Json = False) -> None:
+    """Make a project in the organization of the one in use."""
+    from keyvm.models.teams import Project
+
+    with as_person(as_json) as client:
+        made = client.call(Project, "POST", f"{organization_path(client, None)}/projects", {"name": name})
+    return print_json(made.model_dump(mode="json")) if as_json else print(f"Created {made.name}")
+
+
+@projects.command("use")
+def use_project(project: Annotated[str, typer.Argument(help="Its name or id.")]) -> None:
+    """Choose the project for keys, members, usage and audit. Workspace commands follow their key."""
+    with as_person() as client:
+        chosen = choose_project(client, project)
+        assert client.sign_in
+        client.keep(client.sign_in.model_copy(update={"project_id": chosen.id}))
+    print(f"Using {printable(chosen.name)}")
+
+
+def _member_path(client: "PersonClient", project: str | None, email: str) -> str:
+    from keyvm.models.teams import Member
+
+    path = f"{organization_path(client, project)}/members"
+    found = (one for one in client.every(Member, path) if one.email == email.strip().lower())
+    return f"{path}/{the_one(found, 'member', 'members ls').user_id}"
+
+
+@members.command("ls")
+def list_members(project: InProject = None, as_json: Json = False) -> None:
+    """List the members and their roles."""
+    from keyvm.models.teams import Member
+
+    with as_person(as_json) as client:
+        found = list(client.every(Member, f"{organization_path(client, project)}/members"))
+    if as_json:
+        return print_models(found)
+    rows = ((one.email, one.display_name or "-", one.role, when(one.joined_at)) for one in found)
+    return print_table(("EMAIL", "NAME", "ROLE", "JOINED"), rows)
+
+
+@members.command()
+def invite(
+    email: Email, role: Annotated[str, typer.Option(help=_ROLES)] = "member", project: InProject = None
+) -> None:
+    """Print a link with which that person joins."""
+    from keyvm.models.teams import Invitation
+
+    with as_person() as client:
+        body = {"email": email, "role": role.lower()}
+        made = client.call(Invitation, "POST", f"{organization_path(client, project)}/invitations", body)
+    tell(f"Pass this link on to {made.email}. It works once, until {when(made.expires_at)}.")
+    print(made.url)
+
+
+@members.command()
+def accept(link: str) -> None:
+    """Join an organization with your account."""
+    from keyvm.client.people import token_of
+    from keyvm.models.teams import Organization
+
+    with as_person() as client:
+        joined = client.call(Organization, "POST", "/v1/invitations/accept", {"token": token_of(link)})
+    print(f"You are {joined.role} of {printable(joined.name)}")
+
+
+@members.command("role")
+def change_role(
+    email: Email, role: Annotated[str, typer.Argument(help=_ROLES)], project: InProject = None
+) -> None:
+    """Give a member another role."""
+    with as_person() as client:
+        client.request("PATCH", _member_path(client, project, email), {"role": role.lower()}).close()
+    print(f"{email} is now {role.lower()}")
+
+
+@members.command("rm")
+def remove_member(email: Email, project: InProject = None) -> None:
+    """Remove a member. Their MCP connectors end, and other keys that they made stay."""
+    with as_person() as client:
+        client.request("DELETE", _member_path(client, project, email)).close()
+    print(f"Removed {email}")

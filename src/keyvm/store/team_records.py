@@ -1,0 +1,118 @@
+"""The records of people, their organizations and what those have used."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from keyvm.models.teams import Role
+from keyvm.store.records import Record
+
+
+@dataclass(kw_only=True)
+class PersonRecord(Record):
+    email: str
+    display_name: str | None = None
+    password_hash: str | None = field(default=None, repr=False)
+    # An OpenID provider's issuer and subject.
+    identity: str | None = None
+    is_operator: bool = False
+
+
+@dataclass(kw_only=True)
+class SessionRecord(Record):
+    person_id: str
+    secret_sha256: str
+    expires_at: datetime
+
+
+@dataclass(kw_only=True)
+class MemberRecord(Record):
+    organization_id: str
+    person_id: str
+    role: Role
+    seated_at: datetime | None = None
+
+
+@dataclass(kw_only=True)
+class InvitationRecord(Record):
+    organization_id: str
+    email: str
+    role: Role
+    secret_sha256: str
+    invited_by: str
+    expires_at: datetime
+
+
+@dataclass(kw_only=True)
+class OauthClientRecord(Record):
+    # As it registered itself, without a secret.
+    registration: dict[str, Any]
+    is_used: bool = False
+
+
+@dataclass(kw_only=True)
+class AuditRecord(Record):
+    organization_id: str
+    project_id: str | None = None
+    actor_type: str
+    actor_id: str
+    actor_name: str
+    action: str
+    target_id: str | None = None
+    target_name: str | None = None
+    outcome: str = "success"
+    request_id: str | None = None
+    address: str | None = None
+
+
+@dataclass(kw_only=True)
+class FeedbackRecord(Record):
+    organization_id: str
+    sender_id: str
+    sender_name: str
+    category: str
+    message: str
+    context: dict[str, str]
+    # Of the sender and the message, without its letter case and spacing.
+    fingerprint: str
+
+
+@dataclass(kw_only=True)
+class SubjectRecord(Record):
+    """About something that is charged for: a workspace, a volume or a project's builds."""
+
+    organization_id: str
+    project_id: str
+    subject_id: str
+    name: str
+    labels: dict[str, str]
+
+
+@dataclass(kw_only=True)
+class UsageRecord(SubjectRecord):
+    """One day in UTC. Its id is a hash of the day, the subject and its labels."""
+
+    day: str
+    cpu_hours: float = 0
+    memory_gib_hours: float = 0
+    resident_gib_hours: float = 0
+    storage_gib_hours: float = 0
+    egress_gib: float = 0
+
+
+@dataclass(kw_only=True)
+class StorageGaugeRecord(SubjectRecord):
+    """Its id is its subject's."""
+
+    stored_bytes: int
+    measured_at: datetime
+    counted_until: datetime
+
+
+@dataclass(kw_only=True)
+class MachineGaugeRecord(Record):
+    """How far a running machine has been counted. Its id is its workspace's."""
+
+    pid: int
+    cpu_seconds: float
+    counted_until: datetime
