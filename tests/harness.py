@@ -74,7 +74,7 @@ class Daemon:
         for name in ("KEYVM_API_URL", "KEYVM_BASE_URL", "KEYVM_API_KEY", "KEYVM_EGRESS_PERMIT"):
             inherited.pop(name, None)
         self.env = inherited | {"KEYVM_HOME": str(home)} | {name: str(value) for name, value in env.items()}
-        self.launcher = []
+        self.launcher, self.arguments = [], []
         self._children = []
         self._api = None
 
@@ -115,7 +115,7 @@ class Daemon:
         self.home.mkdir(parents=True, exist_ok=True)
         with (self.home / "daemon.log").open("ab") as log:
             child = subprocess.Popen(
-                [*self.launcher, sys.executable, "-m", "keyvm", "serve"],
+                [*self.launcher, sys.executable, "-m", "keyvm", "serve", *self.arguments],
                 env=self.env,
                 stdout=log,
                 stderr=log,
@@ -153,11 +153,14 @@ class Daemon:
         assert not reply["operation"] or reply["operation"]["state"] == "succeeded", reply["operation"]
         return reply
 
-    def delete_workspaces(self, keep=()):
+    def delete_own_workspaces(self, keep=()):
         query = {"limit": 200, "lifetime": "any", "purpose": "any"}
         for view in self.api.get("/v1/workspaces", params=query).json()["data"]:
             if view["id"] not in keep:
                 self.finish(self.api.delete(f"/v1/workspaces/{view['id']}", headers=HELD))
+
+    def delete_workspaces(self, keep=()):
+        self.delete_own_workspaces(keep)
         assert {path.name for path in (self.home / "machines").iterdir()} <= set(keep), "leaked machine files"
         assert keep or not list(self.home.glob("checkpoints/*")), "leaked checkpoints"
 
@@ -172,11 +175,12 @@ class Daemon:
             if self.is_alive():
                 self.kill(signal.SIGTERM)
             leaked = jails_using(self.home) + sandboxes_in(self.home)
+            names = [process.info for process in leaked if hasattr(process, "info")]
             for process in leaked:
                 kill_and_wait(process.pid)
             if self._api:
                 self._api.close()
-        assert not leaked, "leaked processes"
+        assert not leaked, f"leaked processes: {names}"
         assert str(self.home) not in Path("/proc/mounts").read_text(), "leaked mounts"
         if (self.home / "daemon.log").exists():
             assert not [line for line in self.log.splitlines() if "Traceback" in line]

@@ -117,7 +117,7 @@ async def _assemble(
     await store.migrate()
     accounts = Accounts(store, settings, await Tokens.load(store))
     await accounts.load(home.api_key)
-    workspaces = Workspaces(home, settings, store, Runtimes(settings, home))
+    workspaces = Workspaces(home, settings, store, Runtimes(settings, home), accounts.directory.projects)
     stack.push_async_callback(workspaces.close)
     exposures = Exposures(store, listeners.ports.url_pattern)
     await exposures.load()

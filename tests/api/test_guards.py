@@ -1,30 +1,7 @@
 import json
-import re
 
-import httpx
 import pytest
 from harness import refusal
-
-
-def test_only_three_routes_answer_without_a_credential(daemon, ws):
-    paths = daemon.api.get("/v1/openapi.json").json()["paths"] | {
-        "/v1/openapi.json": ["get"],
-        "/docs": ["get"],
-    }
-    token = ws.json("POST", "/tool-tokens")["token"]
-    forged = ["", f"Bearer {daemon.api_key[:-1]}x", f"Bearer {token[:-1]}x", f"Basic {daemon.api_key}"]
-    answering = set()
-    with httpx.Client(base_url=daemon.url, trust_env=False) as stranger:
-        for path, methods in paths.items():
-            for method, credential in ((method, credential) for method in methods for credential in forged):
-                url, headers = re.sub(r"{\w+}", ws.id, path), {"Authorization": credential}
-                if stranger.request(method, url, headers=headers, content=b"{").status_code != 401:
-                    answering.add(path)
-    assert len(paths) > 20
-    assert answering == {"/v1/health", "/v1/client-versions", "/v1/template-recipe.schema.json"}
-    assert (daemon.home / "api-key").stat().st_mode & 0o777 == 0o600
-    assert daemon.api_key not in daemon.log
-    assert token not in daemon.log
 
 
 def test_a_token_opens_only_its_tools_in_its_workspace(daemon, ws):

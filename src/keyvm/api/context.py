@@ -194,7 +194,8 @@ async def workspace_for_tool(
         request.state.tree_of = workspace
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
-    if tool == "computer":
+    # A token lacks `computer` while that is off, and must be told so. A key lacks it for good.
+    if tool == "computer" and (isinstance(credential, Grant) or tool in credential.key.tool_permissions):
         services_of(request).workspaces.desktop.require_on(workspace)
     if tool:
         _require_tool(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 
 from keyvm.errors import KeyvmError
@@ -31,6 +32,7 @@ class Expiry:
         lifecycle: Lifecycle,
         idling: Idling,
         checkpoints: Checkpoints,
+        projects: Mapping[str, ProjectRecord],
     ) -> None:
         self._session_seconds = settings.session_idle_seconds
         self._store = store
@@ -38,10 +40,7 @@ class Expiry:
         self._lifecycle = lifecycle
         self._idling = idling
         self._checkpoints = checkpoints
-        self._projects: dict[str, ProjectRecord] = {}
-
-    async def load(self) -> None:
-        self._projects = {project.id: project for project in await self._store.find(ProjectRecord)}
+        self._projects = projects
 
     def session_seconds(self, record: WorkspaceRecord) -> int:
         return record.template_version.get("idle_timeout_seconds") or self._session_seconds

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import shutil
+from collections.abc import Mapping
 
 from keyvm import metrics
 from keyvm.errors import KeyvmError
@@ -18,7 +19,7 @@ from keyvm.secrets.vault import Vault
 from keyvm.settings import DaemonSettings
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
-from keyvm.store.records import OperationRecord, WorkspaceRecord
+from keyvm.store.records import OperationRecord, ProjectRecord, WorkspaceRecord
 from keyvm.templates.catalog import Catalog
 from keyvm.templates.sources import Sources
 from keyvm.volumes.catalog import Volumes
@@ -64,7 +65,14 @@ from keyvm.workspaces.workspace import Workspace
 
 
 class Workspaces:
-    def __init__(self, home: Home, settings: DaemonSettings, store: Store, runtimes: Runtimes) -> None:
+    def __init__(
+        self,
+        home: Home,
+        settings: DaemonSettings,
+        store: Store,
+        runtimes: Runtimes,
+        projects: Mapping[str, ProjectRecord],
+    ) -> None:
         self.runtimes = runtimes
         self._store = store
         self._compress_after = settings.compress_after_seconds
@@ -108,7 +116,7 @@ class Workspaces:
         )
         self.idling = idling = Idling(settings, power, lifecycle, tasks)
         lifecycle.on_running, admission.ways_to_evict = idling.watch, [pool.give_up, idling.make_room]
-        self.expiry = Expiry(settings, store, registry, lifecycle, idling, checkpoints)
+        self.expiry = Expiry(settings, store, registry, lifecycle, idling, checkpoints, projects)
         self.access = access = Access(power, lifecycle, idling, tasks)
         self.policies = Policies(store, idling, access)
         self.commands = Commands(access, environment)
@@ -129,7 +137,7 @@ class Workspaces:
     async def reconcile(self) -> None:
         """Make the store and what really runs agree, and go on with whatever the last daemon left undone."""
         self.registry.machines.mkdir(exist_ok=True)
-        for part in (self.expiry, self.secrets, self.volumes, self.catalog, self.bursts):
+        for part in (self.secrets, self.volumes, self.catalog, self.bursts):
             await part.load()
         for folder in list(self.registry.machines.iterdir()):
             if not (workspace := await self.registry.find(folder.stem)):

@@ -14,12 +14,13 @@ from keyvm.host.jail import jail_command
 from keyvm.images import debian
 from keyvm.images.shelf import Recipe, Shelf
 
-_PACKAGES = ["chromium", "fonts-dejavu-core"]
+_PACKAGES = ["chromium", "fonts-dejavu-core", "fonts-inter"]
 _OPTIONS = [
     *("--headless", "--no-sandbox", "--disable-gpu", "--no-proxy-server", "--disable-background-networking"),
     *("--ignore-certificate-errors", "--remote-debugging-port=0", "--user-data-dir=/profile"),
     "--test-third-party-cookie-phaseout",
-    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP *.localhost 127.0.0.1, "
+    "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
 
@@ -58,6 +59,13 @@ class Browser:
 
 @contextlib.contextmanager
 def chromium(scratch):
+    with started(scratch) as url, connect(url, proxy=None, max_size=None, max_queue=None) as socket:
+        yield Browser(socket)
+
+
+@contextlib.contextmanager
+def started(scratch):
+    """Yields the address of its DevTools socket."""
     recipe = Recipe(
         "test-chromium", repr(_PACKAGES), lambda build: debian.unpack_packages(build, _PACKAGES, build.output)
     )
@@ -76,7 +84,6 @@ def chromium(scratch):
                 lambda: process.poll() is not None or (address.exists() and address.read_text()), "Chromium"
             )
             port, path = address.read_text().split()
-            with connect(f"ws://127.0.0.1:{port}{path}", proxy=None, max_size=None, max_queue=None) as socket:
-                yield Browser(socket)
+            yield f"ws://127.0.0.1:{port}{path}"
         finally:
             process.kill()

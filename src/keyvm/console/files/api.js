@@ -1,0 +1,106 @@
+// Calling /v1. The session is kept in this origin's storage and never in a cookie: a cookie would also go to
+// every other port of this host, where a workspace's server may be forwarded.
+
+export const session = {
+  get token() {
+    return localStorage.getItem("keyvm.session");
+  },
+  set token(value) {
+    if (value) localStorage.setItem("keyvm.session", value);
+    else localStorage.removeItem("keyvm.session");
+  },
+};
+
+export class Refusal extends Error {
+  constructor({ code, message, details = {}, request_id }) {
+    super(message);
+    Object.assign(this, { code, reason: details.reason, hint: details.hint, requestId: request_id });
+  }
+}
+
+const given = (query) =>
+  new URLSearchParams(Object.entries(query ?? {}).filter(([, value]) => value != null && value !== ""));
+
+export class Api {
+  constructor(projectId = null) {
+    this.projectId = projectId;
+  }
+
+  async request(method, path, { query, body } = {}) {
+    const headers = {};
+    if (session.token) headers.Authorization = `Bearer ${session.token}`;
+    if (this.projectId) headers["X-Keyvm-Project"] = this.projectId;
+    if (method !== "GET") headers.Prefer = "wait=2";
+    if (body !== undefined && !(body instanceof Blob))
+      [headers["Content-Type"], body] = ["application/json", JSON.stringify(body)];
+    const response = await fetch(`/v1${path}?${given(query)}`, { method, headers, body, cache: "no-store" }).catch(
+      () => {
+        throw new Refusal({
+          code: "network_error",
+          message: "The server does not answer.",
+          details: { hint: "Check that it runs." },
+        });
+      },
+    );
+    if (response.ok) return response;
+    const foreign = { error: { code: "protocol_error", message: `The server answered ${response.status}.` } };
+    const refusal = new Refusal((await response.json().catch(() => foreign)).error);
+    if (refusal.reason === "session_required" && response.status === 401) dispatchEvent(new Event("signedout"));
+    throw refusal;
+  }
+
+  async get(path, query) {
+    return (await this.request("GET", path, { query })).json();
+  }
+
+  async send(method, path, body, query) {
+    const response = await this.request(method, path, { body, query });
+    return response.status === 204 ? null : response.json();
+  }
+
+  async all(path, query) {
+    const items = [];
+    let cursor = null;
+    do {
+      const page = await this.get(path, { ...query, limit: 200, cursor });
+      items.push(...page.data);
+      cursor = page.next_cursor;
+    } while (cursor);
+    return items;
+  }
+
+  // A lifecycle request, followed to its end.
+  async operate(method, path, body) {
+    let { operation } = await this.send(method, path, body);
+    while (operation && !operation.completed_at) {
+      await new Promise((resolve) => setTimeout(resolve, 500));
+      ({ operation } = await this.get(`/operations/${operation.id}`));
+    }
+    if (operation?.error) throw new Refusal(operation.error);
+    return operation;
+  }
+
+  // As plain bytes: a guest's page must never open in this origin.
+  async download(name, path, query) {
+    const content = await (await this.request("GET", path, { query })).blob();
+    const link = document.createElement("a");
+    Object.assign(link, {
+      download: name,
+      href: URL.createObjectURL(content.slice(0, content.size, "application/octet-stream")),
+    });
+    link.click();
+    URL.revokeObjectURL(link.href);
+  }
+
+  socket(path, query, signal) {
+    const url = `${location.origin.replace("http", "ws")}/v1${path}?${given(query)}`;
+    const socket = new WebSocket(url, ["keyvm", session.token, this.projectId]);
+    socket.binaryType = "arraybuffer";
+    if (signal.aborted) socket.close();
+    signal.addEventListener("abort", () => socket.close());
+    return socket;
+  }
+}
+
+// For the routes that are about people, not about a project.
+export const account = new Api();

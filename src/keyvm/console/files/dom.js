@@ -1,0 +1,73 @@
+// Making elements and words. Whatever is not an element becomes text, so nobody's text can become markup.
+
+export function h(selector, attributes = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag || "div");
+  element.classList.add(...classes.filter(Boolean));
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  return fill(element, ...children);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  return element;
+}
+
+const ICONS = {
+  setup: "M13 3 5 13h6l-1 8 9-11h-6z",
+  workspaces: "M3 5h18v14H3zM7 10l3 2-3 2m6 1h4",
+  templates: "m12 3 9 5-9 5-9-5zM3 12l9 5 9-5M3 16l9 5 9-5",
+  volumes: "M4 6c0-4 16-4 16 0s-16 4-16 0v12c0 4 16 4 16 0V6M4 12c0 4 16 4 16 0",
+  secrets: "M5 11h14v9H5zM8 11V8a4 4 0 0 1 8 0v3",
+  keys: "M11 12a4 4 0 1 1-8 0 4 4 0 0 1 8 0h10v4m-4-4v3",
+  members: "M13 8a4 4 0 1 1-8 0 4 4 0 0 1 8 0M2 21c0-8 14-8 14 0m0-16c4 1 4 5 0 6m3 5c2 1 3 3 3 5",
+  usage: "M4 20V12m5 8V5m6 15v-9m5 9V8",
+  audit: "M6 3h12v18H6zM9 8h6m-6 4h6m-6 4h4",
+  inbox: "M3 13l3-8h12l3 8v6H3zh5l1 3h6l1-3h5",
+  organizations: "M5 21V4h9v17m0-11h5v11M3 21h18M8 8h3m-3 4h3m-3 4h3",
+  account: "M16 8a4 4 0 1 1-8 0 4 4 0 0 1 8 0M4 21c0-8 16-8 16 0",
+};
+
+export function icon(name) {
+  const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
+  svg.setAttribute("viewBox", "0 0 24 24");
+  svg.setAttribute("aria-hidden", "true");
+  svg.classList.add("icon");
+  path.setAttribute("d", ICONS[name]);
+  return fill(svg, path);
+}
+
+const UNITS = { year: 31_536_000, month: 2_592_000, day: 86_400, hour: 3600, minute: 60 };
+const relative = new Intl.RelativeTimeFormat("en");
+
+export function when(moment) {
+  if (!moment) return "–";
+  const seconds = (new Date(moment) - Date.now()) / 1000;
+  const [unit, size] = Object.entries(UNITS).find(([, size]) => Math.abs(seconds) >= size) ?? [];
+  const text = unit ? relative.format(Math.round(seconds / size), unit) : "just now";
+  return h("time", { datetime: moment, title: new Date(moment).toLocaleString() }, text);
+}
+
+export const number = (value) =>
+  value && value < 0.001 ? "< 0.001" : value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 3 : 1 });
+export const dollars = (cents) => (cents / 100).toLocaleString("en", { style: "currency", currency: "USD" });
+export const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
+export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
+export const list = (text) => text.split(/[\s,]+/).filter(Boolean);
+
+export function bytes(size) {
+  const power = Math.min(4, Math.floor(Math.log2(size || 1) / 10));
+  return `${Number((size / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+// Until the page is left, and only while it is in sight.
+export function every(milliseconds, signal, work) {
+  setTimeout(async () => {
+    if (signal.aborted) return;
+    if (!document.hidden) await work();
+    every(milliseconds, signal, work);
+  }, milliseconds);
+}

@@ -1,0 +1,56 @@
+// Watching the workspace's screen. Using it happens in the viewer, which has an origin of its own.
+import { Refusal } from "../api.js";
+import { fill, h } from "../dom.js";
+import { button, empty, section } from "../parts.js";
+import { showLink } from "./records.js";
+
+export async function desktop({ api, path, view, signal, fail }) {
+  const area = h(".stack");
+
+  async function takeControl() {
+    const viewer = await api.send("POST", `${path}/computer/stream`, { interactive: true });
+    await api.send("PUT", `${path}/ports/${viewer.port}`);
+    await showLink(api, path, viewer.port, "Use the desktop", viewer.path);
+  }
+
+  function watch() {
+    const screen = h("img.screen", { alt: "The workspace's screen" });
+    const socket = api.socket(`${path}/computer/frames`, {}, signal);
+    let refusal = new Error("The view has ended.");
+    socket.onmessage = ({ data }) => {
+      if (typeof data === "string") {
+        const event = JSON.parse(data);
+        if (event.type === "error") refusal = new Refusal(event.error.error);
+        return;
+      }
+      URL.revokeObjectURL(screen.src);
+      screen.src = URL.createObjectURL(new Blob([data], { type: "image/jpeg" }));
+    };
+    socket.onclose = () => {
+      URL.revokeObjectURL(screen.src);
+      if (!signal.aborted) fail(refusal);
+    };
+    return fill(area, section("Live view", button("Take control", takeControl)), screen);
+  }
+
+  async function start() {
+    if (!view.computer_use.enabled) await api.send("PUT", `${path}/computer-use`, { enabled: true });
+    await api.send("POST", `${path}/computer`, {});
+    watch();
+  }
+
+  if (!view.computer_use.available)
+    return empty(
+      "workspaces",
+      "Its template has no desktop",
+      "The template python-node-browser has one, and so do those built on it.",
+    );
+  if (view.computer_use.enabled && (await api.get(`${path}/computer`)).running) return watch();
+  const about = view.computer_use.enabled
+    ? "An agent's first action starts it too."
+    : "Starting it turns computer use on, for agents too.";
+  return fill(
+    area,
+    empty("workspaces", "The desktop is not running", about, button("Start the desktop", start, "primary")),
+  );
+}

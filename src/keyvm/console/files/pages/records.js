@@ -1,0 +1,205 @@
+// The tabs that show what the daemon knows of a workspace.
+import { bytes, duration, h, list, when, words } from "../dom.js";
+import { ask, dangerous, field, show } from "../forms.js";
+import { badge, button, chips, empty, facts, faint, section, snippet, toast } from "../parts.js";
+import { listing, table } from "../tables.js";
+
+const MODES = {
+  internet: "The public internet",
+  registries: "Package registries and the hosts below",
+  allowlist: "Only the hosts below",
+  none: "Nothing",
+};
+const between = (start, end) => (start && end ? new Date(end) - new Date(start) : null);
+
+function operationsTable(operations) {
+  const took = (one) => between(one.started_at, one.completed_at);
+  const longest = Math.max(1, ...operations.map(took));
+  const outcome = ({ error, result, state_reason }) =>
+    error?.message ??
+    state_reason ??
+    result?.notice ??
+    (result?.memory_restored
+      ? "Memory restored"
+      : result?.start_path
+        ? words(result.start_path)
+        : result?.durable
+          ? "On disk"
+          : "–");
+  const columns = {
+    Operation: (one) => words(one.kind),
+    State: (one) => badge(one.state),
+    When: (one) => when(one.created_at),
+    Queued: (one) => (one.started_at ? duration(between(one.created_at, one.started_at)) : "–"),
+    Took: (one) =>
+      took(one) === null
+        ? "–"
+        : [duration(took(one)), h("span.timing", { style: `width: ${(5 * took(one)) / longest}rem` })],
+    Result: (one) => h("span.wrap", {}, outcome(one)),
+  };
+  return table(columns, operations);
+}
+
+export async function overview({ api, view, path, signal, labels }) {
+  const { caps, template } = view;
+  return [
+    facts({
+      Template: view.image ?? `${template.slug}@${template.version}`,
+      Runtime: view.runtime ?? "–",
+      Size: `${caps.cpu_millis / 1000} CPUs, ${bytes(caps.memory_mib * 2 ** 20)}, ${caps.disk_gib} GiB disk`,
+      "When idle": view.idle?.policy ?? `Deleted after ${view.idle_timeout_seconds} s`,
+      Created: when(view.created_at),
+      Labels: chips(labels),
+      Volumes: chips(view.volumes.map((one) => `${one.volume_name} at ${one.mount_path}`)),
+      Id: h("code", {}, view.id),
+    }),
+    section("Operations"),
+    await listing({
+      load: (page) => api.get(`${path}/operations`, page),
+      draw: operationsTable,
+      empty: () => faint("None yet."),
+      live: signal,
+    }),
+  ];
+}
+
+export const agents = ({ api, path, signal }) =>
+  listing({
+    load: (page) => api.get(`${path}/agent-sessions`, page),
+    columns: {
+      Agent: (one) => one.agent_label,
+      "First seen": (one) => when(one.created_at),
+      Id: (one) => h("code", {}, one.id),
+    },
+    empty: () =>
+      empty("members", "No agent has been here", "Each agent that gets a tool token is listed by its label."),
+    live: signal,
+  });
+
+export async function showLink(api, path, port, title, page = "/") {
+  const { url, expires_at } = await api.send("POST", `${path}/ports/${port}/links`, { path: page });
+  show(
+    title,
+    faint("Whoever has this link gets in. It expires ", when(expires_at), "."),
+    snippet(url),
+    h("a", { href: url, target: "_blank", rel: "noopener noreferrer" }, "Open it in a new tab"),
+  );
+}
+
+export async function ports({ api, path, signal }) {
+  const rows = await listing({
+    load: async () => ({ data: (await api.get(`${path}/ports`)).ports }),
+    columns: {
+      Port: (one) => one.port,
+      Address: (one) => h("code", {}, one.url),
+      Exposed: (one) => when(one.created_at),
+      Actions: ({ port }) => [
+        button("Get a link", () => showLink(api, path, port, `A link to port ${port}`)),
+        dangerous("Close", `port ${port}`, "Its links and tokens stop working at once.", () =>
+          api.send("DELETE", `${path}/ports/${port}`).then(rows.reload),
+        ),
+      ],
+    },
+    empty: () =>
+      empty(
+        "setup",
+        "No port is exposed",
+        "An exposed port has a private address, and a request to it wakes the workspace.",
+      ),
+    live: signal,
+  });
+  const number = () => field("Port", "port", { type: "number", min: 1, max: 65535, required: true, placeholder: 3000 });
+  const expose = ({ port }) => api.send("PUT", `${path}/ports/${port}`).then(rows.reload);
+  return [
+    section(
+      "Exposed ports",
+      button("Expose a port", () => ask("Expose a port", number(), "Expose", expose)),
+    ),
+    rows,
+  ];
+}
+
+export async function checkpoints({ api, path, signal }) {
+  const rollBack = async (checkpoint) => {
+    await api.operate("POST", `${path}/rollback`, { checkpoint });
+    toast("Rolled back");
+    await rows.reload();
+  };
+  const rows = await listing({
+    load: () => api.get(`${path}/checkpoints`),
+    columns: {
+      Name: (one) => one.name,
+      Taken: (one) => when(one.created_at),
+      Expires: (one) => when(one.expires_at),
+      Actions: ({ id, name }) => [
+        button("Roll back", () =>
+          ask(
+            `Roll back to ${name}?`,
+            faint("What it has now is kept as another checkpoint, for 7 days."),
+            "Roll back",
+            () => rollBack(id),
+          ),
+        ),
+        dangerous("Delete", name, "The workspace stays as it is.", () =>
+          api.send("DELETE", `${path}/checkpoints`, undefined, { checkpoint: id }).then(rows.reload),
+        ),
+      ],
+    },
+    empty: () =>
+      empty(
+        "templates",
+        "No checkpoints",
+        "A checkpoint keeps the files, memory and processes of one moment, to go back to.",
+      ),
+    live: signal,
+  });
+  const take = ({ label }) => api.operate("POST", `${path}/snapshot`, { label }).then(rows.reload);
+  return [
+    section(
+      "Checkpoints",
+      button("Take a checkpoint", () =>
+        ask("Take a checkpoint", field("Name", "label", { required: true }), "Take it", take),
+      ),
+    ),
+    rows,
+  ];
+}
+
+export async function network({ api, path, signal }) {
+  const policy = await listing({
+    load: async () => ({ data: [await api.get(`${path}/egress`)] }),
+    draw: ([{ mode, allow }]) => facts({ "It may reach": MODES[mode], "Allowed hosts": chips(allow) }),
+  });
+  async function edit() {
+    const { mode, allow } = await api.get(`${path}/egress`);
+    const fields = [
+      field("It may reach", "mode", { options: MODES, value: mode }),
+      field("Hosts", "allow", {
+        multiline: true,
+        value: allow.join("\n"),
+        about: "One on each line: a domain, *.domain or an address range.",
+      }),
+    ];
+    ask("Network policy", fields, "Save", (values) =>
+      api.send("PUT", `${path}/egress`, { mode: values.mode, allow: list(values.allow) }).then(policy.reload),
+    );
+  }
+  const denials = await listing({
+    load: async () => ({ data: (await api.get(`${path}/egress`)).denials }),
+    columns: {
+      Host: (one) => one.host,
+      Port: (one) => one.port ?? "Lookup",
+      Why: (one) => words(one.reason),
+      Times: (one) => one.count,
+      Last: (one) => when(one.last_at),
+    },
+    empty: () =>
+      empty(
+        "secrets",
+        "Nothing was denied",
+        "Connections that the policy refuses are listed here, until the daemon restarts.",
+      ),
+    live: signal,
+  });
+  return [section("Policy", button("Change", edit)), policy, section("Denied connections"), denials];
+}

@@ -1,0 +1,48 @@
+"""Playwright on Debian's Chromium. KEYVM_TEST_SCREENSHOTS names a folder for a picture of each page."""
+
+import contextlib
+import os
+
+from playwright.sync_api import expect, sync_playwright
+from slow.web.chromium import started
+
+expect.set_options(timeout=60_000)
+
+
+@contextlib.contextmanager
+def open_browser(scratch):
+    with started(scratch) as url, sync_playwright() as playwright:
+        yield playwright.chromium.connect_over_cdp(url)
+
+
+def sign_in_link(server):
+    return server.api.post("/v1/admin/links").json()["url"]
+
+
+def click(page, name, role="button"):
+    page.get_by_role(role, name=name, exact=True).last.click()
+
+
+def submit(page, opener, closer, **fields):
+    """Fills in a dialog, or without an opener the page's own form."""
+    if opener:
+        click(page, opener)
+    form = page.get_by_role("dialog") if opener else page
+    for label, value in fields.items():
+        form.get_by_label(label, exact=True).fill(value)
+    click(form, closer)
+
+
+def look(page, name, text):
+    """Waits for the text, and checks that the page fits a narrow screen too."""
+    expect(page.locator("body")).to_contain_text(text)
+    size, folder = page.viewport_size, os.environ.get("KEYVM_TEST_SCREENSHOTS")
+    if folder:
+        page.screenshot(path=f"{folder}/{name}.png")
+    page.set_viewport_size({"width": 380, "height": 760})
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate("() => document.documentElement.scrollWidth") <= 380, name
+    if folder:
+        page.screenshot(path=f"{folder}/{name}.narrow.png")
+    page.emulate_media(color_scheme="light")
+    page.set_viewport_size(size)

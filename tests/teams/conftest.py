@@ -1,0 +1,40 @@
+import itertools
+
+import pytest
+from teams.people import Server, running
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    env = {"KEYVM_FREEZE_AFTER_SECONDS": 1, "KEYVM_EGRESS_PERMIT": "127.0.0.1"}
+    with running(tmp_path_factory.mktemp("team"), KEYVM_PUBLIC_URL="https://keyvm.test", **env) as server:
+        yield server
+
+
+_visitors = itertools.count(1)
+
+
+@pytest.fixture
+def server(shared_server):
+    """Each test comes from an address of its own, as through a proxy, and so has its own share of guesses."""
+    shared_server.http.headers["X-Forwarded-For"] = f"2001:db8::{next(_visitors):x}"
+    yield shared_server
+    shared_server.delete_workspaces()
+    for holder in shared_server.holders:
+        holder.api.close()
+    shared_server.holders.clear()
+
+
+@pytest.fixture
+def owner(server):
+    return server.sign_up()
+
+
+@pytest.fixture
+def new_server(request, tmp_path):
+    def make(**env):
+        server = Server(tmp_path / "home", **env)
+        request.addfinalizer(server.tear_down)
+        return server
+
+    return make
