@@ -20,9 +20,6 @@ def server(shared_server):
     shared_server.http.headers["X-Forwarded-For"] = f"2001:db8::{next(_visitors):x}"
     yield shared_server
     shared_server.delete_workspaces()
-    for holder in shared_server.holders:
-        holder.api.close()
-    shared_server.holders.clear()
 
 
 @pytest.fixture

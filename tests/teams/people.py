@@ -60,16 +60,15 @@ class Server(Daemon):
         return succeeded(self.api.patch(f"/v1/admin/organizations/{person.organization}/billing", json=state))
 
     def delete_workspaces(self, keep=()):
-        for holder in self.holders:
-            if holder.api.get("/v1/me").is_success:
-                holder.delete_own_workspaces()
+        while self.holders:
+            with contextlib.closing((holder := self.holders.pop()).api):
+                if holder.api.get("/v1/me").is_success:
+                    holder.delete_own_workspaces()
         super().delete_workspaces(keep)
 
     def tear_down(self):
         with contextlib.closing(self.http):
             super().tear_down()
-        for holder in self.holders:
-            holder.api.close()
 
 
 class KeyHolder(Daemon):

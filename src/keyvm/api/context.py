@@ -194,8 +194,11 @@ async def workspace_for_tool(
         request.state.tree_of = workspace
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
-    # A token lacks `computer` while that is off, and must be told so. A key lacks it for good.
-    if tool == "computer" and (isinstance(credential, Grant) or tool in credential.key.tool_permissions):
+    if tool == "computer":
+        # A token also lacks it while it is off, which is then the thing to say.
+        keys = services_of(request).accounts.keys
+        holder = keys.caller(credential.key_id) if isinstance(credential, Grant) else credential
+        _require_tool(holder.key.tool_permissions, tool)
         services_of(request).workspaces.desktop.require_on(workspace)
     if tool:
         _require_tool(

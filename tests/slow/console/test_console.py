@@ -127,6 +127,7 @@ def test_every_page_of_a_project_shows_hostile_text_as_text(page, server):
     server.bill(person, plan="metered")
     click(page, "Usage", "link")
     page.get_by_label("Group by").select_option("label")
+    expect(page.get_by_role("cell", name="Without this label")).to_be_visible()
     expect(page.get_by_role("cell", name=MARKUP)).to_be_visible()
     look(page, "usage", "An allowance is used up")
     submit(page, "Set overage", "Save", **{"Spend cap for a month, in US dollars": "25"})
