@@ -44,6 +44,7 @@ class Agent:
         terminals, services = Terminals(commands), Services(commands, system.supervisor)
         self._helpers = Helpers(commands, self._defaults)
         self._handlers: dict[str, Handler] = {
+            "ping": self._ping,
             "pause": self._pause,
             "prepare_to_save": self._prepare_to_save,
             "wake": self._wake,
@@ -54,6 +55,7 @@ class Agent:
             "connect": inbound.connect,
             "processes.list": process_table.list_processes,
             "processes.signal": process_table.signal_process,
+            "processes.end_crowds": self._end_crowds,
             "terminal.type": terminals.type,
             "terminal.resize": terminals.resize,
             "terminal.read": terminals.read,
@@ -124,6 +126,16 @@ class Agent:
             traceback.print_exc()
             message = f"The agent failed in {method}: {error!a}"
             raise RefusalError("internal_error", "agent_failed", message, "Please report this.") from error
+
+    async def _ping(self, _: Message, __: Stream) -> Message:
+        return Message({})
+
+    async def _end_crowds(self, request: Message, _: Stream) -> Message:
+        groups = self._system.supervisor.groups
+        crowds = [group for group in groups if len(group.pids()) >= request.fields["least"]]
+        for group in crowds:
+            group.kill_all()
+        return Message({"ended": len(crowds)})
 
     async def _search(self, request: Message, _: Stream) -> Message:
         return Message(await search(self._processes, self._files.path_of(request), request.fields))

@@ -1,6 +1,7 @@
 """What the host has counted for a process and all under it. One that has ended counts as nothing."""
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -25,6 +26,10 @@ def _tree(pid: int) -> Iterator[int]:
         for thread in os.listdir(f"/proc/{pid}/task"):
             for child in _read(f"/proc/{pid}/task/{thread}/children").split():
                 yield from _tree(int(child))
+
+
+def has_at_least(pid: int, count: int) -> bool:
+    return len(list(itertools.islice(_tree(pid), count))) == count
 
 
 def cpu_seconds(pid: int) -> float:

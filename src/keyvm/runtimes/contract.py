@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from keyvm.host.cgroups import Limits
 from keyvm.images.bases import Base, Layers
@@ -144,6 +144,14 @@ class Machine(Protocol):
 
     async def diagnose(self) -> str:
         """The end of its console and its log."""
+
+
+@runtime_checkable
+class Unprioritized(Protocol):
+    """A machine whose agent gets no more time than any other of its processes."""
+
+    async def signal_guest(self, number: int, *, only_agent: bool = False) -> None:
+        """Every process in it, however busy it is."""
 
 
 class Images(Protocol):

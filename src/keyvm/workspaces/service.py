@@ -31,6 +31,7 @@ from keyvm.workspaces.bursts import Bursts
 from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.commands import Commands
 from keyvm.workspaces.cooling import keep_compressing
+from keyvm.workspaces.crowding import Crowding
 from keyvm.workspaces.desktop import Desktop
 from keyvm.workspaces.disk_guard import DiskGuard
 from keyvm.workspaces.drafts import DRAFT_SUFFIX
@@ -132,7 +133,7 @@ class Workspaces:
         performer.before_delete.append(bursts.forget)
         replacing.on_replaced = bursts.forget
         guard = DiskGuard(settings.disk_reserve_mib, home.root, lifecycle, tasks)
-        power.on_awake += [Quotas(volumes, tasks).watch, guard.watch, idling.watch]
+        power.on_awake += [Quotas(volumes, tasks).watch, guard.watch, Crowding(tasks).watch, idling.watch]
 
     async def reconcile(self) -> None:
         """Make the store and what really runs agree, and go on with whatever the last daemon left undone."""

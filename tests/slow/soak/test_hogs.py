@@ -7,7 +7,6 @@ from harness import Counter, wait_until
 from namespaces import in_namespaces
 
 RESERVE_MIB = 512
-STARVES = pytest.mark.xfail(reason="gVisor has no priorities, so a fork bomb starves the agent", strict=True)
 HOGS = {
     "forks": "bomb() { bomb | bomb & }; bomb 2>/dev/null; sleep 600",
     "memory": "python3 -c 'held = []\nwhile True: held.append(b\"x\" * (8 << 20))'",
@@ -15,14 +14,8 @@ HOGS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("runtime", "hog"),
-    [
-        pytest.param(runtime, hog, marks=[STARVES] * ((runtime, hog) == ("gvisor", "forks")))
-        for runtime in ("gvisor", "qemu")
-        for hog in HOGS
-    ],
-)
+@pytest.mark.parametrize("hog", HOGS)
+@pytest.mark.parametrize("runtime", ["gvisor", "qemu"])
 @in_namespaces
 def test_a_hog_harms_only_itself(request, new_daemon, runtime, hog):
     daemon = new_daemon(start=False, KEYVM_RUNTIME=runtime, KEYVM_DISK_RESERVE_MIB=RESERVE_MIB)

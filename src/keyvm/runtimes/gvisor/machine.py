@@ -25,6 +25,7 @@ from keyvm.runtimes.sharing.binds import serves
 
 _PIDFD_GETFD = 438
 _CHECKPOINT = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}
+_TO_INIT, _TO_ALL = 0, 1
 _LOSS = "deleted_files_open"
 
 
@@ -162,6 +163,10 @@ class GvisorMachine:
 
     async def grow_disk(self, gib: int) -> None:
         raise abilities.missing("gvisor", "disk_limit")
+
+    async def signal_guest(self, number: int, *, only_agent: bool = False) -> None:
+        delivery = {"CID": "machine", "Signo": number, "PID": 0, "Mode": _TO_INIT if only_agent else _TO_ALL}
+        await control.call(self._control, "Signal", delivery)
 
     async def kill(self) -> None:
         await self._process.kill()
