@@ -39,7 +39,11 @@ def test_schemas_are_of_the_form_that_all_clients_accept(configured):
     rows = re.findall(r"^\| `(\w+)` \|(.*?)\|", manual, re.M)
     documented = {name: {"timeout_ms", *re.findall(r"`(\w+)`", row)} for name, row in rows}
     for name in documented:
-        documented[name] |= set() if name.startswith(("template_", "volume_")) else {"workspace_key"}
+        documented[name] |= (
+            set()
+            if name.startswith(("template_", "volume_", "usage_", "seats_", "send_"))
+            else {"workspace_key"}
+        )
     assert documented == {name: set(tool.input_schema["properties"]) for name, tool in tools.items()}
 
 

@@ -107,6 +107,19 @@ def test_the_day_of_the_cap_follows_the_months_pace():
     assert [day(5000), day(18_000), day(18_001)] == ["2027-02-15", "2027-02-28", "None"]
 
 
+def test_nothing_is_charged_while_overage_is_off():
+    plans = Plans(plans={"a": {"allowances": {"egress_gib": 1}, "overage_usd": {"egress_gib": 1}}})
+
+    def charges(**state):
+        state = BillingState(spend_cap_minor=500, **state)
+        return Standing(
+            plans, "a", state, Meters(egress_gib=9), datetime(2027, 2, 1, tzinfo=UTC)
+        ).spend_cap.charges_minor
+
+    assert (charges(overage_enabled=True), charges()) == (500, 0)
+    assert [charges(charged_minor={month: 70}) for month in ("2027-01", "2027-02")] == [0, 70]
+
+
 def test_api_budgets(server, owner):
     workspace = owner.key.open(mode="file_first")
     server.bill(owner, plan="budget")

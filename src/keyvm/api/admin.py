@@ -29,6 +29,7 @@ async def issue_operator_link(admin: Administrator) -> Link:
 async def issue_password_reset(body: EmailRequest, admin: Administrator) -> Link:
     accounts = admin.services.accounts
     admin.trail.target(None, body.email)
+    await accounts.signing_in.operator()
     if not (person := accounts.people.by_email.get(body.email)) or person.identity:
         raise KeyvmError(
             "not_found", "No account with a password has that address.", hint="Check its spelling."

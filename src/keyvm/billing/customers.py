@@ -87,7 +87,7 @@ class Customers:
                     reason="spend_cap_out_of_range",
                     hint=hint,
                 )
-            await self._change(organization_id, **changes)
+            await self._change(organization_id, **changes, charged_minor={standing.month: least})
 
     def _seated(self, organization_id: str) -> list[MemberRecord]:
         """The longest seated first."""

@@ -39,6 +39,10 @@ class Standing:
         return self.plans.plans[self.plan_key]
 
     @property
+    def month(self) -> str:
+        return f"{self.at:%Y-%m}"
+
+    @property
     def seats(self) -> int:
         return max(self.plan.seats.min, self.state.seats) if self.plan.seats else 0
 
@@ -65,9 +69,12 @@ class Standing:
         cap, most = self.state.spend_cap_minor, self.plan.max_spend_cap_usd
         most_minor = None if most is None else round(most * 100)
         cap = cap if cap is None or most_minor is None else min(cap, most_minor)
-        lines, left = [], cap or 0
+        most_charged = (
+            (cap or 0) if self.state.overage_enabled else self.state.charged_minor.get(self.month, 0)
+        )
+        lines, left = [], most_charged
         for meter, units in self._past.items():
-            if meter in self.plan.overage_usd and cap is not None:
+            if meter in self.plan.overage_usd and most_charged:
                 # Work stops a moment after the cap, and that moment is not charged.
                 charges = min(left, math.floor(units * self.plan.overage_usd[meter] * 100))
                 lines.append(OverageLine(meter=meter, units=units, charges_minor=charges))
@@ -76,7 +83,7 @@ class Standing:
             overage_state="paused" if self.state.payment_past_due else "on",
             spend_cap_minor=cap,
             spend_cap_max_minor=most_minor,
-            charges_minor=(cap or 0) - left,
+            charges_minor=most_charged - left,
             lines=lines,
             projected_cap_date=None,
         )

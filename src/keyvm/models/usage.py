@@ -105,6 +105,8 @@ class BillingChange(Request):
 
 class BillingState(BillingChange, SpendPolicyRequest):
     auto_assign: bool = True
+    # By month, what had been charged when overage was last turned off.
+    charged_minor: dict[str, int] = Field(default_factory=dict)
 
 
 class Customer(Reply):

@@ -77,7 +77,7 @@ def started(scratch):
     )
     jail.remove("--unshare-net")
     command = [*jail, "--proc", "/proc", "--die-with-parent", "--", "/usr/lib/chromium/chromium", *_OPTIONS]
-    with subprocess.Popen(command) as process:
+    with (scratch / "chromium.log").open("w") as log, subprocess.Popen(command, stderr=log) as process:
         try:
             address = profile / "DevToolsActivePort"
             wait_until(
