@@ -17,6 +17,7 @@ from bench import (
     ports,
     scale,
     shell,
+    teams,
     templates,
     workloads,
 )
@@ -31,6 +32,7 @@ USUAL = {
     "ports": ports.run,
     "scale": scale.run,
     "shell": shell.run,
+    "teams": teams.run,
     "templates": templates.run,
     "workloads": workloads.run,
 }

@@ -13,6 +13,8 @@ import time
 
 import mcp
 
+from keyvm.store.records import now
+from keyvm.store.team_records import StorageGaugeRecord
 from tests.harness import Daemon
 
 
@@ -109,10 +111,11 @@ async def mcp_server(daemon, *arguments, module="keyvm"):
 
 
 @contextlib.contextmanager
-def other_daemon(like, home, **settings):
+def other_daemon(like, home, launcher=(), **settings):
     """With the runtime and the settings of another, but for these."""
     inherited = {name: value for name, value in like.env.items() if name.startswith("KEYVM_")}
     daemon = Daemon(home, **inherited | {"KEYVM_HOME": home} | settings)
+    daemon.launcher = launcher
     try:
         yield daemon.start()
     finally:
@@ -120,6 +123,21 @@ def other_daemon(like, home, **settings):
             daemon.kill(signal.SIGTERM)
         daemon.env["KEYVM_WARM_POOL"] = "0"
         daemon.tear_down()
+
+
+def gauges_of(records):
+    """Workspaces that a benchmark puts straight into the store have been measured, as real ones would be."""
+    for record in records:
+        subject = {
+            "id": record.id,
+            "subject_id": record.id,
+            "project_id": record.project_id,
+            "name": record.key,
+        }
+        times = {"measured_at": now(), "counted_until": now()}
+        yield StorageGaugeRecord(
+            organization_id="", labels=record.labels, stored_bytes=1 << 20, **subject, **times
+        )
 
 
 async def peak_growth(process, work):

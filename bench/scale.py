@@ -8,7 +8,7 @@ import time
 import httpx
 import psutil
 
-from bench.rig import Samples, other_daemon, row, timing_table, verdict
+from bench.rig import Samples, gauges_of, other_daemon, row, timing_table, verdict
 from keyvm.home import Home
 from keyvm.runtimes.choice import Runtimes
 from keyvm.settings import load_daemon_settings
@@ -51,7 +51,7 @@ async def _hibernated(daemon, count):
             (folder := home.machines / record.id).mkdir()
             await runtime.clone(first.folder, folder)
             await runtime.make_durable(folder)
-        await store.save(*records)
+        await store.save(*records, *gauges_of(records))
     await runtime.close()
     daemon.start()
     yield
