@@ -36,6 +36,11 @@ def confine(case, folder):
             holder[name] = f"{folder}/{holder[name].replace('..', '')}"
 
 
+def new_session(api):
+    link = api.post("/v1/admin/links").json()["url"]
+    return api.post("/v1/auth/links/redeem", json={"token": link.partition("=")[2]}).json()["session_token"]
+
+
 @in_namespaces
 def test_no_request_fails_hangs_or_swells_the_daemon(request, new_daemon, tmp_path):
     daemon = new_daemon(KEYVM_DISK_RESERVE_MIB=0, KEYVM_CAPACITY_WAIT_SECONDS=1, KEYVM_HOST_MEMORY_MIB=8192)
@@ -44,10 +49,12 @@ def test_no_request_fails_hangs_or_swells_the_daemon(request, new_daemon, tmp_pa
     schema = schemathesis.openapi.from_dict(api.get("/v1/openapi.json").json())
     me, statuses, failures = api.get("/v1/me").json()["api_key"], collections.Counter(), {}
     builds = f"/v1/organizations/{me['organization_id']}/template-builds"
+    billing = f"/v1/admin/organizations/{me['organization_id']}/billing"
     before = process.memory_info().rss
 
     def fuzz(operation):
-        workspace = daemon.open("fuzzed")
+        api.patch(billing, json={"card_required": None, "trial": None}).raise_for_status()
+        workspace, session = daemon.open("fuzzed"), new_session(api)
         known = {"workspace_id": workspace.id, "slug": "minimal", "session_id": workspace.start("true")}
         known |= {name: me[name] for name in ("project_id", "organization_id")}
         known["operation_id"] = workspace.json("GET", "/operations")["data"][0]["id"]
@@ -63,8 +70,12 @@ def test_no_request_fails_hangs_or_swells_the_daemon(request, new_daemon, tmp_pa
                         name: known[name] for name in known if name in case.path_parameters
                     }
                 confine(case, folder)
-                headers = {"Authorization": f"Bearer {daemon.api_key}"}
-                response = case.call(base_url=daemon.url, headers=headers, timeout=ANSWER_SECONDS)
+                for token in (daemon.api_key, session):
+                    headers = {"Authorization": f"Bearer {token}"}
+                    response = case.call(base_url=daemon.url, headers=headers, timeout=ANSWER_SECONDS)
+                    # Some routes are a person's alone.
+                    if response.status_code not in (401, 403):
+                        break
                 statuses[response.status_code] += 1
                 if response.status_code == 500 or (
                     response.status_code >= 400 and b'"hint"' not in response.content
