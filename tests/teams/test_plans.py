@@ -184,8 +184,8 @@ def test_a_bad_plans_file_names_its_fault(tmp_path, text, cause):
 
 
 def test_the_manuals_plans_load(tmp_path):
-    (path := tmp_path / "plans.toml").write_text(examples("usage.md", "toml")[0])
-    assert load_plans(path).plans["team"].seats.price_usd == 20
+    (path := tmp_path / "plans.toml").write_text(examples("usage.md", "toml")[0].replace('"free"', '"Free"'))
+    assert (load_plans(path).default, load_plans(path).plans["team"].seats.price_usd) == ("free", 20)
 
 
 @pytest.mark.heavy

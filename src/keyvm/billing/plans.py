@@ -61,6 +61,8 @@ def load_plans(path: Path) -> Plans:
         raise invalid_setting(f"{path}: {error}.", "Save it as TOML, in UTF-8.") from None
     if loaded.plans.setdefault(UNLIMITED, Plan()) != Plan():
         raise invalid_setting(f"{path}: the plan {UNLIMITED} is built in.", "Give yours another name.")
+    if len(meant := [name for name in loaded.plans if name.lower() == loaded.default.lower()]) == 1:
+        loaded.default = meant[0]
     if loaded.default not in loaded.plans:
         raise invalid_setting(
             f"{path}: there is no plan {loaded.default!r}.", f"Choose from: {', '.join(loaded.plans)}."
