@@ -56,7 +56,7 @@ def test_a_disk_grows_online_and_processors_come_and_go(daemon, needs):
         "boot_vcpus",
         booted,
     )
-    assert resize(workspace, memory_mib=1024)["memory"]["reason"] == "below_base"
+    assert resize(workspace, **SMALL)["memory"]["reason"] == "below_base"
     assert resize(workspace, disk_gib=11, at_least=True)["disk"]["target_gib"] == 12
 
 
