@@ -18,6 +18,7 @@ def is_parked(workspace):
 
 
 @pytest.mark.contract
+@pytest.mark.slow_when_emulated
 def test_use_of_the_processor_keeps_it_awake_and_listening_does_not(drowsy):
     busy, listening = drowsy.open(), drowsy.open()
     busy.sh("until [ -e stop ]; do :; done >/dev/null 2>&1 &")

@@ -74,6 +74,7 @@ def test_idle_policies(drowsy):
     assert fixed.resume()["memory_restored"]
 
 
+@pytest.mark.slow_when_emulated
 def test_a_frozen_workspace_can_be_forked_again_and_then_saved(new_daemon):
     workspace = new_daemon(KEYVM_FREEZE_AFTER_SECONDS=0.3).open()
     counter = Counter(workspace)

@@ -30,6 +30,7 @@ def test_after_a_killed_daemon_the_same_processes_answer(new_daemon):
 
 
 @pytest.mark.slow_when_emulated
+@pytest.mark.heavy
 def test_operations_that_a_kill_interrupts_are_finished_by_the_next_daemon(new_daemon, key):
     daemon = new_daemon()
     workspace = daemon.open()
@@ -101,6 +102,7 @@ def change_processor(folder):
     rewrite(folder / "machine.json", lambda machine: machine["hardware"].update(cpu_features="another"))
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize(
     ("harm", "reason"),
     [

@@ -177,6 +177,7 @@ def test_a_key_outlives_its_deleted_workspace(daemon, workspace):
     assert workspace.run("test -e old")["exit_code"] == 1
 
 
+@pytest.mark.heavy
 def test_the_next_call_after_the_daemon_is_killed_finds_the_same_process(new_daemon):
     daemon = new_daemon(start=False)
     with connect(daemon.env | {"KEYVM_TEMPLATE": "minimal"}, mode="auto") as server:
