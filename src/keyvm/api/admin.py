@@ -29,6 +29,7 @@ async def issue_operator_link(admin: Administrator) -> Link:
 async def issue_password_reset(body: EmailRequest, admin: Administrator) -> Link:
     accounts = admin.services.accounts
     admin.trail.target(None, body.email)
+    # On a new server the operator's own account does not exist until it is asked for.
     await accounts.signing_in.operator()
     if not (person := accounts.people.by_email.get(body.email)) or person.identity:
         raise KeyvmError(

@@ -105,7 +105,7 @@ class BillingChange(Request):
 
 class BillingState(BillingChange, SpendPolicyRequest):
     auto_assign: bool = True
-    # By month, what had been charged when overage was last turned off.
+    # The month and its charges at the last change of policy. They stand while overage is off.
     charged_minor: dict[str, int] = Field(default_factory=dict)
 
 
