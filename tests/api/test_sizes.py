@@ -5,12 +5,10 @@ pytestmark = pytest.mark.contract
 SMALL = {"memory_mib": 256}
 
 
-def total_mib(workspace):
-    return int(workspace.sh("free -m | awk '/Mem/ {print $2}'"))
-
-
 def use(workspace, mib, **fields):
-    return workspace.run(f"python3 -c \"import time; x = b'1' * ({mib} << 20); time.sleep(.5)\"", **fields)
+    """It prints the machine's KiB while it holds the memory."""
+    program = f"x = b'1' * ({mib} << 20); print(open('/proc/meminfo').read().split()[1])"
+    return workspace.run(f'python3 -c "import time; {program}; time.sleep(.5)"', **fields)
 
 
 def resize(workspace, **caps):
@@ -67,11 +65,11 @@ def test_elastic_memory_grows_for_commands_and_returns_to_the_host(daemon, needs
 
     def settle():
         held = {"allocation_mode": "elastic", "promised_mib": 1280, "held_mib": 512, "plugged_mib": 512}
-        wait_until(lambda: workspace.view()["memory"] == held, "shrinking", 40)
+        wait_until(lambda: workspace.view()["memory"] == held, "shrinking")
         assert (workspace.folder / "growth").stat().st_blocks * 512 <= 260 << 20
 
     light = use(workspace, 800)
-    assert (light.exit_code, light.memory_grow, total_mib(workspace) > 900) == (0, None, True)
+    assert (light.exit_code, light.memory_grow, int(light.stdout) > 800 << 10) == (0, None, True)
     settle()
     heavy = workspace.run("free -m | awk '/Mem/ {print $2}' # pip install x")
     assert heavy.memory_grow.items() >= {"outcome": "grown", "from_mib": 512, "got_mib": 1280}.items()

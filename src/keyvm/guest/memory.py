@@ -14,7 +14,7 @@ _SHRINK_AFTER_SECONDS = 3
 _ASK_AGAIN_SECONDS = 5
 _ANSWER_SECONDS = 60
 _SHRINK_ATTEMPTS = 3
-# A killed process's memory comes back some time after it is gone.
+# Freed memory counts as used for a time: a killed process's, and what the balloon is reporting to the host.
 _FREEING_SECONDS = 5
 _LEAST_SPARE_MIB = 128
 # These size their heaps and their number of workers by what they find at their start.
@@ -42,7 +42,7 @@ class Memory:
         self._size = self._least = self._most = 0
         self._asking = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
-        self._needed_at = self._refused_at = 0.0
+        self._needed_at = self._refused_at = self._spare_at = 0.0
         self.heavy_commands = 0
 
     @property
@@ -109,7 +109,11 @@ class Memory:
 
     @property
     def will_shrink(self) -> bool:
-        return bool(self._watching and not self._watching.done() and self._can_shrink() and self._needed_at)
+        is_watched = self._watching and not self._watching.done() and self._needed_at
+        return bool(is_watched and (self._can_shrink() or self._had_spare_lately()))
+
+    def _had_spare_lately(self) -> bool:
+        return self._size > self._least and time.monotonic() < self._spare_at + _FREEING_SECONDS
 
     def _can_shrink(self) -> bool:
         size = self._comfortable_size()
@@ -131,12 +135,15 @@ class Memory:
                 self._needed_at, attempts = now, 0
                 if self._supervisor.any_user_process():
                     busy_at = now
-                elif now > busy_at + _FREEING_SECONDS:
+                elif now > busy_at + _FREEING_SECONDS and not self._had_spare_lately():
                     return
             elif self._needed_at and now > self._needed_at + _SHRINK_AFTER_SECONDS:
                 await self._ask_for(self._comfortable_size())
+                self._spare_at = time.monotonic()
                 # What the kernel keeps refusing to give up, it is not asked for again until the need changes.
                 if (attempts := attempts + 1) >= _SHRINK_ATTEMPTS:
                     self._needed_at = 0
-            elif not self._needed_at and not self._supervisor.any_user_process():
+            elif self._needed_at:
+                self._spare_at = now
+            elif not self._supervisor.any_user_process():
                 return

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import mmap
 import os
+import re
 
 from keyvm.guest import libc
 from keyvm.guest.memory import available_mib
@@ -47,7 +49,9 @@ class KernelSupervisor(Supervisor):
             write("/proc/sys/vm/overcommit_memory", 1)
 
     def used_mib(self) -> int:
-        return (total_memory() >> 20) - available_mib() + (_RESERVED_BYTES >> 20)
+        # MemAvailable leaves out the free pages that each processor keeps at hand, up to an eighth of all.
+        at_hand = sum(map(int, re.findall(rb"count: +(\d+)", read("/proc/zoneinfo")))) * mmap.PAGESIZE
+        return (total_memory() + _RESERVED_BYTES - at_hand >> 20) - available_mib()
 
     def cpu_seconds(self) -> float:
         return _counter(f"{USERS}/cpu.stat", b"usage_usec") / 1e6
