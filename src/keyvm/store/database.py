@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import sqlite3
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -65,9 +66,14 @@ class Store:
     def __init__(self, path: Path) -> None:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
         self._reserve = Reserve(path)
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), hide_parameters=True)
         sa.event.listen(self._engine, "connect", _configure)
         sa.event.listen(self._engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+
+    def locked(self, name: str) -> contextlib.AbstractAsyncContextManager[object]:
+        """For a check and the write that depends on it. No other holder of the name runs meanwhile."""
+        return self._locks.setdefault(name, asyncio.Lock())
 
     def _run(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
         def attempt() -> T:

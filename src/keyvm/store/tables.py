@@ -102,7 +102,14 @@ workspaces = _table(
     sa.Column("deleted_at", UtcTime),
     sa.Index("workspaces_by_project", "project_id", "id"),
     sa.Index("workspaces_by_key", "project_id", "key"),
-    sa.Index("one_live_workspace_per_key", "project_id", "key", unique=True, sqlite_where=_LIVE),
+    sa.Index(
+        "one_live_workspace_per_key",
+        "project_id",
+        "key",
+        unique=True,
+        sqlite_where=_LIVE,
+        postgresql_where=_LIVE,
+    ),
 )
 operations = _table(
     "operations",

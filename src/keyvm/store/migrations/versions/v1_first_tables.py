@@ -86,6 +86,7 @@ def upgrade() -> None:
         ["project_id", "key"],
         unique=True,
         sqlite_where=sa.text("deleted_at IS NULL"),
+        postgresql_where=sa.text("deleted_at IS NULL"),
     )
     op.create_index("workspaces_by_key", "workspaces", ["project_id", "key"], unique=False)
     op.create_table(
