@@ -12,8 +12,8 @@ from bench.rig import Samples, gauges_of, other_daemon, row, timing_table, verdi
 from keyvm.home import Home
 from keyvm.runtimes.choice import Runtimes
 from keyvm.settings import load_daemon_settings
-from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord, new_id
+from keyvm.store.sqlite import SqliteStore
 from tests.harness import jails_using
 
 BUSY = 20
@@ -44,7 +44,7 @@ async def _hibernated(daemon, count):
     while not runtime.is_durable(first.folder):
         await asyncio.sleep(0.05)
     daemon.kill()
-    with contextlib.closing(Store(home.database)) as store:
+    with contextlib.closing(SqliteStore(home.database)) as store:
         model = await store.find_one(WorkspaceRecord, id=first.id)
         records = [dataclasses.replace(model, id=new_id(), key=f"sleeper/{n}") for n in range(1, count)]
         for record in records:

@@ -7,8 +7,8 @@ import sys
 
 from bench.rig import Samples, gauges_of, other_daemon, timing_table
 from keyvm.home import Home
-from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord, new_id
+from keyvm.store.sqlite import SqliteStore
 
 PLAN = """
 [plans.every_limit]
@@ -65,7 +65,7 @@ async def _filled(daemon, count):
     """With copies of a record that needs no machine."""
     first = daemon.open("customer-0/main", mode="file_first", labels={"customer": "a"})
     daemon.kill()
-    with contextlib.closing(Store(Home(daemon.home).database)) as store:
+    with contextlib.closing(SqliteStore(Home(daemon.home).database)) as store:
         model = await store.find_one(WorkspaceRecord, id=first.id)
         records = [dataclasses.replace(model, id=new_id(), key=f"customer-{n}/main") for n in range(1, count)]
         await store.save(*records, *gauges_of(records))

@@ -26,3 +26,6 @@ COLD_BOOTS = Counter(
 WORKSPACES = _gauge("workspaces", "By residency if they run, and else by state", "state")
 MEMORY = _gauge("memory_bytes", "What workspaces may have in all, and what they have been promised", "kind")
 DISK = _gauge("disk_free_bytes", "On the disk of KEYVM_HOME")
+BUCKET = Counter(
+    "keyvm_bucket_bytes", "What a node has sent to S3 or fetched", ["direction"], registry=REGISTRY
+)

@@ -56,6 +56,12 @@ class Directory:
             elif isinstance(record, MemberRecord):
                 self.members[record.organization_id][record.person_id] = record
 
+    def follow(self, record: Record, is_gone: bool) -> None:
+        if isinstance(record, MemberRecord) and is_gone:
+            self.members[record.organization_id].pop(record.person_id, None)
+        else:
+            self._keep(record)
+
     async def save(self, *records: Record, deleting: Iterable[Record] = ()) -> None:
         await self._store.save(*records, deleting=deleting)
         self._keep(*records)

@@ -63,13 +63,13 @@ class Keys:
         self._directory = directory
         self._streams = streams
         self._unrevoked: dict[str, tuple[ApiKeyRecord, Caller]] = {}
-        self._lending_secret = os.urandom(32)
+        self.lending_secret = os.urandom(32)
 
-    async def load(self, operators_file: Path) -> None:
+    async def load(self, operators_file: Path | None) -> None:
         """The first start makes the operator's key. A lost file gets a new one."""
         for record in await self._store.find(ApiKeyRecord, revoked_at=None):
             self._keep(record)
-        if operators_file.exists() and self._find(operators_file.read_text().strip()):
+        if not operators_file or (operators_file.exists() and self._find(operators_file.read_text().strip())):
             return
         request = KeyRequest(name="operator", tool_permissions=list(PERMISSIONS))
         record, secret = _draft(self._directory.operators_project.id, request)
@@ -90,6 +90,13 @@ class Keys:
             tool_permissions=record.tool_permissions,
         )
         self._unrevoked[record.key_id] = record, Caller(info, record.name, record.is_operator)
+
+    def follow(self, record: ApiKeyRecord) -> None:
+        if record.revoked_at:
+            self._unrevoked.pop(record.key_id, None)
+            self._streams.cut(record.key_id)
+        else:
+            self._keep(record)
 
     def living(self, key_id: str) -> ApiKeyRecord | None:
         record = self._unrevoked[key_id][0] if key_id in self._unrevoked else None
@@ -112,7 +119,7 @@ class Keys:
 
     def lend(self, key_id: str) -> str:
         """A second secret of the key, which the hosted MCP server calls /v1 with. It ends with the daemon."""
-        return f"sfk_{key_id}_{hmac.digest(self._lending_secret, key_id.encode(), 'sha256').hex()}"
+        return f"sfk_{key_id}_{hmac.digest(self.lending_secret, key_id.encode(), 'sha256').hex()}"
 
     async def create(
         self, project_id: str, request: KeyRequest, person_id: str, oauth_client_id: str | None = None

@@ -47,7 +47,7 @@ class Accounts:
             throttle,
         )
 
-    async def load(self, operators_key_file: Path) -> None:
+    async def load(self, operators_key_file: Path | None) -> None:
         for part in (self.directory, self.people, self.sessions):
             await part.load()
         await self.keys.load(operators_key_file)

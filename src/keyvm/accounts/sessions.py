@@ -32,6 +32,13 @@ class Sessions:
         await self._store.forget(SessionRecord, now() - _LIFETIME)
         self._by_digest = {one.secret_sha256: one for one in await self._store.find(SessionRecord)}
 
+    def follow(self, session: SessionRecord, is_gone: bool) -> None:
+        if is_gone:
+            self._by_digest.pop(session.secret_sha256, None)
+            self._streams.cut(session.id)
+        else:
+            self._by_digest[session.secret_sha256] = session
+
     def of(self, person_id: str) -> list[SessionRecord]:
         """The oldest first."""
         return [

@@ -9,7 +9,7 @@ from keyvm.billing.plans import UNLIMITED, Plans, SeatTerms
 from keyvm.billing.standing import Standing
 from keyvm.errors import KeyvmError, invalid_setting
 from keyvm.models.usage import BillingChange, BillingState, SeatAssignment, Seats, SpendPolicyRequest
-from keyvm.store.records import now
+from keyvm.store.records import OrganizationRecord, now
 from keyvm.store.team_records import MemberRecord
 
 _NEW = BillingState()
@@ -36,6 +36,10 @@ class Customers:
                         f"The organization {organization.id} has the plan {key!r}, which plans.toml lacks."
                     )
                     raise invalid_setting(message, "Put it back until the organization has another.")
+
+    def follow(self, organization: OrganizationRecord) -> None:
+        if organization.billing:
+            self._states[organization.id] = BillingState.model_validate(organization.billing)
 
     def standing(self, organization_id: str) -> Standing:
         is_operators = organization_id == self._directory.operators_project.organization_id

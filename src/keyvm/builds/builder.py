@@ -149,6 +149,7 @@ class Builder:
 
         async def copy(draft: Path) -> None:
             async with source.lock:
+                await source.keeping.bring(source)
                 checkpoint = await workspaces.checkpoints.find(source, self._request["checkpoint_id"])
                 await source.runtime.clone(workspaces.checkpoints.folder / checkpoint.id, draft)
 

@@ -43,16 +43,19 @@ class Builds:
         self._logs = logs
         self.uploads = Uploads(store, workspaces.blobs)
         self._jobs: dict[str, Job] = {}
-        self._accepting = asyncio.Lock()
+        self._keeping = workspaces.registry.keeping
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def go_on(self) -> None:
         """With those that the last daemon left. The steps that they had finished are cached."""
         for record in await self._store.find(BuildRecord, completed_at=None):
-            self._begin(record)
+            if record.id not in self._jobs and self._keeping.take_build(record):
+                await self._store.save(record)
+                self._begin(record)
 
     async def get(self, organization_id: str, build_id: str) -> Job:
         if record := await self._store.find_one(BuildRecord, id=build_id, organization_id=organization_id):
+            self._keeping.require_build_here(record)
             return self._job_of(record)
         raise KeyvmError(
             "not_found", "There is no such build.", reason="build_not_found", hint="List the builds."
@@ -79,7 +82,7 @@ class Builds:
         settings = checking.carried_forward(base, recipe.settings)
         settings["env"] = base.settings.env | recipe.settings.env
         has = None if base.languages is None else sorted({*base.languages, *(offer.key for offer in offers)})
-        async with self._accepting:
+        async with self._store.locked(f"builds of {organization_id}"):
             if earlier := await self._store.find_repeat(BuildRecord, mark):
                 return self._job_of(earlier)
             await checking.check_files(recipe, self.uploads, organization_id)
@@ -100,7 +103,7 @@ class Builds:
     ) -> Job:
         """The workspace is captured now, however long the build waits for its turn."""
         refusals.require_living(source)
-        if not source.folder.exists():
+        if not source.has_disk:
             raise refusals.not_running()
         abilities.require(source.record.runtime, "layers")
         base, changes = self._catalog.version_of(source.record), dict(request.settings or {})
@@ -110,7 +113,7 @@ class Builds:
         ):
             raise refuse("defaults", "invalid_settings", "it is in settings too", "Give it once.")
         settings = checking.carried_forward(base, parse(Settings, changes, "settings"))
-        async with self._accepting:
+        async with self._store.locked(f"builds of {organization_id}"):
             if earlier := await self._store.find_repeat(BuildRecord, mark):
                 return self._job_of(earlier)
             given = {"recipe": None, "languages": base.languages, "workspace_id": source.id}
@@ -150,13 +153,15 @@ class Builds:
         taken = [one.target_version for one in earlier if one.state not in ("failed", "canceled")]
         taken += [one.number for one in self._catalog.versions(organization_id, slug)]
         fields = request.model_dump(include={"display_name", "description", "auto_publish"})
-        return BuildRecord(
+        record = BuildRecord(
             organization_id=organization_id,
             project_id=project_id,
             slug=slug,
             target_version=max(taken, default=0) + 1,
             request=given | fields | {"settings": settings, "immutable_paths": paths},
         )
+        self._keeping.take_build(record)
+        return record
 
     async def cancel(self, job: Job) -> None:
         """Too late once it is publishing."""
@@ -231,6 +236,7 @@ class Builds:
         job.enter("testing")
         await self._boot_once(job, runtime, version)
         job.enter("publishing")
+        await self._keeping.publish_image(base.folder.name)
         await self._register(job, version)
 
     async def _draft(self, build: BuildRecord, base: Base) -> Version:

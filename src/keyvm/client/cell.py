@@ -102,7 +102,7 @@ class Cell:
     async def _wake(self, waiting: Exchange, timeout: float) -> None:
         resumed = await self.resume("wake", wait=True, timeout=timeout)
         # The record that keeps a repeated request from running twice was in the memory that is gone.
-        if resumed and resumed[1].cold_boot and waiting.may_have_arrived and waiting.method != "GET":
+        if resumed and resumed[1].lost_state and waiting.may_have_arrived and waiting.method != "GET":
             raise KeyvmError(
                 "conflict",
                 "The workspace lost its memory during this call, which may or may not have had its effect.",

@@ -32,6 +32,13 @@ class Wait:
             self.operation and self.operation.result and self.operation.result.memory_restored is False
         )
 
+    @property
+    def lost_state(self) -> bool:
+        """By a cold boot, or by going back to a checkpoint after its host was lost."""
+        return self.cold_boot or bool(
+            self.operation and self.operation.result and self.operation.result.host_lost
+        )
+
     def observe(self, operation: Operation | None) -> None:
         self.operation = operation
         if operation and not operation.done:
@@ -68,9 +75,14 @@ class Trace:
         return next((wait for wait in self.waits if wait.cold_boot), None)
 
     @property
+    def loss(self) -> Wait | None:
+        """The wait with `lost_state`, if there was one."""
+        return next((wait for wait in self.waits if wait.lost_state), None)
+
+    @property
     def notice(self) -> str | None:
-        """What to tell the user about a cold boot."""
-        wait = self.cold_boot
+        """What to tell the user about that loss."""
+        wait = self.loss
         return wait.operation.result.notice if wait and wait.operation and wait.operation.result else None
 
 

@@ -64,8 +64,8 @@ class Executions:
         self._running: dict[str, asyncio.Task[None]] = {}
         self._checkouts: OrderedDict[str, Checkout] = OrderedDict()
 
-    async def load(self) -> None:
-        for record in await self._store.find(RunRecord, kind="execution", completed_at=None):
+    async def load(self, **equal: object) -> None:
+        for record in await self._store.find(RunRecord, kind="execution", completed_at=None, **equal):
             _end(record, Execution.model_validate(record.result), _lost("The daemon stopped while it ran."))
             await self._store.save(record)
 

@@ -8,6 +8,9 @@ from pathlib import Path
 from keyvm.errors import KeyvmError
 from keyvm.host.files import remove_tree
 
+# Files that have not changed give the same bytes, so a cluster does not upload them again.
+REPEATABLE_TAR = ["--format=posix", "--sort=name", "--sparse", "--pax-option=delete=atime,delete=ctime"]
+
 
 def _with_full_access(folder: Path) -> list[str]:
     """In a user namespace, the owner of files is not held to their modes."""
@@ -79,3 +82,27 @@ async def copy(folder: Path, target: Path) -> None:
     except KeyvmError:
         if not complaints or any(not line.endswith("No such file or directory") for line in complaints):
             raise
+
+
+async def pack(folder: Path, archive: Path) -> None:
+    """While guests write to it. tar says with 1 that a file changed meanwhile."""
+    from keyvm.host.jail import run_program
+
+    tar = ["tar", *REPEATABLE_TAR, "--create", f"--file={archive}", f"--directory={folder}", "."]
+    command = [*_with_full_access(archive.parent), "sh", "-c", '"$@"; [ $? -le 1 ]', "-", *tar]
+    await run_program(command, name="tar")
+
+
+async def unpack(archive: Path, folder: Path) -> None:
+    from keyvm.host.jail import run_program
+
+    folder.mkdir()
+    tar = [
+        "tar",
+        "--extract",
+        "--no-same-owner",
+        "--same-permissions",
+        f"--file={archive}",
+        f"--directory={folder}",
+    ]
+    await run_program([*_with_full_access(folder), *tar], name="tar")

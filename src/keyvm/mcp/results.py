@@ -78,9 +78,9 @@ def describe_waits(waited: Trace) -> Fields:
     """The timing of the call's wait, and a warning if a workspace lost its memory in it."""
     if not waited.waits:
         return {}
-    wait = waited.cold_boot or waited.waits[-1]
+    wait = waited.loss or waited.waits[-1]
     fields: Fields = {"timing": _timing(wait)}
-    if wait.cold_boot and wait.operation and (result := wait.operation.result):
+    if wait.lost_state and wait.operation and (result := wait.operation.result):
         fields |= result.model_dump(include={"memory_restored", "cold_boot_reason", "notice"})
     return fields
 
@@ -108,6 +108,6 @@ def _server_timing(operation: Operation) -> Fields | None:
     run_ms = round((operation.completed_at - started_at).total_seconds() * 1000)
     fields = {"queued_ms": queued_ms, "run_ms": run_ms, "total_ms": queued_ms + run_ms}
     if operation.result:
-        paths = {"start_path", "resume_path", "memory_restored", "cold_boot_reason"}
-        fields |= operation.result.model_dump(include=paths, exclude_none=True)
+        paths = {"start_path", "resume_path", "memory_restored", "cold_boot_reason", "host_lost"}
+        fields |= operation.result.model_dump(mode="json", include=paths, exclude_none=True)
     return fields

@@ -100,6 +100,14 @@ class Durability(Reply):
     reason: str | None = None
 
 
+class HostLost(Reply):
+    """The cluster's node on which the workspace ran has failed."""
+
+    detected_at: datetime
+    restored_from: Literal["disk", "checkpoint"] | None = None
+    state_as_of: datetime | None = Field(None, description="Of a checkpoint: later changes are gone")
+
+
 class OperationResult(Resized):
     """Each kind of operation fills the fields that concern it."""
 
@@ -107,6 +115,7 @@ class OperationResult(Resized):
     resume_path: str | None = None
     memory_restored: bool | None = None
     cold_boot_reason: str | None = None
+    host_lost: HostLost | None = None
     notice: str | None = None
     durable: bool | None = None
     durability: Durability | None = None

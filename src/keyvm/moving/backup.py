@@ -18,6 +18,7 @@ from keyvm.moving.archive import walk
 from keyvm.moving.capture import Capture, Staging, failures_explained, new_place
 from keyvm.store.database import Store
 from keyvm.store.records import CheckpointRecord, WorkspaceRecord, now
+from keyvm.store.sqlite import SqliteStore
 from keyvm.workspaces.service import Workspaces
 
 
@@ -82,7 +83,7 @@ class Backups:
                     for name, folder in captures[workspace_id].folders.items():
                         await asyncio.to_thread(copier.copy, name, folder)
         await self._store.copy_to(copy.database)
-        with contextlib.closing(Store(copy.database)) as store:
+        with contextlib.closing(SqliteStore(copy.database)) as store:
             await _agree(store, copy, captures)
         images = [one for one in workspaces.runtimes.images_folder.glob("*") if _is_finished_image(one)]
         for path in (

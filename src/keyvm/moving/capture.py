@@ -60,6 +60,7 @@ class Staging:
             return folder
 
         async with workspace.lock:
+            await workspace.keeping.bring(workspace)
             checkpoints = await self._workspaces.checkpoints.of(workspace)
             checkpoints = [
                 one for one in checkpoints if (self._workspaces.checkpoints.folder / one.id).exists()

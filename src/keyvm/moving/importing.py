@@ -42,7 +42,7 @@ class Importing:
                 workspaces.lifecycle.lock((record.project_id, record.key)),
                 self._staging.stage() as stage,
             ):
-                if await workspaces.lifecycle.find_living(record.project_id, record.key):
+                if await workspaces.lifecycle.is_taken(record.project_id, record.key):
                     raise shapes.key_in_use(record.key)
                 await asyncio.to_thread(archive.unpack, source, manifest, stage, self._is_lacking)
                 await asyncio.to_thread(self._shelve, stage)
@@ -112,8 +112,10 @@ class Importing:
             and version.record
         ):
             version.store_in(record)
+            await workspaces.registry.keeping.publish_image(version.record.base)
             records += [version.template, version.record]
         moved = {stage / name: place for name, place in places.items() if record.mode == "processful"}
+        workspace = workspaces.registry.add(record)
         try:
             for staged, place in moved.items():
                 place.parent.mkdir(exist_ok=True)
@@ -121,6 +123,7 @@ class Importing:
             await asyncio.to_thread(fsync, *{place.parent for place in moved.values()})
             await self._store.save(*records)
         except Exception:
+            workspaces.registry.unload(workspace)
             for place in moved.values():
                 await asyncio.to_thread(remove_tree, place)
             raise

@@ -80,6 +80,16 @@ class Exposures:
         self._by_workspace.setdefault(record.workspace_id, {})[record.port] = exposure
         return exposure
 
+    def follow(self, record: PortRecord, is_gone: bool) -> None:
+        known = self._by_label.get(f"{record.port}-{record.handle}")
+        if known and is_gone:
+            self._by_workspace[record.workspace_id].pop(record.port, None)
+            self._forget(known)
+        elif known:
+            known.record = record
+        elif not is_gone:
+            self._add(record)
+
     def at_host(self, host: str) -> Exposure | None:
         return self._by_label.get(host.lower().partition(".")[0])
 
@@ -111,10 +121,13 @@ class Exposures:
         await self._store.save(exposure.record)
         return exposure.view(newly_exposed=True)
 
-    def _remove(self, exposure: Exposure) -> asyncio.Future[None]:
+    def _forget(self, exposure: Exposure) -> None:
         del self._by_label[exposure.label]
         for visit in exposure.visits:
             visit.cancel()
+
+    def _remove(self, exposure: Exposure) -> asyncio.Future[None]:
+        self._forget(exposure)
         return self._store.delete(exposure.record)
 
     async def close(self, workspace: Workspace, port: int) -> None:

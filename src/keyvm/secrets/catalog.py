@@ -52,6 +52,13 @@ class Secrets:
             (one.project_id, one.name): one for one in await self._store.find(SecretRecord, deleted_at=None)
         }
 
+    def follow(self, secret: SecretRecord) -> None:
+        name = secret.project_id, secret.name
+        if not secret.deleted_at:
+            self._living[name] = secret
+        elif name in self._living and self._living[name].id == secret.id:
+            del self._living[name]
+
     async def get(self, project_id: str, secret_id: str) -> SecretRecord:
         if secret := await self._store.find_one(SecretRecord, id=secret_id, project_id=project_id):
             return secret

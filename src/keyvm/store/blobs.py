@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -54,19 +54,20 @@ class Batch:
 
     def add(self, content: bytes) -> str:
         name = hashlib.sha256(content).hexdigest()
-        if not self._blobs.use(name):
+        if not use(self._blobs.place(name)):
             with contextlib.closing(self.draft()) as draft:
                 draft.write(content)
         return name
 
     def commit(self) -> None:
-        new = {draft.name: draft for draft in self._drafts if not self._blobs.use(draft.name)}
+        new = {draft.name: draft for draft in self._drafts if not use(self._blobs.place(draft.name))}
+        self._blobs.keep({name: draft.path for name, draft in new.items()})
         fsync(*(draft.path for draft in new.values()))
-        folders = {self._blobs.path(name).parent for name in new}
+        folders = {self._blobs.place(name).parent for name in new}
         for folder in folders:
             folder.mkdir(exist_ok=True)
         for name, draft in new.items():
-            draft.path.replace(self._blobs.path(name))
+            draft.path.replace(self._blobs.place(name))
         if new:
             fsync(*folders, self._blobs.folder)
 
@@ -97,8 +98,15 @@ class Blobs:
     def oldest_lease(self) -> float:
         return min(self._leases.values(), default=time.time())
 
-    def path(self, name: str) -> Path:
+    def place(self, name: str) -> Path:
         return self.folder / name[:2] / name
+
+    def path(self, name: str) -> Path:
+        """To read it from."""
+        return self.place(name)
+
+    def keep(self, files: Mapping[str, Path]) -> None:
+        """Before they get their names. A cluster uploads them."""
 
     def use(self, name: str) -> bool:
         return use(self.path(name))

@@ -1,9 +1,9 @@
 """The database, behind one thread: calls run in the order that they were made and never block the loop."""
 
+import abc
 import asyncio
 import contextlib
 import dataclasses
-import sqlite3
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,27 +29,19 @@ from keyvm.store.records import (
     RunRecord,
     WorkspaceRecord,
 )
-from keyvm.store.reserve import Reserve
 from keyvm.store.team_records import AuditRecord
 
 R = TypeVar("R", bound=Record)
 M = TypeVar("M", bound=MarkedRecord)
 T = TypeVar("T")
-_Rows = list[tuple[sa.Table, dict[str, Any]]]
+Rows = list[tuple[sa.Table, dict[str, Any]]]
 
 
-def _configure(connection: sqlite3.Connection, _: object) -> None:
-    # SQLAlchemy begins transactions itself, so that migrations are inside them too.
-    connection.isolation_level = None
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-        connection.execute(f"PRAGMA {pragma}")
-
-
-def _rows(records: Iterable[Record]) -> _Rows:
+def _rows(records: Iterable[Record]) -> Rows:
     return [(tables.TABLE_OF[type(record)], dataclasses.asdict(record)) for record in records]
 
 
-def _write(connection: sa.Connection, rows: _Rows, gone: _Rows) -> None:
+def _write(connection: sa.Connection, rows: Rows, gone: Rows) -> None:
     for table, row in gone:
         connection.execute(table.delete().where(table.c.id == row["id"]))
     for table, row in rows:
@@ -62,42 +54,33 @@ def _write(connection: sa.Connection, rows: _Rows, gone: _Rows) -> None:
             connection.execute(table.insert(), row)
 
 
-class Store:
-    def __init__(self, path: Path) -> None:
+def unavailable(error: sa.exc.DBAPIError, hint: str) -> KeyvmError:
+    message = f"The database failed: {str(error.orig).partition(chr(10))[0]}."
+    return KeyvmError(
+        "dependency_unavailable", message, reason="store_unavailable", hint=hint, retryable=True
+    )
+
+
+class Store(abc.ABC):
+    """All that SQLite and PostgreSQL do alike."""
+
+    def __init__(self, engine: sa.Engine) -> None:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
-        self._reserve = Reserve(path)
+        self._engine = engine
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), hide_parameters=True)
-        sa.event.listen(self._engine, "connect", _configure)
-        sa.event.listen(self._engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
 
     def locked(self, name: str) -> contextlib.AbstractAsyncContextManager[object]:
         """For a check and the write that depends on it. No other holder of the name runs meanwhile."""
         return self._locks.setdefault(name, asyncio.Lock())
 
+    @abc.abstractmethod
+    def _transact(self, work: Callable[[sa.Connection], T]) -> T: ...
+
+    @abc.abstractmethod
+    async def copy_to(self, path: Path) -> None: ...
+
     def _run(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
-        def attempt() -> T:
-            with self._engine.begin() as connection:
-                return work(connection)
-
-        def in_transaction() -> T:
-            self._reserve.keep()
-            try:
-                try:
-                    return attempt()
-                except sa.exc.OperationalError:
-                    self._reserve.give_up()
-                    return attempt()
-            except sa.exc.OperationalError as error:
-                raise KeyvmError(
-                    "dependency_unavailable",
-                    f"The database failed: {error.orig}.",
-                    reason="store_unavailable",
-                    hint="Check that the disk of KEYVM_HOME has room.",
-                    retryable=True,
-                ) from error
-
-        return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, in_transaction))
+        return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work))
 
     async def migrate(self) -> None:
         def upgrade(connection: sa.Connection) -> None:
@@ -112,15 +95,6 @@ class Store:
                 "conflict", "A newer keyvm has used this home.", reason="newer_home", hint="Upgrade keyvm."
             ) from error
 
-    async def copy_to(self, path: Path) -> None:
-        def back_up(connection: sa.Connection) -> None:
-            source = connection.connection.driver_connection
-            assert source
-            with contextlib.closing(sqlite3.connect(path)) as target:
-                source.backup(target)
-
-        await self._run(back_up)
-
     def close(self) -> None:
         self._thread.shutdown()
         self._engine.dispose()
@@ -134,6 +108,9 @@ class Store:
             if rows:
                 faults.reach(f"storing.{rows[-1][0].name}")
 
+        return self._store(write, rows, gone)
+
+    def _store(self, write: Callable[[sa.Connection], None], rows: Rows, gone: Rows) -> asyncio.Future[None]:
         return self._run(write)
 
     def save_tallies(
@@ -234,10 +211,12 @@ class Store:
         query = query.where(table.c.day.between(first_day, last_day))
         return await self._run(lambda connection: list(map(dict, connection.execute(query).mappings())))
 
-    async def unfinished_operations(self) -> list[OperationRecord]:
+    async def unfinished_operations(self, **equal: object) -> list[OperationRecord]:
         table = tables.operations
         unfinished = table.c.completed_at.is_(None) | table.c.awaits_durability
-        return await self._select(OperationRecord, table.select().where(unfinished).order_by(table.c.id))
+        return await self._select(
+            OperationRecord, table.select().filter_by(**equal).where(unfinished).order_by(table.c.id)
+        )
 
     async def workspaces_that_may_expire(
         self, unused_since: datetime, projects: list[str]

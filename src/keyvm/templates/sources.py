@@ -1,6 +1,7 @@
 """From a template's version to what a machine is made of."""
 
 import hashlib
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from keyvm.templates.snapshots import Templates, Warmth
 
 
 class Sources:
-    def __init__(self, home: Path, images: Path, cache: Path) -> None:
+    def __init__(
+        self, home: Path, images: Path, cache: Path, bring: Callable[[list[str]], Awaitable[None]]
+    ) -> None:
+        self._bring = bring
         self._home = home
         self.images = images
         self._cache = cache
@@ -25,6 +29,7 @@ class Sources:
         if not version.record:
             return await Templates(runtime, self._cache).base(version.slug, image, report)
         abilities.require(runtime.name, "layers")
+        await self._bring([version.record.base])
         use(self.images / version.record.base)
         return read_base(self.images / version.record.base)
 

@@ -1,6 +1,7 @@
 """A project's volumes, their folders and their measured use."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ class Volumes:
         self.folder = folder / "v1"
         self.by_id: dict[str, VolumeRecord] = {}
         self._changing = asyncio.Lock()
+        # In a cluster, whether this node has its files.
+        self.is_here: Callable[[str], bool] = lambda _: True
 
     async def load(self) -> None:
         self.by_id = {volume.id: volume for volume in await self._store.find(VolumeRecord)}
@@ -112,6 +115,10 @@ class Volumes:
             return volume
 
     async def measure(self, volume: VolumeRecord, *, always_save: bool = False) -> None:
+        if not self.is_here(volume.id):
+            if always_save:
+                await self._store.save(volume)
+            return
         used = await usage.measure(self.files_of(volume))
         if volume.deleted_at:
             return

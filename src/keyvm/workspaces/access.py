@@ -43,6 +43,8 @@ class Access:
         async with workspace.lock:
             if workspace.record.desired_state == "deleted":
                 raise refusals.deleted()
+            if workspace.state == "running" or reads_only:
+                await workspace.keeping.bring(workspace)
             if workspace.state == "suspended" and reads_only:
                 return await self._power.open_reader(workspace)
             if workspace.state != "running":

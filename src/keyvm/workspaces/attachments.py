@@ -43,6 +43,10 @@ def attached(record: WorkspaceRecord, *kinds: Kind) -> list[Stored]:
     ]
 
 
+def images_of(record: WorkspaceRecord) -> set[str]:
+    return {one["source"] for one in record.attachments if one["kind"] == "immutable"}
+
+
 def copied(attachments: list[Stored]) -> list[Stored]:
     return [one | {"id": new_id()} for one in attachments]
 

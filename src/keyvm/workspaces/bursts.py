@@ -56,8 +56,8 @@ class Bursts:
     _known: set[tuple[str, str]] = field(default_factory=set)
     _live: dict[tuple[str, str], BurstSession] = field(default_factory=dict)
 
-    async def load(self) -> None:
-        for record in await self.store.find(RunRecord, kind="burst"):
+    async def load(self, **equal: object) -> None:
+        for record in await self.store.find(RunRecord, kind="burst", **equal):
             self._known.add((record.workspace_id, record.name))
             if not record.completed_at:
                 session = Session.model_validate(record.result["session"])

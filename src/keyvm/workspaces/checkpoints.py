@@ -62,6 +62,7 @@ class Checkpoints:
         try:
             if not is_for_forks:
                 await workspace.runtime.make_durable(folder)
+                await workspace.keeping.secure(workspace, checkpoint)
             await self._store.save(checkpoint)
         except Exception:
             await self.drop(workspace, checkpoint)

@@ -14,6 +14,7 @@ from keyvm.store.records import ProjectRecord, ReceiptRecord, WorkspaceRecord, n
 from keyvm.workspaces import receipts
 from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.idling import Idling
+from keyvm.workspaces.keeping import MovedError
 from keyvm.workspaces.lifecycle import Lifecycle
 from keyvm.workspaces.refusals import GUEST_FAULTS
 from keyvm.workspaces.registry import Registry
@@ -106,12 +107,13 @@ class Expiry:
         for record in await self._store.workspaces_that_may_expire(now() - timedelta(days=1), with_policy):
             if self._is_due(self._registry.peek(record)):
                 with contextlib.suppress(*GUEST_FAULTS, KeyvmError):
-                    await self._expire(self._registry.load(record))
+                    await self._expire(await self._registry.take(record))
         for checkpoint in await self._store.expired_checkpoints(now()):
-            owner = await self._registry.find(checkpoint.workspace_id)
-            if owner and not owner.operations:
-                async with owner.lock:
-                    await self._checkpoints.drop(owner, checkpoint)
+            with contextlib.suppress(MovedError):
+                owner = await self._registry.find(checkpoint.workspace_id)
+                if owner and not owner.operations:
+                    async with owner.lock:
+                        await self._checkpoints.drop(owner, checkpoint)
 
     async def keep_sweeping(self) -> None:
         while not self._lifecycle.stopping:

@@ -50,7 +50,7 @@ class Forking:
         async with contextlib.AsyncExitStack() as held:
             for key in sorted(keys):
                 await held.enter_async_context(self._lifecycle.lock((original.project_id, key)))
-                if await self._lifecycle.find_living(original.project_id, key):
+                if await self._lifecycle.is_taken(original.project_id, key):
                     raise shapes.key_in_use(key)
             refusals.require_living(source)
             self._lifecycle.limits.require_slots(original.project_id, len(keys))
@@ -66,7 +66,7 @@ class Forking:
 
     async def fork(self, source: Workspace, request: ForkRequest, attempt: Attempt | None) -> Outcome:
         async with self._copies(source, [request.key], request) as (record,):
-            return await self._lifecycle.aim(self._registry.load(record), "fork", attempt, created=True)
+            return await self._lifecycle.aim(self._registry.add(record), "fork", attempt, created=True)
 
     async def fork_many(
         self, source: Workspace, request: ForkManyRequest, attempt: Attempt | None
@@ -78,10 +78,11 @@ class Forking:
             forks = [OperationRecord(workspace_id=record.id, kind="fork", input=given) for record in records]
             capture.input, outcome = {"forks": [fork.id for fork in forks]}, Outcome(source, capture)
             receipt: list[Record] = [attempt.receipt(outcome)] if attempt else []
+            copies = list(map(self._registry.add, records))
             stored = self._store.save(*records, capture, *forks, *receipt)
             self._lifecycle.queue(source, capture, stored)
-            for record, fork in zip(records, forks, strict=True):
-                self._lifecycle.queue(self._registry.load(record), fork, stored)
+            for made, fork in zip(copies, forks, strict=True):
+                self._lifecycle.queue(made, fork, stored)
             self._tasks.spawn(self._drop_capture(source, capture, forks))
             await stored
         return outcome
@@ -92,7 +93,7 @@ class Forking:
         for operation_id in capture.operation.input["forks"]:
             fork = await self._operations.get(operation_id)
             assert fork
-            made = await self._registry.get(capture.workspace.record.project_id, fork.workspace_id)
+            made = await self._registry.look_at(capture.workspace.record.project_id, fork.workspace_id)
             outcomes.append(Outcome(made, fork, created=True))
         return outcomes
 

@@ -64,6 +64,9 @@ class Idling:
             self._watched.add(workspace.id)
             self._tasks.spawn(self._watch(workspace))
 
+    def is_watching(self, workspace: Workspace) -> bool:
+        return workspace.id in self._watched
+
     def _next_step(self, workspace: Workspace) -> tuple[float, Step] | None:
         """How many seconds from now, and what."""
         record, idle = workspace.record, _idle_seconds(workspace)
@@ -176,5 +179,5 @@ class Idling:
     async def _make_durable(self, workspace: Workspace) -> None:
         # It may be deleted meanwhile.
         with contextlib.suppress(FileNotFoundError, MachineError):
-            await workspace.runtime.make_durable(workspace.folder)
+            await workspace.keeping.make_durable(workspace)
             await workspace.stand_by()

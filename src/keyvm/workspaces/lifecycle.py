@@ -1,8 +1,7 @@
 """Lifecycle requests: deciding what each one means now, and storing that intent."""
 
-import asyncio
-import weakref
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 
 from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import DesiredState, OperationKind, OperationResult
@@ -40,14 +39,13 @@ class Lifecycle:
         self._registry = registry
         self._operations = operations
         self._performer = performer
-        self._locks: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
         self.on_running: Callable[[Workspace], object] = lambda _: None
         self.on_deleted: list[Callable[[Workspace], object]] = []
         self.limits: Limits
         self.stopping = False
 
-    def lock(self, name: object) -> asyncio.Lock:
-        return self._locks.setdefault(name, asyncio.Lock())
+    def lock(self, name: object) -> AbstractAsyncContextManager[object]:
+        return self._store.locked(repr(name))
 
     def refuse_while_stopping(self) -> None:
         if self.stopping:
@@ -64,7 +62,7 @@ class Lifecycle:
             receipt = await attempt.find_receipt(self._store)
             if not receipt:
                 return await request()
-        workspace = await self._registry.get(attempt.project_id, receipt.workspace_id)
+        workspace = await self._registry.look_at(attempt.project_id, receipt.workspace_id)
         operation = await self._operations.get(receipt.operation_id) if receipt.operation_id else None
         return Outcome(workspace, operation, receipt.created_workspace)
 
@@ -130,7 +128,8 @@ class Lifecycle:
         self.limits.note_start(workspace)
 
     async def find_living(self, project_id: str, key: str) -> Workspace | None:
-        workspace = await self._registry.find_by_key(project_id, key)
+        found = await self._registry.look_at_key(project_id, key)
+        workspace = found and await self._registry.take(found.record)
         if workspace and workspace.record.desired_state == "deleted":
             if workspace.state != "deleted":
                 deletion = (await self.aim(workspace, "delete", None)).operation
@@ -138,6 +137,12 @@ class Lifecycle:
                 await self._operations.wait_for_end(deletion, None)
             return None
         return workspace
+
+    async def is_taken(self, project_id: str, key: str) -> bool:
+        found = await self._registry.look_at_key(project_id, key)
+        if found and found.record.desired_state == "deleted":
+            return bool(await self.find_living(project_id, key))
+        return bool(found)
 
     async def resume(
         self, workspace: Workspace, attempt: Attempt | None, kind: OperationKind = "resume"

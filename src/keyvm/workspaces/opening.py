@@ -44,7 +44,7 @@ class Opening:
     host_mib: int
 
     async def find_model(self, project_id: str, id_or_key: str) -> Workspace:
-        return await self.registry.find_by_key(project_id, id_or_key) or await self.registry.get(
+        return await self.registry.look_at_key(project_id, id_or_key) or await self.registry.look_at(
             project_id, id_or_key
         )
 
@@ -71,7 +71,7 @@ class Opening:
             record = self._new(opener, request, model, version, volumes)
             if record.mode == "processful":
                 self.lifecycle.limits.require_slots(opener.project_id)
-            workspace = self.pool.take(record) or self.registry.load(record)
+            workspace = self.pool.take(record) or self.registry.add(record)
             return await self.lifecycle.aim(workspace, "open", attempt, created=True)
 
     def _new(
@@ -147,7 +147,7 @@ class Opening:
             shapes.require_persistent(record, "retention")
         if workspace.is_file_first:
             self._require_file_first(record, request)
-        elif workspace.state == "failed" and not workspace.folder.exists():
+        elif workspace.state == "failed" and not workspace.has_disk:
             # It never had a disk, so the request that failed can be corrected.
             self._take_machine(record, request, version)
         if request.computer_use:
@@ -170,7 +170,7 @@ class Opening:
         record = workspace.record
         if Size.of(record).changed(request.caps, self.host_mib) == Size.of(record):
             return None
-        if not workspace.folder.exists() and not workspace.is_file_first:
+        if not workspace.has_disk and not workspace.is_file_first:
             message = "The workspace is being made with other caps."
             raise KeyvmError(
                 "conflict", message, reason="operation_in_progress", hint="Resize it once it runs."

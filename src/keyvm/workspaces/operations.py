@@ -14,6 +14,7 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, now
 from keyvm.workspaces import refusals
+from keyvm.workspaces.keeping import MovedError
 from keyvm.workspaces.tasks import Tasks
 from keyvm.workspaces.workspace import Workspace
 
@@ -71,6 +72,8 @@ class Operations:
             await locked.enter_async_context(workspace.lock)
             try:
                 await stored
+                if workspace.has_left:
+                    raise MovedError
                 operation.state, operation.started_at = "running", now()
                 self._announce(operation)
                 faults.reach("operation.begun")
@@ -81,6 +84,9 @@ class Operations:
                     await sequel()
                 self._succeed(operation, result)
             except Exception as error:
+                if isinstance(error, MovedError) and workspace.has_left:
+                    self._let_go(workspace, operation, error)
+                    return
                 self._fail(workspace, operation, error)
             operation.state_reason, operation.completed_at = None, now()
             workspace.operations.remove(operation)
@@ -95,11 +101,19 @@ class Operations:
         await self._insist(saved, workspace, operation)
         await self.settle(workspace, operation)
 
+    def _let_go(self, workspace: Workspace, operation: OperationRecord, moved: MovedError) -> None:
+        """It is stored as unfinished, so the node that has the workspace now runs it again."""
+        workspace.operations.remove(operation)
+        del self._called_off[operation.id]
+        operation.input = operation.input | {"moved_to": moved.node_id}
+        self._live.pop(operation.id)[1].set()
+
     async def _insist(self, saved: Awaitable[None], workspace: Workspace, operation: OperationRecord) -> None:
         """One that failed on a full disk must not be run again by a daemon that starts days later."""
-        while True:
+        while not workspace.has_left:
             with contextlib.suppress(KeyvmError):
-                return await saved
+                await saved
+                return
             await asyncio.sleep(_STORE_AGAIN_SECONDS)
             saved = self._store.save(workspace.record, operation)
 
@@ -149,7 +163,7 @@ class Operations:
 
     async def _make_durable(self, workspace: Workspace) -> Durability:
         try:
-            if await workspace.runtime.make_durable(workspace.folder):
+            if await workspace.keeping.make_durable(workspace):
                 return Durability(state="durable", durable_at=now())
         except (OSError, MachineError) as error:
             if workspace.record.desired_state != "deleted":
@@ -168,6 +182,9 @@ class Operations:
             return live[0]
         return await self._store.find_one(OperationRecord, id=operation_id)
 
+    def has_live(self, workspace: Workspace) -> bool:
+        return any(one.workspace_id == workspace.id for one, _ in self._live.values())
+
     def oldest_start(self) -> datetime:
         """Of those that have not ended."""
         return min((one.created_at for one, _ in self._live.values() if not one.completed_at), default=now())
@@ -180,6 +197,8 @@ class Operations:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._live[operation.id][1].wait()
+        if "moved_to" in operation.input:
+            raise MovedError(operation.input["moved_to"])
 
     async def wait_for_end(
         self, operation: OperationRecord, seconds: float | None, durable: bool = False, or_queue: bool = False

@@ -1,6 +1,7 @@
 """What each kind of operation does when its turn comes. The workspace's lock is held."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from keyvm.models.sizes import ResizeRequest
@@ -42,8 +43,11 @@ class Performer:
         self.before_delete: list[Callable[[Workspace], Awaitable[None]]] = []
 
     async def perform(self, workspace: Workspace, step: Step) -> OperationResult:
+        if step.operation.kind not in ("suspend", "delete"):
+            await workspace.keeping.bring(workspace)
         result = await self._perform(workspace, step)
         if workspace.state == "running" and step.operation.kind in _STARTS:
+            await workspace.keeping.note_start(workspace, result)
             self.on_started(workspace, step, result)
         return result
 
@@ -87,10 +91,11 @@ class Performer:
     async def _fork(self, copy: Workspace, step: Step) -> OperationResult:
         """Takes the source's lock for the capture alone."""
         given = step.operation.input
-        source = await self._registry.get(copy.record.project_id, given["source_workspace_id"])
+        find_source = partial(self._registry.get, copy.record.project_id, given["source_workspace_id"])
 
         async def capture(draft: Path) -> None:
-            async with source.lock:
+            async with (source := await find_source()).lock:
+                await source.keeping.bring(source)
                 if not source.folder.exists():
                     raise refusals.deleted() if source.state == "deleted" else refusals.not_running()
                 await self._power.copy(source, draft, for_forks=True)
@@ -103,7 +108,7 @@ class Performer:
             await self._operations.wait_for_end(snapshot, None)
             if failure := snapshot.error:
                 raise refusals.failure_of(failure)
-            async with source.lock:
+            async with (source := await find_source()).lock:
                 checkpoint = await self._checkpoints.find(source, snapshot.id)
                 await source.runtime.clone(self._checkpoints.folder / checkpoint.id, draft)
             copy.record.applied = checkpoint.applied

@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -101,6 +102,7 @@ class Power:
                 workspace.machine, lambda stream: self._egress.accept(workspace, stream)
             )
             workspace.agent.name = workspace.id
+            workspace.agent.before_command = partial(workspace.keeping.note_command, workspace)
             if workspace.can("hotplug"):
                 self._tasks.spawn(self.sizing.serve_elastic(workspace, workspace.agent))
         return workspace.agent
@@ -188,6 +190,7 @@ class Power:
 
     async def _wake(self, workspace: Workspace) -> AgentConnection:
         if not workspace.machine:
+            await workspace.keeping.bring(workspace)
             try:
                 await self.restore(workspace)
             except CannotRestoreError:

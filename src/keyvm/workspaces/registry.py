@@ -6,11 +6,13 @@ from keyvm.errors import KeyvmError
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
+from keyvm.workspaces.keeping import Keeping
 from keyvm.workspaces.workspace import Workspace
 
 
 class Registry:
-    def __init__(self, store: Store, machines: Path, runtimes: Runtimes) -> None:
+    def __init__(self, store: Store, machines: Path, runtimes: Runtimes, keeping: Keeping) -> None:
+        self.keeping = keeping
         self._runtimes = runtimes
         self._store = store
         self.machines = machines
@@ -21,7 +23,20 @@ class Registry:
 
     def peek(self, record: WorkspaceRecord) -> Workspace:
         """For looking only: a workspace that is not loaded stays so."""
-        return self._loaded.get(record.id) or Workspace(record, self.machines / record.id, self._runtimes)
+        return self._loaded.get(record.id) or Workspace(
+            record, self.machines / record.id, self._runtimes, self.keeping
+        )
+
+    def is_loaded(self, workspace: Workspace) -> bool:
+        return self._loaded.get(workspace.id) is workspace
+
+    def add(self, record: WorkspaceRecord) -> Workspace:
+        """A new one."""
+        return self.load(record)
+
+    async def take(self, record: WorkspaceRecord) -> Workspace:
+        """A stored one, to work on. In a cluster it raises MovedError if that is for another node."""
+        return self.load(record)
 
     def load(self, record: WorkspaceRecord) -> Workspace:
         workspace = self.peek(record)
@@ -36,10 +51,17 @@ class Registry:
         if loaded := self._loaded.get(workspace_id):
             return loaded
         record = await self._store.find_one(WorkspaceRecord, id=workspace_id)
-        return self.load(record) if record else None
+        return await self.take(record) if record else None
 
     async def get(self, project_id: str, workspace_id: str) -> Workspace:
-        workspace = await self.find(workspace_id)
+        workspace = await self.look_at(project_id, workspace_id)
+        return workspace if self.is_loaded(workspace) else await self.take(workspace.record)
+
+    async def look_at(self, project_id: str, workspace_id: str) -> Workspace:
+        """As `peek` does."""
+        workspace = self._loaded.get(workspace_id)
+        if not workspace and (record := await self._store.find_one(WorkspaceRecord, id=workspace_id)):
+            workspace = self.peek(record)
         if (
             not workspace
             or workspace.record.project_id != project_id
@@ -53,9 +75,12 @@ class Registry:
             )
         return workspace
 
-    async def find_by_key(self, project_id: str, key: str) -> Workspace | None:
+    async def look_at_key(self, project_id: str, key: str) -> Workspace | None:
         record = await self._store.find_one(WorkspaceRecord, project_id=project_id, key=key, deleted_at=None)
-        return self.load(record) if record and record.purpose != "scratch" else None
+        return self.peek(record) if record and record.purpose != "scratch" else None
+
+    async def _as_they_are(self, records: list[WorkspaceRecord]) -> list[Workspace]:
+        return list(map(self.peek, records))
 
     async def page(
         self,
@@ -75,7 +100,7 @@ class Registry:
             batch = await self._store.page_workspaces(
                 after=after, limit=batch_size, key_prefix=key_prefix, newest_first=newest_first, **equal
             )
-            for workspace in map(self.peek, batch):
+            for workspace in await self._as_they_are(batch):
                 if state in (None, workspace.state) and labels.items() <= workspace.record.labels.items():
                     found.append(workspace)
             if len(batch) < batch_size:

@@ -70,7 +70,7 @@ class Scratch:
     def load(self, record: WorkspaceRecord) -> Workspace:
         record.key, record.purpose, record.idle_policy = f"sf:scratch:{record.id}", "scratch", "never"
         record.lifetime, record.retention_days, record.labels = "persistent", None, {}
-        return self._registry.load(record)
+        return self._registry.add(record)
 
     @contextlib.asynccontextmanager
     async def machine(

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from keyvm import metrics
 from keyvm.errors import KeyvmError
@@ -42,6 +43,7 @@ from keyvm.workspaces.files import Files
 from keyvm.workspaces.forking import Forking
 from keyvm.workspaces.git import Git
 from keyvm.workspaces.idling import Idling
+from keyvm.workspaces.keeping import Keeping
 from keyvm.workspaces.lifecycle import Lifecycle
 from keyvm.workspaces.opening import Opening
 from keyvm.workspaces.operations import Operations
@@ -65,6 +67,21 @@ from keyvm.workspaces.volumes import Attaching
 from keyvm.workspaces.workspace import Workspace
 
 
+@dataclass(frozen=True)
+class Seams:
+    """The parts that a cluster replaces."""
+
+    blobs: Blobs
+    admission: Admission
+    registry: Registry
+
+    @classmethod
+    def of_one_host(cls, home: Home, settings: DaemonSettings, store: Store, runtimes: Runtimes) -> "Seams":
+        return cls(
+            Blobs(home.blobs), Admission(settings), Registry(store, home.machines, runtimes, Keeping())
+        )
+
+
 class Workspaces:
     def __init__(
         self,
@@ -73,20 +90,23 @@ class Workspaces:
         store: Store,
         runtimes: Runtimes,
         projects: Mapping[str, ProjectRecord],
+        seams: Seams,
     ) -> None:
         self.runtimes = runtimes
         self._store = store
         self._compress_after = settings.compress_after_seconds
         self._tasks = tasks = Tasks()
-        self.blobs = Blobs(home.blobs)
+        self.blobs = seams.blobs
         self.secrets = secrets = Secrets(store, Vault(settings.secrets_key_file or home.secrets_key))
         self.volumes = volumes = Volumes(store, home.volumes)
         self.catalog = catalog = Catalog(store)
-        self.sources = Sources(home.root, runtimes.images_folder, cache_folder())
+        self.sources = Sources(
+            home.root, runtimes.images_folder, cache_folder(), seams.registry.keeping.bring_images
+        )
         self.egress = Egress(store, tasks, secrets, Authority(home.authority))
-        self.admission = admission = Admission(settings)
+        self.admission = admission = seams.admission
         self.power = power = Power(store, tasks, self.egress, admission, [home.root, cache_folder()])
-        self.registry = registry = Registry(store, home.machines, runtimes)
+        self.registry = registry = seams.registry
         self.operations = operations = Operations(store, tasks)
         self.checkpoints = checkpoints = Checkpoints(store, power, home.checkpoints)
         transitions = Transitions(
@@ -135,11 +155,14 @@ class Workspaces:
         guard = DiskGuard(settings.disk_reserve_mib, home.root, lifecycle, tasks)
         power.on_awake += [Quotas(volumes, tasks).watch, guard.watch, Crowding(tasks).watch, idling.watch]
 
+    async def load(self) -> None:
+        self.registry.machines.mkdir(exist_ok=True)
+        for part in (self.secrets, self.volumes, self.catalog):
+            await part.load()
+
     async def reconcile(self) -> None:
         """Make the store and what really runs agree, and go on with whatever the last daemon left undone."""
-        self.registry.machines.mkdir(exist_ok=True)
-        for part in (self.secrets, self.volumes, self.catalog, self.bursts):
-            await part.load()
+        await self.bursts.load()
         for folder in list(self.registry.machines.iterdir()):
             if not (workspace := await self.registry.find(folder.stem)):
                 continue
@@ -149,31 +172,40 @@ class Workspaces:
                 self.power.own(workspace, machine)
             else:
                 self.registry.unload(workspace)
-        running = await self._store.find(WorkspaceRecord, observed_state="running", mode="processful")
-        for workspace in map(self.registry.load, running):
-            if not workspace.runtime.is_saved(workspace.folder):
-                # It was awake when the last daemon ended, which may not have stored that.
-                workspace.note_work()
-            if workspace.machine:
-                self._tasks.spawn(self._take_over(workspace))
-            elif workspace.runtime.is_durable(workspace.folder):
-                self.idling.watch(workspace)
-            elif workspace.runtime.is_saved(workspace.folder):
-                # It may have been saved only for a fork, with a command in it.
-                self._tasks.spawn(self._take_over(workspace))
-            else:
-                workspace.enter("suspended")
-                await self._store.save(workspace.record)
+        for record in await self._store.find(WorkspaceRecord, observed_state="running", mode="processful"):
+            await self.go_on_running(self.registry.load(record))
         for operation in await self._store.unfinished_operations():
             owner = await self.registry.find(operation.workspace_id)
             assert owner
-            if operation.completed_at:
-                self._tasks.spawn(self.operations.settle(owner, operation))
-            else:
-                self.lifecycle.queue(owner, operation, self._store.save(operation))
+            self.run_again(owner, operation)
         await self.scratch.remove_leftovers()
+
+    def begin_rounds(self) -> None:
         self._tasks.spawn(self.expiry.keep_sweeping())
         self._tasks.spawn(keep_compressing(self._store, self.registry, self._compress_after))
+
+    async def go_on_running(self, workspace: Workspace) -> None:
+        """One that another daemon has stored as running. Its machine has been adopted, if it has one."""
+        is_saved = workspace.is_away or workspace.runtime.is_saved(workspace.folder)
+        if not is_saved:
+            # It was awake when the last daemon ended, which may not have stored that.
+            workspace.note_work()
+        if workspace.machine:
+            self._tasks.spawn(self._take_over(workspace))
+        elif workspace.is_away or workspace.runtime.is_durable(workspace.folder):
+            self.idling.watch(workspace)
+        elif is_saved:
+            # It may have been saved only for a fork, with a command in it.
+            self._tasks.spawn(self._take_over(workspace))
+        else:
+            workspace.enter("suspended")
+            await self._store.save(workspace.record)
+
+    def run_again(self, workspace: Workspace, operation: OperationRecord) -> None:
+        if operation.completed_at:
+            self._tasks.spawn(self.operations.settle(workspace, operation))
+        else:
+            self.lifecycle.queue(workspace, operation, self._store.save(operation))
 
     async def _take_over(self, workspace: Workspace) -> None:
         """It may have been paused for a step that never came, with a command in it."""
@@ -191,6 +223,9 @@ class Workspaces:
 
     async def upgrade(self, workspace: Workspace, at: str, attempt: Attempt | None) -> Outcome:
         refusals.require_living(workspace)
+        if workspace.is_away:
+            async with workspace.lock:
+                await workspace.keeping.bring(workspace)
         if not upgrade_target(workspace):
             message = "The workspace has today's agent and the size that it should have."
             raise KeyvmError("conflict", message, reason="already_current", hint="Just use it.")

@@ -166,6 +166,7 @@ class Transitions:
 
     async def _run(self, workspace: Workspace, step: Step) -> OperationResult:
         self._follow_immutable_paths(workspace)
+        await workspace.keeping.bring_images(attachments.images_of(workspace.record))
         await self._power.close_reader(workspace)
         result = OperationResult(resume_path="local_cache", memory_restored=True)
         try:
@@ -215,6 +216,7 @@ class Transitions:
         try:
             if not copy.folder.exists():
                 await fill_folder(copy.runtime, copy.folder, capture)
+            await copy.keeping.secure(copy)
             result = await self._run(copy, step)
         except Exception:
             # Without a disk there is nothing to keep, and an open must not find an empty "copy".

@@ -99,6 +99,7 @@ class Attaching:
         refusals.require_living(workspace)
         if workspace.state != "running":
             raise refusals.not_running()
+        await workspace.keeping.bring(workspace)
         async with asyncio.timeout(ANSWER_SECONDS):
             return _Count.model_validate(
                 (await (await self._power.wake(workspace)).call(method, fields)).fields
@@ -166,5 +167,5 @@ class Attaching:
             )
         for _, one in held:
             one["state"] = "detached"
-        await self._store.save(*(user.record for user, _ in held))
+        await self._store.save(*(user.record for user, _ in held if self._registry.is_loaded(user)))
         await self._volumes.delete(volume)

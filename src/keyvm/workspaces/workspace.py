@@ -15,6 +15,7 @@ from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.runtimes.contract import Machine, Runtime
 from keyvm.store.records import OperationRecord, WorkspaceRecord, now
+from keyvm.workspaces.keeping import Keeping
 
 _MAX_NOTICES = 5
 _DAY_SECONDS = 86_400
@@ -25,7 +26,7 @@ _NEXT: dict[State, set[State]] = {
     "forking": {"running", "suspended", "failed", "deleted"},
     "running": {"suspending", "suspended", "deleting"},
     "suspending": {"suspended", "running"},
-    "suspended": {"resuming", "deleting"},
+    "suspended": {"starting", "resuming", "deleting"},
     "resuming": {"running", "suspended", "failed"},
     "failed": {"starting", "resuming", "suspended", "deleting"},
     "deleting": {"deleted"},
@@ -34,10 +35,15 @@ _NEXT: dict[State, set[State]] = {
 
 
 class Workspace:
-    def __init__(self, record: WorkspaceRecord, folder: Path, runtimes: Runtimes) -> None:
+    def __init__(self, record: WorkspaceRecord, folder: Path, runtimes: Runtimes, keeping: Keeping) -> None:
         self._runtimes = runtimes
         self.record = record
         self.folder = folder
+        self.keeping = keeping
+        # Its folder is in a cluster's bucket, until `keeping` brings it.
+        self.is_away = False
+        # Another node may have it by now, so this object is only a leftover.
+        self.has_left = False
         # Held by every transition and every step of parking, in the order asked for.
         self.lock = asyncio.Lock()
         self.operations: list[OperationRecord] = []
@@ -94,6 +100,10 @@ class Workspace:
     @property
     def home(self) -> Path:
         return self.folder.parent.parent
+
+    @property
+    def has_disk(self) -> bool:
+        return self.is_away or self.folder.exists()
 
     @property
     def is_file_first(self) -> bool:

@@ -86,7 +86,7 @@ def describe_operation(operation: Operation | None) -> Fields | None:
 
 
 def outcome(call: Call, workspace: AsyncWorkspace, operation: Operation | None, *, timed: bool) -> Fields:
-    if not timed and not call.waited.cold_boot:
+    if not timed and not call.waited.loss:
         call.waited.waits.clear()
     return {"workspace": describe(workspace.view), "operation": describe_operation(operation)}
 

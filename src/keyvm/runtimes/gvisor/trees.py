@@ -10,6 +10,7 @@ from filelock import AsyncFileLock
 
 from keyvm.errors import KeyvmError
 from keyvm.host.jail import jail_command, run_program
+from keyvm.host.usage import REPEATABLE_TAR
 from keyvm.images.bases import ARCHIVE
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Blueprint, MachineError
@@ -95,7 +96,7 @@ class Trees:
 
     async def pack(self, blueprint: Blueprint, disk: Path, archive: Path) -> None:
         archive.touch()
-        argv = [*_TAR, "--create", "--format=posix", "upper"]
+        argv = [*_TAR, "--create", *REPEATABLE_TAR, "upper"]
         await self._run(
             blueprint, blueprint.owner, *argv, readable={"/tree": disk}, writable={"/archive": archive}
         )

@@ -34,10 +34,9 @@ def upgrade() -> None:
         "workspaces", sa.Column("upgrade_pending", sa.Boolean(), nullable=False, server_default=sa.false())
     )
     op.execute("UPDATE workspaces SET last_used_at = updated_at")
-    op.execute(
-        "UPDATE workspaces SET applied = "
-        "json_object('cpus', cpus, 'memory_mib', memory_mib, 'disk_gib', disk_gib)"
-    )
+    to_json = "json_object" if op.get_bind().dialect.name == "sqlite" else "json_build_object"
+    sizes = "'cpus', cpus, 'memory_mib', memory_mib, 'disk_gib', disk_gib"
+    op.execute(f"UPDATE workspaces SET applied = {to_json}({sizes})")
     _of_a_workspace(
         "checkpoints",
         sa.Column("name", sa.String(), nullable=False),

@@ -1,0 +1,106 @@
+"""The daemon's parts put together, as a single host has them. A cluster's node replaces some."""
+
+import contextlib
+from collections.abc import Callable
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from keyvm.accounts.service import Accounts
+from keyvm.accounts.tokens import Tokens
+from keyvm.api.context import Services
+from keyvm.billing.plans import Plans
+from keyvm.billing.service import Billing
+from keyvm.builds.service import Builds
+from keyvm.file_first.executions import Executions
+from keyvm.file_first.nodes import Trees
+from keyvm.file_first.revisions import Revisions
+from keyvm.home import Home
+from keyvm.housekeeping.pruning import Housekeeping
+from keyvm.listening import Listeners
+from keyvm.moving.service import Moving
+from keyvm.ports.exposures import Exposures
+from keyvm.ports.server import PortServer
+from keyvm.runtimes.choice import Runtimes
+from keyvm.settings import DaemonSettings
+from keyvm.store.database import Store
+from keyvm.store.sqlite import SqliteStore
+from keyvm.workspaces.service import Seams, Workspaces
+
+
+class Assembly:
+    services: Services
+
+    def __init__(
+        self,
+        stack: contextlib.AsyncExitStack,
+        home: Home,
+        settings: DaemonSettings,
+        exit: Callable[[], object],
+    ) -> None:
+        self.stack = stack
+        self.home = home
+        self.settings = settings
+        self.exit = exit
+        self.runtimes = Runtimes(settings, home)
+
+    async def start(self, plans: Plans, listeners: Listeners) -> None:
+        store = self.stack.enter_context(contextlib.closing(SqliteStore(self.home.database)))
+        await store.migrate()
+        seams = Seams.of_one_host(self.home, self.settings, store, self.runtimes)
+        await self.load(store, seams, plans, listeners)
+        await self.services.executions.load()
+        await self.services.workspaces.reconcile()
+        await self.begin_rounds()
+
+    async def load(self, store: Store, seams: Seams, plans: Plans, listeners: Listeners) -> None:
+        home, settings = self.home, self.settings
+        accounts = Accounts(store, settings, await Tokens.load(store))
+        await accounts.load(home.api_key)
+        workspaces = Workspaces(home, settings, store, self.runtimes, accounts.directory.projects, seams)
+        self.stack.push_async_callback(workspaces.close)
+        await workspaces.load()
+        exposures = Exposures(store, listeners.ports.url_pattern)
+        await exposures.load()
+        workspaces.idling.exposed_ports = exposures.ports_of
+        workspaces.lifecycle.on_deleted.append(exposures.close_all)
+        builds, revisions = (
+            Builds(store, workspaces, home.build_logs),
+            Revisions(store, Trees(workspaces.blobs)),
+        )
+        executions = Executions(store, workspaces, revisions, home.checkouts)
+        workspaces.performer.before_delete.append(executions.forget)
+        billing = Billing(store, accounts, workspaces, revisions, plans)
+        await billing.load()
+        housekeeping = Housekeeping(home, store, workspaces, executions)
+        moving = Moving(home, store, workspaces, housekeeping.lock)
+        await moving.staging.clear()
+        self.services = Services(
+            accounts,
+            billing,
+            workspaces,
+            exposures,
+            builds,
+            revisions,
+            executions,
+            housekeeping,
+            moving,
+            f"http://127.0.0.1:{listeners.local.getsockname()[1]}",
+            settings.public_url,
+            self.exit,
+        )
+
+    async def begin_rounds(self) -> None:
+        self.services.workspaces.begin_rounds()
+        await self.stack.enter_async_context(self.services.billing.running())
+        await self.services.builds.go_on()
+
+    async def front(self, app: FastAPI) -> ASGIApp:
+        """What takes the requests."""
+        return app
+
+    def port_server(self) -> PortServer:
+        return PortServer(self.services.exposures, self.services.workspaces)
+
+    async def stop(self) -> None:
+        await self.services.workspaces.suspend_everything()
