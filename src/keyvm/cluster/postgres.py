@@ -1,0 +1,201 @@
+"""The store on PostgreSQL. A node writes a workspace's rows only in the epoch in which it owns it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+from sqlalchemy.dialects.postgresql import insert
+
+from keyvm.cluster import tables as cluster
+from keyvm.cluster.settings import ClusterSettings
+from keyvm.cluster.tables import Placement
+from keyvm.errors import KeyvmError, invalid_setting
+from keyvm.store import tables
+from keyvm.store.database import Rows, Store, unavailable
+from keyvm.store.records import Record
+from keyvm.workspaces.keeping import MovedError
+
+T = TypeVar("T")
+_OWNED = {
+    tables.workspaces: "id",
+    **dict.fromkeys((tables.operations, tables.checkpoints, tables.revisions, tables.runs), "workspace_id"),
+}
+_FOLLOWED = {
+    *(tables.organizations, tables.projects, tables.members, tables.people, tables.sessions, tables.api_keys),
+    *(tables.secrets, tables.volumes, tables.templates, tables.template_versions, tables.ports),
+}
+_LOCK_AGAIN_SECONDS = 0.02
+# Each end gives up on a silent other within seconds, and so lets go of its locks.
+_CONNECTION = {
+    "connect_timeout": 3,
+    "keepalives_idle": 2,
+    "keepalives_interval": 1,
+    "tcp_user_timeout": 5000,
+    "options": "-c tcp_keepalives_idle=2 -c tcp_keepalives_interval=1 -c tcp_user_timeout=5000 "
+    "-c idle_in_transaction_session_timeout=20000 -c timezone=UTC",
+}
+
+
+@functools.cache
+def adapter_of(table_name: str) -> TypeAdapter[Record]:
+    return TypeAdapter(next(kind for kind, table in tables.TABLE_OF.items() if table.name == table_name))
+
+
+def _lock_number(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
+
+
+class PostgresStore(Store):
+    def __init__(self, settings: ClusterSettings) -> None:
+        try:
+            url = sa.make_url(settings.database_url.get_secret_value()).set(drivername="postgresql+psycopg")
+        except (sa.exc.ArgumentError, ValueError):
+            raise invalid_setting("KEYVM_DATABASE_URL is not like postgresql://USER@HOST/NAME.") from None
+        # One connection, since locks belong to it.
+        pool = sa.pool.StaticPool
+        super().__init__(
+            sa.create_engine(url, hide_parameters=True, poolclass=pool, connect_args=_CONNECTION)
+        )
+
+    def _transact(self, work: Callable[[sa.Connection], T]) -> T:
+        def attempt() -> T:
+            with self._engine.begin() as connection:
+                return work(connection)
+
+        try:
+            try:
+                return attempt()
+            except sa.exc.DBAPIError as error:
+                if not error.connection_invalidated:
+                    raise
+                return attempt()
+        except sa.exc.DataError as error:
+            message = "The request has text or a number that the database cannot hold, such as a NUL."
+            raise KeyvmError("validation_failed", message, hint="Leave it out.") from error
+        except sa.exc.OperationalError as error:
+            raise unavailable(error, "Check PostgreSQL, and KEYVM_DATABASE_URL.") from error
+
+    def transact(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
+        return self._run(work)
+
+    def rows(self, statement: sa.Executable) -> asyncio.Future[list[sa.RowMapping]]:
+        def run(connection: sa.Connection) -> list[sa.RowMapping]:
+            result = connection.execute(statement)
+            return list(result.mappings()) if result.returns_rows else []
+
+        return self._run(run)
+
+    @contextlib.asynccontextmanager
+    async def locked(self, name: str) -> AsyncIterator[None]:
+        number = _lock_number(name)
+        async with super().locked(name):
+            try:
+                while not (await self.rows(sa.select(sa.func.pg_try_advisory_lock(number).label("ours"))))[0][
+                    "ours"
+                ]:
+                    await asyncio.sleep(_LOCK_AGAIN_SECONDS)
+                yield
+            finally:
+                # A connection that has failed has let go of it.
+                with contextlib.suppress(KeyvmError):
+                    await self.rows(sa.select(sa.func.pg_advisory_unlock(number)))
+
+    async def copy_to(self, path: Path) -> None:
+        hint = "Back up the database and the bucket, as docs/cluster.md says."
+        raise KeyvmError("conflict", "A node has no backup of its own.", reason="not_in_a_cluster", hint=hint)
+
+    async def require_byte_order(self) -> None:
+        """Keys are found by their prefix."""
+        if not (await self.rows(sa.text("SELECT 'a b' < 'a!' AND 'Z' < 'a' AS holds")))[0]["holds"]:
+            hint = "Make it with `createdb --template=template0 --locale=C --encoding=UTF8`."
+            raise invalid_setting("The database sorts text by a language's rules.", hint)
+
+    async def sealed_authority(self) -> str | None:
+        """None until the cluster has been made."""
+        if not await self.transact(lambda connection: sa.inspect(connection).has_table(cluster.cluster.name)):
+            return None
+        found = await self.rows(cluster.cluster.select())
+        if found and found[0]["format"] > cluster.FORMAT:
+            raise KeyvmError(
+                "conflict", "A newer keyvm has used this cluster.", reason="newer_home", hint="Upgrade keyvm."
+            )
+        return found[0]["authority"] if found else None
+
+    async def require_cluster(self) -> str:
+        if not (authority := await self.sealed_authority()):
+            hint = "Run `keyvm cluster migrate` first."
+            raise KeyvmError("conflict", "The database has no cluster.", reason="no_cluster", hint=hint)
+        return authority
+
+
+class NodeStore(PostgresStore):
+    def __init__(self, settings: ClusterSettings, node_id: str) -> None:
+        super().__init__(settings)
+        self.node_id = node_id
+        # What this node owns.
+        self.held: dict[str, Placement] = {}
+        # Those of them that are stored with their workspace's first write.
+        self.unstored: set[str] = set()
+        self.tell_others: Callable[[], Awaitable[None]] | None = None
+
+    def fence(self, subject_id: str) -> Callable[[sa.Connection], None]:
+        """In a transaction, raises MovedError unless this node owns it, and keeps that so until the end."""
+        if not (held := self.held.get(subject_id)):
+            raise MovedError
+        table, new = cluster.placements, dataclasses.asdict(held) if subject_id in self.unstored else None
+        query = sa.select(table.c.id).filter_by(id=held.id, node=self.node_id, epoch=held.epoch)
+
+        def check(connection: sa.Connection) -> None:
+            if new:
+                connection.execute(insert(table).on_conflict_do_nothing(), new)
+            if not connection.scalar(query.with_for_update(read=True)):
+                raise MovedError
+
+        return check
+
+    def _changes(self, rows: Rows, is_gone: bool) -> list[dict[str, Any]]:
+        return [
+            {
+                "node": self.node_id,
+                "kind": table.name,
+                "record": (adapter := adapter_of(table.name))
+                .dump_json(adapter.validate_python(row))
+                .decode(),
+                "is_gone": is_gone,
+            }
+            for table, row in rows
+            if table in _FOLLOWED
+        ]
+
+    def _store(self, write: Callable[[sa.Connection], None], rows: Rows, gone: Rows) -> asyncio.Future[None]:
+        owners = {row[_OWNED[table]] for table, row in rows if table in _OWNED}
+        fences, changes = (
+            list(map(self.fence, sorted(owners))),
+            self._changes(gone, True) + self._changes(rows, False),
+        )
+
+        def fenced(connection: sa.Connection) -> None:
+            for check in fences:
+                check(connection)
+            if changes:
+                connection.execute(
+                    sa.select(sa.func.pg_advisory_xact_lock(_lock_number(cluster.changes.name)))
+                )
+                connection.execute(cluster.changes.insert(), changes)
+            write(connection)
+
+        async def finish(written: Awaitable[None]) -> None:
+            await written
+            self.unstored -= owners
+            # So that the caller's next request finds the change on any node.
+            if changes and self.tell_others:
+                await self.tell_others()
+
+        return asyncio.shield(finish(self._run(fenced)))

@@ -1,0 +1,107 @@
+"""The tables that a cluster has beside the store's own."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+import sqlalchemy as sa
+
+FORMAT = 1
+metadata = sa.MetaData()
+_TIME = sa.DateTime(timezone=True)
+
+# Its one row is written last by `keyvm cluster migrate`.
+cluster = sa.Table(
+    "cluster",
+    metadata,
+    sa.Column("format", sa.Integer, primary_key=True),
+    # Sealed with the key that all nodes share.
+    sa.Column("authority", sa.String, nullable=False),
+)
+nodes = sa.Table(
+    "cluster_nodes",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("name", sa.String, nullable=False),
+    sa.Column("address", sa.String, nullable=False),
+    sa.Column("hardware", sa.String, nullable=False),
+    sa.Column("is_open", sa.Boolean, nullable=False),
+    sa.Column("run_id", sa.String, nullable=False),
+    sa.Column("joined_at", _TIME, nullable=False, server_default=sa.func.now()),
+    sa.Column("lease_until", _TIME, nullable=False),
+)
+placements = sa.Table(
+    "cluster_placements",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("kind", sa.String, nullable=False),
+    sa.Column("node", sa.String),
+    sa.Column("epoch", sa.Integer, nullable=False),
+    sa.Column("last_node", sa.String),
+    sa.Column("hardware", sa.String),
+    sa.Column("manifest", sa.String),
+    sa.Column("state_as_of", _TIME),
+    sa.Column("is_current", sa.Boolean, nullable=False),
+    sa.Column("stored_bytes", sa.BigInteger, nullable=False),
+    sa.Column("jobs", sa.JSON, nullable=False),
+    sa.Column("waiting_since", _TIME),
+    sa.Column("lost_at", _TIME),
+    sa.Index("placements_by_node", "node", postgresql_where=sa.text("node IS NOT NULL")),
+    sa.Index("placements_waiting", "waiting_since", postgresql_where=sa.text("waiting_since IS NOT NULL")),
+)
+# Every command that was given to a machine, so that no other machine is given it again.
+commands = sa.Table(
+    "cluster_commands",
+    metadata,
+    sa.Column("workspace_id", sa.String, primary_key=True),
+    sa.Column("session_id", sa.String, primary_key=True),
+    sa.Column("is_lost", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("created_at", _TIME, nullable=False, server_default=sa.func.now(), index=True),
+)
+# Writes to the records that every node has in memory, in the order of their commits.
+changes = sa.Table(
+    "cluster_changes",
+    metadata,
+    sa.Column("serial", sa.BigInteger, primary_key=True),
+    sa.Column("node", sa.String, nullable=False),
+    sa.Column("kind", sa.String, nullable=False),
+    sa.Column("record", sa.String, nullable=False),
+    sa.Column("is_gone", sa.Boolean, nullable=False),
+    sa.Column("created_at", _TIME, nullable=False, server_default=sa.func.now()),
+)
+
+
+@dataclass(frozen=True)
+class Node:
+    """Its id is that of its Nomad client."""
+
+    id: str
+    name: str
+    address: str
+    # Equal on nodes that can restore each other's memory.
+    hardware: str
+    # Whether it takes machines. One that is being drained does not.
+    is_open: bool
+
+
+@dataclass(kw_only=True)
+class Placement:
+    id: str
+    kind: Literal["workspace", "volume"]
+    # Its owner. Each change of owner raises the epoch, and a write of any other epoch is refused.
+    node: str | None = None
+    epoch: int = 1
+    # The one node whose copy of the files counts.
+    last_node: str | None = None
+    hardware: str | None = None
+    # The key of what the bucket has of it, and the moment that this is from.
+    manifest: str | None = None
+    state_as_of: datetime | None = None
+    # False once a machine may have changed it since.
+    is_current: bool = True
+    stored_bytes: int = 0
+    # Nomad's jobs for it, with the MiB of each.
+    jobs: dict[str, int] = field(default_factory=dict)
+    waiting_since: datetime | None = None
+    # Until its next start has told of the loss.
+    lost_at: datetime | None = None
