@@ -13,9 +13,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def shared_daemon(tmp_path_factory):
+def shared_daemon(request, tmp_path_factory):
+    if request.config.pluginmanager.has_plugin("clusters.as_shared"):
+        yield request.getfixturevalue("stand_in_daemon")
+        return
     daemon = Daemon(tmp_path_factory.mktemp("home"))
-    daemon.kept = set()
     try:
         yield daemon.start()
     finally:

@@ -74,7 +74,8 @@ class Daemon:
         for name in ("KEYVM_API_URL", "KEYVM_BASE_URL", "KEYVM_API_KEY", "KEYVM_EGRESS_PERMIT"):
             inherited.pop(name, None)
         self.env = inherited | {"KEYVM_HOME": str(home)} | {name: str(value) for name, value in env.items()}
-        self.launcher, self.arguments = [], []
+        self.launcher, self.command, self.arguments = [], ["serve"], []
+        self.kept = set()
         self._children = []
         self._api = None
 
@@ -115,7 +116,7 @@ class Daemon:
         self.home.mkdir(parents=True, exist_ok=True)
         with (self.home / "daemon.log").open("ab") as log:
             child = subprocess.Popen(
-                [*self.launcher, sys.executable, "-m", "keyvm", "serve", *self.arguments],
+                [*self.launcher, sys.executable, "-m", "keyvm", *self.command, *self.arguments],
                 env=self.env,
                 stdout=log,
                 stderr=log,
@@ -134,6 +135,9 @@ class Daemon:
         kill_and_wait(self.pid, number)
         for child in self._children:
             child.poll()
+
+    def folder_of(self, workspace_id):
+        return self.home / "machines" / workspace_id
 
     def machine_pids(self, workspace_id):
         jailed = jails_using(self.home / "machines" / workspace_id)
@@ -212,7 +216,10 @@ class Workspace:
         self.id = reply["workspace"]["id"]
         self.key = reply["workspace"]["workspace_key"]
         self.path = f"/v1/workspaces/{self.id}"
-        self.folder = daemon.home / "machines" / self.id
+
+    @property
+    def folder(self):
+        return self.daemon.folder_of(self.id)
 
     def request(self, method, suffix="", **options):
         return self.daemon.api.request(method, self.path + suffix, **options)

@@ -17,6 +17,22 @@ DISK_MIB = 3072
 _SET_FLAGS, _UP = 0x8914, 1
 
 
+def unshare():
+    command = ["unshare", "--map-root-user", "--mount", "--net"]
+    for kind, first in zip(("users", "groups"), first_subordinate_ids(), strict=True):
+        command.append(f"--map-{kind}={first},1,{SUBORDINATE_IDS}")
+    return command
+
+
+def settle_in(scratch):
+    """Inside: gives root its subordinate ids, and loopback."""
+    (ids := scratch / "ids").write_text(f"root:1:{SUBORDINATE_IDS}\n")
+    for table in ("/etc/subuid", "/etc/subgid"):
+        subprocess.run(["mount", "--bind", ids, table], check=True)
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+
+
 def in_namespaces(test):
     """The test takes `request`. Its `tmp_path` is then on a disk of DISK_MIB, in memory."""
     if SCRATCH in os.environ:
@@ -24,11 +40,8 @@ def in_namespaces(test):
 
     @functools.wraps(test)
     def outside(request, **_):
-        unshare = ["unshare", "--map-root-user", "--mount", "--net"]
-        for kind, first in zip(("users", "groups"), first_subordinate_ids(), strict=True):
-            unshare.append(f"--map-{kind}={first},1,{SUBORDINATE_IDS}")
         with tempfile.TemporaryDirectory() as scratch:
-            command = [*unshare, sys.executable, __file__, request.node.nodeid]
+            command = [*unshare(), sys.executable, __file__, request.node.nodeid]
             ended = subprocess.run(command, env=os.environ | {SCRATCH: scratch}, cwd=request.config.rootpath)
         assert ended.returncode == 0
 
@@ -37,11 +50,7 @@ def in_namespaces(test):
 
 def _enter(scratch, test):
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_MIB}m", "small", scratch], check=True)
-    (ids := scratch / "ids").write_text(f"root:1:{SUBORDINATE_IDS}\n")
-    for table in ("/etc/subuid", "/etc/subgid"):
-        subprocess.run(["mount", "--bind", ids, table], check=True)
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    settle_in(scratch)
     os.execv(
         sys.executable,
         [sys.executable, "-m", "pytest", "-qs", "--tb=short", f"--basetemp={scratch}/test", test],

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
 from fastapi import FastAPI
 from starlette.types import ASGIApp
@@ -9,8 +10,10 @@ from starlette.types import ASGIApp
 from keyvm.accounts.service import Accounts
 from keyvm.accounts.tokens import Tokens
 from keyvm.api.context import Services
+from keyvm.billing.ledger import Ledger
 from keyvm.billing.plans import Plans
 from keyvm.billing.service import Billing
+from keyvm.billing.storage import StorageMeter
 from keyvm.builds.service import Builds
 from keyvm.file_first.executions import Executions
 from keyvm.file_first.nodes import Trees
@@ -30,6 +33,7 @@ from keyvm.workspaces.service import Seams, Workspaces
 
 class Assembly:
     services: Services
+    is_alone = True
 
     def __init__(
         self,
@@ -46,17 +50,20 @@ class Assembly:
 
     async def start(self, plans: Plans, listeners: Listeners) -> None:
         store = self.stack.enter_context(contextlib.closing(SqliteStore(self.home.database)))
+        await self.wake_from(store, plans, listeners)
+        await self.begin_rounds()
+
+    async def wake_from(self, store: SqliteStore, plans: Plans, listeners: Listeners) -> None:
         await store.migrate()
         seams = Seams.of_one_host(self.home, self.settings, store, self.runtimes)
         await self.load(store, seams, plans, listeners)
         await self.services.executions.load()
         await self.services.workspaces.reconcile()
-        await self.begin_rounds()
 
     async def load(self, store: Store, seams: Seams, plans: Plans, listeners: Listeners) -> None:
         home, settings = self.home, self.settings
         accounts = Accounts(store, settings, await Tokens.load(store))
-        await accounts.load(home.api_key)
+        await accounts.load(home.api_key if self.is_alone else None)
         workspaces = Workspaces(home, settings, store, self.runtimes, accounts.directory.projects, seams)
         self.stack.push_async_callback(workspaces.close)
         await workspaces.load()
@@ -70,9 +77,11 @@ class Assembly:
         )
         executions = Executions(store, workspaces, revisions, home.checkouts)
         workspaces.performer.before_delete.append(executions.forget)
-        billing = Billing(store, accounts, workspaces, revisions, plans)
+        billing = Billing(
+            store, accounts, workspaces, plans, partial(self.storage_meter, store, workspaces, revisions)
+        )
         await billing.load()
-        housekeeping = Housekeeping(home, store, workspaces, executions)
+        housekeeping = Housekeeping(home, store, workspaces, executions, self.is_alone)
         moving = Moving(home, store, workspaces, housekeeping.lock)
         await moving.staging.clear()
         self.services = Services(
@@ -89,6 +98,11 @@ class Assembly:
             settings.public_url,
             self.exit,
         )
+
+    def storage_meter(
+        self, store: Store, workspaces: Workspaces, revisions: Revisions, ledger: Ledger
+    ) -> StorageMeter:
+        return StorageMeter(store, ledger, workspaces, revisions)
 
     async def begin_rounds(self) -> None:
         self.services.workspaces.begin_rounds()

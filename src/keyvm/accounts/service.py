@@ -68,6 +68,13 @@ class Accounts:
         if role not in WORKERS:
             await self.shut_out(actor.organization_id, person_id)
 
+    def follow_member(self, member: MemberRecord, is_gone: bool) -> None:
+        """A change that another node of the cluster has stored."""
+        before = self.directory.members[member.organization_id].get(member.person_id)
+        self.directory.follow(member, is_gone)
+        if before and (is_gone or member.role not in WORKERS or (before.seated_at and not member.seated_at)):
+            self.sessions.cut_streams(member.person_id)
+
     async def shut_out(self, organization_id: str, person_id: str) -> None:
         self.sessions.cut_streams(person_id)
         await self.keys.revoke_connectors(organization_id, person_id)

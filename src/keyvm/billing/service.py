@@ -5,7 +5,7 @@ import collections
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from datetime import date
 
 from keyvm.accounts.service import Accounts
@@ -16,7 +16,6 @@ from keyvm.billing.machines import MachineMeter
 from keyvm.billing.plans import Plans
 from keyvm.billing.storage import StorageMeter
 from keyvm.errors import KeyvmError
-from keyvm.file_first.revisions import Revisions
 from keyvm.models.usage import METERS, Customer, Grouping, Meters, UsageReport, UsageRow, UsageSummary
 from keyvm.store.database import Store
 from keyvm.store.records import now
@@ -35,7 +34,12 @@ _COLUMNS = {
 
 class Billing:
     def __init__(
-        self, store: Store, accounts: Accounts, workspaces: Workspaces, revisions: Revisions, plans: Plans
+        self,
+        store: Store,
+        accounts: Accounts,
+        workspaces: Workspaces,
+        plans: Plans,
+        storage_meter: Callable[[Ledger], StorageMeter],
     ) -> None:
         self._store = store
         self._accounts = accounts
@@ -43,7 +47,7 @@ class Billing:
         self._workspaces = workspaces
         self._ledger = ledger = Ledger(store, directory)
         self._machines = machines = MachineMeter(ledger, workspaces.admission)
-        self._storage = storage = StorageMeter(store, ledger, workspaces, revisions)
+        self._storage = storage = storage_meter(ledger)
         self.customers = Customers(accounts, ledger, plans)
         self.limits = workspaces.lifecycle.limits = PlanLimits(directory, self.customers)
         self._catching_up = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)

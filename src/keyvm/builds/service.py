@@ -55,8 +55,8 @@ class Builds:
 
     async def get(self, organization_id: str, build_id: str) -> Job:
         if record := await self._store.find_one(BuildRecord, id=build_id, organization_id=organization_id):
-            self._keeping.require_build_here(record)
-            return self._job_of(record)
+            await self._keeping.bring_log(record, (job := self._job_of(record)).log_file)
+            return job
         raise KeyvmError(
             "not_found", "There is no such build.", reason="build_not_found", hint="List the builds."
         )
@@ -202,6 +202,7 @@ class Builds:
             record.failure = {"code": code, "message": error.message, "details": error.details}
             await self._end(job, "failed", error.message)
         del self._jobs[record.id]
+        await self._keeping.publish_log(job.log_file)
         await self._drop_capture(record)
 
     async def _end(self, job: Job, state: str, last_line: str) -> None:

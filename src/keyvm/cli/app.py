@@ -6,6 +6,7 @@ import typer
 
 from keyvm.cli import (
     auth,
+    cluster,
     daemon,
     egress,
     moving,
@@ -66,6 +67,7 @@ app.command()(storage.prune)
 app.command()(moving.export)
 app.command("import")(moving.take_in)
 app.command()(moving.backup)
+app.add_typer(cluster.app, name="cluster")
 app.add_typer(workspaces.app, name="ws")
 app.add_typer(egress.app, name="egress")
 app.add_typer(templates.app, name="template")

@@ -39,6 +39,7 @@ This host:
   df          Show what the disk is used for
   prune       Remove what nothing needs
   backup      Copy the home while its workspaces run
+  cluster     Run on several hosts
 
 `keyvm COMMAND --help` says more, and `keyvm --version` prints the version."""
 

@@ -138,8 +138,8 @@ def upload(
     )
     with ThreadPoolExecutor(TRANSFERS) as pool:
         packer = _Packer(bucket, stem, manifest, pool)
-        for name, folder in folders.items():
-            manifest.trees[name] = list(packer.entries(folder))
+        entries = {folder: list(packer.entries(folder)) for folder in set(folders.values())}
+        manifest.trees |= {name: entries[folder] for name, folder in folders.items()}
         packer.send(leaving=0)
     manifest.spots = {digest: manifest.spots[digest] for digest in _digests(manifest.trees.values())}
     manifest.packs = {spot.pack: manifest.packs[spot.pack] for spot in manifest.spots.values()}

@@ -10,7 +10,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from keyvm.cluster.postgres import PostgresStore
 from keyvm.cluster.settings import NodeSettings
-from keyvm.cluster.tables import Node, nodes, placements
+from keyvm.cluster.tables import Node, Placement, nodes, placements
 from keyvm.errors import KeyvmError
 from keyvm.store.records import new_id
 from keyvm.store.tables import workspaces
@@ -29,7 +29,8 @@ def _give_up(connection: sa.Connection, node_id: str) -> None:
     behind = placements.update().where(its, ~placements.c.is_current).values(lost_at=sa.func.now())
     lost = list(connection.scalars(behind.returning(placements.c.id)))
     running = workspaces.update().where(workspaces.c.id.in_(lost)).filter_by(observed_state="running")
-    connection.execute(running.values(observed_state="suspended", updated_at=sa.func.now()))
+    running = running.values(observed_state="suspended", updated_at=sa.func.now())
+    connection.execute(running.values(suspend_requested_at=None, suspend_after_seconds=None))
     free: dict[str, object] = {
         "node": None,
         "epoch": placements.c.epoch + 1,
@@ -77,7 +78,13 @@ class Members:
     @property
     def keeper(self) -> str:
         """The node that changes accounts, secrets and templates, and does the cluster's chores."""
-        return next(iter(self.nodes), self.me.id)
+        return next(
+            (one.id for one in self.nodes.values() if one.is_open), next(iter(self.nodes), self.me.id)
+        )
+
+    def with_newest(self, placement: Placement) -> str | None:
+        """The living node, if any, whose disk has more of it than the bucket."""
+        return placement.last_node if not placement.is_current and placement.last_node in self.nodes else None
 
     def open_nodes(self, hardware: str | None) -> list[str]:
         known = self.nodes | {self.me.id: self.me}
@@ -86,6 +93,7 @@ class Members:
     async def _lease_with(self, statement: sa.Insert | sa.Update) -> None:
         def write(connection: sa.Connection) -> list[Node]:
             if not connection.scalar(statement.returning(nodes.c.id)):
+                self._trusted_until = 0
                 raise LostError
             return [Node(**row) for row in connection.execute(_NODES).mappings()]
 

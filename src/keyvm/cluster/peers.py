@@ -64,10 +64,13 @@ class Line:
     def is_open(self) -> bool:
         return not self._reader.at_eof() and not self._writer.is_closing()
 
-    async def send(self, frame: Frame) -> None:
+    def send_soon(self, frame: Frame) -> None:
         if self._writer.is_closing():
             raise ConnectionResetError
         self._writer.write(msgpack.packb(frame, unicode_errors="surrogatepass"))
+
+    async def send(self, frame: Frame) -> None:
+        self.send_soon(frame)
         await self._writer.drain()
 
     async def receive(self) -> Frame:

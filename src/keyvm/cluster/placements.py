@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from datetime import datetime
 from typing import Any
 
@@ -20,18 +20,18 @@ class Placements:
         self.me = store.node_id
         self.held = store.held
 
-    async def _select(self, which: sa.ColumnElement[bool]) -> list[Placement]:
+    async def select(self, which: sa.ColumnElement[bool]) -> list[Placement]:
         return [Placement(**row) for row in await self._store.rows(placements.select().where(which))]
 
     async def read(self, subject_ids: Iterable[str]) -> dict[str, Placement]:
-        return {one.id: one for one in await self._select(placements.c.id.in_(subject_ids))}
+        return {one.id: one for one in await self.select(placements.c.id.in_(subject_ids))}
 
     async def ours(self) -> list[Placement]:
         """As the database has it: also what an earlier daemon owned, or another node has handed over."""
-        return await self._select(placements.c.node == self.me)
+        return await self.select(placements.c.node == self.me)
 
     async def all_jobs(self) -> set[str]:
-        return {job for one in await self._select(placements.c.node.is_not(None)) for job in one.jobs}
+        return {job for one in await self.select(placements.c.node.is_not(None)) for job in one.jobs}
 
     def add(self, workspace_id: str) -> None:
         self.held[workspace_id] = Placement(
@@ -76,10 +76,12 @@ class Placements:
 
         return self._store.transact(write)
 
-    async def give(self, held: Placement, node_id: str | None) -> None:
+    async def give(self, held: Placement, node_id: str | None, once: Awaitable[None] | None = None) -> None:
         """Should that fail, `ours` still has it."""
         fence = self._store.fence(held.id)
-        del self.held[held.id]
+        self.drop(held)
+        if once:
+            await once
         changes = {"node": node_id, "epoch": held.epoch + 1, "jobs": held.jobs if node_id else {}}
 
         def write(connection: sa.Connection) -> None:
@@ -92,8 +94,13 @@ class Placements:
 
         await self._store.transact(write)
 
-    async def remove(self, held: Placement) -> None:
-        await self._store.rows(placements.delete().filter_by(id=held.id, epoch=held.epoch))
+    async def let_go(self, claimed: Placement) -> None:
+        """One that has no workspace any more, and that the keeper will erase."""
+        await self._store.rows(
+            placements.update().filter_by(id=claimed.id, epoch=claimed.epoch).values(node=None)
+        )
+
+    def drop(self, held: Placement) -> None:
         self.held.pop(held.id, None)
         self._store.unstored.discard(held.id)
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,10 +19,12 @@ from keyvm.cluster.tables import Placement
 from keyvm.errors import KeyvmError, invalid_setting
 from keyvm.store import tables
 from keyvm.store.database import Rows, Store, unavailable
-from keyvm.store.records import Record
+from keyvm.store.records import Record, WorkspaceRecord
 from keyvm.workspaces.keeping import MovedError
 
 T = TypeVar("T")
+# What the cluster's row is sealed for.
+AUTHORITY = "the cluster's authority"
 _OWNED = {
     tables.workspaces: "id",
     **dict.fromkeys((tables.operations, tables.checkpoints, tables.revisions, tables.runs), "workspace_id"),
@@ -73,7 +75,8 @@ class PostgresStore(Store):
             try:
                 return attempt()
             except sa.exc.DBAPIError as error:
-                if not error.connection_invalidated:
+                # Another node may have inserted the row that this one found missing.
+                if not error.connection_invalidated and not isinstance(error, sa.exc.IntegrityError):
                     raise
                 return attempt()
         except sa.exc.DataError as error:
@@ -143,7 +146,14 @@ class NodeStore(PostgresStore):
         self.held: dict[str, Placement] = {}
         # Those of them that are stored with their workspace's first write.
         self.unstored: set[str] = set()
+        # The one record of each workspace that counts. Any other is left over from an earlier stay.
+        self.records: dict[str, WorkspaceRecord] = {}
         self.tell_others: Callable[[], Awaitable[None]] | None = None
+
+    def save(self, *records: Record, deleting: Iterable[Record] = ()) -> asyncio.Future[None]:
+        if any(isinstance(one, WorkspaceRecord) and self.records.get(one.id) is not one for one in records):
+            raise MovedError
+        return super().save(*records, deleting=deleting)
 
     def fence(self, subject_id: str) -> Callable[[sa.Connection], None]:
         """In a transaction, raises MovedError unless this node owns it, and keeps that so until the end."""

@@ -11,6 +11,8 @@ class ClusterSettings(BaseSettings):
 
     database_url: SecretStr
     s3_url: str = Field(pattern=r"^s3://[^/\s]+(/\S*)?$")
+    # Saved memory stays among nodes of one pool.
+    node_pool: str = ""
 
 
 class NodeSettings(ClusterSettings):
@@ -19,8 +21,6 @@ class NodeSettings(ClusterSettings):
     node_address: str = Field(pattern=r"^\S+:[0-9]{1,5}$")
     nomad_url: str = Field("http://127.0.0.1:4646", pattern=r"^https?://\S+$")
     nomad_token: SecretStr | None = None
-    # Saved memory stays among nodes of one pool.
-    node_pool: str = ""
     mhz_per_cpu: int = Field(250, ge=1)
     lease_seconds: float = Field(15, ge=3, le=600)
     checkpoint_seconds: float = Field(300, ge=1, allow_inf_nan=False)

@@ -46,6 +46,7 @@ placements = sa.Table(
     sa.Column("jobs", sa.JSON, nullable=False),
     sa.Column("waiting_since", _TIME),
     sa.Column("lost_at", _TIME),
+    sa.Column("restored_as_of", _TIME),
     sa.Index("placements_by_node", "node", postgresql_where=sa.text("node IS NOT NULL")),
     sa.Index("placements_waiting", "waiting_since", postgresql_where=sa.text("waiting_since IS NOT NULL")),
 )
@@ -105,3 +106,5 @@ class Placement:
     waiting_since: datetime | None = None
     # Until its next start has told of the loss.
     lost_at: datetime | None = None
+    # Set with that if it had to go back to what the bucket has.
+    restored_as_of: datetime | None = None

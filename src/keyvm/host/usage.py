@@ -106,3 +106,9 @@ async def unpack(archive: Path, folder: Path) -> None:
         f"--directory={folder}",
     ]
     await run_program([*_with_full_access(folder), *tar], name="tar")
+
+
+async def sync(folder: Path) -> None:
+    from keyvm.host.jail import run_program
+
+    await run_program(["sync", "--file-system", str(folder.parent)], name="sync")

@@ -83,7 +83,11 @@ class _Sweep:
 
 
 class Housekeeping:
-    def __init__(self, home: Home, store: Store, workspaces: Workspaces, executions: Executions) -> None:
+    def __init__(
+        self, home: Home, store: Store, workspaces: Workspaces, executions: Executions, is_alone: bool
+    ) -> None:
+        """On a cluster's node, checkpoints and blobs are a cache with a sweep of its own."""
+        self._is_alone = is_alone
         self._home = home
         self._store = store
         self._workspaces = workspaces
@@ -126,10 +130,12 @@ class Housekeeping:
                 self._workspaces.blobs.oldest_lease, self._workspaces.operations.oldest_start().timestamp()
             )
             sweep = _Sweep(self._workspaces, oldest - (0 if dry_run else _CLOCK_SECONDS), dry_run)
-            await self._sweep_checkpoints(sweep)
+            if self._is_alone:
+                await self._sweep_checkpoints(sweep)
             await self._sweep_images(sweep, everything)
             await self._sweep_folders(sweep)
-            await self._sweep_blobs(sweep, everything)
+            if self._is_alone:
+                await self._sweep_blobs(sweep, everything)
         return [
             Amount(kind=kind, count=count, bytes=sweep.sizes[kind]) for kind, count in sweep.counts.items()
         ]

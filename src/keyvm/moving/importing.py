@@ -48,7 +48,9 @@ class Importing:
                 await asyncio.to_thread(self._shelve, stage)
                 left_out = self._leave_out(record)
                 await self._register(opener, manifest, record, stage)
-        return workspaces.registry.load(record), left_out
+        async with (workspace := workspaces.registry.load(record)).lock:
+            await workspace.keeping.secure(workspace)
+        return workspace, left_out
 
     def _is_lacking(self, name: str) -> bool:
         kind, _, rest = name.partition("/")

@@ -8,7 +8,7 @@ from typing import Any
 import h11
 
 from keyvm.ports import gate
-from keyvm.protocol.link import EndOfStreamError, Stream, StreamClosedError
+from keyvm.protocol.link import StreamClosedError
 from keyvm.protocol.racing import until_first_ends
 
 _MAX_HEAD_BYTES = 64 * 1024
@@ -31,15 +31,6 @@ class Peer:
 
     async def send(self, *events: h11.Event) -> None:
         await self.write(b"".join(self.http.send(event) or b"" for event in events))
-
-
-def guest_peer(stream: Stream) -> Peer:
-    async def read() -> bytes:
-        with contextlib.suppress(EndOfStreamError):
-            return await stream.read()
-        return b""
-
-    return Peer(h11.CLIENT, read, stream.write)
 
 
 async def _pass_request_body(visitor: Peer, guest: Peer) -> None:

@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
+from typing import NamedTuple
 
 import h11
 
 from keyvm.errors import KeyvmError
 from keyvm.ports import gate
 from keyvm.ports.exposures import Exposure, Exposures
-from keyvm.ports.forwarding import Peer, forward, guest_peer
-from keyvm.protocol.link import LinkDownError, StreamClosedError
+from keyvm.ports.forwarding import Peer, forward
+from keyvm.protocol.link import EndOfStreamError, LinkDownError, StreamClosedError
 from keyvm.workspaces.service import Workspaces
 from keyvm.workspaces.tasks import Tasks
 
@@ -26,6 +27,15 @@ _OWN_HEADERS = [
     (b"X-Content-Type-Options", b"nosniff"),
     (b"Cache-Control", b"no-store"),
 ]
+
+
+class Way(NamedTuple):
+    """A connection to a guest's port. `read` gives no bytes at the end."""
+
+    read: Callable[[], Awaitable[bytes]]
+    write: Callable[[bytes], Awaitable[None]]
+    # From then on, a suspend does not wait for it.
+    on_endless: Callable[[], object]
 
 
 def _bad_gateway(why: str) -> KeyvmError:
@@ -128,6 +138,21 @@ class PortServer:
                 await _answer(visitor, status, text, [], with_body=request.method != b"HEAD")
         return visitor.http.our_state is h11.DONE and visitor.http.their_state is h11.DONE
 
+    @contextlib.asynccontextmanager
+    async def reach(self, workspace_id: str, port: int, resumes: bool) -> AsyncIterator[Way]:
+        workspace = await self._workspaces.registry.find(workspace_id)
+        assert workspace
+        async with self._workspaces.tunnels.connect(workspace, port, resumes=resumes) as stream:
+
+            async def read() -> bytes:
+                with contextlib.suppress(EndOfStreamError):
+                    return await stream.read()
+                return b""
+
+            with contextlib.ExitStack() as transfer:
+                transfer.enter_context(workspace.transfer())
+                yield Way(read, stream.write, transfer.close)
+
     async def _visit(
         self, exposure: Exposure, visitor: Peer, request: h11.Request, admitted: gate.Admitted
     ) -> None:
@@ -135,16 +160,13 @@ class PortServer:
         assert task
         exposure.visits.add(task)
         try:
-            workspace = await self._workspaces.registry.find(exposure.record.workspace_id)
-            assert workspace
-            port, resumes = exposure.record.port, gate.header(request, b"x-keyvm-wake") != "no"
-            async with self._workspaces.tunnels.connect(workspace, port, resumes=resumes) as stream:
-                with contextlib.ExitStack() as transfer:
-                    transfer.enter_context(workspace.transfer())
-                    try:
-                        await forward(visitor, guest_peer(stream), request, admitted, transfer.close)
-                    except (h11.ProtocolError, StreamClosedError):
-                        raise _bad_gateway("gave no whole HTTP answer") from None
+            record, resumes = exposure.record, gate.header(request, b"x-keyvm-wake") != "no"
+            async with self.reach(record.workspace_id, record.port, resumes) as way:
+                try:
+                    guest = Peer(h11.CLIENT, way.read, way.write)
+                    await forward(visitor, guest, request, admitted, way.on_endless)
+                except (h11.ProtocolError, StreamClosedError):
+                    raise _bad_gateway("gave no whole HTTP answer") from None
         except LinkDownError:
             raise _bad_gateway("was cut off, as by a suspend") from None
         finally:

@@ -42,12 +42,12 @@ class Admission:
     def _fits(self, workspace: Workspace, mib: int) -> bool:
         return sum(self.promised.values()) - self.promised.get(workspace, 0) + mib <= self.budget_mib
 
-    async def _make_room(self, workspace: Workspace, mib: int) -> bool:
+    async def _evict_until(self, workspace: Workspace, has_room: Callable[[], bool]) -> bool:
         for evict in self.ways_to_evict:
             for other in sorted(self.promised, key=lambda one: max(one.last_active, one.last_work)):
-                if other is not workspace and not self._fits(workspace, mib):
+                if other is not workspace and not has_room():
                     await evict(other)
-        return self._fits(workspace, mib)
+        return has_room()
 
     async def admit(self, workspace: Workspace, mib: int, keeps_waiting: Callable[[int], bool]) -> bool:
         """First come, first served. `keeps_waiting` gets the position whenever there is still no room."""
@@ -61,7 +61,8 @@ class Admission:
         try:
             while True:
                 changed = self._changed
-                if self._queue[0] is workspace and await self._make_room(workspace, mib):
+                is_first = self._queue[0] is workspace
+                if is_first and await self._evict_until(workspace, lambda: self._fits(workspace, mib)):
                     self.promised[workspace] = mib
                     self.on_change(workspace)
                     return True

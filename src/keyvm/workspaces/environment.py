@@ -12,7 +12,7 @@ from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
 from keyvm.templates.catalog import Catalog
 from keyvm.workspaces import computer_use
-from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.workspace import Workspace
 
 _MAX_INPUT_BYTES = 4096
@@ -76,10 +76,8 @@ class Environment:
         if (secret := await self._secrets.get(project_id, secret_id)).deleted_at:
             return
         stored = await self._store.living_workspaces_that_mention("secrets", f'"{secret.name}"')
-        bound = [self._registry.load(one).record for one in stored if one.project_id == project_id]
-        for record in bound:
-            record.secrets = [name for name in record.secrets if name != secret.name]
-        await self._secrets.delete(secret, *bound)
+        bound = [one for one in stored if one.project_id == project_id]
+        await self._secrets.delete(secret, *await self._registry.deprive(bound, Loss(secret=secret.name)))
 
     def variables(
         self, workspace: Workspace, tool: Tool = "exec", given: Surroundings | None = None

@@ -78,7 +78,7 @@ class Idling:
                 steps.append((self._settings.hibernate_after_seconds - idle, "hibernate"))
             if workspace.residency == "resident":
                 steps.append((self._settings.freeze_after_seconds - idle, "freeze"))
-        return min(steps, default=None) if workspace.state == "running" else None
+        return min(steps, default=None) if workspace.state == "running" and not workspace.has_left else None
 
     async def _watch(self, workspace: Workspace) -> None:
         try:

@@ -1,6 +1,7 @@
 """Where workspaces' files are kept, and who works on them. On a single host, all is here already."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keyvm.errors import KeyvmError
@@ -26,6 +27,11 @@ class MovedError(KeyvmError):
 
 
 class Keeping:
+    @property
+    def has_say(self) -> bool:
+        """False while another daemon may have taken over this one's workspaces."""
+        return True
+
     async def bring(self, workspace: "Workspace") -> None:
         """Afterwards its folder and its checkpoints are on this host. The caller holds its lock."""
 
@@ -40,6 +46,8 @@ class Keeping:
     async def secure(self, workspace: "Workspace", checkpoint: CheckpointRecord | None = None) -> None:
         """A new checkpoint, or else a new folder, is on this host's disk. The caller holds the lock."""
 
+    def require_copyable(self, workspace: "Workspace") -> None: ...
+
     async def note_start(self, workspace: "Workspace", result: OperationResult) -> None:
         """Adds to the result what has been lost since it last ran."""
 
@@ -50,4 +58,7 @@ class Keeping:
         """Whether this daemon is the one to run it."""
         return True
 
-    def require_build_here(self, build: BuildRecord) -> None: ...
+    async def bring_log(self, build: BuildRecord, log: Path) -> None:
+        """Raises MovedError if the build is another daemon's."""
+
+    async def publish_log(self, log: Path) -> None: ...

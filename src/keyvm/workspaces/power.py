@@ -99,7 +99,10 @@ class Power:
         assert workspace.machine
         if not workspace.agent or not workspace.agent.is_up:
             workspace.agent = await AgentConnection.establish(
-                workspace.machine, lambda stream: self._egress.accept(workspace, stream)
+                workspace.machine,
+                lambda stream: (
+                    self._egress.accept(workspace, stream) if workspace.keeping.has_say else stream.close()
+                ),
             )
             workspace.agent.name = workspace.id
             workspace.agent.before_command = partial(workspace.keeping.note_command, workspace)
@@ -276,6 +279,7 @@ class Power:
 
     async def copy(self, workspace: Workspace, folder: Path, *, for_forks: bool = False) -> None:
         """The workspace is left as it was: awake, parked or suspended."""
+        workspace.keeping.require_copyable(workspace)
         require_disk_space(folder)
         was_resident = workspace.residency == "resident"
         try:

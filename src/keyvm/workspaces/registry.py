@@ -1,6 +1,7 @@
 """Finding workspaces, so that each has one object in memory."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.choice import Runtimes
@@ -8,6 +9,19 @@ from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.keeping import Keeping
 from keyvm.workspaces.workspace import Workspace
+
+
+class Loss(NamedTuple):
+    """A secret or a volume that is being deleted."""
+
+    secret: str | None = None
+    volume_id: str | None = None
+
+    def take_from(self, record: WorkspaceRecord) -> None:
+        record.secrets = [name for name in record.secrets if name != self.secret]
+        for one in record.attachments:
+            if one["source"] == self.volume_id:
+                one["state"] = "detached"
 
 
 class Registry:
@@ -45,7 +59,15 @@ class Registry:
         return workspace
 
     def unload(self, workspace: Workspace) -> None:
-        self._loaded.pop(workspace.id, None)
+        if self.is_loaded(workspace):
+            del self._loaded[workspace.id]
+
+    async def deprive(self, stored: list[WorkspaceRecord], loss: Loss) -> list[WorkspaceRecord]:
+        """Returns the records that the caller has to save."""
+        records = [self.load(one).record for one in stored]
+        for record in records:
+            loss.take_from(record)
+        return records
 
     async def find(self, workspace_id: str) -> Workspace | None:
         if loaded := self._loaded.get(workspace_id):

@@ -281,11 +281,14 @@ class Workspaces:
         metrics.MEMORY.labels("promised").set(sum(self.admission.promised.values()) << 20)
         metrics.DISK.set(shutil.disk_usage(self.registry.machines).free)
 
+    async def stop_scratch_work(self) -> None:
+        await self.scratch.stop()
+        await self._pool.empty()
+
     async def suspend_everything(self) -> None:
         """Durably. A workspace that is still waiting for its template is left for the next start."""
         self.lifecycle.stopping = True
-        await self.scratch.stop()
-        await self._pool.empty()
+        await self.stop_scratch_work()
 
         async def suspend(workspace: Workspace) -> None:
             if workspace.record.desired_state != "deleted" and workspace.state != "failed":

@@ -11,7 +11,7 @@ from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.refusals import GUEST_FAULTS
 from keyvm.workspaces.workspace import Workspace
 
-_REMEMBERED_COMMANDS = 2000
+REMEMBERED_COMMANDS = 2000
 _ANSWER_SECONDS = 60
 _LONGEST_ID = 256
 
@@ -34,14 +34,14 @@ def lost_session(workspace: Workspace, session_id: str) -> Session | None:
 def note_start(workspace: Workspace, session_id: str) -> None:
     started = workspace.generation_of_command
     started.setdefault(session_id, workspace.memory_generation)
-    if len(started) > _REMEMBERED_COMMANDS:
+    if len(started) > REMEMBERED_COMMANDS:
         del started[next(iter(started))]
 
 
 async def known_sessions(agent: AgentConnection) -> list[str]:
     async with asyncio.timeout(_ANSWER_SECONDS):
         ids = _Sessions.model_validate((await agent.call("exec.ids", {})).fields).ids
-    return [one[:_LONGEST_ID] for one in ids[-_REMEMBERED_COMMANDS:]]
+    return [one[:_LONGEST_ID] for one in ids[-REMEMBERED_COMMANDS:]]
 
 
 async def recall(workspace: Workspace) -> None:

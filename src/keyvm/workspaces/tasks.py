@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
 from keyvm.errors import KeyvmError
@@ -22,6 +22,14 @@ class Tasks:
         self._running.add(task)
         task.add_done_callback(self._on_done)
         return task
+
+    def follow(self, begun: Awaitable[object]) -> None:
+        """For a write that nobody waits for."""
+
+        async def wait() -> None:
+            await begun
+
+        self.spawn(wait())
 
     def _on_done(self, task: asyncio.Task[Any]) -> None:
         self._running.remove(task)

@@ -18,7 +18,7 @@ from keyvm.workspaces.attachments import Stored
 from keyvm.workspaces.lifecycle import Lifecycle
 from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.power import Power
-from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.shapes import invalid
 from keyvm.workspaces.workspace import Workspace
 
@@ -153,10 +153,9 @@ class Attaching:
     async def delete(self, volume: VolumeRecord, force: bool) -> None:
         users = await self.users_of(volume)
         held = [
-            (user, one)
+            user.record
             for user in users
-            for one in attachments.attached(user.record)
-            if one["source"] == volume.id
+            if any(one["source"] == volume.id for one in attachments.attached(user.record))
         ]
         if held and not force:
             raise KeyvmError(
@@ -165,7 +164,5 @@ class Attaching:
                 reason="volume_in_use",
                 hint="Detach it or delete them, or use force.",
             )
-        for _, one in held:
-            one["state"] = "detached"
-        await self._store.save(*(user.record for user, _ in held if self._registry.is_loaded(user)))
+        await self._store.save(*await self._registry.deprive(held, Loss(volume_id=volume.id)))
         await self._volumes.delete(volume)

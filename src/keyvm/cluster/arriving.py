@@ -1,0 +1,74 @@
+"""Taking on a workspace that the database says is this node's."""
+
+from keyvm.cluster import commands
+from keyvm.cluster.parts import Parts, Stay
+from keyvm.cluster.tables import Placement
+from keyvm.store.records import OperationRecord, now
+from keyvm.workspaces.workspace import Workspace
+
+# They reach their goal from any state. The others were meant for the machine that is gone.
+_OUTLIVE_A_HOST = ("open", "resume", "fork", "suspend", "delete")
+_REPLACE_THE_FOLDER = ("rollback", "reset", "upgrade", "resume", "open")
+
+
+def _fail_with_host(operation: OperationRecord) -> None:
+    operation.state, operation.completed_at, operation.updated_at = "failed", now(), now()
+    operation.error = {
+        "code": "resume_required",
+        "message": "The workspace's host failed before this had ended.",
+        "retryable": False,
+        "details": {"reason": "host_lost", "hint": "Resume the workspace, check its state, and ask again."},
+        "operation_id": operation.id,
+    }
+
+
+async def _find_files(parts: Parts, stay: Stay, unfinished: list[OperationRecord]) -> bool:
+    """Whether a replacement of its folder is half done here."""
+    workspace, placement = stay.workspace, stay.placement
+    set_aside = (parts.home.checkpoints / one.id for one in unfinished if one.kind in _REPLACE_THE_FOLDER)
+    is_half_done = placement.last_node == parts.me and any(folder.exists() for folder in set_aside)
+    has_had_files = bool(placement.manifest or not placement.is_current)
+    if placement.last_node == parts.me and has_had_files and not (workspace.folder.exists() or is_half_done):
+        lost_at = placement.lost_at or (None if placement.is_current else now())
+        await parts.placements.change(placement, last_node=None, lost_at=lost_at)
+    if placement.last_node != parts.me and workspace.folder.exists():
+        await workspace.runtime.remove(workspace.folder)
+    workspace.is_away = has_had_files and placement.last_node != parts.me
+    return is_half_done
+
+
+async def prepare(
+    parts: Parts, workspace: Workspace, placement: Placement
+) -> tuple[Stay, list[OperationRecord]]:
+    """With the operations that are still to be run."""
+    stay, store, record = Stay(workspace, placement), parts.store, workspace.record
+    unfinished = await store.unfinished_operations(workspace_id=workspace.id)
+    is_half_done = await _find_files(parts, stay, unfinished)
+    await commands.recall(parts, stay)
+    if workspace.is_file_first:
+        await parts.services.executions.load(workspace_id=workspace.id)
+    else:
+        await parts.workspaces.bursts.load(workspace_id=workspace.id)
+    if placement.lost_at and not is_half_done:
+        failed = [one for one in unfinished if not one.completed_at and one.kind not in _OUTLIVE_A_HOST]
+        for operation in failed:
+            _fail_with_host(operation)
+            unfinished.remove(operation)
+        if workspace.state == "running":
+            workspace.enter("suspended")
+        await store.save(record, *failed)
+    if workspace.folder.exists() and (machine := await workspace.runtime.adopt(workspace.folder)):
+        parts.workspaces.power.own(workspace, machine)
+    return stay, unfinished
+
+
+async def go_on(parts: Parts, workspace: Workspace, unfinished: list[OperationRecord]) -> None:
+    """Once calls can find it."""
+    workspaces = parts.workspaces
+    if workspace.record.purpose == "scratch":
+        parts.tasks.spawn(workspaces.scratch.discard(workspace))
+        return
+    if workspace.state == "running" and not workspace.is_file_first:
+        await workspaces.go_on_running(workspace)
+    for operation in unfinished:
+        workspaces.run_again(workspace, operation)

@@ -1,0 +1,89 @@
+"""Moving workspaces off a node, with their memory, and waking them on the next."""
+
+import asyncio
+import contextlib
+import logging
+
+from keyvm.cluster import leaving
+from keyvm.cluster.leaving import TAKE, TAKE_SECONDS
+from keyvm.cluster.owning import Owning
+from keyvm.cluster.parts import Parts, Stay
+from keyvm.cluster.peers import Frame, Line
+from keyvm.errors import KeyvmError
+from keyvm.runtimes.contract import MachineError
+from keyvm.workspaces.workspace import Workspace
+
+_TRIES = 3
+_WAKES, _WAKE_AGAIN_SECONDS = 200, 1
+_WATCH_SECONDS, _WATCH_AGAIN_SECONDS = 60, 2
+_log = logging.getLogger(__name__)
+
+
+class Evacuating:
+    def __init__(self, parts: Parts, owning: Owning) -> None:
+        self._parts = parts
+        self._owning = owning
+        parts.peers.handlers[TAKE] = self._answer_take
+
+    async def _take(self, workspace_id: str, wakes: bool) -> bool:
+        with contextlib.suppress(KeyvmError):
+            workspace = await self._owning.take_on(workspace_id)
+            if wakes:
+                self._parts.tasks.spawn(self._wake(workspace))
+            return True
+        return False
+
+    async def _answer_take(self, asked: Frame, line: Line) -> None:
+        await line.send({"is_done": True} if await self._take(asked["workspace_id"], asked["wakes"]) else {})
+
+    async def _wake(self, workspace: Workspace) -> None:
+        """Its commands go on only then, and it may have to wait for room."""
+        for _ in range(_WAKES):
+            with contextlib.suppress(KeyvmError):
+                workspace.note_use()
+                await self._parts.workspaces.power.take_up(workspace)
+            if workspace.has_left:
+                return await self.send(workspace.id, wakes=True)
+            if workspace.machine or not workspace.state == workspace.record.desired_state == "running":
+                break
+            await asyncio.sleep(_WAKE_AGAIN_SECONDS)
+        return None
+
+    async def send(self, workspace_id: str, *, wakes: bool) -> None:
+        """Has the right node take it on, which then runs its unfinished operations."""
+        parts = self._parts
+        for _ in range(_TRIES):
+            if (node_id := await self._owning.node_for(workspace_id)) != parts.me:
+                if await parts.peers.ask(node_id, TAKE, TAKE_SECONDS, workspace_id=workspace_id, wakes=wakes):
+                    return
+            elif await self._take(workspace_id, wakes and parts.members.me.is_open):
+                return
+
+    async def evacuate(self, stay: Stay) -> None:
+        """Raises KeyvmError, MachineError or OSError, and then it stays here."""
+        parts, workspace = self._parts, stay.workspace
+        async with workspace.lock:
+            if workspace.has_left or workspace.state == "deleted" or workspace.record.purpose == "scratch":
+                return
+            was_awake = workspace.residency == "resident"
+            await parts.workspaces.power.close_reader(workspace)
+            await parts.workspaces.power.save(workspace)
+            has_work = was_awake or parts.workspaces.operations.has_live(workspace)
+            await leaving.give(parts, stay, None)
+        _log.info("a workspace was moved off", extra={"fields": {"workspace_id": workspace.id}})
+        if has_work:
+            await self.send(workspace.id, wakes=was_awake)
+
+    async def watch(self, stay: Stay, job_id: str) -> None:
+        """A machine must not outlive its allocation, which a drain or an operator may stop."""
+        parts, serial = self._parts, 0
+        while job_id in stay.placement.jobs and not stay.workspace.has_left:
+            try:
+                nodes, serial = await parts.nomad.allocations(job_id, serial, _WATCH_SECONDS)
+                if parts.me not in nodes and job_id in stay.placement.jobs:
+                    await parts.refresh_me()
+                    await self.evacuate(stay)
+                    return
+            except (KeyvmError, MachineError, OSError):
+                serial = 0
+                await asyncio.sleep(_WATCH_AGAIN_SECONDS)

@@ -1,0 +1,72 @@
+"""Keeping the lease, and holding every machine still while the node is without it."""
+
+import asyncio
+import contextlib
+import logging
+
+from keyvm.cluster.members import LostError
+from keyvm.cluster.parts import Parts
+from keyvm.errors import KeyvmError
+from keyvm.runtimes.contract import MachineError
+from keyvm.workspaces.workspace import Workspace
+
+_LOOK_SECONDS = 0.1
+_SAVING_SECONDS = 120
+_log = logging.getLogger(__name__)
+
+
+class Isolation:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._paused: set[Workspace] = set()
+        self.is_given_up = False
+
+    async def keep_lease(self) -> None:
+        parts = self._parts
+        with contextlib.suppress(LostError):
+            while True:
+                await asyncio.sleep(parts.members.beat_seconds)
+                await parts.members.renew()
+        _log.error("the cluster has given this node up")
+        self.is_given_up = parts.is_stopping = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SAVING_SECONDS):
+                while self._paused or any(stay.workspace.machine for stay in parts.stays.values()):
+                    await asyncio.sleep(_LOOK_SECONDS)
+        parts.services.exit()
+
+    async def keep_watch(self) -> None:
+        """Apart from the renewals, since one of those may hang for longer than is left of the lease."""
+        parts = self._parts
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            for stay in () if parts.members.has_lease else parts.stays.values():
+                if (workspace := stay.workspace).machine and workspace not in self._paused:
+                    self._paused.add(workspace)
+                    # All of a guest's connections pass through this link.
+                    if workspace.agent:
+                        workspace.agent.close()
+                    parts.tasks.spawn(self._pause(workspace))
+
+    async def _pause(self, workspace: Workspace) -> None:
+        """What is saved at the end is used only if no other node has resumed the workspace."""
+        members, power = self._parts.members, self._parts.workspaces.power
+        _log.warning(
+            "pausing a machine for want of a lease", extra={"fields": {"workspace_id": workspace.id}}
+        )
+        try:
+            async with workspace.lock:
+                was_awake = workspace.residency == "resident"
+                await power.freeze(workspace, drains=False)
+                while not members.has_lease and not self.is_given_up:
+                    await asyncio.sleep(_LOOK_SECONDS)
+                if self.is_given_up:
+                    workspace.has_left = True
+                    with contextlib.suppress(KeyvmError, MachineError, OSError):
+                        await power.save(workspace)
+                        await workspace.runtime.make_durable(workspace.folder)
+                    await power.switch_off(workspace)
+                elif was_awake:
+                    await power.wake(workspace)
+        finally:
+            self._paused.remove(workspace)

@@ -1,0 +1,70 @@
+"""How a workspace leaves a node: for another, for the bucket alone, or for good."""
+
+import asyncio
+
+from keyvm.cluster import saving, shelving
+from keyvm.cluster.parts import Parts, Stay
+from keyvm.cluster.tables import Placement, commands, placements
+from keyvm.workspaces.keeping import MovedError
+
+TAKE = "take"
+TAKE_SECONDS = 10
+
+
+def forget(parts: Parts, stay: Stay) -> None:
+    workspace = stay.workspace
+    workspace.has_left = True
+    workspace.plan_changed.set()
+    parts.workspaces.registry.unload(workspace)
+    del parts.stays[workspace.id], parts.store.records[workspace.id]
+
+
+def stop_jobs(parts: Parts, stay: Stay, leaving_mib: int = 0) -> None:
+    """The newest first, for as long as that much stays set aside."""
+    jobs = dict(stay.placement.jobs)
+    while jobs and sum(list(jobs.values())[:-1]) >= leaving_mib:
+        parts.tasks.spawn(parts.nomad.stop(jobs.popitem()[0]))
+    if jobs != stay.placement.jobs:
+        parts.tasks.follow(parts.placements.change(stay.placement, jobs=jobs, waiting_since=None))
+
+
+async def give(parts: Parts, stay: Stay, node_id: str | None) -> None:
+    """Hold its lock. It has no machine. Operations that wait are stored, and its next owner runs them."""
+    workspace, placement = stay.workspace, stay.placement
+    if not workspace.is_away and workspace.folder.exists():
+        if placement.is_current and not placement.manifest:
+            # It has never run, and any node can make it again.
+            await workspace.runtime.remove(workspace.folder)
+        elif not await saving.upload_at_rest(parts, stay):
+            raise MovedError
+    if workspace.is_file_first:
+        await parts.placements.change(placement, stored_bytes=await parts.services.revisions.size(workspace))
+    if not node_id:
+        stop_jobs(parts, stay)
+    async with parts.lock(workspace.id):
+        saved = parts.store.save(workspace.record)
+        forget(parts, stay)
+        await parts.placements.give(placement, node_id, once=saved)
+
+
+async def hand_over(parts: Parts, stay: Stay, node_id: str) -> MovedError:
+    """What to raise, so that the request follows it."""
+    await give(parts, stay, node_id)
+    await parts.peers.ask(node_id, TAKE, TAKE_SECONDS, workspace_id=stay.workspace.id, wakes=False)
+    return MovedError(node_id)
+
+
+async def erase(parts: Parts, placement: Placement) -> None:
+    """Of a deleted workspace or volume. Its row goes last, so that this is tried again until it is done."""
+    if placement.manifest or not placement.is_current:
+        await asyncio.to_thread(shelving.erase, parts.bucket, placement)
+    await parts.store.rows(commands.delete().filter_by(workspace_id=placement.id))
+    await parts.store.rows(placements.delete().filter_by(id=placement.id, epoch=placement.epoch))
+
+
+async def bury(parts: Parts, stay: Stay) -> None:
+    stop_jobs(parts, stay)
+    async with stay.uploading:
+        await erase(parts, stay.placement)
+    forget(parts, stay)
+    parts.placements.drop(stay.placement)

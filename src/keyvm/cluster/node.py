@@ -1,0 +1,169 @@
+"""A daemon put together as one node of a cluster."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import replace
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from keyvm.assembly import Assembly
+from keyvm.billing.ledger import Ledger
+from keyvm.billing.plans import Plans
+from keyvm.billing.storage import StorageMeter
+from keyvm.cluster import leaving, volumes
+from keyvm.cluster.admitting import NodeAdmission
+from keyvm.cluster.bucket import Bucket, BucketBlobs
+from keyvm.cluster.cache import Cache
+from keyvm.cluster.chores import Chores
+from keyvm.cluster.evacuating import Evacuating
+from keyvm.cluster.following import Following
+from keyvm.cluster.hardware import hardware_of
+from keyvm.cluster.images import Images
+from keyvm.cluster.isolation import Isolation
+from keyvm.cluster.keeping import NodeKeeping
+from keyvm.cluster.members import LostError, Members
+from keyvm.cluster.metering import BucketMeter
+from keyvm.cluster.nomad import Nomad
+from keyvm.cluster.owning import Owning
+from keyvm.cluster.parts import Parts, Stay
+from keyvm.cluster.peers import Peers
+from keyvm.cluster.placements import Placements
+from keyvm.cluster.postgres import AUTHORITY, NodeStore
+from keyvm.cluster.rounds import Rounds, repeat
+from keyvm.cluster.routing import Routing
+from keyvm.cluster.settings import load_node_settings
+from keyvm.cluster.tables import Node
+from keyvm.cluster.visiting import NodePortServer
+from keyvm.errors import KeyvmError, invalid_setting
+from keyvm.file_first.revisions import Revisions
+from keyvm.home import cache_folder
+from keyvm.host.files import write_atomically
+from keyvm.host.listeners import bind
+from keyvm.listening import Listeners
+from keyvm.ports.server import PortServer
+from keyvm.runtimes import abilities
+from keyvm.runtimes.contract import MachineError
+from keyvm.secrets.vault import Vault
+from keyvm.store.database import Store
+from keyvm.store.records import WorkspaceRecord
+from keyvm.workspaces.service import Seams, Workspaces
+from keyvm.workspaces.workspace import Workspace
+
+_log = logging.getLogger(__name__)
+
+
+class NodeAssembly(Assembly):
+    is_alone = False
+
+    async def _connect(self) -> tuple[Parts, Vault]:
+        stack, home, settings = self.stack, self.home, load_node_settings()
+        if home.database.exists():
+            raise invalid_setting(
+                f"{home.root} is a single host's home.", "Give the node its own KEYVM_HOME."
+            )
+        nomad = await stack.enter_async_context(contextlib.aclosing(Nomad(settings)))
+        node_id, vault = await nomad.own_node_id(), Vault(settings.secrets_key_file)
+        store = stack.enter_context(contextlib.closing(NodeStore(settings, node_id)))
+        write_atomically(home.authority, vault.open(await store.require_cluster(), AUTHORITY))
+        async with store.locked("migrations"):
+            await store.migrate()
+        runtime = (await self.runtimes.choose(_log.info)).runtime
+        abilities.require(runtime.name, "movable_home")
+        name, is_open = await nomad.node(node_id)
+        me = Node(node_id, name, settings.node_address, await hardware_of(runtime, settings), is_open)
+        members, bucket = (
+            stack.enter_context(contextlib.closing(Members(settings, me))),
+            Bucket(settings.s3_url),
+        )
+        images = Images(bucket, self.runtimes.images_folder, cache_folder())
+        peers = Peers(members, bytes.fromhex(vault.digest("nodes")), home.root)
+        return Parts(home, settings, store, members, Placements(store), bucket, images, nomad, peers), vault
+
+    async def start(self, plans: Plans, listeners: Listeners) -> None:
+        self._parts, vault = await self._connect()
+        parts, following = self._parts, Following(self._parts)
+        self._listener = self.stack.enter_context(bind(parts.settings.node_address, "KEYVM_NODE_ADDRESS"))
+        self._owning = owning = Owning(parts, self.runtimes, NodeKeeping(parts))
+        self._evacuating, self._isolation = Evacuating(parts, owning), Isolation(parts)
+        admission = NodeAdmission(self.settings, parts, self._evacuating)
+        await following.mark()
+        seams = Seams(BucketBlobs(self.home.blobs, parts.bucket), admission, owning)
+        await self.load(parts.store, seams, plans, listeners)
+        self.stack.push_async_callback(parts.tasks.cancel)
+        parts.services = self.services
+        self.services.accounts.keys.lending_secret = bytes.fromhex(vault.digest("lent keys"))
+        parts.workspaces.volumes.is_here = parts.volumes.__contains__
+        parts.workspaces.power.on_awake.append(self._note_awake)
+        self._ports = NodePortServer(parts)
+        following.begin()
+        await parts.members.join()
+        for work in (self._isolation.keep_lease(), self._isolation.keep_watch()):
+            parts.tasks.spawn(work)
+        await self._end_others_machines()
+        await following.catch_up()
+        await (rounds := Rounds(parts, owning, admission)).take_ours()
+        await self.begin_rounds()
+        beat, slow = parts.members.beat_seconds, parts.settings.release_after_seconds
+        quick_rounds = (rounds.watch_others, rounds.take_ours, rounds.tend_workspaces, rounds.tend_volumes)
+        for each_beat in (following.catch_up, parts.refresh_me, *quick_rounds):
+            parts.tasks.spawn(repeat(parts, each_beat, beat))
+        for now_and_then in (Chores(parts, self._evacuating).do, Cache(parts).sweep):
+            parts.tasks.spawn(repeat(parts, now_and_then, slow))
+
+    def _note_awake(self, workspace: Workspace) -> None:
+        if stay := self._parts.stays.get(workspace.id):
+            stay.has_run_since = True
+        volumes.note_awake(self._parts, workspace)
+
+    async def _end_others_machines(self) -> None:
+        """Those that ran on without a daemon, after the cluster had given this node up."""
+        ours = {one.id for one in await self._parts.placements.ours() if one.last_node == self._parts.me}
+        for folder in list(self.home.machines.iterdir()):
+            if folder.name not in ours and any(folder.glob("*.pid")):
+                record = await self._parts.store.find_one(WorkspaceRecord, id=folder.name)
+                runtime = (
+                    self.runtimes.named(record.runtime) if record else self.runtimes.able_to_remove(folder)
+                )
+                if machine := await runtime.adopt(folder):
+                    await machine.kill()
+
+    def storage_meter(
+        self, store: Store, workspaces: Workspaces, revisions: Revisions, ledger: Ledger
+    ) -> StorageMeter:
+        return BucketMeter(self._parts, ledger, workspaces, revisions)
+
+    async def front(self, app: FastAPI) -> ASGIApp:
+        routing = Routing(app, self._parts.members, self._parts.peers, self._owning)
+        await self.stack.enter_async_context(self._parts.peers.serving(self._listener))
+        return routing
+
+    def port_server(self) -> PortServer:
+        return self._ports
+
+    async def _move_off(self, stay: Stay) -> None:
+        try:
+            await self._evacuating.evacuate(stay)
+            if stay.workspace.state == "deleted":
+                await leaving.bury(self._parts, stay)
+        except (KeyvmError, MachineError, OSError) as error:
+            fields = {"workspace_id": stay.workspace.id}
+            _log.error("a workspace stays on this host's disk: %s", error, extra={"fields": fields})
+
+    async def stop(self) -> None:
+        """Its workspaces go on at the other nodes."""
+        parts = self._parts
+        if self._isolation.is_given_up:
+            hint = "Start it again. Nomad does that by itself."
+            raise KeyvmError("conflict", "The cluster has given this node up.", reason="node_lost", hint=hint)
+        parts.is_stopping, parts.members.me = True, replace(parts.members.me, is_open=False)
+        with contextlib.suppress(LostError):
+            await parts.members.renew()
+        await parts.workspaces.stop_scratch_work()
+        await asyncio.gather(*map(self._move_off, list(parts.stays.values())))
+        with contextlib.suppress(KeyvmError):
+            for stay in list(parts.volumes.values()):
+                await volumes.release_if_unused(parts, stay)
+        with contextlib.suppress(KeyvmError):
+            await parts.members.leave()

@@ -1,0 +1,5 @@
+from types import SimpleNamespace
+
+
+def fill_home(home):
+    return SimpleNamespace(ids=[])
