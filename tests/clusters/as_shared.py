@@ -1,4 +1,4 @@
-"""A pytest plugin that puts a cluster's front in the place of the shared daemon, so every call crosses nodes."""
+"""A pytest plugin that makes a cluster's front the shared daemon, so that every call crosses nodes."""
 
 import pytest
 

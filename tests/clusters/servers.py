@@ -21,7 +21,6 @@ S3_ENV = {
     "AWS_SECRET_ACCESS_KEY": "test-secret",
     "AWS_REGION": "us-east-1",
     "AWS_ENDPOINT": f"http://{FRONT}:8333",
-    "AWS_ALLOW_HTTP": "true",
 }
 _NOT_ROOT = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
 
@@ -107,7 +106,7 @@ class S3(Server):
         credentials = {"accessKey": S3_ENV["AWS_ACCESS_KEY_ID"], "secretKey": S3_ENV["AWS_SECRET_ACCESS_KEY"]}
         identity = {"name": "keyvm", "credentials": [credentials], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        config = {name.lower(): value for name, value in S3_ENV.items() if name != "AWS_ALLOW_HTTP"}
+        config = {name.lower(): value for name, value in S3_ENV.items()}
         self.objects = S3Store.from_url(f"{self.url}/v1", config=config, client_options={"allow_http": True})
 
     def answers(self):

@@ -48,7 +48,12 @@ class Bucket:
         try:
             self._store = S3Store.from_url(
                 f"{url.rstrip('/')}/v1",
-                client_options={"connect_timeout": timedelta(seconds=3), "timeout": timedelta(minutes=5)},
+                # Plain HTTP takes an endpoint that says so.
+                client_options={
+                    "allow_http": True,
+                    "connect_timeout": timedelta(seconds=3),
+                    "timeout": timedelta(minutes=5),
+                },
                 retry_config={
                     "max_retries": 2,
                     "retry_timeout": timedelta(seconds=10),
