@@ -15,6 +15,8 @@ from keyvm.billing.plans import Plans
 from keyvm.billing.service import Billing
 from keyvm.billing.storage import StorageMeter
 from keyvm.builds.service import Builds
+from keyvm.consent import Consent
+from keyvm.decisions.service import Decider
 from keyvm.file_first.executions import Executions
 from keyvm.file_first.nodes import Trees
 from keyvm.file_first.revisions import Revisions
@@ -25,6 +27,7 @@ from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
 from keyvm.ports.server import PortServer
 from keyvm.runtimes.choice import Runtimes
+from keyvm.secrets.vault import Vault
 from keyvm.settings import DaemonSettings
 from keyvm.store.database import Store
 from keyvm.store.sqlite import SqliteStore
@@ -84,6 +87,11 @@ class Assembly:
         housekeeping = Housekeeping(home, store, workspaces, executions, self.is_alone)
         moving = Moving(home, store, workspaces, housekeeping.lock)
         await moving.staging.clear()
+        vault = Vault(settings.secrets_key_file or home.secrets_key)
+        consent = Consent(store, vault, accounts, workspaces.browser)
+        workspaces.environment.account_variables = consent.agent_accounts.variables
+        decider = Decider(settings, accounts.throttle)
+        self.stack.push_async_callback(decider.close)
         self.services = Services(
             accounts,
             billing,
@@ -94,6 +102,8 @@ class Assembly:
             executions,
             housekeeping,
             moving,
+            consent,
+            decider,
             f"http://127.0.0.1:{listeners.local.getsockname()[1]}",
             settings.public_url,
             self.exit,

@@ -42,6 +42,9 @@ class DaemonSettings(BaseSettings):
     ports_certificate: FilePath | None = None
     ports_key: FilePath | None = None
     secrets_key_file: Path | None = None
+    decide_model: str | None = None
+    decide_url: str | None = Field(None, pattern=r"^https?://[^\s/?#]+(/[^\s?#]*)?$")
+    decide_api_key: SecretStr | None = None
     log_level: Literal["debug", "info", "warn", "error"] = "info"
 
     @field_validator("runtime", "accelerator", "log_level", "ports_domain", "signup", mode="before")
@@ -67,4 +70,8 @@ def load_daemon_settings() -> DaemonSettings:
     has_oidc = any((settings.oidc_issuer, settings.oidc_client_id, settings.oidc_client_secret))
     if has_oidc and not (settings.oidc_issuer and settings.oidc_client_id):
         raise invalid_setting("OpenID sign-in needs both KEYVM_OIDC_ISSUER and KEYVM_OIDC_CLIENT_ID.")
+    if (settings.decide_url and not settings.decide_model) or (
+        settings.decide_api_key and not settings.decide_url
+    ):
+        raise invalid_setting("An endpoint for decisions needs both KEYVM_DECIDE_URL and KEYVM_DECIDE_MODEL.")
     return settings

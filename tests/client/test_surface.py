@@ -26,6 +26,8 @@ TWINS = [
     (blocking.Templates, blocking.AsyncTemplates),
     (blocking.Volumes, blocking.AsyncVolumes),
     (blocking.Secrets, blocking.AsyncSecrets),
+    (blocking.Approvals, blocking.AsyncApprovals),
+    (blocking.Logins, blocking.AsyncLogins),
 ]
 
 

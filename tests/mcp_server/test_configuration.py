@@ -30,6 +30,7 @@ KEY = "sfk_" + "a" * 16 + "_TopSecret"
         ("MCP_TOOLS", "some"),
         ("MCP_LOG_LEVEL", "loud"),
         ("HTTP_KEEPALIVE", "long"),
+        ("SESSION_TOKEN", KEY),
     ],
 )
 def test_a_bad_value_is_refused_by_name(prefix, name, value):
@@ -148,7 +149,7 @@ def test_an_exec_is_one_request(daemon, configured, workspace, keepalive, new_co
         for _ in range(3):
             server.call("exec", workspace_key=workspace.key, command="true")
         runs = [f"POST /v1/workspaces/{workspace.id}/exec/run"] * 3
-        assert relay.requests == ["GET /v1/me", "POST /v1/workspaces/open", *runs]
+        assert relay.requests == ["GET /v1/me", "GET /v1/features", "POST /v1/workspaces/open", *runs]
         assert relay.connections - connections == new_connections
 
 

@@ -42,7 +42,12 @@ VALUES = {
     "recipe": {"base": "minimal"},
     "base": "minimal",
     "operation_id": "0",
+    "site": "https://example.com",
+    "host": "example.com",
+    "variables": {"NAME": "a"},
 }
+# By a path's end, where a schema does not say all that is required.
+BODIES = {"caps": {"memory_mib": 512}, "answer": {"decision": "allow_once"}}
 
 
 def simplest(schema, document, name=None):
@@ -72,8 +77,8 @@ def requests_in(document):
             }
             if body := operation.get("requestBody", {}).get("content", {}).get("application/json"):
                 options["json"] = simplest(body["schema"], document)
-            if path.endswith("/caps"):
-                options["json"] = {"memory_mib": 512}
+            if whole := BODIES.get(path.rpartition("/")[2]):
+                options["json"] = whole
             yield method.upper(), path, options
     for module in pkgutil.iter_modules(keyvm.api.__path__):
         router = getattr(importlib.import_module(f"keyvm.api.{module.name}"), "router", None)
@@ -98,6 +103,11 @@ class Victim:
             build = succeeded(
                 api.get(f"{owner.path}/template-builds/{build['id']}", headers={"Prefer": "wait=20"})
             )
+        asked, login = (
+            {"kind": "deploy", "summary": "a"},
+            {"site": "a.test", "username": "a", "password": "a"},
+        )
+        account = {"label": "a", "variables": {"B": "b"}}
         self.of_project = {
             "project_id": owner.project,
             "workspace_id": workspace.id,
@@ -105,6 +115,7 @@ class Victim:
             "secret_id": succeeded(api.post(f"{project}/secrets", json={"name": "A", "value": "a"}))["id"],
             "volume_id": succeeded(api.post(f"{project}/volumes/open", json={"name": "a"}))["volume"]["id"],
             "api_key_id": owner.key.record["id"],
+            "request_id": succeeded(api.post("/v1/approval-requests", json=asked))["id"],
         }
         self.ids = self.of_project | {
             "organization_id": owner.organization,
@@ -114,6 +125,11 @@ class Victim:
             "invitation_id": owner.invite()["id"],
             "session_id": owner.json("GET", "/v1/auth/session")["session"]["id"],
             "feedback_id": succeeded(api.post("/v1/feedback", json={"message": "a"}))["id"],
+            "rule_id": owner.json("POST", "/v1/approval-rules", json={"tool": "publish", "pattern": ""})[
+                "id"
+            ],
+            "login_id": owner.json("POST", "/v1/site-logins", json=login)["id"],
+            "agent_account_id": owner.json("POST", "/v1/agent-accounts", json=account)["id"],
         }
         workspace.start("sleep 999", session_id=self.ids["session_id"])
         self.requests = list(requests_in(succeeded(api.get("/v1/openapi.json"))))

@@ -44,6 +44,8 @@ class Account:
         self.directory = self.accounts.directory
         self.session: Session = request.state.session
         self.person = self.accounts.people.by_id[self.session.person_id]
+        # The one that X-Keyvm-Project names.
+        self.project_id: str | None = request.state.credential and request.state.credential.project_id
         self.origin: str = request.state.origin
         self.address = address_of(request.scope)
         self.trail: Trail = request.state.trail

@@ -8,6 +8,8 @@ from starlette.types import ASGIApp
 
 from keyvm.api import (
     admin,
+    agent_accounts,
+    approvals,
     audit,
     auth,
     browser,
@@ -16,9 +18,11 @@ from keyvm.api import (
     commands,
     computer,
     daemon,
+    decisions,
     egress,
     files,
     git,
+    logins,
     moving,
     operations,
     policies,
@@ -80,6 +84,7 @@ def create_app(services: Services, console: ASGIApp, hosted: ASGIApp) -> FastAPI
         policies,
         checkpoints,
         *(trees, secrets, volumes, templates, builds, browser, computer, moving),
+        *(approvals, logins, agent_accounts, decisions),
         *(auth, teams, audit, usage, admin, daemon),
     ):
         app.include_router(module.router)

@@ -105,7 +105,9 @@ async def start_command(
         return execution
     commands, burst = services.workspaces.commands, await services.workspaces.bursts.start(workspace, body)
     if _NDJSON in request.headers.get("accept", ""):
-        events = burst.events((0, 0), follow=True) if burst else commands.start_and_follow(workspace, body)
+        events = (
+            burst.events((0, 0), follow=True) if burst else await commands.start_and_follow(workspace, body)
+        )
         return await _stream(request, events, 201)
     return burst.describe() if burst else await commands.start(workspace, body)
 

@@ -16,6 +16,8 @@ from keyvm.accounts.service import Accounts
 from keyvm.accounts.tokens import Grant, granted_tools
 from keyvm.billing.service import Billing
 from keyvm.builds.service import Builds
+from keyvm.consent import Consent
+from keyvm.decisions.service import Decider
 from keyvm.errors import KeyvmError, not_for_mode
 from keyvm.file_first.executions import Executions
 from keyvm.file_first.revisions import Revisions
@@ -49,6 +51,8 @@ class Services:
     executions: Executions
     housekeeping: Housekeeping
     moving: Moving
+    consent: Consent
+    decider: Decider
     url: str
     public_url: str | None
     exit: Callable[[], object]

@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from keyvm.cli import (
+    approvals,
     auth,
     cluster,
     daemon,
     egress,
+    lending,
     moving,
     operator,
     records,
@@ -79,3 +81,6 @@ app.add_typer(auth.app, name="auth")
 app.add_typer(teams.keys, name="keys")
 app.add_typer(teams.projects, name="projects")
 app.add_typer(teams.members, name="members")
+app.add_typer(approvals.app, name="approvals")
+app.add_typer(lending.logins, name="logins")
+app.add_typer(lending.accounts, name="agent-accounts")

@@ -13,7 +13,7 @@ from keyvm.errors import KeyvmError
 app = typer.Typer(no_args_is_help=True, help="Sign in to a team's server, which KEYVM_API_URL names.")
 
 
-def _read_secret(prompt: str, *, twice: bool = False) -> str:
+def read_secret(prompt: str, *, twice: bool = False) -> str:
     """Never from an argument, which the shell's history and every process would see."""
     if not sys.stdin.isatty():
         return sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n")
@@ -34,7 +34,7 @@ def signup(
 
     body = {"email": email, "display_name": name, "invitation": invitation and token_of(invitation)}
     with as_person() as client:
-        signed_in = client.enter("signup", body | {"password": _read_secret("Password", twice=True)})
+        signed_in = client.enter("signup", body | {"password": read_secret("Password", twice=True)})
     print(f"Signed up as {signed_in.user.email}")
     if signed_in.first_key:
         print(f"Your first key, shown this once: {signed_in.first_key.secret}")
@@ -51,9 +51,9 @@ def login(
 
     with as_person() as client:
         if email:
-            signed_in = client.enter("login", {"email": email, "password": _read_secret("Password")})
+            signed_in = client.enter("login", {"email": email, "password": read_secret("Password")})
         else:
-            link = _read_secret("A sign-in link from the console's Account page (or run this with --email)")
+            link = read_secret("A sign-in link from the console's Account page (or run this with --email)")
             signed_in = client.enter("links/redeem", {"token": token_of(link)})
     print(f"Signed in as {printable(signed_in.user.email)}")
 
@@ -85,6 +85,21 @@ def status(as_json: Json = False) -> None:
     for organization in me.memberships:
         print(printable(f"  {organization.role} of {organization.name}"))
     return None
+
+
+@app.command()
+def token() -> None:
+    """Print a new session of yours, for KEYVM_SESSION_TOKEN. Whatever has it can do all that you can."""
+    from keyvm.client.people import token_of
+    from keyvm.models.teams import Link, SignedIn
+
+    with as_person() as client:
+        link = client.call(Link, "POST", "/v1/auth/links")
+        print(
+            client.call(
+                SignedIn, "POST", "/v1/auth/links/redeem", {"token": token_of(link.url)}
+            ).session_token
+        )
 
 
 @app.command()

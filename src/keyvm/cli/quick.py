@@ -22,6 +22,10 @@ Workspaces:
 
 People:
   console     Open the console in a browser, signed in
+  approvals   Answer what agents ask, and say what they may do unasked
+  logins      Save logins that agents sign in with
+  agent-accounts
+              Switch the credentials that every command gets
   auth        Sign up or sign in at a team's server
   keys        Make, list and revoke API keys
   projects    Make, list and choose projects

@@ -12,6 +12,7 @@ from urllib.parse import quote
 import anyio
 
 from keyvm.client import operations
+from keyvm.client.approvals import AsyncApprovals, AsyncLogins
 from keyvm.client.config import ClientConfig, Overrides
 from keyvm.client.secrets import AsyncSecrets
 from keyvm.client.templates import AsyncTemplates
@@ -21,7 +22,10 @@ from keyvm.client.wire import Exchange, M, checked, parse
 from keyvm.client.workspace import AsyncWorkspace, Size, caps_of
 from keyvm.errors import KeyvmError
 from keyvm.models.accounts import ClientVersions, DaemonStatus, Me
+from keyvm.models.agent_accounts import AgentAccount, AgentAccounts
+from keyvm.models.approvals import Features
 from keyvm.models.base import Page, Request
+from keyvm.models.decisions import DecisionRequest, Decisions
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.feedback import FeedbackReceipt, FeedbackRequest
 from keyvm.models.mounts import Mount
@@ -38,6 +42,7 @@ from keyvm.models.workspaces import (
 )
 
 _LONGEST_MOVE_SECONDS = 86_400
+_LONGEST_DECISION_SECONDS = 100
 
 
 class _ListQuery(Request):
@@ -67,6 +72,8 @@ class AsyncClient:
         self.templates = AsyncTemplates(self._transport)
         self.volumes = AsyncVolumes(self._transport)
         self.secrets = AsyncSecrets(self._transport)
+        self.approvals = AsyncApprovals(self._transport)
+        self.logins = AsyncLogins(self._transport)
 
     def _as(self, config: ClientConfig) -> Self:
         """Another key's client on the same connections, which only this one closes."""
@@ -231,6 +238,25 @@ class AsyncClient:
         """To the operator of the server."""
         body = checked(FeedbackRequest, message=message, category=category, context=context)
         return parse(FeedbackReceipt, await self._transport.send(Exchange("POST", "/v1/feedback", body=body)))
+
+    async def features(self) -> Sequence[str]:
+        """Which of approvals, logins, agent_accounts and decide the organization has in use."""
+        return parse(Features, await self._transport.send(Exchange("GET", "/v1/features"))).in_use
+
+    async def agent_accounts(self) -> Sequence[AgentAccount]:
+        return parse(
+            AgentAccounts, await self._transport.send(Exchange("GET", "/v1/agent-accounts"))
+        ).accounts
+
+    async def decide(
+        self, input: str, questions: Sequence[Mapping[str, object]], *, cache_seconds: int | None = None
+    ) -> Decisions:
+        """Each question has a `name`, `instructions`, and `choices` with a `value` and a `description`."""
+        body = checked(DecisionRequest, input=input, questions=questions, cache_seconds=cache_seconds)
+        exchange = Exchange(
+            "POST", "/v1/decisions", body=body, repeatable=False, waits=_LONGEST_DECISION_SECONDS
+        )
+        return parse(Decisions, await self._transport.send(exchange))
 
     async def client_versions(self) -> ClientVersions:
         return parse(ClientVersions, await self._transport.send(Exchange("GET", "/v1/client-versions")))

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from keyvm.client.api import AsyncClient
+from keyvm.client.approvals import AsyncApprovals, AsyncLogins
 from keyvm.client.browser import AsyncBrowser
 from keyvm.client.commands import AsyncCommands
 from keyvm.client.computer import AsyncComputer
@@ -142,6 +143,7 @@ class Git(_Twin[AsyncGit]):
 class Browser(_Twin[AsyncBrowser]):
     screenshot = _blocking(AsyncBrowser.screenshot)
     content = _blocking(AsyncBrowser.content)
+    fill = _blocking(AsyncBrowser.fill)
 
 
 class Computer(_Twin[AsyncComputer]):
@@ -202,6 +204,21 @@ class Secrets(_Twin[AsyncSecrets]):
     delete = _blocking(AsyncSecrets.delete)
 
 
+class Approvals(_Twin[AsyncApprovals]):
+    request = _blocking(AsyncApprovals.request)
+    get = _blocking(AsyncApprovals.get)
+    waiting = _blocking(AsyncApprovals.waiting)
+    policy = _blocking(AsyncApprovals.policy)
+    activity = _blocking(AsyncApprovals.activity)
+    answer = _blocking(AsyncApprovals.answer)
+    set_policy = _blocking(AsyncApprovals.set_policy)
+
+
+class Logins(_Twin[AsyncLogins]):
+    list = _blocking(AsyncLogins.list)
+    entry_link = _blocking(AsyncLogins.entry_link)
+
+
 class Workspace(_Twin[AsyncWorkspace]):
     """See `AsyncWorkspace`."""
 
@@ -255,6 +272,7 @@ class Workspace(_Twin[AsyncWorkspace]):
     wake_hint = _blocking(AsyncWorkspace.wake_hint)
     egress = _blocking(AsyncWorkspace.egress)
     set_egress = _blocking(AsyncWorkspace.set_egress)
+    request_host = _blocking(AsyncWorkspace.request_host)
     secrets = _blocking(AsyncWorkspace.secrets)
     set_secrets = _blocking(AsyncWorkspace.set_secrets)
     attach = _blocking(AsyncWorkspace.attach)
@@ -272,6 +290,8 @@ class Client(_Twin[AsyncClient]):
         self.templates = Templates(self._twin.templates)
         self.volumes = Volumes(self._twin.volumes)
         self.secrets = Secrets(self._twin.secrets)
+        self.approvals = Approvals(self._twin.approvals)
+        self.logins = Logins(self._twin.logins)
 
     def __enter__(self) -> Self:
         return self
@@ -293,6 +313,9 @@ class Client(_Twin[AsyncClient]):
     usage = _blocking(AsyncClient.usage)
     seats = _blocking(AsyncClient.seats)
     send_feedback = _blocking(AsyncClient.send_feedback)
+    features = _blocking(AsyncClient.features)
+    agent_accounts = _blocking(AsyncClient.agent_accounts)
+    decide = _blocking(AsyncClient.decide)
     client_versions = _blocking(AsyncClient.client_versions)
     daemon_status = _blocking(AsyncClient.daemon_status)
     storage = _blocking(AsyncClient.storage)

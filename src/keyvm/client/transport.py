@@ -100,7 +100,7 @@ class Transport:
                 if delay is None or (arrived and not exchange.repeatable):
                     raise unreachable(endpoint.url, error) from error
             except RefusedError as error:
-                error.source = "cell" if token else "api"
+                error.source = "cell" if token and exchange.path.startswith("/v1/workspaces/") else "api"
                 # The wait for memory is as long as that for a wake, so it is left to the caller.
                 transient = (
                     error.retryable

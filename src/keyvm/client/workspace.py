@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from keyvm.client import operations
+from keyvm.client.approvals import await_person
 from keyvm.client.browser import AsyncBrowser
 from keyvm.client.cell import Cell
 from keyvm.client.commands import AsyncCommands
@@ -18,6 +19,7 @@ from keyvm.client.trees import AsyncExecutions, AsyncRevisions
 from keyvm.client.volumes import AsyncVolumes
 from keyvm.client.wire import Exchange, checked, once, parse
 from keyvm.models.accounts import AgentSession
+from keyvm.models.approvals import EgressAsk, EgressOutcome
 from keyvm.models.base import Page
 from keyvm.models.checkpoints import Checkpoint, RollbackRequest, SnapshotRequest, UpgradeRequest
 from keyvm.models.computer import ComputerUse
@@ -288,6 +290,16 @@ class AsyncWorkspace:
             "PUT", f"{self._cell.path}/egress", body=checked(EgressPolicy, mode=mode, allow=allow)
         )
         return parse(EgressView, await self._transport.send(exchange))
+
+    async def request_host(self, host: str, reason: str, *, wait: float = 0) -> EgressOutcome:
+        """Ask to have a denied host opened. Call again while its request is pending: that call opens it."""
+        body = checked(EgressAsk, host=host, reason=reason)
+        exchange = Exchange("POST", f"{self._cell.path}/egress/requests", body=body)
+
+        def is_waiting(outcome: EgressOutcome) -> bool:
+            return bool(outcome.request and outcome.request.state == "pending")
+
+        return await await_person(self._transport.send, exchange, EgressOutcome, is_waiting, wait)
 
     async def secrets(self) -> Binding:
         return parse(Binding, await self._transport.send(Exchange("GET", f"{self._cell.path}/secrets")))

@@ -4,6 +4,7 @@ import contextlib
 import json
 
 from keyvm.guest.network import etc
+from keyvm.protocol.desktop import DEVTOOLS_PORT, MARK
 
 # The machine is the sandbox. It has no GPU, keyring or UDP, and Chromium's errands must not keep it awake.
 _FLAGS = [
@@ -18,6 +19,11 @@ _FLAGS = [
 ]
 _SETTINGS = f"""# Written by keyvm.
 CHROMIUM_FLAGS="$CHROMIUM_FLAGS {" ".join(_FLAGS)}"
+# So that logins can be filled in on the desktop. A program that drives its own Chromium is left alone.
+case "${{{MARK}:+on}} $*" in
+*" --headless"* | *" --remote-debugging"* | *" --user-data-dir"*) ;;
+on*) CHROMIUM_FLAGS="$CHROMIUM_FLAGS --remote-debugging-port={DEVTOOLS_PORT}" ;;
+esac
 # In this folder it would hold a deleted file open, which gVisor cannot save.
 metrics=${{XDG_CONFIG_HOME:-$HOME/.config}}/chromium/BrowserMetrics
 [ -f "$metrics" ] || {{ rm -rf "$metrics"; install -D /dev/null "$metrics"; }}

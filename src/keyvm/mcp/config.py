@@ -1,7 +1,8 @@
 """The server's settings, from environment variables."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from keyvm.client import ClientConfig, KeyvmError
 from keyvm.client.environment import Environment, invalid_configuration
@@ -20,6 +21,8 @@ class Config:
     log_level: str = "info"
     check_for_updates: bool = True
     list_all: bool = False
+    # A person's, with which the agent may answer requests in their name.
+    session_token: str | None = field(default=None, repr=False)
     # It runs in the daemon, whose files are not the caller's.
     is_hosted: bool = False
 
@@ -38,9 +41,19 @@ def load_config(env: Mapping[str, str]) -> Config:
         tool_timeout=tool_timeout,
         offer_hint=settings.switch("PREWAKE", False) or all_tools,
         list_all=all_tools,
+        session_token=_session_token(settings),
         log_level=settings.choice("MCP_LOG_LEVEL", "debug", "info", "warn", "error") or Config.log_level,
         check_for_updates=not (settings.switch("NO_UPDATE_CHECK", False) or env.get("NO_UPDATE_NOTIFIER")),
     )
+
+
+def _session_token(settings: Environment) -> str | None:
+    token = settings.text("SESSION_TOKEN")
+    if token and not re.fullmatch(r"sfu_[\w-]+", token, re.ASCII):
+        raise invalid_configuration(
+            f"{settings.spelling('SESSION_TOKEN')} is no session. `keyvm auth token` prints one."
+        )
+    return token
 
 
 def _open_field(settings: Environment, name: str, field: str) -> str | None:

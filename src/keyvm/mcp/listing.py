@@ -12,6 +12,7 @@ from keyvm.mcp.calling import deadline
 from keyvm.mcp.config import Config
 from keyvm.mcp.tool import Fields, Tool
 from keyvm.mcp.tools import (
+    FEATURE_TOOLS,
     FILE_FIRST_TOOLS,
     HOSTED_BUILD,
     TEMPLATE_BUILD,
@@ -28,7 +29,8 @@ _ASKING_SECONDS = 10
 
 def callable_tools(config: Config) -> list[Tool[Fields]]:
     tools = [HOSTED_BUILD if config.is_hosted and tool is TEMPLATE_BUILD else tool for tool in TOOLS]
-    return [*tools, *([WORKSPACE_HINT] if config.offer_hint else []), *UNLISTED_TOOLS, *FILE_FIRST_TOOLS]
+    tools += [WORKSPACE_HINT] if config.offer_hint else []
+    return [*tools, *UNLISTED_TOOLS, *FILE_FIRST_TOOLS, *FEATURE_TOOLS]
 
 
 def _known_mode(connection: Connection) -> str:
@@ -40,6 +42,8 @@ def _known_mode(connection: Connection) -> str:
 async def listed_tools(connection: Connection) -> list[Tool[Fields]]:
     """If the daemon cannot be asked, permissions hide none: a call can then explain what is wrong."""
     config, allowed = connection.config, list[str | None](PERMISSIONS)
+    # Whoever gives a server their session means to answer requests and to save logins.
+    features = [None, *(["person", "approvals", "logins"] if config.session_token else [])]
     try:
         with deadline(_ASKING_SECONDS):
             allowed = list((await connection.client.me()).api_key.tool_permissions)
@@ -48,14 +52,15 @@ async def listed_tools(connection: Connection) -> list[Tool[Fields]]:
                 and (await connection.client.list_workspaces(key=config.pinned_key, lifetime="any")).data
             ):
                 connection.keep(await connection.client.get(config.pinned_key))
+            features += await connection.client.features()
     except KeyvmError as error:
-        log.warning("listing every tool, as the key's permissions are unknown: %s", error.message)
+        log.warning("listing the usual tools, as the daemon could not be asked: %s", error.message)
     tools = [tool for tool in callable_tools(config) if tool.permission in (None, *allowed)]
     if not config.list_all:
         hidden = (
             UNLISTED_TOOLS if _known_mode(connection) == "file_first" else UNLISTED_TOOLS + FILE_FIRST_TOOLS
         )
-        tools = [tool for tool in tools if tool not in hidden]
+        tools = [tool for tool in tools if tool not in hidden and tool.feature in features]
     if config.pinned_key:
         mode = connection.listed_mode = _known_mode(connection)
         tools = [

@@ -32,6 +32,8 @@ class Tool(Generic[R]):
     open_world: bool = False
     # The modes of workspace that it applies to. With none, it is about the project, and takes no key.
     modes: tuple[str, ...] = ("processful",)
+    # It is listed only while this is in use: one of /v1/features, or `person` for a server with a session.
+    feature: str | None = None
 
     def schema(self, required: dict[str, Schema], optional: dict[str, Schema]) -> Schema:
         """With the arguments that a server adds to all of its tools. The tool's own take precedence."""
@@ -58,6 +60,7 @@ class Traits(TypedDict, total=False):
     needs_workspace: bool
     open_world: bool
     modes: tuple[str, ...]
+    feature: str
 
 
 def tool(name: str, effect: Effect, **traits: Unpack[Traits]) -> Callable[[Handler[R]], Tool[R]]:

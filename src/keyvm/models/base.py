@@ -4,7 +4,7 @@ import base64
 import unicodedata
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
 T = TypeVar("T")
 
@@ -38,6 +38,9 @@ Binary = Annotated[
     PlainSerializer(lambda data: base64.b64encode(data).decode(), return_type=str, when_used="json"),
     WithJsonSchema({"type": "string", "contentEncoding": "base64"}),
 ]
+
+
+Id = Annotated[str, Field(pattern=r"^[0-9a-f-]{36}$")]
 
 
 class Page(Reply, Generic[T]):

@@ -8,6 +8,8 @@ from keyvm.models.base import Reply, Request
 
 Selector = Annotated[str, Field(min_length=1, max_length=1024)]
 Text = Annotated[str, Field(max_length=8192)]
+# A `file:` address would give files to a credential that may only browse.
+Address = Annotated[str, Field(min_length=8, max_length=8192, pattern=r"^(?i:https?)://")]
 
 
 class DomCondition(Request):
@@ -29,8 +31,7 @@ class Readiness(Request):
 
 
 class Visit(Request):
-    # A `file:` address would give files to a credential that may only browse.
-    url: str = Field(min_length=8, max_length=8192, pattern=r"^(?i:https?)://")
+    url: Address
     timeout_ms: int = Field(30_000, ge=1, le=120_000)
     readiness: Readiness | None = Field(None, description="Without it, the page's load is waited for")
 

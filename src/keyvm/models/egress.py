@@ -18,6 +18,7 @@ _LABEL = r"[a-z0-9_][a-z0-9_-]{0,62}"
 # Resolvers read a name that ends in a number as an address.
 _DOMAIN = re.compile(rf"(?:{_LABEL}\.)*(?!(?:[0-9]+|0x[0-9a-f]*)$){_LABEL}")
 _MAX_DOMAIN_LENGTH = 253
+MAX_ALLOWED = 1000
 
 
 def normal_domain(text: str) -> str:
@@ -46,10 +47,19 @@ Entry = Annotated[
 ]
 
 
+def _require_one_host(entry: str) -> str:
+    if set(entry) & set("*/"):
+        raise ValueError("name one domain or address, with no wildcard or range")
+    return entry
+
+
+OneHost = Annotated[Entry, AfterValidator(_require_one_host)]
+
+
 class EgressPolicy(Request):
     mode: Mode = "internet"
     allow: list[Entry] = Field(
-        default_factory=list, max_length=1000, description="Domains and address ranges"
+        default_factory=list, max_length=MAX_ALLOWED, description="Domains and address ranges"
     )
 
     @model_validator(mode="after")

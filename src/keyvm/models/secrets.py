@@ -31,7 +31,7 @@ def _normal_host(text: str) -> str:
 SecretName = Annotated[str, Field(max_length=128, pattern=r"^[A-Z_][A-Z0-9_]*$")]
 SecretNames = Annotated[list[SecretName], Field(max_length=MAX_BOUND)]
 Tool = Literal["exec", "pty"]
-_Value = Annotated[str, Field(repr=False), AfterValidator(_fits)]
+Value = Annotated[str, AfterValidator(_fits)]
 _Host = Annotated[str, Field(max_length=300), AfterValidator(_normal_host)]
 
 
@@ -47,7 +47,7 @@ class SecretChange(Request):
 
 
 class SecretValue(Request):
-    value: _Value
+    value: Value = Field(repr=False)
 
 
 class SecretRequest(SecretChange, SecretValue):

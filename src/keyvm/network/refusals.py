@@ -28,5 +28,6 @@ class DeniedError(Exception):
         command = shlex.join(["keyvm", "egress", "allow", key, str(self.host)])
         return (
             f"{denied} by this workspace's egress policy ({mode}). The user can allow it by running "
-            f"`{command}` on the host, or with `--allow {self.host}` on the shell server."
+            f"`{command}` on the host, or with `--allow {self.host}` on the shell server. "
+            "On `keyvm mcp`, egress_request asks them."
         )

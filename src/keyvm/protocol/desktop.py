@@ -6,3 +6,5 @@ MARK = "KEYVM_DESKTOP"
 VARIABLES = {"DISPLAY": DISPLAY, MARK: "1", "XENVIRONMENT": "/dev/shm/keyvm-desktop/resources"}
 # By whether the viewer is interactive.
 VIEWER_PORTS = {False: 61002, True: 61003}
+# Where the desktop's Chromium takes DevTools commands, on the guest's loopback.
+DEVTOOLS_PORT = 61004

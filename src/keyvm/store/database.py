@@ -28,6 +28,7 @@ from keyvm.store.records import (
     Record,
     RunRecord,
     WorkspaceRecord,
+    now,
 )
 from keyvm.store.team_records import AuditRecord
 
@@ -228,6 +229,11 @@ class Store(abc.ABC):
         return await self._select(
             WorkspaceRecord, table.select().where(table.c.deleted_at.is_(None), may_expire)
         )
+
+    async def unexpired(self, kind: type[R], /, **equal: object) -> list[R]:
+        table = tables.TABLE_OF[kind]
+        query = table.select().filter_by(**equal).where(table.c.expires_at > now())
+        return await self._select(kind, query.order_by(table.c.id))
 
     async def expired_checkpoints(self, at: datetime) -> list[CheckpointRecord]:
         table = tables.checkpoints

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from keyvm.models.usage import METERS
-from keyvm.store import records, team_records
+from keyvm.store import consent_records, records, team_records
 
 metadata = sa.MetaData()
 
@@ -28,6 +28,10 @@ def _table(name: str, *parts: sa.schema.SchemaItem) -> sa.Table:
 
 def _required(name: str, kind: Any = sa.String) -> sa.Column[Any]:
     return sa.Column(name, kind, nullable=False)
+
+
+def _optional(*names: str) -> list[sa.Column[str]]:
+    return [sa.Column(name, sa.String) for name in names]
 
 
 def _reference(name: str, table: str) -> sa.Column[str]:
@@ -327,6 +331,59 @@ machine_gauges = _table(
     _required("counted_until", UtcTime),
 )
 
+approval_policies = _table(
+    "approval_policies",
+    *map(_required, ("default_mode", "month")),
+    *(_required(name, sa.JSON) for name in ("project_modes", "rules")),
+    sa.Column("limit_cents", sa.BigInteger),
+    _required("spent_cents", sa.BigInteger),
+)
+approval_requests = _table(
+    "approval_requests",
+    *map(_required, ("organization_id", "project_id", "requested_by", "action", "summary", "state")),
+    *_optional(
+        "mark", "workspace_id", "workspace_key", "subject", "username", "login_id", "decision", "text"
+    ),
+    _required("amount_cents", sa.BigInteger),
+    _required("fields", sa.JSON),
+    _required("expires_at", UtcTime),
+    sa.Index("approval_requests_by_state", "organization_id", "state"),
+    sa.Index("approval_requests_by_workspace", "workspace_id"),
+    sa.Index("approval_requests_by_mark", "mark"),
+)
+approval_activity = _table(
+    "approval_activity",
+    *map(_required, ("organization_id", "actor", "kind", "summary", "outcome")),
+    *_optional("project_id"),
+    _required("amount_cents", sa.BigInteger),
+    sa.Index("approval_activity_by_organization", "organization_id", "id"),
+)
+site_logins = _table(
+    "site_logins",
+    *map(_required, ("organization_id", "created_by", "site", "username", "sealed")),
+    *_optional("project_id", "owner_id"),
+    _required("related_origins", sa.JSON),
+    *(_required(name, sa.Boolean) for name in ("has_password", "has_totp")),
+    *(_required(name, sa.Integer) for name in ("passkey_count", "version")),
+    _required("updated_at", UtcTime),
+    sa.Column("last_used_at", UtcTime),
+    sa.Index("site_logins_by_organization", "organization_id"),
+)
+login_links = _table(
+    "login_links",
+    *map(_required, ("organization_id", "project_id", "requested_by", "site")),
+    *_optional("username"),
+    _required("expires_at", UtcTime),
+)
+agent_accounts = _table(
+    "agent_accounts",
+    *map(_required, ("organization_id", "provider", "label", "sealed")),
+    _required("active", sa.Boolean),
+    _required("variable_names", sa.JSON),
+    _required("updated_at", UtcTime),
+    sa.Index("agent_accounts_by_organization", "organization_id"),
+)
+
 TABLE_OF: dict[type[records.Record], sa.Table] = {
     records.OrganizationRecord: organizations,
     records.ProjectRecord: projects,
@@ -358,4 +415,10 @@ TABLE_OF: dict[type[records.Record], sa.Table] = {
     team_records.UsageRecord: usage,
     team_records.StorageGaugeRecord: storage_gauges,
     team_records.MachineGaugeRecord: machine_gauges,
+    consent_records.PolicyRecord: approval_policies,
+    consent_records.RequestRecord: approval_requests,
+    consent_records.ActivityRecord: approval_activity,
+    consent_records.LoginRecord: site_logins,
+    consent_records.LoginLinkRecord: login_links,
+    consent_records.AgentAccountRecord: agent_accounts,
 }

@@ -78,6 +78,17 @@ class Commands:
         fields = request.model_dump(exclude=_NOT_FOR_THE_GUEST, exclude_none=True)
         return fields | {"env": self._environment.variables(workspace, tool, request)} if tool else fields
 
+    async def launch_fields(
+        self, workspace: Workspace, request: Launch, tool: Tool | None = "exec"
+    ) -> Fields:
+        """With the agent accounts that are active now, beneath all other variables."""
+        fields = self.start_fields(workspace, request, tool)
+        return (
+            fields | {"env": await self._environment.of_accounts(workspace) | fields["env"]}
+            if tool
+            else fields
+        )
+
     async def ask(
         self,
         workspace: Workspace,
@@ -114,7 +125,7 @@ class Commands:
 
     async def start(self, workspace: Workspace, request: ExecRequest) -> Session:
         return await self._ask_for_session(
-            workspace, "exec.start", self.start_fields(workspace, request), request.stdin or b""
+            workspace, "exec.start", await self.launch_fields(workspace, request), request.stdin or b""
         )
 
     async def get(self, workspace: Workspace, session_id: str) -> Session:
@@ -157,7 +168,7 @@ class Commands:
         return await self.ask(
             workspace,
             "exec.run",
-            self.start_fields(workspace, request, tool),
+            await self.launch_fields(workspace, request, tool),
             parse,
             if_lost,
             request.stdin or b"",
@@ -191,15 +202,15 @@ class Commands:
         fields |= {"max_bytes": max_bytes, "wait_ms": wait_ms}
         return await self.ask(workspace, "exec.read", fields, parse, if_lost)
 
-    def start_and_follow(self, workspace: Workspace, request: ExecRequest) -> AsyncGenerator[Event]:
-        fields = self.start_fields(workspace, request) | {"follow": True}
+    async def start_and_follow(self, workspace: Workspace, request: ExecRequest) -> AsyncGenerator[Event]:
+        fields = await self.launch_fields(workspace, request) | {"follow": True}
         return self._events(workspace, fields, request.stdin or b"")
 
     async def run_to_end(
         self, workspace: Workspace, request: ExecRequest, on_output: Callable[[StreamName, bytes], object]
     ) -> Session:
         """For the daemon's own use. Its time limit also holds against an agent that ignores it."""
-        fields = self.start_fields(workspace, request) | {"follow": True}
+        fields = await self.launch_fields(workspace, request) | {"follow": True}
         seconds = ((request.timeout_ms or 0) + (request.kill_grace_ms or 0)) / 1000 + ANSWER_SECONDS
         async with asyncio.timeout(seconds):
             for _ in range(_ATTACH_ATTEMPTS):

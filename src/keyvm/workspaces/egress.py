@@ -8,7 +8,7 @@ from keyvm.images.bases import SUITE
 from keyvm.models.egress import Denial, EgressPolicy, EgressView
 from keyvm.network.authority import Authority
 from keyvm.network.gateway import MAX_STREAMS, Gateway, Uplink
-from keyvm.network.policy import Host
+from keyvm.network.policy import Host, parse_host
 from keyvm.network.refusals import DeniedError, UnreachableError
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
@@ -80,6 +80,11 @@ class Egress:
         cutting = self._apply_policy(workspace)
         await self._store.save(workspace.record)
         await asyncio.shield(cutting)
+
+    async def admits(self, workspace: Workspace, host: str) -> bool:
+        allowed = self._gateway(workspace).allowed
+        registries = await self._uplink.registries.hosts() if allowed.mode == "registries" else set()
+        return allowed.admits(parse_host(host), registries)
 
     async def view(self, workspace: Workspace) -> EgressView:
         policy = _policy_of(workspace)

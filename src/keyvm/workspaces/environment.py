@@ -1,6 +1,6 @@
-"""What commands get besides their own variables: the template's inputs, and secrets."""
+"""What commands get besides their own variables: the template's inputs, secrets, and agent accounts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from keyvm.errors import KeyvmError
 from keyvm.models.commands import Surroundings
@@ -49,6 +49,8 @@ class Environment:
         self._registry = registry
         self._catalog = catalog
         self._secrets = secrets
+        # Gets a project's id.
+        self.account_variables: Callable[[str], Awaitable[dict[str, str]]]
 
     def choose(
         self, record: WorkspaceRecord, inputs: Mapping[str, str] | None, names: list[str] | None
@@ -89,3 +91,8 @@ class Environment:
         )
         has_desktop = not workspace.works_for and computer_use.of(record, self._catalog).enabled
         return (desktop.VARIABLES if has_desktop else {}) | record.inputs | secrets | own
+
+    async def of_accounts(self, workspace: Workspace) -> dict[str, str]:
+        """A build gets none, since what it leaves behind is shared."""
+        record = workspace.principal.record
+        return {} if record.purpose == "scratch" else await self.account_variables(record.project_id)

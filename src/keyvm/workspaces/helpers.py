@@ -1,13 +1,14 @@
 """Calls to the desktop's and the browser's helpers in a guest."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from keyvm.errors import KeyvmError
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.protocol.messages import Fields, Message
+from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.workspace import Workspace
 
@@ -33,14 +34,27 @@ def crashed(helper: str) -> KeyvmError:
 async def call(
     access: Access, workspace: Workspace, fields: Fields, read: Callable[[Message], T], waits: float = 0
 ) -> T:
-    """Never sent twice, since a click or a visit may have had its effect."""
+    async def ask(agent: AgentConnection) -> T:
+        return read(await agent.call(METHOD, fields))
+
+    return await talk(access, workspace, fields["helper"], ask, waits)
+
+
+async def talk(
+    access: Access,
+    workspace: Workspace,
+    helper: str,
+    converse: Callable[[AgentConnection], Awaitable[T]],
+    waits: float,
+) -> T:
+    """Never begun twice, since a click or a visit may have had its effect."""
     try:
         async with access.agent(workspace, is_transfer=True) as agent:
             try:
                 async with asyncio.timeout(ANSWER_SECONDS + waits):
-                    return read(await agent.call(METHOD, fields))
+                    return await converse(agent)
             except StreamClosedError:
-                raise crashed(fields["helper"]) from None
+                raise crashed(helper) from None
     except LinkDownError:
         raise KeyvmError(
             "conflict",

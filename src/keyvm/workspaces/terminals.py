@@ -47,7 +47,7 @@ class Terminals:
         return _shown(terminal)
 
     async def open(self, workspace: Workspace, request: TerminalRequest) -> Terminal:
-        fields = self._commands.start_fields(workspace, request, "pty") | {
+        fields = await self._commands.launch_fields(workspace, request, "pty") | {
             "stdin_open": True,
             "resource_hint": "light",
         }

@@ -1,4 +1,4 @@
-"""The browser's helper: screenshots and content of pages, from a Chromium that stays warm."""
+"""The browser's helper: screenshots, content and sign-ins, from a Chromium that stays warm."""
 
 import asyncio
 import base64
@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from keyvm.guest.helpers.calls import Channel, serve
 from keyvm.guest.helpers.devtools import Chromium, DevToolsError, crashed
 from keyvm.guest.helpers.page import Page
+from keyvm.guest.helpers.shown import shown_tab
+from keyvm.guest.helpers.signing_in import SignIn
 from keyvm.protocol.messages import Fields, Message, RefusalError
 from keyvm.protocol.racing import until_first_ends
 
@@ -16,6 +18,8 @@ _START_SECONDS = 100
 _CLEAR_SECONDS = 5
 _MAX_CHARACTERS = 1 << 20
 _MAX_IMAGE_BYTES = 15 << 20
+_READINESS_HINT = "Give it more time, or declare in `readiness` only what you need of it."
+_SIGN_IN_HINT = "Look at the page. Give it more time, or name its fields in `selectors`."
 _CONTENT = """({format, most}) => {
     const root = document.documentElement;
     const doctype = document.doctype ? new XMLSerializer().serializeToString(document.doctype) : '';
@@ -54,6 +58,23 @@ async def _observe(
         await asyncio.sleep(0.05)
 
 
+async def _within_limits(page: Page, timeout_ms: int, work: Awaitable[Message], hint: str) -> Message:
+    answers = []
+
+    async def answer() -> None:
+        answers.append(await work)
+
+    try:
+        async with asyncio.timeout(timeout_ms / 1000):
+            await until_first_ends(answer(), page.has_crashed.wait(), asyncio.shield(page.chromium.reading))
+    except TimeoutError:
+        message = f"The page was not ready within {timeout_ms} ms: {page.waits_for}."
+        raise RefusalError("conflict", "page_timeout", message, hint) from None
+    if not answers:
+        raise crashed("The page" if page.has_crashed.is_set() else "The browser")
+    return answers[0]
+
+
 class Browser:
     def __init__(self, folder: str) -> None:
         self._profile = f"{folder}/profile"
@@ -71,8 +92,7 @@ class Browser:
     async def _new_page(self) -> Page:
         chromium = await self._running()
         target = (await chromium.ask("Target.createTarget", url="about:blank", newWindow=True))["targetId"]
-        attached = await chromium.ask("Target.attachToTarget", targetId=target, flatten=True)
-        page = Page(chromium, attached["sessionId"], target)
+        page = await Page.attach(chromium, target)
         await page.prepare()
         return page
 
@@ -104,27 +124,22 @@ class Browser:
             self._spare = asyncio.create_task(self._cleared(page))
 
     async def visit(self, request: Message, _: Channel) -> Message:
-        fields, answers = request.fields, []
+        fields = request.fields
         capture = _screenshot if fields["call"] == "screenshot" else _content
         async with self._tabs, self._tab() as page:
+            return await _within_limits(
+                page, fields["timeout_ms"], _observe(page, fields, capture), _READINESS_HINT
+            )
 
-            async def observe() -> None:
-                answers.append(await _observe(page, fields, capture))
-
-            try:
-                async with asyncio.timeout(fields["timeout_ms"] / 1000):
-                    await until_first_ends(
-                        observe(), page.has_crashed.wait(), asyncio.shield(page.chromium.reading)
-                    )
-            except TimeoutError:
-                message = f"The page was not ready within {fields['timeout_ms']} ms: {page.waits_for}."
-                hint = "Give it more time, or declare in `readiness` only what you need of it."
-                raise RefusalError("conflict", "page_timeout", message, hint) from None
-            if not answers:
-                raise crashed("The page" if page.has_crashed.is_set() else "The browser")
-        return answers[0]
+    async def sign_in(self, request: Message, channel: Channel) -> Message:
+        fields = request.fields
+        async with self._tabs, self._tab() if fields["url"] else shown_tab(fields["origins"]) as page:
+            return await _within_limits(
+                page, fields["timeout_ms"], SignIn(page, fields, channel).run(), _SIGN_IN_HINT
+            )
 
 
 async def main(folder: str) -> None:
     browser = Browser(folder)
-    await serve(f"{folder}/calls", {"screenshot": browser.visit, "content": browser.visit})
+    handlers = {"screenshot": browser.visit, "content": browser.visit, "sign_in": browser.sign_in}
+    await serve(f"{folder}/calls", handlers, two_way=("sign_in",))

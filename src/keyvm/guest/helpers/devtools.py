@@ -1,4 +1,4 @@
-"""A headless Chromium, over the pipe of its DevTools protocol."""
+"""Chromium's DevTools protocol, and starting a headless one on a pipe."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import signal
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from keyvm.protocol.messages import Fields, RefusalError
 
@@ -33,14 +33,23 @@ def crashed(what: str) -> RefusalError:
     return RefusalError("conflict", "browser_crashed", f"{what} crashed or was killed.", hint)
 
 
+async def _from_pipe(process: asyncio.subprocess.Process) -> AsyncIterator[bytes]:
+    assert process.stdout
+    with contextlib.suppress(EOFError, OSError, asyncio.LimitOverrunError):
+        while True:
+            yield (await process.stdout.readuntil(b"\0"))[:-1]
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
 class Chromium:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self._process = process
+    def __init__(self, messages: AsyncIterator[bytes | str], write: Callable[[str], object]) -> None:
+        self._write = write
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Fields]] = {}
         # By session: gets each event's name and parameters.
         self.listeners: dict[str, Callable[[str, Fields], None]] = {}
-        self.reading = asyncio.create_task(self._read())
+        self.reading = asyncio.create_task(self._read(messages))
 
     @classmethod
     async def start(cls, profile: str) -> "Chromium":
@@ -52,30 +61,25 @@ class Chromium:
             limit=_MAX_MESSAGE_BYTES,
             start_new_session=True,
         )
-        chromium = cls(process)
+        pipe = process.stdin
+        assert pipe
+        chromium = cls(_from_pipe(process), lambda text: pipe.write(text.encode() + b"\0"))
         chromium.tell("Browser.setDownloadBehavior", behavior="deny")
         return chromium
 
-    async def _read(self) -> None:
-        assert self._process.stdout
-        with contextlib.suppress(EOFError, OSError, asyncio.LimitOverrunError):
-            while True:
-                message = json.loads((await self._process.stdout.readuntil(b"\0"))[:-1])
-                if (waiting := self._waiting.get(message.get("id"))) and not waiting.done():
-                    waiting.set_result(message)
-                elif "method" in message and (listener := self.listeners.get(message.get("sessionId"))):
-                    listener(message["method"], message.get("params", {}))
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+    async def _read(self, messages: AsyncIterator[bytes | str]) -> None:
+        async for text in messages:
+            message = json.loads(text)
+            if (waiting := self._waiting.get(message.get("id"))) and not waiting.done():
+                waiting.set_result(message)
+            elif "method" in message and (listener := self.listeners.get(message.get("sessionId"))):
+                listener(message["method"], message.get("params", {}))
 
     def tell(self, method: str, session: str | None = None, /, **params: object) -> int:
         """Commands are carried out in order, so most need no waiting."""
-        assert self._process.stdin
         number = next(self._numbers)
         request = {"id": number, "method": method, "params": params}
-        self._process.stdin.write(
-            json.dumps(request | ({"sessionId": session} if session else {})).encode() + b"\0"
-        )
+        self._write(json.dumps(request | ({"sessionId": session} if session else {})))
         return number
 
     async def ask(self, method: str, session: str | None = None, /, **params: object) -> Fields:

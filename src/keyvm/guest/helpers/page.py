@@ -1,7 +1,8 @@
-"""A tab of the headless browser."""
+"""A tab of a browser."""
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from keyvm.guest.helpers.devtools import Chromium, DevToolsError
@@ -47,9 +48,17 @@ class Page:
         self.loader = ""
         self.waits_for = ""
         self.has_crashed = asyncio.Event()
+        self.observer: Callable[[str, Fields], None] | None = None
         chromium.listeners[session] = self._on_event
 
+    @classmethod
+    async def attach(cls, chromium: Chromium, target: str) -> "Page":
+        attached = await chromium.ask("Target.attachToTarget", targetId=target, flatten=True)
+        return cls(chromium, attached["sessionId"], target)
+
     def _on_event(self, name: str, event: Fields) -> None:
+        if self.observer:
+            self.observer(name, event)
         if name == "Page.lifecycleEvent" and event["frameId"] == self._frame:
             if event["name"] == "init":
                 self.loader = event["loaderId"]

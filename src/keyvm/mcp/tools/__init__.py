@@ -2,12 +2,15 @@
 
 from keyvm.mcp.tools import (
     account,
+    approvals,
     browser,
     commands,
     computer,
+    decisions,
     files,
     git,
     lifecycle,
+    logins,
     policies,
     ports,
     revisions,
@@ -86,5 +89,21 @@ UNLISTED_TOOLS = [
 ]
 # Listed on request too, or when the server's mode is file_first.
 FILE_FIRST_TOOLS = [revisions.workspace_revisions, revisions.workspace_diff, revisions.workspace_restore]
+# Listed on request too, or while their feature is in use.
+FEATURE_TOOLS = [
+    approvals.approval_request,
+    approvals.approval_wait,
+    approvals.egress_request,
+    approvals.approval_policy_get,
+    approvals.approval_activity,
+    approvals.needs_you_list,
+    approvals.needs_you_answer,
+    approvals.approval_policy_set,
+    logins.site_logins_list,
+    logins.site_login_add,
+    logins.credential_fill,
+    logins.agent_accounts_list,
+    decisions.decide,
+]
 TEMPLATE_BUILD, HOSTED_BUILD = templates.template_build, templates.hosted_build
 WORKSPACE_HINT = lifecycle.workspace_hint

@@ -133,7 +133,7 @@ async def _require_no_wider(call: Call, asked: EgressPolicy) -> None:
                 "forbidden",
                 f"That would allow more than the workspace's policy ({has.mode}) does.",
                 reason="egress_wider",
-                hint="Ask the user to change it with `keyvm egress`.",
+                hint="Ask for a host with egress_request, or ask the user to run `keyvm egress`.",
             )
 
 

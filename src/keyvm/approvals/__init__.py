@@ -1,0 +1,1 @@
+"""Requests from agents to people, and the policy that answers some of them."""

@@ -1,0 +1,1 @@
+"""Choosing between known options with a model."""

@@ -1,0 +1,1 @@
+"""Logins that people save for agents, which use them without being told them."""
