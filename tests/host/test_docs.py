@@ -20,7 +20,6 @@ ROOT = Path(__file__).parents[2]
             pytest.param(page, printed, marks=pytest.mark.heavy)
             for page, printed in (
                 ("volumes.md", "\nshared\n"),
-                ("secrets.md", "hunter2 keyvm-secret-"),
                 ("file-first.md", r"deleted +/home/user/a.txt\n.*\n.*\n.*\n3 .* restore 1"),
                 ("storage.md", "RECLAIMABLE(.*\n)+Freed(.*\n)+draft\nBacked up"),
             )

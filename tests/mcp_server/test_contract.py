@@ -1,6 +1,7 @@
 """Schemas, errors, deadlines, cancellation, progress and waking."""
 
 import re
+import runpy
 
 import mcp
 import pytest
@@ -35,15 +36,13 @@ def test_schemas_are_of_the_form_that_all_clients_accept(configured):
     assert tools["search_files"].annotations.read_only_hint
     assert tools["delete_file"].annotations.destructive_hint
 
-    manual = (ROOT / "docs/mcp.md").read_text().split("## Tools")[1].split("###")[0]
-    rows = re.findall(r"^\| `(\w+)` \|(.*?)\|", manual, re.M)
-    documented = {name: {"timeout_ms", *re.findall(r"`(\w+)`", row)} for name, row in rows}
-    for name in documented:
-        documented[name] |= (
-            set()
-            if name.startswith(("template_", "volume_", "usage_", "seats_", "send_"))
-            else {"workspace_key"}
-        )
+    reference = (ROOT / "docs/tools.md").read_text()
+    assert reference == runpy.run_path(str(ROOT / "docs/tools.py"))["render"](), "run docs/tools.py"
+    documented = {
+        section.split()[0]: {"timeout_ms", *re.findall(r"^\| `(\w+)`", section, re.M)}
+        | ({"workspace_key"} if "Modes:" in section else set())
+        for section in reference.split("## The [shell")[0].split("### ")[1:]
+    }
     assert documented == {name: set(tool.input_schema["properties"]) for name, tool in tools.items()}
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from client.support import as_json, examples, keyvm
+from teams.asking import SECRET, SITE, ask, state_of
 from teams.people import PASSWORD
 
 pytestmark = pytest.mark.heavy
@@ -46,3 +48,43 @@ def test_a_person_works_on_a_server_elsewhere(server, owner, tmp_path):
     assert as_json(laptop, "auth", "status")["user"] == owner.user
     assert b"unauthenticated" in keyvm(laptop, "auth", "reset", member, code=1).stderr
     assert not (tmp_path / "daemon.json").exists()
+
+
+def test_the_examples_of_approvals_logins_and_agent_accounts(new_server):
+    server = new_server()
+    pages = ("approvals.md", "logins.md", "secrets.md")
+    script = "".join(block for page in pages for block in examples(page, "sh"))
+    env = server.env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{server.env['PATH']}"}
+    output = subprocess.check_output(["bash", "-ec", script], env=env, text=True)
+    for printed in (
+        "allowed\npending\n",
+        "Denied: Rent a GPU",
+        "$12.00",
+        "Deleted buyer@example.com at https://shop.example.com",
+        "hunter2 keyvm-secret-",
+        "spare is active\nsecond-key\n",
+    ):
+        assert printed in output
+    assert "correct horse" not in output
+
+
+def test_a_person_answers_and_lends_from_the_command_line(server, owner, tmp_path):
+    own = {"KEYVM_HOME": str(tmp_path), "KEYVM_API_URL": server.url, "KEYVM_SESSION_TOKEN": owner.token}
+    laptop, asked = SimpleNamespace(env=server.env | own), ask(owner.key)
+    laptop.env["KEYVM_SESSION_TOKEN"] = keyvm(laptop, "auth", "token").stdout.decode().strip()
+    keyvm(laptop, "approvals", "allow", f" {asked['id'][-8:].upper()}", "--always")
+    assert state_of(owner.key, asked) == "allowed"
+    (rule,) = as_json(laptop, "approvals", "policy", "--default", "Trusted", "--budget", "$49.50")["rules"]
+    policy = as_json(laptop, "approvals", "policy", "--forget", rule["id"][-8:])
+    assert (policy["default"], policy["spend_limit_usd"], policy["rules"]) == ("trusted", 49.5, [])
+    assert b"49.50" in keyvm(laptop, "approvals", "policy", "--budget", "1,5", code=2).stderr
+
+    typed = f"\ufeff {SECRET} \r\njbsw y3dp ehpk 3pxp\r\n".encode()
+    keyvm(laptop, "logins", "add", "HTTPS://Shop.Example.com:443/login", "buyer", "--totp", input=typed)
+    assert json.loads(keyvm(laptop, "logins", "reveal", SITE).stdout)["password"] == f" {SECRET} "
+    assert keyvm(laptop, "agent-accounts", "set", "a", "KEY=value", code=2).stderr
+    laptop.env["KEY"] = "value"
+    keyvm(laptop, "agent-accounts", "set", "a", "KEY", "--from-env")
+    assert [one["variable_names"] for one in as_json(laptop, "agent-accounts", "ls")] == [["KEY"]]
+    keyvm(laptop, "agent-accounts", "rm", "A")
+    assert owner.json("GET", "/v1/agent-accounts")["accounts"] == []
