@@ -2,9 +2,11 @@
 import { account, Api, session } from "./api.js";
 import { fill, h, icon } from "./dom.js";
 import * as admin from "./pages/admin.js";
+import { needsYou, policy, waitingCount } from "./pages/approvals.js";
 import { audit } from "./pages/audit.js";
-import { brand, door, ENTRANCES, nowhere, projectsOf } from "./pages/entrances.js";
+import { ENTRANCES, nowhere, projectsOf } from "./pages/entrances.js";
 import { keys } from "./pages/keys.js";
+import { agentAccounts, logins } from "./pages/logins.js";
 import { members } from "./pages/members.js";
 import { accountPage, newProject } from "./pages/person.js";
 import { secrets, volumes } from "./pages/resources.js";
@@ -12,7 +14,7 @@ import { setup } from "./pages/setup.js";
 import { templates } from "./pages/templates.js";
 import { usage } from "./pages/usage.js";
 import { workspaces } from "./pages/workspaces.js";
-import { button, empty, faint, problem } from "./parts.js";
+import { brand, button, door, empty, faint, problem } from "./parts.js";
 import { go, signInFirst } from "./routing.js";
 
 const works = ({ organization }) => organization.role !== "billing";
@@ -25,6 +27,12 @@ const SECTIONS = {
     volumes: ["Volumes", volumes, works],
     secrets: ["Secrets", secrets, works],
     keys: ["API keys", keys, works],
+  },
+  Agents: {
+    "needs-you": ["Needs you", needsYou, works],
+    policy: ["Policy", policy, works],
+    logins: ["Logins", logins, works],
+    "agent-accounts": ["Agent accounts", agentAccounts, works],
   },
   Organization: {
     usage: ["Usage", usage],
@@ -40,7 +48,7 @@ const PAGES = Object.assign({ __proto__: null, account: ["Account", accountPage]
 const root = document.getElementById("app");
 let leaving = new AbortController();
 
-function projectChoice(context, projects, pageName) {
+function projectChoice(context, pageName) {
   const option = (project) =>
     h(
       "option",
@@ -55,18 +63,19 @@ function projectChoice(context, projects, pageName) {
   return h(
     "select",
     { "aria-label": "Project", onchange },
-    projects.map(option),
+    context.projects.map(option),
     context.manages && h("option", { value: "" }, "New project…"),
   );
 }
 
-function side(context, projects, pageName) {
+function side(context, pageName) {
   const link = (name, label) =>
     h(
       "a",
       { href: `${context.base}/${name}`, "aria-current": name === pageName && "page" },
       icon(name),
       h("span", {}, label),
+      name === "needs-you" && waitingCount(context),
     );
   const groups = Object.entries(SECTIONS).map(([title, pages]) => {
     const shown = Object.entries(pages).filter(([, [, , isFor]]) => isFor?.(context) ?? true);
@@ -81,7 +90,7 @@ function side(context, projects, pageName) {
     "aside.side",
     {},
     h(".row.spread", {}, brand(), menu),
-    projectChoice(context, projects, pageName),
+    projectChoice(context, pageName),
     h("nav", { "aria-label": "Pages" }, groups, link("account", context.me.user.email)),
   );
 }
@@ -102,6 +111,7 @@ async function inProject([projectId, pageName, ...rest], signal) {
   const context = {
     me,
     project,
+    projects,
     organization,
     rest,
     signal,
@@ -118,7 +128,7 @@ async function inProject([projectId, pageName, ...rest], signal) {
 
   const main = h("main.stack", { tabindex: -1 }, faint("Loading…"));
   const skip = h("button.skip", { onclick: () => main.focus() }, "Skip to the page");
-  const frame = h(".frame", {}, skip, side(context, projects, pageName), main);
+  const frame = h(".frame", {}, skip, side(context, pageName), main);
   // A quick page replaces the last one in one step.
   const slow = setTimeout(() => signal.aborted || fill(root, frame), 200);
   fill(

@@ -2,7 +2,7 @@
 import { fill, h, icon, words } from "./dom.js";
 
 const TONES = {
-  good: ["awake", "succeeded", "success", "published", "active", "ready", "built", "on"],
+  good: ["awake", "succeeded", "success", "published", "active", "ready", "built", "on", "done"],
   cool: ["frozen", "hibernated", "cached", "idea", "praise"],
   warn: [
     "creating",
@@ -22,7 +22,7 @@ const TONES = {
     "confusing",
     "missing",
   ],
-  bad: ["failed", "failure", "denied", "bug", "blocked"],
+  bad: ["failed", "failure", "denied", "bug", "blocked", "refused"],
 };
 
 export const badge = (state) =>
@@ -33,6 +33,12 @@ export const notice = (tone, ...content) => h(`.notice.${tone}`, { role: tone ==
 export const problem = (error) => notice("bad", h("strong", {}, error.message), " ", error.hint);
 export const card = (title, ...content) => h("section.card.stack", {}, h("h2", {}, title), content);
 export const section = (title, ...actions) => h(".row.spread", {}, h("h2", {}, title), h(".row", {}, actions));
+
+export const brand = () =>
+  h(".brand", {}, h("img", { src: "/console/files/logo.svg", alt: "", width: 26, height: 26 }), "keyvm");
+// A page outside the frame.
+export const door = (title, ...content) =>
+  h("main.door.stack", {}, brand(), h(".card.stack", {}, h("h1", {}, title), content));
 
 export const heading = (title, about, ...actions) =>
   h("header.row.spread", {}, h("", {}, h("h1", {}, title), about && faint(about)), h(".row", {}, actions));

@@ -2,14 +2,11 @@
 import { account, session } from "../api.js";
 import { h } from "../dom.js";
 import { field, form, toolChoice } from "../forms.js";
-import { button, faint, notice } from "../parts.js";
+import { button, door, faint, notice } from "../parts.js";
 import { go, signInFirst } from "../routing.js";
+import { saveLogin } from "./logins.js";
 import { keepNewKey } from "./setup.js";
 
-export const brand = () =>
-  h(".brand", {}, h("img", { src: "/console/files/logo.svg", alt: "", width: 26, height: 26 }), "keyvm");
-export const door = (title, ...content) =>
-  h("main.door.stack", {}, brand(), h(".card.stack", {}, h("h1", {}, title), content));
 export const newPassword = (name, label = "New password") =>
   field(label, name, {
     type: "password",
@@ -186,4 +183,4 @@ export async function nowhere(me) {
   );
 }
 
-export const ENTRANCES = { login, signup, invitation, link, reset, oidc, connect };
+export const ENTRANCES = { login, signup, invitation, link, reset, oidc, connect, "save-login": saveLogin };
