@@ -10,7 +10,7 @@ _ROOT = Path(__file__).parent.parent
 
 
 def _sources() -> list[Path]:
-    patterns = ("guest/**/*.py", "guest/**/*.html", "protocol/**/*.py")
+    patterns = ("guest/**/*.py", "guest/**/*.html", "guest/**/*.js", "protocol/**/*.py")
     return sorted(path for pattern in patterns for path in _ROOT.glob(pattern))
 
 
