@@ -10,7 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-from harness import Daemon, jails_using, kill_and_wait, wait_until
+from harness import Daemon, Workspace, jails_using, kill_and_wait, wait_until
 
 from clusters.servers import S3, S3_ENV, SCRATCH, Host, NomadAgent, Postgres
 
@@ -23,7 +23,7 @@ class Node(Daemon):
     def __init__(self, cluster, host, memory_mib, **env):
         env |= {"KEYVM_NODE_ADDRESS": f"{host.address}:7420", "KEYVM_LISTEN": f"{host.address}:{API_PORT}"}
         super().__init__(cluster.folder / host.name / "home", **cluster.env | env)
-        self.cluster, self.host, self.name = cluster, host, host.name
+        self.cluster, self.host, self.name, self._usual_env = cluster, host, host.name, self.env
         self.launcher, self.command, self.arguments = host.enter, ["cluster", "node"], ["--allow-plain-http"]
         self.nomad = NomadAgent(cluster.folder / host.name / "nomad", host, memory_mib)
 
@@ -48,6 +48,17 @@ class Node(Daemon):
     def delete_workspaces(self, keep=()):
         self.delete_own_workspaces(keep)
 
+    def restart(self, **env):
+        """With other settings, until it recovers."""
+        self.kill(signal.SIGTERM)
+        self.env = self._usual_env | {name: str(value) for name, value in env.items()}
+        self.start()
+        self.cluster.wait_for_open(*self.cluster.workers)
+
+    def reach(self, workspace):
+        """The same workspace, with its requests sent to this node."""
+        return Workspace(self, workspace.reply)
+
     def cut_power(self):
         self.host.cut_off()
         self.kill()
@@ -62,7 +73,10 @@ class Node(Daemon):
             self.nomad.start()
         self.nomad.wait()
         self.nomad.set_eligible(bool(self.host.enter))
+        if self.is_alive() and self.env != self._usual_env:
+            self.kill(signal.SIGTERM)
         if not self.is_alive():
+            self.env = self._usual_env
             self.start()
 
 

@@ -157,6 +157,16 @@ class Host:
         """Packets vanish, and neither end is told."""
         ip("link", "set", self.name, "nomaster")
 
+    @contextlib.contextmanager
+    def without_database(self):
+        """Clients and the outside are still in reach, which is the harder partition."""
+        rule = ["ipproto", "tcp", "dport", 5432, "blackhole"]
+        ip("rule", "add", *rule, inside=self.enter)
+        try:
+            yield
+        finally:
+            ip("rule", "delete", *rule, inside=self.enter)
+
     def close(self):
         if self._holder:
             ip("link", "delete", self.name)

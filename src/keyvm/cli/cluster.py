@@ -34,9 +34,7 @@ def migrate() -> None:
         home = Home.from_environment()
         moved = move(home, lambda line: tell(printable(line)))
     workspaces, size = sum(one.kind == "workspace" for one in moved), sum(one.stored_bytes for one in moved)
-    print(
-        f"The cluster has {workspaces} workspaces and {len(moved) - workspaces} volumes, in {in_units(size)}."
-    )
+    print(f"Done. Workspaces: {workspaces}. Volumes: {len(moved) - workspaces}. {in_units(size)} in all.")
     print(f"Give every node a copy of this home's {home.secrets_key.name} as KEYVM_SECRETS_KEY_FILE.")
     print(f"The operator's API key is still the one in {home.api_key}.")
 

@@ -66,7 +66,12 @@ class NodeAssembly(Assembly):
         nomad = await stack.enter_async_context(contextlib.aclosing(Nomad(settings)))
         node_id, vault = await nomad.own_node_id(), Vault(settings.secrets_key_file)
         store = stack.enter_context(contextlib.closing(NodeStore(settings, node_id)))
-        write_atomically(home.authority, vault.open(await store.require_cluster(), AUTHORITY))
+        sealed = await store.require_cluster()
+        try:
+            write_atomically(home.authority, vault.open(sealed, AUTHORITY))
+        except KeyvmError:
+            hint = "Copy the secrets.key of the home that the cluster was made of."
+            raise invalid_setting("KEYVM_SECRETS_KEY_FILE is not this cluster's key.", hint) from None
         async with store.locked("migrations"):
             await store.migrate()
         runtime = (await self.runtimes.choose(_log.info)).runtime
