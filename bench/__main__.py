@@ -11,6 +11,7 @@ import uvloop
 from bench import (
     beside_microsandbox,
     calls,
+    cluster,
     desktop,
     lifecycle,
     memory,
@@ -36,7 +37,7 @@ USUAL = {
     "templates": templates.run,
     "workloads": workloads.run,
 }
-BENCHMARKS = USUAL | {"microsandbox": beside_microsandbox.run}
+BENCHMARKS = USUAL | {"cluster": cluster.run, "microsandbox": beside_microsandbox.run}
 
 if sys.argv[1:] == ["lab"]:
     with open_lab() as lab:

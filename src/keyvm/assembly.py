@@ -17,6 +17,7 @@ from keyvm.billing.storage import StorageMeter
 from keyvm.builds.service import Builds
 from keyvm.consent import Consent
 from keyvm.decisions.service import Decider
+from keyvm.errors import invalid_setting
 from keyvm.file_first.executions import Executions
 from keyvm.file_first.nodes import Trees
 from keyvm.file_first.revisions import Revisions
@@ -52,6 +53,9 @@ class Assembly:
         self.runtimes = Runtimes(settings, home)
 
     async def start(self, plans: Plans, listeners: Listeners) -> None:
+        if self.home.node_mark.exists():
+            message = f"{self.home.root} belongs to a cluster's node."
+            raise invalid_setting(message, "Run `keyvm cluster node`, or set KEYVM_API_URL.")
         store = self.stack.enter_context(contextlib.closing(SqliteStore(self.home.database)))
         await self.wake_from(store, plans, listeners)
         await self.begin_rounds()

@@ -74,6 +74,11 @@ class Home:
         return self.root / "keyvm.db"
 
     @property
+    def node_mark(self) -> Path:
+        """A cluster's node has this in place of a database."""
+        return self.root / "node"
+
+    @property
     def images(self) -> Path:
         return self.root / "images"
 

@@ -33,7 +33,7 @@ def test_the_sdk_runs_on_a_larger_copy_and_the_changes_come_back_exactly(sdk, da
     again = workspace.exec("touch twice", session_id="heavy", **SIZE)
     assert (again.stdout, again.burst.replayed, raw.run("ls twice").exit_code) == (done.stdout, True, 2)
     assert raw.read_output("heavy")["stdout"]["data"].decode() == done.stdout
-    assert [path.name for path in (daemon.home / "machines").iterdir()] == [raw.id]
+    assert list(raw.folder.parent.iterdir()) == [raw.folder]
 
 
 def test_refusals_change_nothing(daemon, tmp_path):

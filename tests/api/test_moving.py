@@ -50,6 +50,7 @@ def test_an_export_brings_its_template_and_says_what_it_leaves(client, new_daemo
         assert sh(other.get("copy"), "cat /made") == "built"
 
 
+@pytest.mark.single_host
 def test_a_tree_moves_and_a_bad_file_changes_nothing(daemon, client, tmp_path, key):
     file, workspace = tmp_path / "tree", client.open(key, template="minimal", mode="file_first")
     workspace.files.write("a", "text")

@@ -1,7 +1,10 @@
 import json
 
+import pytest
 from harness import HELD
 from prometheus_client.parser import text_string_to_metric_families
+
+pytestmark = pytest.mark.single_host
 
 
 def read_metrics(daemon):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 from harness import Daemon, Workspace, jails_using, kill_and_wait, wait_until
 
@@ -37,7 +38,13 @@ class Node(Daemon):
         return super().start()
 
     def folder_of(self, workspace_id):
-        return (self.cluster.node_of(workspace_id, "last_node") or self).home / "machines" / workspace_id
+        return (
+            (
+                self.cluster.node_of(workspace_id) or self.cluster.node_of(workspace_id, "last_node") or self
+            ).home
+            / "machines"
+            / workspace_id
+        )
 
     def own_machine_pids(self, workspace_id):
         return super().machine_pids(workspace_id)
@@ -66,6 +73,11 @@ class Node(Daemon):
         for process in jails_using(self.home):
             kill_and_wait(process.pid)
 
+    def _is_settled(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.api.get("/v1/health").is_success
+        return not self.is_alive()
+
     def recover(self):
         if self.host.enter:
             self.host.connect()
@@ -73,6 +85,8 @@ class Node(Daemon):
             self.nomad.start()
         self.nomad.wait()
         self.nomad.set_eligible(bool(self.host.enter))
+        if self.is_alive():
+            wait_until(self._is_settled, "it to have a lease, or to give up")
         if self.is_alive() and self.env != self._usual_env:
             self.kill(signal.SIGTERM)
         if not self.is_alive():
@@ -203,7 +217,8 @@ class Cluster:
         for process in leaked:
             kill_and_wait(process.pid)
         assert not leaked
-        assert not (node.home / "daemon.log").exists() or "Traceback" not in node.log, node.log[-6000:]
+        if (node.home / "daemon.log").exists():
+            assert not [line for line in node.log.splitlines() if "Traceback" in line]
 
     def tear_down(self):
         with self._stack:

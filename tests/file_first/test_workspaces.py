@@ -29,8 +29,9 @@ def begin_endless(daemon, tree):
     body = {"execution_id": "endless-1", "argv": ["bash", "-c", "echo x >half; sleep 999"]}
     response = daemon.api.post(f"/v1/workspaces/{tree.id}/exec", json=body, headers={"Prefer": "wait=1"})
     assert (response.status_code, response.json()["state"]) == (202, "running")
-    eventually((daemon.home / "checkouts" / tree.id / "half").exists)
-    (machine,) = (daemon.home / "machines").iterdir()
+    machines = daemon.folder_of(tree.id).parent
+    eventually((machines.with_name("checkouts") / tree.id / "half").exists)
+    (machine,) = machines.iterdir()
     return machine.name
 
 
@@ -177,8 +178,9 @@ def test_an_execution_holds_the_tree_and_publishes_nothing_if_its_machine_dies(d
 
 def test_deleting_it_ends_its_execution(daemon, tree):
     begin_endless(daemon, tree)
+    home = daemon.folder_of(tree.id).parents[1]
     tree.delete()
-    assert not [*(daemon.home / "machines").iterdir(), *daemon.home.glob(f"checkouts/{tree.id}")]
+    assert not [*(home / "machines").iterdir(), *home.glob(f"checkouts/{tree.id}")]
 
 
 @pytest.mark.heavy

@@ -18,7 +18,8 @@ async def _find(control: Control, operation_id: str) -> Outcome:
     workspace = operation and await control.workspaces.registry.find(operation.workspace_id)
     if not workspace or workspace.record.project_id != control.caller.project_id:
         raise KeyvmError("not_found", "There is no such operation.", hint="List the workspace's operations.")
-    return Outcome(workspace, operation)
+    # A node that has just taken the workspace on has taken up its operations too.
+    return Outcome(workspace, await control.workspaces.operations.get(operation_id))
 
 
 @router.get("/workspaces/{workspace_id}/operations", response_model=Page[Operation])

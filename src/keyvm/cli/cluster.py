@@ -64,7 +64,7 @@ def status(as_json: Json = False) -> None:
         print_json(dataclasses.asdict(found))
     else:
         print_table(
-            ("NODE", "STATE", "ADDRESS", "HARDWARE", "WORKSPACES", "MACHINES", "MEMORY"),
+            ("NODE", "STATE", "ADDRESS", "HARDWARE", "WORKSPACES", "MACHINES", "MIB"),
             (
                 (
                     one.name,
@@ -73,7 +73,7 @@ def status(as_json: Json = False) -> None:
                     one.hardware,
                     one.workspaces,
                     one.machines,
-                    in_units(one.memory_mib << 20),
+                    one.memory_mib,
                 )
                 for one in found.nodes
             ),

@@ -23,7 +23,7 @@ def stop_jobs(parts: Parts, stay: Stay, leaving_mib: int = 0) -> None:
     """The newest first, for as long as that much stays set aside."""
     jobs = dict(stay.placement.jobs)
     while jobs and sum(list(jobs.values())[:-1]) >= leaving_mib:
-        parts.tasks.spawn(parts.nomad.stop(jobs.popitem()[0]))
+        parts.tasks.spawn(parts.nomad.stop(jobs.popitem()[0], purges=parts.members.me.is_open))
     if jobs != stay.placement.jobs:
         parts.tasks.follow(parts.placements.change(stay.placement, jobs=jobs, waiting_since=None))
 

@@ -72,6 +72,7 @@ class NodeAssembly(Assembly):
         except KeyvmError:
             hint = "Copy the secrets.key of the home that the cluster was made of."
             raise invalid_setting("KEYVM_SECRETS_KEY_FILE is not this cluster's key.", hint) from None
+        home.node_mark.touch()
         async with store.locked("migrations"):
             await store.migrate()
         runtime = (await self.runtimes.choose(_log.info)).runtime

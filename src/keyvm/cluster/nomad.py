@@ -19,7 +19,7 @@ class Allocations(NamedTuple):
     serial: int
 
 
-def _job(job_id: str, workspace_id: str, mib: int, mhz: int, node_ids: list[str]) -> dict[str, Any]:
+def job_of(job_id: str, workspace_id: str, mib: int, mhz: int, node_ids: list[str]) -> dict[str, Any]:
     task = {
         "Name": "machine",
         "Driver": "raw_exec",
@@ -107,7 +107,7 @@ class Nomad:
     async def submit(self, job_id: str, workspace_id: str, mib: int, mhz: int, node_ids: list[str]) -> None:
         """Returns once Nomad has placed it or found no room."""
         reply = (
-            await self._call("POST", "/jobs", {"Job": _job(job_id, workspace_id, mib, mhz, node_ids)})
+            await self._call("POST", "/jobs", {"Job": job_of(job_id, workspace_id, mib, mhz, node_ids)})
         ).json()
         path, after = f"/evaluation/{reply['EvalID']}", reply["EvalCreateIndex"]
         await self._call("GET", path, after=after, seconds=_ANSWER_SECONDS)
@@ -117,10 +117,10 @@ class Nomad:
         nodes = [one["NodeID"] for one in response.json() if _goes_on(one)]
         return Allocations(nodes, int(response.headers["X-Nomad-Index"]))
 
-    async def stop(self, job_id: str) -> None:
-        """One that is left is found by `jobs`."""
+    async def stop(self, job_id: str, *, purges: bool = True) -> None:
+        """One that is left is found by `jobs`. A drain never learns of the end of a purged job."""
         with contextlib.suppress(KeyvmError):
-            await self._call("DELETE", f"/job/{job_id}", purge="true")
+            await self._call("DELETE", f"/job/{job_id}", purge=str(purges).lower())
 
     async def jobs(self) -> set[str]:
         return {one["ID"] for one in (await self._call("GET", "/jobs", prefix=JOB_PREFIX)).json()}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
+from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -12,13 +13,22 @@ from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.peers import Frame, Line, UnreachableError
 from keyvm.cluster.tables import Placement
 from keyvm.errors import KeyvmError
+from keyvm.models.workspaces import Residency, State
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import OperationRecord, WorkspaceRecord
 from keyvm.workspaces.keeping import Keeping, MovedError
 from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.workspace import Workspace
 
-_OPERATIONS = TypeAdapter(list[OperationRecord])
+
+class _Glimpse(NamedTuple):
+    record: WorkspaceRecord
+    transition: State | None
+    residency: Residency
+    operations: list[OperationRecord]
+
+
+_GLIMPSES = TypeAdapter(list[_Glimpse])
 _GLANCE_SECONDS = 1
 _DEPRIVE_SECONDS = 10
 _TRIES = 3
@@ -111,27 +121,23 @@ class Owning(Registry):
     async def _as_they_are(self, records: list[WorkspaceRecord]) -> list[Workspace]:
         """What exists only in their owners' memory is asked for."""
         parts, found = self._parts, {one.id: self.peek(one) for one in records}
+        found |= {one: parts.stays[one].workspace for one in found.keys() & parts.stays.keys()}
         placements = await parts.placements.read(found.keys() - parts.stays.keys())
 
         async def glance(node_id: str) -> None:
             ids = [one.id for one in placements.values() if one.node == node_id]
             answer = await parts.peers.ask(node_id, "glance", _GLANCE_SECONDS, ids=ids) or {}
-            for workspace_id, (state, residency, operations) in answer.items():
-                workspace = found[workspace_id]
-                workspace.transition, workspace.residency = state, residency
-                workspace.operations = _OPERATIONS.validate_json(operations)
+            for glimpse in _GLIMPSES.validate_json(answer.get("glimpses", "[]")):
+                workspace = found[glimpse.record.id]
+                workspace.record, workspace.transition, workspace.residency, workspace.operations = glimpse
 
         await asyncio.gather(*map(glance, {one.node for one in placements.values() if one.node} - {parts.me}))
         return list(found.values())
 
     async def _answer_glance(self, asked: Frame, line: Line) -> None:
-        stays = (self._parts.stays[one] for one in asked["ids"] if one in self._parts.stays)
-        await line.send(
-            {
-                one.id: (one.state, one.residency, _OPERATIONS.dump_json(one.operations[:1]))
-                for one in (stay.workspace for stay in stays)
-            }
-        )
+        ours = (self._parts.stays[one].workspace for one in asked["ids"] if one in self._parts.stays)
+        glimpses = [_Glimpse(one.record, one.transition, one.residency, one.operations[:1]) for one in ours]
+        await line.send({"glimpses": _GLIMPSES.dump_json(glimpses)})
 
     async def _deprive_here(self, workspace_id: str, loss: Loss) -> None:
         if (workspace := await self.find(workspace_id)) and self.is_loaded(workspace):

@@ -45,19 +45,21 @@ def _as_message(frame: Frame) -> Message:
 
 async def answer(app: ASGIApp, first: Frame, line: Line) -> None:
     scope, reading = dict(_as_message(first["scope"])), asyncio.Lock()
+    gone = {"type": f"{scope['type']}.disconnect", "code": 1006}
     last: Message | None = None
+    is_quiet = False
 
     async def receive() -> Message:
-        nonlocal last
+        nonlocal last, is_quiet
         async with reading:
             if not last:
                 try:
                     message = await line.receive()
                 except OSError:
-                    message = {"type": f"{scope['type']}.disconnect", "code": 1006}
-                if not _is_last(message):
+                    message = gone
+                if not (is_quiet := message == _END) and not _is_last(message):
                     return message
-                last = message
+                last = gone if is_quiet else message
             return last
 
     async def send(message: Message) -> None:
@@ -65,5 +67,7 @@ async def answer(app: ASGIApp, first: Frame, line: Line) -> None:
 
     await app(scope, receive, send)
     await line.send(_END)
-    while await line.receive() != _END:
-        pass
+    # A task of the app's may still be reading.
+    async with reading:
+        while not is_quiet:
+            is_quiet = await line.receive() == _END

@@ -17,19 +17,24 @@ from keyvm.workspaces.keeping import MovedError
 # A request that has found a workspace has begun its work on it by then.
 _SETTLING_SECONDS = 1
 _UPLOADS_AT_ONCE = 2
+_AGAIN_SECONDS = 5
 _log = logging.getLogger(__name__)
 
 
 async def repeat(parts: Parts, work: Callable[[], Awaitable[None]], seconds: float) -> None:
+    is_failing = False
     while True:
         await asyncio.sleep(seconds)
         if parts.members.has_lease and not parts.is_stopping:
             try:
                 await work()
-            except (KeyvmError, MachineError, OSError) as error:
-                _log.warning("a round failed: %s", error)
-            except Exception:
-                _log.exception("a round failed")
+                is_failing = False
+            except Exception as error:
+                if not isinstance(error, KeyvmError | MachineError | OSError):
+                    _log.exception("a round failed")
+                elif not is_failing:
+                    _log.warning("a round failed: %s", error)
+                is_failing = True
 
 
 class Rounds:
@@ -82,6 +87,7 @@ class Rounds:
                     await work(self._parts, stay)
         except (KeyvmError, MachineError, OSError) as error:
             _log.warning("upkeep failed: %s", error, extra={"fields": {"workspace_id": stay.workspace.id}})
+            await asyncio.sleep(_AGAIN_SECONDS)
         finally:
             stay.is_being_tended = False
 

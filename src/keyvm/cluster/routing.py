@@ -82,6 +82,13 @@ async def _say_moved(request: Request, error: Exception) -> Response:
     return response
 
 
+async def _send_elsewhere(scope: Scope, receive: Receive, send: Send) -> None:
+    """The node that asks has a lease, and may be about to take this one's place."""
+    response = error_response(MovedError(), "")
+    response.headers[_MOVED.decode()] = ""
+    await response(scope, receive, send)
+
+
 class Routing:
     def __init__(self, app: FastAPI, members: Members, peers: Peers, owning: Owning) -> None:
         self._app, self._members, self._peers, self._owning = app, members, peers, owning
@@ -90,7 +97,7 @@ class Routing:
         peers.handlers[relaying.KIND] = self._answer_peer
 
     async def _answer_peer(self, first: Frame, line: Line) -> None:
-        await relaying.answer(self._serve, first, line)
+        await relaying.answer(self._serve if self._members.has_lease else _send_elsewhere, first, line)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Without the lease another node may own the workspace by now, so not a byte more is said."""
@@ -135,8 +142,10 @@ class Routing:
     async def _route(self, scope: Scope, visit: _Visit) -> None:
         named = _OF_A_WORKSPACE.fullmatch(scope["path"])
         workspace_id, give_up_at = named and named[1], time.monotonic() + _PATIENCE_SECONDS
-        if scope["path"] == "/v1/workspaces/open" or (named and named[2] in ("/resume", "/fork")):
+        is_start = scope["path"] == "/v1/workspaces/open" or (named and named[2] in ("/resume", "/fork"))
+        if is_start:
             _make_repeatable(scope)
+        is_repeatable = is_start or scope.get("method") == "GET"
         told, tries = None, 0
         obstacle: KeyvmError
         while True:
@@ -150,7 +159,7 @@ class Routing:
                     return
                 told, obstacle = visit.moved_to, MovedError()
             except UnreachableError as error:
-                if error.was_sent and (scope.get("method") != "GET" or not visit.can_repeat):
+                if error.was_sent and not (is_repeatable and visit.can_repeat):
                     raise
                 told, obstacle = None, error
             if workspace_id:

@@ -123,7 +123,9 @@ class Registry:
                 after=after, limit=batch_size, key_prefix=key_prefix, newest_first=newest_first, **equal
             )
             for workspace in await self._as_they_are(batch):
-                if state in (None, workspace.state) and labels.items() <= workspace.record.labels.items():
+                has_just_gone = "deleted_at" in equal and workspace.record.deleted_at
+                has_labels = labels.items() <= workspace.record.labels.items()
+                if state in (None, workspace.state) and has_labels and not has_just_gone:
                     found.append(workspace)
             if len(batch) < batch_size:
                 break

@@ -41,14 +41,18 @@ def test_a_killed_node_loses_no_durable_suspend_and_says_what_else_it_lost(clust
     running.json("POST", "/exec/run", json=once)
     never_saved = front.reach(victim.open(caps={"memory_mib": 1024}))
     never_saved.sh("touch gone")
-    victim.cut_power()
-
-    # A call that comes before the loss is known waits for that.
-    assert (
-        refusal(running.request("POST", "/exec/run", json=running.command("true")))[1]
-        == "workspace_not_running"
+    created_at = datetime.fromisoformat(never_saved.view()["created_at"]).astimezone(UTC)
+    with connect(front.env) as driver:
+        (agent := OnKey(driver, never_saved.key)).run("test -e gone")
+        victim.cut_power()
+        # It comes before the loss is known, and waits for that.
+        answer = agent.call("list_files", path="/home/user")
+    assert ("gone" in str(answer["entries"]), f"{created_at:%Y-%m-%dT%H:%M:%SZ}" in answer["notice"]) == (
+        False,
+        True,
     )
-    assert (running.view()["observed_state"], cluster.status()["lost"]) == ("suspended", 2)
+
+    assert (running.view()["observed_state"], cluster.status()["lost"]) == ("suspended", 1)
     assert running.operate("/snapshot")["error"]["code"] == "resume_required"
     result = running.resume()
     assert (result["host_lost"]["restored_from"], result["memory_restored"]) == ("checkpoint", True)
@@ -57,16 +61,12 @@ def test_a_killed_node_loses_no_durable_suspend_and_says_what_else_it_lost(clust
     assert (running.sh("cat ran"), counter.next(running)) == ("old", 2)
     assert running.json("GET", f"/exec/{old}")["state"] == "running"
 
-    assert "host_lost" not in durable.resume()
+    assert not durable.resume()["host_lost"]
     assert counter.next() == 2
-    with connect(front.env) as driver:
-        answer = OnKey(driver, never_saved.key).run("test -e gone")
-    created_at = datetime.fromisoformat(never_saved.view()["created_at"]).astimezone(UTC)
-    assert (answer["exit_code"], f"{created_at:%Y-%m-%dT%H:%M:%SZ}" in answer["notice"]) == (1, True)
 
     assert running.suspend(durable=True)["durable"]
     cluster.leave_open(*(set(cluster.workers) - {victim, cluster.node_of(running.id, "last_node")}))
-    assert "host_lost" not in running.resume()
+    assert not running.resume()["host_lost"]
     assert Result(running.json("POST", "/exec/run", json=once)).state == "lost"
 
 
@@ -79,7 +79,7 @@ def test_a_host_that_comes_back_resumes_from_its_own_disk(cluster):
     cluster.recover()
     result = workspace.resume()
     assert (result["host_lost"]["restored_from"], result["cold_boot_reason"]) == ("disk", "host_lost")
-    assert ("state_as_of" in result["host_lost"], workspace.sh("cat note")) == (False, "acknowledged")
+    assert (result["host_lost"]["state_as_of"], workspace.sh("cat note")) == (None, "acknowledged")
 
 
 def test_after_a_partition_only_one_copy_writes_or_answers(cluster):
@@ -166,7 +166,7 @@ def test_an_owner_that_dies_in_mid_operation_goes_on_with_it(cluster):
         wait_until(
             lambda at=path: front.api.get(at, headers=HELD).json()["operation"]["result"]["durable"], "S3"
         )
-        assert "host_lost" not in (workspace.resume() or {})
+        assert not (workspace.resume() or {}).get("host_lost")
         assert counter.next() == count
     assert counter.next(front.open("copy")) == 1
     assert workspace.json("POST", "/exec", json=command)["state"] == "running"

@@ -10,7 +10,7 @@ def test_a_single_hosts_home_arrives_whole(cluster):
     assert counting.reply["operation"]["result"]["memory_restored"]
     assert (earlier.counter.next(counting), counting.sh("echo $EARLIER")) == (3, "sealed")
     with visitor() as browser:
-        assert browser.get(counting.json("GET", "/ports")["data"][0]["url"], headers=earlier.token).is_success
+        assert browser.get(counting.json("PUT", "/ports/8000")["url"], headers=earlier.token).is_success
     assert counting.result("/rollback", checkpoint="one")["memory_restored"]
     assert earlier.counter.next(counting) == 2
     with client_of(second) as client:

@@ -17,7 +17,7 @@ def test_status_shows_each_node_and_what_it_holds(cluster):
         ["front", "closed"],
         *([f"host{n}", "open"] for n in (1, 2, 3)),
     ]
-    assert (lines[3][5:], lines[5][:2]) == (["1", "1.0", "GiB"], ["Workspaces:", "4,"])
+    assert (lines[3][5:], lines[5][:2]) == (["1", "1024"], ["Workspaces:", "4,"])
     assert workspace.suspend(durable=True)["durable"]
     assert cluster.status()["nodes"][2]["machines"] == 0
 
@@ -25,10 +25,11 @@ def test_status_shows_each_node_and_what_it_holds(cluster):
 def test_usage_is_summed_over_the_nodes(cluster):
     workspaces = [node.open(labels={"customer": node.name}) for node in cluster.workers]
     assert all(one.suspend(durable=True)["durable"] for one in workspaces)
-    usage = f"/v1/organizations/{workspaces[0].view()['organization_id']}/usage"
 
     def metered():
-        rows = cluster.front.api.get(usage, params={"group_by": "label", "label": "customer"}).json()["data"]
+        rows = cluster.front.api.get("/v1/usage", params={"group_by": "label", "label": "customer"}).json()[
+            "data"
+        ]
         return {row["name"] for row in rows if row["memory_gib_hours"] and row["storage_gib_hours"]}
 
     wait_until(lambda: metered() >= {node.name for node in cluster.workers}, "every node's usage")

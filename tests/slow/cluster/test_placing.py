@@ -78,7 +78,7 @@ def test_an_idle_machine_makes_room_and_a_resize_changes_what_is_set_aside(clust
     only = cluster.workers[0]
     cluster.leave_open(only)
     counter = Counter(idle := only.open(caps={"memory_mib": 1024}))
-    idle.result("/resize", memory_mib=3072)
+    idle.result("/caps", "PATCH", memory_mib=3072)
     assert sum(mib for _, mib in cluster.allocations(idle.id)) == 3072
     only.open()
     assert (idle.view()["residency"], counter.next()) == ("hibernated", 1)

@@ -55,7 +55,7 @@ def test_nodes_talk_only_to_holders_of_the_clusters_key(cluster):
         assert answer != msgpack.packb({})
 
 
-def test_a_node_with_another_key_does_not_join(cluster, tmp_path):
+def test_a_node_needs_the_clusters_key_and_a_home_of_its_own(cluster, tmp_path):
     (tmp_path / "key").write_text("v1:" + "ab" * 32)
     env = {
         "KEYVM_SECRETS_KEY_FILE": tmp_path / "key",
@@ -65,6 +65,10 @@ def test_a_node_with_another_key_does_not_join(cluster, tmp_path):
     ended = cluster.keyvm("cluster", "node", KEYVM_HOME=tmp_path / "home", **env)
     assert (ended.returncode, "KEYVM_SECRETS_KEY_FILE" in ended.stderr) == (1, True), ended
     assert "its own KEYVM_HOME" in cluster.keyvm("cluster", "node", **env).stderr
+    cluster.front.kill()
+    assert (
+        "belongs to a cluster's node" in cluster.keyvm("serve", KEYVM_HOME=cluster.front.home, **env).stderr
+    )
 
 
 def test_a_key_works_on_every_node_as_soon_as_it_is_made_and_on_none_once_it_is_revoked(cluster):
