@@ -97,12 +97,14 @@ class S3(Server):
             "weed",
             "server",
             "-s3",
-            f"-dir={folder}",
+            "-dir=/tmp",
             "-ip=127.0.0.1",
             f"-s3.ip.bind={FRONT}",
             *options,
         ]
-        super().__init__(folder, [*command, f"-s3.config={folder / 's3.json'}"])
+        # Its sockets have fixed names in /tmp.
+        own_tmp = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /tmp && exec "$@"', folder]
+        super().__init__(folder, [*own_tmp, *command, "-s3.config=/tmp/s3.json"])
         credentials = {"accessKey": S3_ENV["AWS_ACCESS_KEY_ID"], "secretKey": S3_ENV["AWS_SECRET_ACCESS_KEY"]}
         identity = {"name": "keyvm", "credentials": [credentials], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import Callable
 
 from keyvm.cluster import leaving, volumes
@@ -18,7 +19,7 @@ from keyvm.workspaces.workspace import Workspace
 _MAY_MOVE = ("open", "resume", "fork", "resize")
 _LOOK_SECONDS = 0.5
 # Time for Nomad to notice the room that one eviction has made.
-_LOOKS_PER_EVICTION = 3
+_EVICTION_SECONDS = 2
 
 
 class NodeAdmission(Admission):
@@ -86,28 +87,28 @@ class NodeAdmission(Admission):
         stored = parts.placements.change(placement, jobs=placement.jobs | {job_id: lacking})
         parts.tasks.follow(stored)
         asked: list[str] = []
-        serial = looks = 0
+        serial, is_first, evict_at = 0, True, 0.0
         while True:
             choices = self._choices(stay, may_move)
-            if not looks and parts.me in choices:
+            if is_first and parts.me in choices:
                 choices = [parts.me]
             if is_new := bool(choices) and choices != asked:
                 await parts.nomad.submit(job_id, workspace.id, lacking, mhz, asked := choices)
             if asked:
                 nodes, serial = await parts.nomad.allocations(job_id, 0 if is_new else serial, _LOOK_SECONDS)
             else:
-                nodes = await asyncio.sleep(_LOOK_SECONDS if looks else 0, [])
+                nodes = await asyncio.sleep(0 if is_first else _LOOK_SECONDS, [])
             await stored
             if parts.me in nodes:
                 return True
             if nodes:
                 raise await leaving.hand_over(parts, stay, nodes[0])
-            looks += 1
+            is_first = False
             if self._choices(stay, may_move) in (asked, []):
                 if not await self._wait_in_line(stay, keeps_waiting):
                     return False
-                if parts.me in asked and looks % _LOOKS_PER_EVICTION == 2:
-                    await self._evict_one(workspace)
+                if parts.me in asked and time.monotonic() > evict_at and await self._evict_one(workspace):
+                    evict_at = time.monotonic() + _EVICTION_SECONDS
 
     async def _wait_in_line(self, stay: Stay, keeps_waiting: Callable[[int], bool]) -> bool:
         since = stay.placement.waiting_since or now()
@@ -115,6 +116,6 @@ class NodeAdmission(Admission):
             await self._parts.placements.change(stay.placement, waiting_since=since)
         return keeps_waiting(await self._parts.placements.position(since))
 
-    async def _evict_one(self, workspace: Workspace) -> None:
+    async def _evict_one(self, workspace: Workspace) -> bool:
         taken = sum(self.promised.values())
-        await self._evict_until(workspace, lambda: sum(self.promised.values()) < taken)
+        return await self._evict_until(workspace, lambda: sum(self.promised.values()) < taken)

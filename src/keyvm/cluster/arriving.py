@@ -4,6 +4,8 @@ from keyvm.cluster import commands
 from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.tables import Placement
 from keyvm.store.records import OperationRecord, now
+from keyvm.workspaces import refusals
+from keyvm.workspaces.operations import error_of
 from keyvm.workspaces.workspace import Workspace
 
 # They reach their goal from any state. The others were meant for the machine that is gone.
@@ -13,13 +15,7 @@ _REPLACE_THE_FOLDER = ("rollback", "reset", "upgrade", "resume", "open")
 
 def _fail_with_host(operation: OperationRecord) -> None:
     operation.state, operation.completed_at, operation.updated_at = "failed", now(), now()
-    operation.error = {
-        "code": "resume_required",
-        "message": "The workspace's host failed before this had ended.",
-        "retryable": False,
-        "details": {"reason": "host_lost", "hint": "Resume the workspace, check its state, and ask again."},
-        "operation_id": operation.id,
-    }
+    operation.error = error_of(operation, refusals.resume_required())
 
 
 async def _find_files(parts: Parts, stay: Stay, unfinished: list[OperationRecord]) -> bool:

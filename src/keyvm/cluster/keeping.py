@@ -75,15 +75,8 @@ class NodeKeeping(Keeping):
         elif workspace.folder.exists():
             await saving.upload_at_rest(self._parts, stay)
 
-    def require_copyable(self, workspace: Workspace) -> None:
-        if self._parts.stay_of(workspace).placement.lost_at:
-            raise KeyvmError(
-                "resume_required",
-                "The workspace's host failed, and a copy would hide what was lost.",
-                reason="host_lost",
-                hint="Resume it first.",
-                status=409,
-            )
+    def has_untold_loss(self, workspace: Workspace) -> bool:
+        return bool(self._parts.stay_of(workspace).placement.lost_at)
 
     async def note_start(self, workspace: Workspace, result: OperationResult) -> None:
         stay = self._parts.stay_of(workspace)

@@ -43,6 +43,8 @@ class Access:
         async with workspace.lock:
             if workspace.record.desired_state == "deleted":
                 raise refusals.deleted()
+            if reads_only and workspace.keeping.has_untold_loss(workspace):
+                raise refusals.not_running("offline_unavailable")
             if workspace.state == "running" or reads_only:
                 await workspace.keeping.bring(workspace)
             if workspace.state == "suspended" and reads_only:

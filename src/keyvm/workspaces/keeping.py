@@ -46,7 +46,9 @@ class Keeping:
     async def secure(self, workspace: "Workspace", checkpoint: CheckpointRecord | None = None) -> None:
         """A new checkpoint, or else a new folder, is on this host's disk. The caller holds the lock."""
 
-    def require_copyable(self, workspace: "Workspace") -> None: ...
+    def has_untold_loss(self, workspace: "Workspace") -> bool:
+        """Its host failed. A read or a copy before its next start would hide what that cost."""
+        return False
 
     async def note_start(self, workspace: "Workspace", result: OperationResult) -> None:
         """Adds to the result what has been lost since it last ran."""

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from keyvm import faults, metrics
 from keyvm.errors import KeyvmError
@@ -37,6 +38,16 @@ class Step:
 Body = Callable[[Step], Awaitable[OperationResult]]
 _STORE_AGAIN_SECONDS = 1
 _log = logging.getLogger(__name__)
+
+
+def error_of(operation: OperationRecord, error: KeyvmError) -> dict[str, Any]:
+    return {
+        "code": error.code,
+        "message": error.message,
+        "retryable": error.retryable,
+        "details": error.details,
+        "operation_id": operation.id,
+    }
 
 
 class Operations:
@@ -130,13 +141,7 @@ class Operations:
         if error is not cause and error.reason != "host_disk_full":
             _log.error("%s failed", operation.kind, exc_info=cause)
         operation.state = "canceled" if isinstance(error, refusals.CanceledError) else "failed"
-        operation.error = {
-            "code": error.code,
-            "message": error.message,
-            "retryable": error.retryable,
-            "details": error.details,
-            "operation_id": operation.id,
-        }
+        operation.error = error_of(operation, error)
         if workspace.state == "failed":
             workspace.record.failure = operation.error | {
                 "kind": operation.kind,

@@ -279,7 +279,8 @@ class Power:
 
     async def copy(self, workspace: Workspace, folder: Path, *, for_forks: bool = False) -> None:
         """The workspace is left as it was: awake, parked or suspended."""
-        workspace.keeping.require_copyable(workspace)
+        if workspace.keeping.has_untold_loss(workspace):
+            raise refusals.resume_required()
         require_disk_space(folder)
         was_resident = workspace.residency == "resident"
         try:

@@ -81,3 +81,13 @@ def explain(error: Exception) -> KeyvmError:
 def failure_of(error: dict[str, Any]) -> KeyvmError:
     """That of a failed operation."""
     return KeyvmError(error["code"], error["message"], retryable=error["retryable"], details=error["details"])
+
+
+def resume_required() -> KeyvmError:
+    return KeyvmError(
+        "resume_required",
+        "The workspace's host failed, and it may have lost its newest changes.",
+        reason="host_lost",
+        hint="Resume it, check its state, and ask again.",
+        status=409,
+    )

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -6,6 +5,7 @@ import sys
 from pathlib import Path
 
 import httpx
+from client.support import examples
 from clusters.servers import DEPLOY
 from harness import Counter, wait_until
 
@@ -47,13 +47,6 @@ def test_the_job_file_runs_a_node_and_a_drain_stops_it_after_its_workspaces(clus
     }
     settings |= {"KEYVM_RUNTIME": "qemu", "HOME": os.environ["HOME"]}
 
-    def nomad(*arguments):
-        subprocess.run(
-            ["nomad", *map(str, arguments)],
-            check=True,
-            env=os.environ | {"NOMAD_ADDR": "http://127.0.0.1:4646"},
-        )
-
     for other in cluster.nodes[:3]:
         other.nomad.call("POST", "/client/metadata", json={"Meta": {"keyvm": "false"}})
     wait_until(
@@ -63,20 +56,12 @@ def test_the_job_file_runs_a_node_and_a_drain_stops_it_after_its_workspaces(clus
         ),
         "Nomad",
     )
-    nomad("var", "put", "nomad/jobs/keyvm", *(f"{name}={value}" for name, value in settings.items() if value))
-    variables = {
-        "command": Path(sys.executable).with_name("keyvm"),
-        "user": "",
-        "home": tmp_path / "home",
-        "flags": json.dumps(["--allow-plain-http"]),
-    }
-    nomad(
-        "job",
-        "run",
-        "-detach",
-        *(f"-var={name}={value}" for name, value in variables.items()),
-        DEPLOY / "keyvm.nomad.hcl",
-    )
+    (tmp_path / "node.env").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    (tmp_path / "deploy").symlink_to(DEPLOY)
+    variables = {"command": Path(sys.executable).with_name("keyvm"), "user": "", "home": tmp_path / "home"}
+    env = os.environ | {f"NOMAD_VAR_{name}": str(value) for name, value in variables.items()}
+    env["NOMAD_VAR_flags"] = '["--allow-plain-http"]'
+    subprocess.run(["bash", "-ec", *examples("cluster.md", "sh")], check=True, env=env, cwd=tmp_path)
     try:
         wait_until(
             lambda: any(one["hardware"].startswith("qemu") for one in cluster.status()["nodes"]), "the node"
@@ -93,7 +78,7 @@ def test_the_job_file_runs_a_node_and_a_drain_stops_it_after_its_workspaces(clus
         assert counter.next() == 2
         front.finish(front.reach(workspace).request("DELETE"))
     finally:
-        nomad("job", "stop", "-purge", "-detach", "keyvm")
+        front.nomad.call("DELETE", "/job/keyvm", params={"purge": "true"})
         wait_until(lambda: len(cluster.status()["nodes"]) == 3 and not _answers(node), "the node to leave")
 
 

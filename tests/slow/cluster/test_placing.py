@@ -81,7 +81,9 @@ def test_an_idle_machine_makes_room_and_a_resize_changes_what_is_set_aside(clust
     idle.result("/caps", "PATCH", memory_mib=3072)
     assert sum(mib for _, mib in cluster.allocations(idle.id)) == 3072
     only.open()
-    assert (idle.view()["residency"], counter.next()) == ("hibernated", 1)
+    assert idle.view()["residency"] == "hibernated"
+    wait_until(lambda: idle.request("GET", "/processes").is_success, "it to get its room back")
+    assert counter.next() == 1
 
 
 def test_saved_memory_waits_for_hardware_that_can_restore_it(cluster):
