@@ -5,7 +5,7 @@ import json
 import pytest
 from client.support import eventually
 from harness import refusal
-from teams.asking import SECRET, SITE, answer, holders_of, save_login, stored, waiting
+from teams.asking import SECRET, SITE, answer, ask, holders_of, save_login, state_of, stored, waiting
 from teams.people import hosted, succeeded
 
 KEY = "JBSWY3DPEHPK3PXP"
@@ -151,3 +151,29 @@ def test_an_account_reaches_terminals_and_executions_but_no_build_or_stranger(se
         error = agent.error("template_build", template="shown", recipe=recipe, wait=True)
         assert "is--here" in error["details"]["output_tail"]
     assert server.sign_up().key.open().sh(show) == "is--here"
+
+
+@pytest.mark.heavy
+def test_the_shardflux_sdk_answers_and_lends(server, owner):
+    import shardflux
+
+    asked = ask(owner.key)
+    account = owner.json("POST", "/v1/agent-accounts", json={"label": "a", "variables": {"A": "a"}})
+    with shardflux.ShardfluxAccount(owner.token, base_url=server.url, version_check=False) as person:
+        (item,) = person.needs_you.list()
+        rule_id = person.needs_you.answer(item["id"], decision="allow_always", scope="everywhere")["rule_id"]
+        assert state_of(owner.key, asked) == "allowed"
+        added = person.approvals.add_rule("egress", "Example.com")
+        assert person.approvals.remove_rule(rule_id)["rules"] == [added]
+        assert (
+            person.approvals.set_policy(default="trusted", spend_limit_usd=5) == person.approvals.get_policy()
+        )
+        assert person.approvals.activity(limit=1)["data"][0]["summary"] == "The monthly budget is $5.00"
+
+        login = person.site_logins.add(SITE, username="buyer", password="first")
+        assert [person.site_logins.update(login["id"], password=SECRET)] == person.site_logins.list(site=SITE)
+        assert person.site_logins.reveal(login["id"])["password"] == SECRET
+        person.site_logins.remove(login["id"])
+    with shardflux.Shardflux(owner.key.secret, base_url=server.url, version_check=False) as agent:
+        assert agent.site_logins.list() == []
+        assert agent.agent_accounts.list()["accounts"] == [account]

@@ -21,7 +21,7 @@ class LocalModel:
         self._process: asyncio.subprocess.Process | None = None
         self._loading: asyncio.Task[str | None] | None = None
         self._one_at_a_time = asyncio.Lock()
-        # Answers to callers who have left, which the process still owes.
+        # Lines that the process has yet to write. All but the last are for callers who have left.
         self._owed = 0
 
     async def _load(self) -> str | None:
@@ -63,14 +63,13 @@ class LocalModel:
         assert process.stdin
         assert process.stdout
         async with self._one_at_a_time:
-            while self._owed and await process.stdout.readline():
-                self._owed -= 1
             process.stdin.write(request.model_dump_json().encode() + b"\n")
             self._owed += 1
-            if not (line := await process.stdout.readline()):
-                await process.wait()
-                raise unavailable("The model's process ended. The host may be short of memory.")
-            self._owed -= 1
+            while self._owed:
+                if not (line := await process.stdout.readline()):
+                    await process.wait()
+                    raise unavailable("The model's process ended. The host may be short of memory.")
+                self._owed -= 1
         return Scores.model_validate_json(line)
 
     async def close(self) -> None:

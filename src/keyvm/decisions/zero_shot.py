@@ -1,18 +1,23 @@
 """The local model's process: an entailment model weighs each choice as a claim about the input.
 
 Its first line is null or why it cannot load. Then it answers a line for each line, until its input ends.
+A line that comes before the last is answered means that its caller has left, and that one gets null.
 """
 
 import json
+import os
+import queue
 import sys
+import threading
+from collections.abc import Callable
 
 from keyvm.decisions.model import Scores
 from keyvm.models.decisions import DecisionRequest, DecisionUsage
 
 # Each choice takes a pass over the input. The more there are, the less of the input each gets.
-_TOKENS_IN_A_CALL = 16_384
+_TOKENS_IN_A_CALL = 8192
 _SHORTEST_PASS, _LONGEST_PASS = 64, 512
-_TOKENS_IN_A_BATCH = 2048
+_TOKENS_IN_A_BATCH = 1024
 
 
 class ZeroShot:
@@ -36,7 +41,7 @@ class ZeroShot:
             return text
         return f"{text[: spans[most // 2][0]]} {text[spans[-(most // 2)][0] :]}"
 
-    def score(self, request: DecisionRequest) -> Scores:
+    def score(self, request: DecisionRequest, is_wanted: Callable[[], bool]) -> Scores | None:
         import torch
 
         counts = [len(question.choices) for question in request.questions]
@@ -52,6 +57,8 @@ class ZeroShot:
         )
         odds, tokens, size = [], 0, _TOKENS_IN_A_BATCH // length
         for start in range(0, len(claims), size):
+            if not is_wanted():
+                return None
             some = claims[start : start + size]
             batch = self._tokenizer(
                 [text] * len(some),
@@ -72,19 +79,30 @@ class ZeroShot:
         )
 
 
+def _read_lines(lines: queue.SimpleQueue[bytes]) -> None:
+    for line in sys.stdin.buffer:
+        lines.put(line)
+    # The daemon has gone, perhaps in the middle of a download.
+    os._exit(0)
+
+
 def main(name: str) -> None:
     # Whatever the libraries print must not be taken for an answer.
     answers, sys.stdout = sys.stdout, sys.stderr
+    # Threads that spin while they wait are many times slower on a host that workspaces keep busy.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    lines = queue.SimpleQueue[bytes]()
+    threading.Thread(target=_read_lines, args=(lines,), daemon=True).start()
     try:
         model = ZeroShot(name)
     except Exception as error:
-        return print(json.dumps(f"{type(error).__name__}: {error}"[:2000]), file=answers, flush=True)
+        print(json.dumps(f"{type(error).__name__}: {error}"[:2000]), file=answers, flush=True)
+        # An orderly exit would wait for the reader's lock.
+        os._exit(1)
     print("null", file=answers, flush=True)
-    for line in sys.stdin.buffer:
-        print(
-            model.score(DecisionRequest.model_validate_json(line)).model_dump_json(), file=answers, flush=True
-        )
-    return None
+    while True:
+        scores = model.score(DecisionRequest.model_validate_json(lines.get()), lines.empty)
+        print(scores.model_dump_json() if scores else "null", file=answers, flush=True)
 
 
 if __name__ == "__main__":

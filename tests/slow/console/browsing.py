@@ -6,6 +6,7 @@ import os
 from playwright.sync_api import expect, sync_playwright
 from slow.web.chromium import started
 
+MARKUP = "<img src=x onerror=alert(1)>"
 expect.set_options(timeout=60_000)
 
 

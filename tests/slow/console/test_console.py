@@ -11,10 +11,8 @@ from mcp.client.auth import AuthorizationCodeResult, OAuthClientProvider
 from mcp.shared.auth import OAuthClientMetadata
 from network.servers import Pages, serving
 from playwright.sync_api import expect
-from slow.console.browsing import click, look, sign_in_link, submit
+from slow.console.browsing import MARKUP, click, look, sign_in_link, submit
 from teams.people import PASSWORD, hosted
-
-MARKUP = "<img src=x onerror=alert(1)>"
 
 
 def sign_in(page, person, password=PASSWORD):

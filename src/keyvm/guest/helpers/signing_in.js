@@ -18,7 +18,7 @@
     const buttons = "button, a, [role=button], input[type=button], input[type=submit]";
     found = everywhere(document, selector ?? (field == "passkey" ? buttons : "input")).filter(isUsable);
   } catch {
-    return { invalid: true };
+    return { invalid: "is no CSS selector" };
   }
   // In any other field a password would show in a screenshot.
   const passwords = found.filter((one) => one.type == "password");
@@ -43,7 +43,7 @@
     passkey: [found, (one) => /pass ?key|security key/i.test(`${one.innerText} ${one.value} ${one.ariaLabel}`)],
   }[field];
   const place = selector ? candidates[0] : signs.map((sign) => candidates.find(sign)).find(Boolean);
-  if (!place) return {};
+  if (!place) return selector && found.length ? { invalid: `matches no field that may hold a ${field}` } : {};
 
   const target = place.form && URL.parse(attribute(place.form, "action") ?? "", document.baseURI);
   if (target?.protocol.startsWith("http") && !origins.includes(target.origin)) return { elsewhere: target.origin };

@@ -63,9 +63,8 @@ class SignIn:
         if "elsewhere" in result:
             raise wrong_origin(result["elsewhere"], origins)
         if "invalid" in result:
-            raise RefusalError(
-                "validation_failed", "invalid_selector", f"{selector} is no CSS selector.", "Correct it."
-            )
+            message = f"{selector} {result['invalid']}."
+            raise RefusalError("validation_failed", "invalid_selector", message, "Correct it.")
         return "found" in result
 
     async def _repeat(self, field: str, value: str | None = None) -> None:

@@ -9,10 +9,10 @@ import { credentialFields, credentialOf } from "./logins.js";
 const COUNT_MILLISECONDS = 5000;
 const MODES = { ask: "Ask every time", routine: "Routine work", trusted: "Project work", autonomous: "Everything" };
 const ALLOWED = {
-  ask: "Agents ask before all that they do.",
-  routine: "Tests, builds, reads and installs.",
-  trusted: "Also other work, but no deploy, publishing, push to main, infrastructure, credential or payment.",
-  autonomous: "Also those, saved logins, new accounts and denied hosts. Payments only within the budget.",
+  ask: "Agents ask for everything.",
+  routine: "Tests, builds, reads and installs need no leave.",
+  trusted: "Agents ask only to deploy, publish, push to main, change infrastructure, use a credential or pay.",
+  autonomous: "Agents deploy, sign in, create accounts and open hosts unasked, and pay within the budget.",
 };
 const KINDS = {
   routine: "Routine work",
@@ -28,7 +28,7 @@ const KINDS = {
 };
 const usd = (amount) => (amount == null ? "–" : dollars(Math.round(amount * 100)));
 const waiting = ({ organization }) => account.get("/needs-you", { organization_id: organization.id });
-export const projectName = ({ projects }, id) => (id ? projects.find((one) => one.id === id)?.name : "All projects");
+const projectName = ({ projects }, id) => (id ? projects.find((one) => one.id === id)?.name : "All projects");
 
 // For the menu.
 export function waitingCount(context) {
@@ -95,7 +95,7 @@ export async function needsYou(context) {
       ),
       h("h2", {}, item.ask),
       faint(
-        [projectName(context, item.project_id), item.workspace_key, `key ${item.requested_by}`, ""]
+        [projectName(context, item.project_id), item.workspace_key, `asked with “${item.requested_by}”`, ""]
           .filter((part) => part != null)
           .join(" · "),
         when(item.since),
@@ -113,7 +113,7 @@ export async function needsYou(context) {
       empty(
         "needs-you",
         "Nothing needs you",
-        "What the policy does not allow an agent waits here.",
+        "When an agent asks for more than the policy allows, its request waits here.",
         h("a", { href: `${context.base}/policy` }, "See the policy"),
       ),
     live: context.signal,
@@ -128,15 +128,14 @@ function modes(context, policy, change) {
       : options[mode];
   const projects = context.projects.filter((one) => one.organization.id === context.organization.id);
   const own = { "": `Default: ${MODES[policy.default]}`, ...MODES };
+  const ofProject = ({ id, name }) =>
+    choose(`Mode of ${name}`, own, policy.projects[id] ?? "", (mode) => ({ projects: { [id]: mode || null } }));
   const columns = {
-    For: (one) => one?.name ?? h("strong", {}, "Projects by default"),
-    Mode: (one) =>
-      one
-        ? choose(`Mode of ${one.name}`, own, policy.projects[one.id] ?? "", (mode) => ({
-            projects: { [one.id]: mode || null },
-          }))
-        : choose("Default mode", MODES, policy.default, (mode) => ({ default: mode })),
-    "Without asking": (one) => h("span.wrap.faint", {}, ALLOWED[policy.projects[one?.id] ?? policy.default]),
+    Project: (one) => one?.name ?? h("strong", {}, "The default"),
+    Mode: (one) => [
+      one ? ofProject(one) : choose("Default mode", MODES, policy.default, (mode) => ({ default: mode })),
+      h("p.wrap.faint", {}, ALLOWED[policy.projects[one?.id] ?? policy.default]),
+    ],
   };
   return [section("Modes"), table(columns, [null, ...projects])];
 }
@@ -206,7 +205,10 @@ export async function policy(context) {
     const now = await account.get("/approval-policy", where);
     redraw(settings, modes(context, now, change), budget(context, now, change), rules(context, now, reload));
   }
-  const reload = () => Promise.all([draw(), activity.restart()]);
+  function reload() {
+    dispatchEvent(new Event("answered"));
+    return Promise.all([draw(), activity.restart()]);
+  }
   // Also after a refusal, so that a menu never shows a mode that does not hold.
   const change = (body) => account.send("PUT", "/approval-policy", { ...body, ...where }).finally(reload);
   await draw();

@@ -41,7 +41,7 @@ export async function saveLogin(token) {
     body,
     notice("cool", "It is filled in only on ", h("strong", {}, asked.site), ". Check that this is the site you mean."),
     faint(
-      `The key ${asked.requested_by} of the project ${asked.project_name} asks for it. The agent is not told the `,
+      `An agent with the key “${asked.requested_by}” of the project “${asked.project_name}” asks for it. It is not told the `,
       "password, but code in its workspace can read it during a sign-in.",
     ),
     form(credentialFields(asked.username), "Save", save),

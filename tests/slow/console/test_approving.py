@@ -1,0 +1,87 @@
+"""The console's pages for requests, the policy, logins and agent accounts."""
+
+from playwright.sync_api import expect
+from slow.console.browsing import MARKUP, click, look, submit
+from teams.asking import SECRET, ask, set_policy, state_of
+
+
+def enter(page, person, name):
+    page.goto(person.json("POST", "/v1/auth/links")["url"])
+    click(page, name, "link")
+
+
+def test_a_person_answers_and_sets_the_policy(page, server):
+    owner = server.sign_up()
+    enter(page, owner, "Needs you")
+    look(page, "nothing-needs-you", "Nothing needs you")
+    deploy, hostile, payment = (
+        ask(owner.key, summary="Deploy the shop to production"),
+        ask(owner.key, "publish", MARKUP * 8),
+        ask(owner.key, "spend", "Register example.dev for a year", amount_usd=12.5),
+    )
+    expect(page.get_by_role("link", name="Needs you 3")).to_be_visible()
+    look(page, "needs-you", "$12.50")
+    click(page.get_by_role("article").nth(1), "Deny")
+    look(page, "deny", "A note for the agent")
+    submit(page.get_by_role("dialog"), None, "Deny", **{"A note for the agent": "No"})
+    expect(page.get_by_role("article")).to_have_count(2)
+    submit(page, "Always allow", "Always allow")
+    expect(page.get_by_role("link", name="Needs you 1")).to_be_visible()
+    assert [state_of(owner.key, one) for one in (deploy, hostile, payment)] == [
+        "allowed",
+        "denied",
+        "pending",
+    ]
+
+    click(page, "Policy", "link")
+    page.get_by_label("Mode of default").select_option("autonomous")
+    expect(page.locator("main")).to_contain_text("The mode of default is autonomous")
+    submit(page, "Set the budget", "Save", **{"US dollars in a calendar month": "20"})
+    assert state_of(owner.key, payment, wait=20) == "allowed"
+    submit(page, "Add a rule", "Add", Allows=MARKUP)
+    look(page, "policy", f"Always allow deploy: {MARKUP}")
+    submit(page, "Remove", "Remove")
+    expect(page.locator("main")).to_contain_text("No longer always allow")
+    policy = owner.json("GET", "/v1/approval-policy")
+    assert ([one["pattern"] for one in policy["rules"]], policy["spent_usd"]) == ([deploy["summary"]], 12.5)
+    assert page.locator("img[src=x]").count() == 0
+
+
+def test_a_member_is_offered_only_what_they_may_do(page, server):
+    owner = server.sign_up()
+    set_policy(owner, default="ask")
+    ask(owner.key)
+    enter(page, owner.colleague(), "Needs you 1")
+    expect(page.locator("main").get_by_role("button")).to_have_text(["Allow", "Deny"])
+    click(page, "Policy", "link")
+    look(page, "policy-of-a-member", "Default: Ask every time")
+    expect(page.locator("main :is(button, select)")).to_have_count(0)
+
+
+def test_logins_and_agent_accounts_are_kept(page, server):
+    owner = server.sign_up()
+    enter(page, owner, "Logins")
+    look(page, "no-logins", "No logins yet")
+    submit(page, "Save a login", "Save", Site="Shop.example.com/login", Username=MARKUP, Password="first")
+    click(page, "Change")
+    look(page, "change-login", "Change the login for https://shop.example.com")
+    submit(
+        page.get_by_role("dialog"), None, "Save", Password=SECRET, **{"Also on these sites": "id.example.com"}
+    )
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    (login,) = owner.json("GET", "/v1/site-logins")["data"]
+    assert login["related_origins"] == ["https://id.example.com"]
+    assert owner.json("POST", f"/v1/site-logins/{login['id']}/reveal")["password"] == SECRET
+    submit(page, "Delete", "Delete")
+    expect(page.locator("main")).to_contain_text("No logins yet")
+
+    click(page, "Agent accounts", "link")
+    submit(page, "Add an account", "Save", Label="work", Variables="MODEL_KEY=a\nhunter2")
+    expect(page.get_by_role("alert")).to_contain_text("Line 2 is not NAME=value")
+    submit(page.get_by_role("dialog"), None, "Save", Variables="MODEL_KEY=a")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    submit(page, "Add an account", "Save", Label=MARKUP, Variables='# Mine\r\n export MODEL_KEY = "b=c" \r\n')
+    click(page, "Use")
+    expect(page.get_by_role("row", name=MARKUP)).to_contain_text("Active")
+    look(page, "agent-accounts", "Spare")
+    assert owner.key.open().sh("echo $MODEL_KEY") == "b=c"
