@@ -297,3 +297,12 @@ def test_no_tool_gets_in(victim, stranger):
         assert {tool.name: refusal(client, tool, "victims-key", "")[0] for tool in guarded} == {
             tool.name: "forbidden" for tool in guarded
         }
+
+
+@pytest.mark.parametrize("port", [61003, 61004], ids=["viewer", "chromium"])
+def test_a_port_that_drives_the_desktop_takes_its_permission(victim, port):
+    api, path = victim.owner.new_key("browser").api, f"{victim.workspace.path}/ports/{port}"
+    succeeded(api.put(path))
+    assert {api.post(f"{path}/{way}", json={}).status_code for way in ("tokens", "links", "callback")} == {
+        403
+    }

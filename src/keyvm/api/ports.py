@@ -8,7 +8,7 @@ from fastapi import APIRouter, Path, Response, WebSocket
 from keyvm.api.context import Control, Controller, services_of, workspace_for_tool
 from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
 from keyvm.ports.exposures import Exposure
-from keyvm.protocol.desktop import VIEWER_PORTS
+from keyvm.protocol.desktop import DEVTOOLS_PORT, VIEWER_PORTS
 from keyvm.protocol.link import EndOfStreamError, LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.racing import until_first_ends
 
@@ -18,7 +18,7 @@ Number = Annotated[int, Path(ge=1, le=65535)]
 
 async def _exposure(control: Control, workspace_id: str, port: int) -> Exposure:
     workspace = await control.workspace(workspace_id)
-    if port in VIEWER_PORTS.values():
+    if port in (*VIEWER_PORTS.values(), DEVTOOLS_PORT):
         control.require_tool("computer")
     return control.services.exposures.get(workspace, port)
 
