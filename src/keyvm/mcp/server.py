@@ -32,7 +32,9 @@ workspace_checkpoint or try it in a workspace_fork. If a result has `memory_rest
 booted from its disk: its files are there, but its processes must be started again. A `timeout` error with \
 an operation_id means that the work goes on: follow it with operation_wait. A start that waits for the \
 host's memory fails after 15 minutes with nothing started, and can be tried again. Accounts, keys and \
-billing need a person: point the user to `keyvm console`, or to `keyvm --help`."""
+billing need a person: point the user to `keyvm console`, or to `keyvm --help`. If your own permissions \
+refuse such a command, give it to the user to run, and do not get around the refusal. Never ask for a \
+password or key in the conversation."""
 
 
 class _Server(Server[T]):
