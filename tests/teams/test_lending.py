@@ -100,6 +100,7 @@ def test_a_fill_waits_for_the_right_login_and_for_leave(server, owner):
     assert succeeded(fill(account="seller"))["reason"] == "waiting"
 
 
+@pytest.mark.heavy
 def test_a_running_workspace_gets_the_active_account_at_its_next_command(server, owner):
     workspace, show = owner.key.open(), "echo $MODEL_KEY/$GIT_TOKEN"
 

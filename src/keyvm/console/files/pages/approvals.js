@@ -131,7 +131,7 @@ function modes(context, policy, change) {
   const ofProject = ({ id, name }) =>
     choose(`Mode of ${name}`, own, policy.projects[id] ?? "", (mode) => ({ projects: { [id]: mode || null } }));
   const columns = {
-    Project: (one) => one?.name ?? h("strong", {}, "The default"),
+    Project: (one) => one?.name ?? h("strong", {}, "Unless set below"),
     Mode: (one) => [
       one ? ofProject(one) : choose("Default mode", MODES, policy.default, (mode) => ({ default: mode })),
       h("p.wrap.faint", {}, ALLOWED[policy.projects[one?.id] ?? policy.default]),

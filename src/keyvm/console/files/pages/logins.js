@@ -55,6 +55,7 @@ async function reveal(login) {
   show(
     `${login.username} at ${login.site}`,
     values.map(([name, value]) => [faint(name), snippet(value)]),
+    login.passkey_count > 0 && faint(h("code", {}, "keyvm logins reveal"), " prints its passkeys."),
   );
 }
 
