@@ -15,6 +15,7 @@ from keyvm.host.processes import resident_bytes
 COMMANDS, RESUMES, LOOKUPS, NEW_KEYS = 300, 20, 200, 10
 FEW, MANY = 1000, 100_000
 IDLE_SECONDS = 120
+_TABLES = ("workspaces", "cluster_placements", "storage_gauges")
 _COPY_ROWS = """
     INSERT INTO {table} SELECT (jsonb_populate_record(model, jsonb_build_object(
         'id', '00000000-0000-7000-8000-' || lpad(n::text, 12, '0'), 'key', 'sleeper/' || n
@@ -176,11 +177,12 @@ def _rows(_, cluster, costs):
     assert model.suspend(durable=True)["durable"]
     wait_until(lambda: not cluster.node_of(model.id), "its node to let go of it")
     cluster.workers[0].open("awake", idle_policy="never")
+    cluster.front.api.get("/v1/usage/summary").raise_for_status()
     size_query = "SELECT pg_database_size(current_database()) AS size"
     empty = query(size_query)[0]["size"]
     try:
         for first, last in ((1, FEW), (FEW + 1, MANY)):
-            for name in ("workspaces", "cluster_placements"):
+            for name in _TABLES:
                 query(_COPY_ROWS.format(table=name, first=first, last=last, model=model.id))
             query("VACUUM ANALYZE")
             _look_up(cluster, samples, last)
@@ -198,8 +200,10 @@ def _rows(_, cluster, costs):
                 times=1.2,
                 beside=f"with {FEW:,}",
             )
-        cluster.front.api.get("/v1/usage/summary").raise_for_status()
-        cluster.front.api.get("/v1/usage/summary").raise_for_status()
+        # So that the keeper has every gauge in memory.
+        for node in cluster.workers:
+            cluster.leave_open(node)
+            cluster.front.api.get("/v1/usage/summary").raise_for_status()
         unit = f"PostgreSQL's CPU in an idle minute, with {MANY:,} rows and four nodes"
         with _cpu_of(cluster.postgres, costs, unit, IDLE_SECONDS / 60):
             time.sleep(IDLE_SECONDS)
@@ -209,5 +213,5 @@ def _rows(_, cluster, costs):
         sizes = sorted(psutil.Process(node.pid).memory_info().rss >> 20 for node in cluster.nodes)
         costs[f"A node's memory, and the keeper's with {MANY:,} rows"] = f"{sizes[0]} MiB, {sizes[-1]} MiB"
     finally:
-        for name in ("cluster_placements", "workspaces"):
+        for name in _TABLES:
             query(f"DELETE FROM {name} WHERE starts_with(id, '00000000')")

@@ -35,7 +35,7 @@ class Chores:
             await parts.services.builds.go_on()
             await self._erase(placements.c.kind == "workspace", ~_has_row(workspaces, deleted_at=None))
             for table, age in _KEPT.items():
-                await parts.store.rows(table.delete().where(table.c.created_at < sa.func.now() - age))
+                await parts.store.scans.rows(table.delete().where(table.c.created_at < sa.func.now() - age))
             self._known_nodes, self._thorough_at = nodes, time.monotonic() + _THOROUGH_SECONDS
         await self._erase(
             placements.c.id.in_(sa.select(volumes.c.id).where(volumes.c.deleted_at.is_not(None)))
@@ -49,11 +49,11 @@ class Chores:
             sa.select(operations.c.workspace_id).where(unfinished),
             sa.select(workspaces.c.id).filter_by(purpose="scratch"),
         )
-        for placement in await self._parts.placements.select(_UNOWNED & placements.c.id.in_(waiting)):
+        for placement in await self._parts.placements.scan(_UNOWNED & placements.c.id.in_(waiting)):
             await self._evacuating.send(placement.id, wakes=False)
 
     async def _erase(self, *which: sa.ColumnElement[bool]) -> None:
-        for placement in await self._parts.placements.select(sa.and_(_UNOWNED, *which)):
+        for placement in await self._parts.placements.scan(sa.and_(_UNOWNED, *which)):
             await leaving.erase(self._parts, placement)
 
     async def _stop_stray_jobs(self) -> None:

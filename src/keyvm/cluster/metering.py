@@ -1,6 +1,8 @@
 """Storage in a cluster is what the bucket holds. The keeper alone meters it."""
 
+import itertools
 from collections.abc import Collection
+from datetime import timedelta
 
 import sqlalchemy as sa
 
@@ -9,10 +11,13 @@ from keyvm.billing.storage import StorageMeter
 from keyvm.cluster.parts import Parts
 from keyvm.cluster.tables import placements
 from keyvm.file_first.revisions import Revisions
+from keyvm.store.records import now
 from keyvm.store.tables import storage_gauges as gauges
 from keyvm.store.tables import workspaces
 from keyvm.workspaces.service import Workspaces
 
+_COUNTED_EVERY = timedelta(hours=1)
+_MOST_IN_A_ROUND, _ROWS_AT_ONCE = 5000, 25
 _CHANGED = (
     sa.select(
         workspaces.c.id,
@@ -49,7 +54,7 @@ class BucketMeter(StorageMeter):
         if self._is_metering and self._parts.members.keeper == self._parts.me:
             super().end(subject_id)
 
-    async def follow_changes(self) -> None:
+    async def _read_changes(self) -> None:
         parts = self._parts
         await self._ledger.flush()
         await self._ledger.load()
@@ -60,17 +65,29 @@ class BucketMeter(StorageMeter):
             await super().load()
             self._is_metering = True
         self._follow_volumes()
-        for row in await parts.store.rows(_ENDED):
+        for row in await parts.store.scans.rows(_ENDED):
             self.end(row["id"])
-        for row in await parts.store.rows(_CHANGED):
-            self._set(
-                self._ledger.subject(row["project_id"], row["id"], row["key"], row["labels"]),
-                row["stored_bytes"],
-            )
+        for number, row in enumerate(await parts.store.scans.rows(_CHANGED.limit(_MOST_IN_A_ROUND)), 1):
+            subject = self._ledger.subject(row["project_id"], row["id"], row["key"], row["labels"])
+            self._set(subject, row["stored_bytes"])
+            await self._store_some(number)
+
+    async def _store_some(self, number: int) -> None:
+        if not number % _ROWS_AT_ONCE:
+            await self._ledger.flush()
+
+    async def follow_changes(self) -> None:
+        """Also counts those that have waited longest, and then puts them last."""
+        await self._read_changes()
+        for number, gauge in enumerate(list(itertools.islice(self._gauges.values(), _MOST_IN_A_ROUND)), 1):
+            if self._gauges.get(gauge.id) is gauge:
+                self._gauges[gauge.id] = self._gauges.pop(gauge.id)
+                if gauge.counted_until < now() - _COUNTED_EVERY:
+                    self._count(gauge)
+                await self._store_some(number)
 
     async def count_everything(self) -> None:
-        for gauge in self._gauges.values():
-            self._count(gauge)
+        """Never all at once, which would hold the keeper's connection for minutes."""
 
     async def catch_up(self, project_ids: Collection[str]) -> None:
-        await self.follow_changes()
+        await self._read_changes()

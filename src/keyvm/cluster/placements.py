@@ -20,18 +20,21 @@ class Placements:
         self.me = store.node_id
         self.held = store.held
 
-    async def select(self, which: sa.ColumnElement[bool]) -> list[Placement]:
+    async def _select(self, which: sa.ColumnElement[bool]) -> list[Placement]:
         return [Placement(**row) for row in await self._store.rows(placements.select().where(which))]
 
+    async def scan(self, which: sa.ColumnElement[bool]) -> list[Placement]:
+        return [Placement(**row) for row in await self._store.scans.rows(placements.select().where(which))]
+
     async def read(self, subject_ids: Iterable[str]) -> dict[str, Placement]:
-        return {one.id: one for one in await self.select(placements.c.id.in_(subject_ids))}
+        return {one.id: one for one in await self._select(placements.c.id.in_(subject_ids))}
 
     async def ours(self) -> list[Placement]:
         """As the database has it: also what an earlier daemon owned, or another node has handed over."""
-        return await self.select(placements.c.node == self.me)
+        return await self._select(placements.c.node == self.me)
 
     async def all_jobs(self) -> set[str]:
-        return {job for one in await self.select(placements.c.node.is_not(None)) for job in one.jobs}
+        return {job for one in await self.scan(placements.c.node.is_not(None)) for job in one.jobs}
 
     def add(self, workspace_id: str) -> None:
         self.held[workspace_id] = Placement(

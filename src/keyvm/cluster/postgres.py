@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -149,6 +150,22 @@ class NodeStore(PostgresStore):
         # The one record of each workspace that counts. Any other is left over from an earlier stay.
         self.records: dict[str, WorkspaceRecord] = {}
         self.tell_others: Callable[[], Awaitable[None]] | None = None
+        # For reading whole tables, behind which no request should wait.
+        self.scans = PostgresStore(settings)
+
+    def close(self) -> None:
+        self.scans.close()
+        super().close()
+
+    async def sum_usage(
+        self, by: Sequence[str], first_day: str, last_day: str, **equal: object
+    ) -> list[dict[str, Any]]:
+        return await self.scans.sum_usage(by, first_day, last_day, **equal)
+
+    async def workspaces_that_may_expire(
+        self, unused_since: datetime, projects: list[str]
+    ) -> list[WorkspaceRecord]:
+        return await self.scans.workspaces_that_may_expire(unused_since, projects)
 
     def save(self, *records: Record, deleting: Iterable[Record] = ()) -> asyncio.Future[None]:
         if any(isinstance(one, WorkspaceRecord) and self.records.get(one.id) is not one for one in records):

@@ -4,6 +4,7 @@ import abc
 import asyncio
 import contextlib
 import dataclasses
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,8 @@ R = TypeVar("R", bound=Record)
 M = TypeVar("M", bound=MarkedRecord)
 T = TypeVar("T")
 Rows = list[tuple[sa.Table, dict[str, Any]]]
+# Sorts after every key, so that an index finds both ends of a prefix.
+_LAST_KEY = chr(sys.maxunicode) * 256
 
 
 def _rows(records: Iterable[Record]) -> Rows:
@@ -178,7 +181,7 @@ class Store(abc.ABC):
             query = query.where(table.c.id < after if newest_first else table.c.id > after)
         if key_prefix:
             # LIKE would ignore letter case.
-            query = query.where(table.c.key >= key_prefix)
+            query = query.where(table.c.key.between(key_prefix, key_prefix + _LAST_KEY))
             query = query.where(sa.func.substr(table.c.key, 1, len(key_prefix)) == key_prefix)
         order = table.c.id.desc() if newest_first else table.c.id.asc()
         return await self._select(WorkspaceRecord, query.order_by(order).limit(limit))

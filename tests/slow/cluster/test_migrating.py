@@ -4,7 +4,7 @@ from slow.cluster.earlier import PERSON
 
 
 def test_a_single_hosts_home_arrives_whole(cluster):
-    earlier, (first, second, third) = cluster.earlier, cluster.workers
+    earlier, (first, _, third) = cluster.earlier, cluster.workers
     assert "Workspaces: 3. Volumes: 1." in cluster.migration.stdout
     counting = first.open("earlier/counting")
     assert counting.reply["operation"]["result"]["memory_restored"]
@@ -13,7 +13,7 @@ def test_a_single_hosts_home_arrives_whole(cluster):
         assert browser.get(counting.json("PUT", "/ports/8000")["url"], headers=earlier.token).is_success
     assert counting.result("/rollback", checkpoint="one")["memory_restored"]
     assert earlier.counter.next(counting) == 2
-    with client_of(second) as client:
+    with client_of(cluster.front) as client:
         assert sh(client.open("earlier/lodger"), "cat /etc/baked /data/note") == "baked\nshared"
         assert client.open("earlier/tree").files.read("note").data == b"in a tree"
         log = bytearray()

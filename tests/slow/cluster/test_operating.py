@@ -25,6 +25,10 @@ def test_status_shows_each_node_and_what_it_holds(cluster):
 def test_usage_is_summed_over_the_nodes(cluster):
     workspaces = [node.open(labels={"customer": node.name}) for node in cluster.workers]
     assert all(one.suspend(durable=True)["durable"] for one in workspaces)
+    cluster.front.api.get("/v1/usage/summary").raise_for_status()
+    # Storage is added to the day's usage each hour, and when it ends.
+    for workspace in workspaces:
+        workspace.operate("", "DELETE")
 
     def metered():
         rows = cluster.front.api.get("/v1/usage", params={"group_by": "label", "label": "customer"}).json()[

@@ -74,7 +74,6 @@ class MicrosandboxRuntime(SealingRuntime):
         self.images = SandboxImages(shelf)
         self._shelf = shelf
         self._sdk_home = sdk.use_home(home)
-        self._missing_folder = home / "missing-folder"
 
     async def probe(self, report: Report) -> Accelerator:
         if sys.platform == "linux":
@@ -123,12 +122,16 @@ class MicrosandboxRuntime(SealingRuntime):
         if seal := self._intact_seal(source):
             copy.seal(copy.snapshot_files(), seal.loss)
 
-    def _volumes(self, shares: Shares, owner: tuple[int, int]) -> dict[str, MountConfig]:
-        self._missing_folder.mkdir(exist_ok=True)
+    def _volumes(self, files: SandboxFolder, shares: Shares) -> dict[str, MountConfig]:
+        """A restore refuses a mount whose flags have changed, so a missing folder's mode keeps it empty."""
+        owner, missing = files.read_description()[0].owner, files.path / "missing"
+        if not all(share.is_present for share in shares.folders):
+            remove_tree(missing)
+            missing.mkdir(0o555)
         return {
             f"{_SHARES}/{number}": Volume.bind(
-                str(share.path if share.is_present else self._missing_folder),
-                readonly=share.read_only or not share.is_present,
+                str(share.path if share.is_present else missing),
+                readonly=share.read_only,
                 stat_virtualization=StatVirtualization.RELAXED,
                 host_permissions=HostPermissions.MIRROR,
                 uid=owner[0],
@@ -140,7 +143,7 @@ class MicrosandboxRuntime(SealingRuntime):
     def _connections(self, files: SandboxFolder, shares: Shares) -> dict[str, Any]:
         files.served.write_text(identify(shares))
         vsock = {link_address(self._sdk_home, files.name): VSOCK_PORT}
-        return {"vsock": vsock, "volumes": self._volumes(shares, files.read_description()[0].owner)}
+        return {"vsock": vsock, "volumes": self._volumes(files, shares)}
 
     async def _first_boot(self, files: SandboxFolder, shares: Shares) -> Sandbox:
         blueprint, _ = files.read_description()
