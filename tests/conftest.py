@@ -15,7 +15,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def shared_daemon(request, tmp_path_factory):
     if request.config.pluginmanager.has_plugin("clusters.as_shared"):
-        yield request.getfixturevalue("stand_in_daemon")
+        with request.getfixturevalue("stand_in")() as front:
+            yield front
         return
     daemon = Daemon(tmp_path_factory.mktemp("home"))
     try:

@@ -1,14 +1,21 @@
 import itertools
 
 import pytest
-from teams.people import Server, running
+from teams.people import PLANS, Server, running
 
 
 @pytest.fixture(scope="session")
-def shared_server(tmp_path_factory):
+def shared_server(request, tmp_path_factory):
     env = {"KEYVM_FREEZE_AFTER_SECONDS": 1, "KEYVM_EGRESS_PERMIT": "127.0.0.1"}
-    with running(tmp_path_factory.mktemp("team"), KEYVM_PUBLIC_URL="https://keyvm.test", **env) as server:
-        yield server
+    env |= {"KEYVM_PUBLIC_URL": "https://keyvm.test", "KEYVM_SIGNUP": "open"}
+    folder = tmp_path_factory.mktemp("team")
+    if request.config.pluginmanager.has_plugin("clusters.as_shared"):
+        (folder / "plans.toml").write_text(PLANS)
+        with request.getfixturevalue("stand_in")(KEYVM_PLANS_FILE=folder / "plans.toml", **env) as front:
+            yield Server(front.home)
+    else:
+        with running(folder, **env) as server:
+            yield server
 
 
 _visitors = itertools.count(1)

@@ -28,9 +28,9 @@ def stop_jobs(parts: Parts, stay: Stay, leaving_mib: int = 0) -> None:
         parts.tasks.follow(parts.placements.change(stay.placement, jobs=jobs, waiting_since=None))
 
 
-async def give(parts: Parts, stay: Stay, node_id: str | None) -> None:
+async def give(parts: Parts, stay: Stay, node_id: str | None, *, unless_wanted: bool = False) -> None:
     """Hold its lock. It has no machine. Operations that wait are stored, and its next owner runs them."""
-    workspace, placement = stay.workspace, stay.placement
+    workspace, placement, asked_at = stay.workspace, stay.placement, stay.asked_at
     if not workspace.is_away and workspace.folder.exists():
         if placement.is_current and not placement.manifest:
             # It has never run, and any node can make it again.
@@ -42,6 +42,8 @@ async def give(parts: Parts, stay: Stay, node_id: str | None) -> None:
     if not node_id:
         stop_jobs(parts, stay)
     async with parts.lock(workspace.id):
+        if unless_wanted and (workspace.operations or workspace.calls or stay.asked_at != asked_at):
+            return
         saved = parts.store.save(workspace.record)
         forget(parts, stay)
         await parts.placements.give(placement, node_id, once=saved)

@@ -124,4 +124,4 @@ class Rounds:
 
 async def _release(parts: Parts, stay: Stay) -> None:
     async with stay.workspace.lock:
-        await leaving.give(parts, stay, None)
+        await leaving.give(parts, stay, None, unless_wanted=True)

@@ -24,6 +24,7 @@ from keyvm.workspaces.keeping import MovedError
 
 _OF_A_WORKSPACE = re.compile(r"/v1/workspaces/([0-9a-f-]{36})(/.*)?")
 _ANY_NODES = re.compile(r"/|/(console|mcp|metrics|v1/(workspaces|operations|health|me|daemon|storage))(/.*)?")
+_OPERATIONS = ("/resume", "/suspend", "/fork", "/caps", "/snapshot", "/rollback", "/reset", "/upgrade")
 _MOVED = b"x-keyvm-moved"
 _STARTS = ("http.response.start", "websocket.http.response.start")
 # Clients give up on a silent request after 60 s.
@@ -142,10 +143,10 @@ class Routing:
     async def _route(self, scope: Scope, visit: _Visit) -> None:
         named = _OF_A_WORKSPACE.fullmatch(scope["path"])
         workspace_id, give_up_at = named and named[1], time.monotonic() + _PATIENCE_SECONDS
-        is_start = scope["path"] == "/v1/workspaces/open" or (named and named[2] in ("/resume", "/fork"))
-        if is_start:
+        is_operation = scope["path"] == "/v1/workspaces/open" or (named and named[2] in _OPERATIONS)
+        if is_operation:
             _make_repeatable(scope)
-        is_repeatable = is_start or scope.get("method") == "GET"
+        is_repeatable = is_operation or scope.get("method") == "GET"
         told, tries = None, 0
         obstacle: KeyvmError
         while True:
@@ -172,7 +173,7 @@ class Routing:
 
 
 def _make_repeatable(scope: Scope) -> None:
-    """A start may move to another node while its request waits."""
+    """A workspace may move to another node while a request waits for its operation."""
     if b"idempotency-key" not in dict(scope["headers"]):
         scope["headers"] = [*scope["headers"], (b"idempotency-key", uuid.uuid4().hex.encode())]
 

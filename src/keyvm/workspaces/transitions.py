@@ -121,12 +121,14 @@ class Transitions:
                 step.report("host_capacity")
             return workspace.record.desired_state == "running" and now() < deadline
 
-        if not await self._power.admission.admit(workspace, mib, keeps_waiting):
-            error = _unadmitted(workspace)
+        try:
+            if not await self._power.admission.admit(workspace, mib, keeps_waiting):
+                raise _unadmitted(workspace)
+        except KeyvmError:
             workspace.enter("suspended")
             if len(workspace.operations) == 1:
                 workspace.record.desired_state = "suspended"
-            raise error
+            raise
         if operation.error:
             operation.state, operation.error, operation.state_reason = "running", None, None
             step.announce()

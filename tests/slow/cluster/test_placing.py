@@ -122,3 +122,24 @@ def test_draining_or_stopping_a_node_moves_its_workspaces_with_their_memory(clus
     assert ticks == [str(number) for number in range(1, len(ticks) + 1)]
     assert workspace.json("GET", f"/exec/{ticking}")["state"] == "running"
     assert [one["kind"] for one in workspace.json("GET", "/operations")["data"]] == ["open"]
+
+
+def test_without_nomad_machines_go_on_and_a_start_can_be_tried_again(cluster):
+    node = cluster.workers[0]
+    node.restart(KEYVM_WARM_POOL=1)
+    stopped = node.open(caps={"memory_mib": 1024})
+    spares = "SELECT id FROM workspaces WHERE purpose = 'scratch' AND observed_state = 'running'"
+    (spare,) = wait_until(lambda: cluster.postgres.query(spares), "a spare")
+    wait_until(
+        lambda: not cluster.postgres.query("SELECT 1 FROM operations WHERE workspace_id = %s", spare["id"]),
+        "it to be ready",
+    )
+    counter = Counter(running := node.open(caps={"memory_mib": 1024}))
+    assert (running.id, cluster.allocations(running.id)) == (spare["id"], [(node.name, 1024)])
+    assert stopped.suspend(durable=True)["durable"]
+    node.nomad.stop()
+    error = stopped.operate("/resume")["error"]
+    assert (error["details"]["reason"], error["retryable"]) == ("nomad_unavailable", True)
+    assert (stopped.view()["observed_state"], counter.next()) == ("suspended", 1)
+    cluster.recover()
+    assert (stopped.resume()["memory_restored"], counter.next(cluster.front.reach(running))) == (True, 2)
