@@ -72,6 +72,7 @@ class Agent(OnKey):
         heard = json.dumps([self.results, self.driver.log()])
         assert [value for value in values if value in heard] == []
         assert holders_of(self.workspace.daemon, *values) == []
+        assert holders_of(self.workspace.daemon, BUYER), "the search finds what is stored in the clear"
 
 
 @pytest.fixture
