@@ -27,6 +27,7 @@ def test_each_mode_allows_its_kinds_in_its_project(owner):
     assert [one["ask"] for one in succeeded(other.api.get("/v1/needs-you"))["data"]] == ["Deploy the site"]
 
 
+@pytest.mark.single_host
 def test_parallel_requests_cannot_overspend(owner):
     set_policy(owner, default="autonomous", spend_limit_usd=1)
     api, body = owner.key.api, {"kind": "spend", "summary": "Buy", "amount_usd": 0.1}
@@ -58,6 +59,7 @@ def test_parallel_requests_cannot_overspend(owner):
     assert ask(owner.key, "spend", amount_usd=1.25)["state"] == "allowed", "a new month has begun"
 
 
+@pytest.mark.single_host
 def test_only_a_persons_first_answer_in_time_counts(server, owner):
     stranger, member, billing = server.sign_up(), owner.colleague(), owner.colleague("billing")
     brief, asked, answered = ask(owner.key, ttl_seconds=1), ask(owner.key), ask(owner.key)
@@ -111,6 +113,7 @@ def test_a_bad_request_is_refused_and_a_key_in_one_is_hidden(owner):
 
 
 @pytest.mark.heavy
+@pytest.mark.single_host
 def test_a_denied_host_opens_once_a_person_allows_it(server, owner):
     workspace = owner.key.open(egress={"mode": "none"})
     call = {"workspace_key": workspace.key, "host": HOST.upper(), "reason": "The docs"}

@@ -23,6 +23,7 @@ def redeem(person, token, username="buyer"):
     return person.send("POST", "/v1/site-logins/links/redeem", json=body)
 
 
+@pytest.mark.single_host
 def test_an_entry_link_works_once_in_time_and_for_its_organization(server, owner):
     brief, token, used = entry_token(owner, ttl_seconds=1), entry_token(owner), entry_token(owner)
     stranger, login = server.sign_up(), succeeded(redeem(owner, used))

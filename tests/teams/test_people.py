@@ -39,6 +39,7 @@ def test_sign_up_is_closed_unless_it_is_opened_or_one_is_invited(daemon):
     )
 
 
+@pytest.mark.single_host
 def test_no_secret_is_stored_or_logged(server, owner):
     invitation = owner.invite()["token"]
     stored = b"".join(path.read_bytes() for path in server.home.glob("keyvm.db*")) + server.log.encode()
@@ -179,6 +180,7 @@ def test_a_key_expires(owner):
     wait_until(lambda: key.api.get("/v1/me").status_code == 401, "its end", 10)
 
 
+@pytest.mark.single_host
 def test_the_audit_log_has_each_change_and_its_export_no_formula(owner):
     name = '=HYPERLINK("http://a.test";"b"),<b>'
     key = owner.new_key(name=name)

@@ -53,6 +53,7 @@ def test_a_card_or_a_trial_is_the_operators_to_require(server, owner):
     )
 
 
+@pytest.mark.single_host
 def test_only_so_many_work_at_once_and_a_client_waits_its_turn(server, owner):
     server.bill(owner, plan="small")
     first = owner.key.open(idle_policy="never")
@@ -69,6 +70,7 @@ def test_only_so_many_work_at_once_and_a_client_waits_its_turn(server, owner):
 
 
 @pytest.mark.heavy
+@pytest.mark.single_host
 def test_an_allowance_and_then_a_spend_cap_stop_work_and_lose_nothing(server, owner):
     def spend(**policy):
         return owner.send("PUT", f"{owner.path}/spend-policy", json=policy)

@@ -73,6 +73,7 @@ def test_cpu_and_memory_agree_with_the_host_across_a_killed_daemon(new_server):
     assert summary["stored_bytes"] > 300 << 20
 
 
+@pytest.mark.single_host
 def test_egress_and_storage_are_counted_by_label(owner):
     workspace = owner.key.open("=a", labels={"customer": "+acme"})
     tree = owner.key.open("b", mode="file_first")

@@ -1,6 +1,7 @@
 """Holding organizations to their plans: compute, workspaces at once, and API budgets."""
 
 import collections
+from collections.abc import Callable
 
 from keyvm.accounts.directory import Directory
 from keyvm.accounts.keys import Caller
@@ -29,6 +30,8 @@ class PlanLimits:
         self._budgets = Throttle()
         # By organization, those that may be at work.
         self._started = collections.defaultdict[str, set[Workspace]](set)
+        # In a cluster, how many of an organization's are at work on other nodes.
+        self.elsewhere: Callable[[str], int] = lambda _: 0
 
     def _organization(self, project_id: str) -> str:
         return self._directory.projects[project_id].organization_id
@@ -40,6 +43,12 @@ class PlanLimits:
     def at_work(self, organization_id: str) -> set[Workspace]:
         working = self._started[organization_id] = set(filter(_is_at_work, self._started[organization_id]))
         return working
+
+    def counts(self) -> dict[str, int]:
+        limited = (
+            one for one in list(self._started) if self._customers.standing(one).plan.concurrent_workspaces
+        )
+        return {one: len(self.at_work(one)) for one in limited}
 
     def let_go(self) -> None:
         for organization_id in list(self._started):
@@ -59,7 +68,7 @@ class PlanLimits:
         if count > most:
             raise KeyvmError("quota_exceeded", message, hint="Start fewer.", details=details, status=403)
         working = self.at_work(organization_id)
-        if besides not in working and len(working) + count > most:
+        if besides not in working and len(working) + self.elsewhere(organization_id) + count > most:
             raise KeyvmError(
                 "quota_exceeded",
                 f"{message} Nothing was done.",

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
 
 from keyvm.cluster.members import LostError
 from keyvm.cluster.parts import Parts
@@ -26,6 +27,7 @@ class Isolation:
         with contextlib.suppress(LostError):
             while True:
                 await asyncio.sleep(parts.members.beat_seconds)
+                parts.members.me = replace(parts.members.me, at_work=parts.services.billing.limits.counts())
                 await parts.members.renew()
         _log.error("the cluster has given this node up")
         self.is_given_up = parts.is_stopping = True

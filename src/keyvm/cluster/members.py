@@ -82,6 +82,9 @@ class Members:
             (one.id for one in self.nodes.values() if one.is_open), next(iter(self.nodes), self.me.id)
         )
 
+    def at_work_elsewhere(self, organization_id: str) -> int:
+        return sum(one.at_work.get(organization_id, 0) for one in self.nodes.values() if one.id != self.me.id)
+
     def with_newest(self, placement: Placement) -> str | None:
         """The living node, if any, whose disk has more of it than the bucket."""
         return placement.last_node if not placement.is_current and placement.last_node in self.nodes else None

@@ -26,6 +26,7 @@ nodes = sa.Table(
     sa.Column("address", sa.String, nullable=False),
     sa.Column("hardware", sa.String, nullable=False),
     sa.Column("is_open", sa.Boolean, nullable=False),
+    sa.Column("at_work", sa.JSON, nullable=False),
     sa.Column("run_id", sa.String, nullable=False),
     sa.Column("joined_at", _TIME, nullable=False, server_default=sa.func.now()),
     sa.Column("lease_until", _TIME, nullable=False),
@@ -83,6 +84,8 @@ class Node:
     hardware: str
     # Whether it takes machines. One that is being drained does not.
     is_open: bool
+    # How many workspaces, by organization whose plan limits that.
+    at_work: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)

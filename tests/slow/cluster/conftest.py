@@ -1,6 +1,7 @@
 import pytest
 from clusters.cluster import Cluster
 from slow.cluster.earlier import fill_home
+from teams.people import PLANS
 
 HOST_MIB = 4096
 _SETTINGS = {
@@ -15,7 +16,8 @@ _SETTINGS = {
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     """Made of a single host's home that has been used."""
-    cluster = Cluster(tmp_path_factory.mktemp("cluster"), **_SETTINGS)
+    (plans := (folder := tmp_path_factory.mktemp("cluster")) / "plans.toml").write_text(PLANS)
+    cluster = Cluster(folder, KEYVM_PLANS_FILE=plans, **_SETTINGS)
     try:
         cluster.earlier = fill_home(cluster.source)
         yield cluster.start(HOST_MIB)

@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 from client.support import examples
 from clusters.servers import DEPLOY
-from harness import Counter, wait_until
+from harness import Counter, refusal, wait_until
 
 
 def test_status_shows_each_node_and_what_it_holds(cluster):
@@ -91,3 +91,18 @@ def _answers(node):
         return node.api.get("/v1/health").is_success
     except httpx.TransportError:
         return False
+
+
+def test_a_plans_limit_counts_the_workspaces_of_every_node(cluster):
+    first, second, _ = cluster.workers
+    working = first.open(idle_policy="never")
+    billing = f"/v1/admin/organizations/{working.view()['organization_id']}/billing"
+    second.api.patch(billing, json={"plan": "small"}).raise_for_status()
+    try:
+        cluster.wait_for_open(*cluster.workers)
+        body = {"key": "one-too-many", "template": "minimal"}
+        assert refusal(second.api.post("/v1/workspaces/open", json=body))[2] == "no_working_slot"
+        working.suspend()
+        wait_until(lambda: second.api.post("/v1/workspaces/open", json=body).is_success, "the slot")
+    finally:
+        second.api.patch(billing, json={"plan": None}).raise_for_status()
