@@ -10,7 +10,7 @@ from keyvm.cluster.peers import Frame, Line
 from keyvm.cluster.postgres import adapter_of
 from keyvm.cluster.tables import changes
 from keyvm.errors import KeyvmError
-from keyvm.store import records, team_records
+from keyvm.store import consent_records, records, team_records
 
 _KIND = "catch_up"
 # One that misses it catches up within a beat, or loses its lease.
@@ -67,6 +67,8 @@ class Following:
                 services.accounts.keys.follow(record)
             case records.SecretRecord():
                 workspaces.secrets.follow(record)
+            case consent_records.AgentAccountRecord():
+                services.consent.agent_accounts.follow(record)
             case records.PortRecord():
                 services.exposures.follow(record, is_gone)
             case records.VolumeRecord():

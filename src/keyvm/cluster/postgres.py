@@ -33,6 +33,7 @@ _OWNED = {
 _FOLLOWED = {
     *(tables.organizations, tables.projects, tables.members, tables.people, tables.sessions, tables.api_keys),
     *(tables.secrets, tables.volumes, tables.templates, tables.template_versions, tables.ports),
+    tables.agent_accounts,
 }
 _LOCK_AGAIN_SECONDS = 0.02
 # Each end gives up on a silent other within seconds, and so lets go of its locks.

@@ -43,6 +43,11 @@ class AgentAccountCatalog:
         self._store = store
         self._vault = vault
         self._projects = projects
+        # Most organizations, whose commands then need not wait for the database.
+        self._have_none: set[str] = set()
+
+    def follow(self, account: AgentAccountRecord) -> None:
+        self._have_none.discard(account.organization_id)
 
     def _seal(self, account: AgentAccountRecord, variables: dict[str, str]) -> None:
         if sum(len(name) + len(value.encode()) for name, value in variables.items()) > _MAX_BYTES:
@@ -56,7 +61,11 @@ class AgentAccountCatalog:
     async def variables(self, project_id: str) -> dict[str, str]:
         owner = self._projects[project_id].organization_id
         variables: dict[str, str] = {}
-        for account in await self._store.find(AgentAccountRecord, organization_id=owner, active=True):
+        if owner in self._have_none:
+            return variables
+        if not (active := await self._store.find(AgentAccountRecord, organization_id=owner, active=True)):
+            self._have_none.add(owner)
+        for account in active:
             variables |= json.loads(self._vault.open(account.sealed, account.id))
         return variables
 
@@ -87,6 +96,7 @@ class AgentAccountCatalog:
             self._seal(account, request.variables)
             _require_fit(account, others)
             await self._store.save(account)
+            self.follow(account)
         return _view(account)
 
     @contextlib.asynccontextmanager
