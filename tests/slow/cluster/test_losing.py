@@ -190,8 +190,10 @@ def test_while_postgresql_is_away_machines_pause_and_afterwards_nothing_is_lost(
     cluster.postgres.stop(signal.SIGINT)
     refused = workspace.request("POST", "/exec/run", json=command)
     assert (refused.status_code, refused.json()["error"]["retryable"]) == (503, True)
-    wait_until(lambda: owner.api.get("/v1/health").status_code == 503, "the lease to run out")
-    wait_until(lambda: workspace.id in owner.log.rpartition("for want of a lease")[2], "the machine to pause")
+    wait_until(
+        lambda: f'for want of a lease", "workspace_id": "{workspace.id}' in owner.log, "the machine to pause"
+    )
+    assert refusal(owner.api.get("/v1/health"))[2] == "node_isolated"
     cluster.recover()
     assert Result(workspace.json("POST", "/exec/run", json=command)).stdout == "ran\n"
     assert (counter.next(), workspace.pids, workspace.view()["observed_state"]) == (1, pids, "running")
