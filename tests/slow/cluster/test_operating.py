@@ -60,7 +60,7 @@ def test_the_job_file_runs_a_node_and_a_drain_stops_it_after_its_workspaces(clus
         ),
         "Nomad",
     )
-    (tmp_path / "node.env").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    (tmp_path / "node.env").write_text("".join(f"{name}={value}\r\n" for name, value in settings.items()))
     (tmp_path / "deploy").symlink_to(DEPLOY)
     variables = {"command": Path(sys.executable).with_name("keyvm"), "user": "", "home": tmp_path / "home"}
     env = os.environ | {f"NOMAD_VAR_{name}": str(value) for name, value in variables.items()}
