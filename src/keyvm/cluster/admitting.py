@@ -41,14 +41,14 @@ class NodeAdmission(Admission):
         return not is_bound and all(one.kind in _MAY_MOVE for one in running)
 
     async def admit(self, workspace: Workspace, mib: int, keeps_waiting: Callable[[int], bool]) -> bool:
-        parts, may_move = self._parts, self._may_move(workspace)
-        stay = parts.stay_of(workspace)
+        parts, stay = self._parts, self._parts.stay_of(workspace)
+        # With a job, Nomad has sent it here.
+        may_move = self._may_move(workspace) and not stay.placement.jobs
         if not workspace.machine and (node_id := await volumes.gather(parts, workspace, may_move=may_move)):
-            leaving.stop_jobs(parts, stay)
             raise await leaving.hand_over(parts, stay, node_id)
         had_mib, is_admitted = self.promised.get(workspace, 0) if workspace.machine else 0, False
         try:
-            may_move = may_move and not volumes.ids_of(workspace) and not stay.placement.jobs
+            may_move = may_move and not volumes.has_company(parts, workspace)
             if await self._reserve(stay, mib, may_move, keeps_waiting):
                 if not workspace.machine:
                     await self._note_start(stay)

@@ -35,6 +35,16 @@ def _users(parts: Parts, volume_id: str) -> list[Workspace]:
     return [stay.workspace for stay in parts.stays.values() if volume_id in ids_of(stay.workspace)]
 
 
+def _is_active(workspace: Workspace) -> bool:
+    return bool(workspace.machine) or workspace.lock.locked()
+
+
+def has_company(parts: Parts, workspace: Workspace) -> bool:
+    """Whether another workspace keeps one of its volumes here."""
+    users = (user for volume_id in ids_of(workspace) for user in _users(parts, volume_id))
+    return any(user is not workspace and _is_active(user) for user in users)
+
+
 def note_awake(parts: Parts, workspace: Workspace) -> None:
     for one in attachments.attached(workspace.record, "volume"):
         if one["mode"] == "rw" and (stay := parts.volumes.get(one["source"])):
@@ -141,7 +151,7 @@ async def release_if_unused(parts: Parts, stay: VolumeStay) -> None:
     volume_id = stay.placement.id
 
     def is_unused() -> bool:
-        if any(one.machine or one.lock.locked() for one in _users(parts, volume_id)):
+        if any(map(_is_active, _users(parts, volume_id))):
             stay.used_at = time.monotonic()
             return False
         return parts.is_stopping or time.monotonic() > stay.used_at + _UNUSED_SECONDS

@@ -1,5 +1,6 @@
 import signal
 
+from client.support import client_of
 from harness import Counter, Workspace, wait_until
 from slow.cluster.conftest import HOST_MIB
 
@@ -31,6 +32,13 @@ def test_a_hibernated_workspace_is_only_rows_and_blobs_and_wakes_where_its_files
     assert cluster.node_of(workspace.id) is home
 
 
+def _has_tasks(node):
+    return any(
+        one["ClientStatus"] == "running"
+        for one in node.nomad.call("GET", f"/node/{node.nomad.id}/allocations")
+    )
+
+
 def _begin_open(node, key):
     body = {"key": key, "template": "minimal", "caps": {"memory_mib": HOST_MIB - 512}}
     reply = node.api.post("/v1/workspaces/open", json=body).json()
@@ -47,10 +55,7 @@ def test_a_full_node_passes_a_start_on_and_a_full_cluster_queues_it(cluster):
     first, size = cluster.workers[0], {"caps": {"memory_mib": HOST_MIB - 512}, "idle_policy": "never"}
     counter = Counter(traveller := first.open(**size))
     assert (counter.next(), traveller.suspend(durable=True)["durable"]) == (1, True)
-    wait_until(
-        lambda: not any(one["ClientStatus"] == "running" for one in first.nomad.call("GET", "/allocations")),
-        "room",
-    )
+    wait_until(lambda: not _has_tasks(first), "room")
     lodgers = [first.open(**size), first.open(**size)]
     assert traveller.resume()["memory_restored"]
     assert counter.next() == 2
@@ -143,3 +148,17 @@ def test_without_nomad_machines_go_on_and_a_start_can_be_tried_again(cluster):
     assert (stopped.view()["observed_state"], counter.next()) == ("suspended", 1)
     cluster.recover()
     assert (stopped.resume()["memory_restored"], counter.next(cluster.front.reach(running))) == (True, 2)
+
+
+def test_a_volume_follows_its_only_user_from_a_full_node(cluster, name):
+    full = cluster.workers[0]
+    with client_of(cluster.front) as client:
+        client.volumes.open(name)
+        user = full.open(volumes={"/data": name})
+        user.sh("echo carried >/data/note")
+        assert user.suspend(durable=True)["durable"]
+        wait_until(lambda: not _has_tasks(full), "room")
+        full.open(caps={"memory_mib": HOST_MIB - 512}, idle_policy="never")
+        assert user.resume()["memory_restored"]
+        assert (user.sh("cat /data/note"), cluster.node_of(user.id) is full) == ("carried", False)
+        client.volumes.delete(name, force=True)
