@@ -45,6 +45,7 @@ def test_an_entry_link_works_once_in_time_and_for_its_organization(server, owner
     assert holders_of(server, "Tr0ub4dor", token) == []
 
 
+@pytest.mark.single_host
 def test_values_are_shown_only_to_whoever_saved_them(owner):
     member = owner.colleague()
     login = save_login(member, totp={"secret": "jbsw y3dp ehpk 3pxp"})

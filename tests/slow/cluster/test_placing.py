@@ -40,7 +40,7 @@ def _has_tasks(node):
 
 
 def _begin_open(node, key):
-    body = {"key": key, "template": "minimal", "caps": {"memory_mib": HOST_MIB - 512}}
+    body = {"key": key, "template": "minimal", "caps": {"memory_mib": HOST_MIB - 512}, "idle_policy": "never"}
     reply = node.api.post("/v1/workspaces/open", json=body).json()
     return Workspace(node, reply), f"/v1/operations/{reply['operation']['id']}"
 
