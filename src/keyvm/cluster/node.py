@@ -106,8 +106,8 @@ class NodeAssembly(Assembly):
         self._ports = NodePortServer(parts)
         following.begin()
         await parts.members.join()
-        for work in (self._isolation.keep_lease(), self._isolation.keep_watch()):
-            parts.tasks.spawn(work)
+        self._renewals = parts.tasks.spawn(self._isolation.keep_lease())
+        parts.tasks.spawn(self._isolation.keep_watch())
         await self._end_others_machines()
         await following.catch_up()
         await (rounds := Rounds(parts, owning, admission)).take_ours()
@@ -172,5 +172,6 @@ class NodeAssembly(Assembly):
         with contextlib.suppress(KeyvmError):
             for stay in list(parts.volumes.values()):
                 await volumes.release_if_unused(parts, stay)
+        self._renewals.cancel()
         with contextlib.suppress(KeyvmError):
             await parts.members.leave()
