@@ -27,7 +27,7 @@ class Evacuating:
 
     async def _take(self, workspace_id: str, wakes: bool) -> bool:
         with contextlib.suppress(KeyvmError):
-            workspace = await self._owning.take_on(workspace_id)
+            workspace = await self._owning.take_on(workspace_id, is_sent=True)
             if wakes:
                 self._parts.tasks.spawn(self._wake(workspace))
             return True

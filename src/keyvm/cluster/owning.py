@@ -43,15 +43,18 @@ class Owning(Registry):
     def holds(self, workspace_id: str) -> bool:
         return workspace_id in self._parts.stays
 
-    def _choose(self, placement: Placement) -> str:
-        """Which node should own it. Nomad has the last word on where its machine runs."""
+    def _choose(self, placement: Placement, is_sent: bool = False) -> str:
+        """Which node should own it. Nomad has the last word on where its machine runs.
+
+        One that is sent here stays, since this node may not have heard yet that its last one has closed.
+        """
         me, members = self._parts.me, self._parts.members
         if node_id := placement.node or members.with_newest(placement):
             return node_id
         options = members.open_nodes(placement.hardware) or members.open_nodes(None) or [me]
-        return next((one for one in (placement.last_node, me) if one in options), None) or random.choice(
-            options
-        )
+        return next(
+            (one for one in (me if is_sent else placement.last_node, me) if one in options), None
+        ) or random.choice(options)
 
     async def node_for(self, workspace_id: str) -> str:
         placement = (await self._parts.placements.read([workspace_id])).get(workspace_id)
@@ -90,7 +93,7 @@ class Owning(Registry):
         # A task of its own, since it must not stop halfway when its caller goes away.
         return await asyncio.shield(self._parts.tasks.spawn(self.take_on(record.id), for_request=True))
 
-    async def take_on(self, workspace_id: str) -> Workspace:
+    async def take_on(self, workspace_id: str, *, is_sent: bool = False) -> Workspace:
         parts = self._parts
         async with parts.lock(workspace_id):
             if workspace := self._held(workspace_id):
@@ -98,7 +101,7 @@ class Owning(Registry):
             parts.members.require_lease()
             if not (placement := (await parts.placements.read([workspace_id])).get(workspace_id)):
                 raise MovedError
-            if (node_id := self._choose(placement)) != parts.me or parts.is_stopping:
+            if (node_id := self._choose(placement, is_sent)) != parts.me or parts.is_stopping:
                 raise MovedError(None if node_id == parts.me else node_id)
             (placement,) = await parts.placements.claim([workspace_id])
             record = await self._store.find_one(WorkspaceRecord, id=workspace_id)
