@@ -185,7 +185,7 @@ def test_a_vanished_folder_is_reported_and_found_again(daemon, project):
     workspace = daemon.open(mounts=[mount(project)])
     counter = Counter(workspace)
     shutil.rmtree(project)
-    result = workspace.run("ls /w; touch /w/x")
+    result = workspace.run("ls /w; sudo chmod 777 /w; sudo touch /w/x")
     assert (result.stdout, result.exit_code) == ("", 1)
     assert f"{project} is gone" in result.excerpts["notices"][0]
     project.mkdir()

@@ -32,9 +32,8 @@ class Mounts:
         return [f"{mount['guest_path']}/{path}" for mount in self._mounts for path in mount["private"]]
 
     def configure(self, mounts: list[Fields], owner: User, host_open_files: int) -> None:
-        """A host folder's slot is its place in the list. Those of other folders are given."""
         self._owner = owner
-        wanted = [mount | {"source": f"{SHARES}/{mount.get('slot', at)}"} for at, mount in enumerate(mounts)]
+        wanted = [mount | {"source": self._source_of(mount, at)} for at, mount in enumerate(mounts)]
         wanted.sort(key=lambda mount: mount["guest_path"])
         if wanted != self._mounts:
             # A newer folder for the same path covers the old one, in which processes may have files open.
@@ -43,6 +42,10 @@ class Mounts:
                     libc.unmount(path, libc.MNT_DETACH)
             self._mounts = wanted
             self.refresh()
+
+    def _source_of(self, mount: Fields, at: int) -> str:
+        """A host folder's slot is its place in the list. Those of other folders are given."""
+        return f"{SHARES}/{mount.get('slot', at)}"
 
     def refresh(self) -> None:
         """The kernel detaches a mount when the host replaces the folder under it."""

@@ -111,7 +111,12 @@ def shares_of(workspace: Workspace, private_to_host: list[Path]) -> Shares:
 
 def guest_settings(record: WorkspaceRecord) -> Fields:
     mounts = [
-        {"guest_path": _guest_path(one), "private": _relative(one.private)} for one in mounts_of(record)
+        {
+            "guest_path": _guest_path(one),
+            "private": _relative(one.private),
+            "is_missing": not share.is_present,
+        }
+        for one, share in zip(mounts_of(record), _host_folders(record), strict=True)
     ]
     return {"mounts": mounts + attachments.for_guest(record), "host_open_files": most_open_files()[1]}
 

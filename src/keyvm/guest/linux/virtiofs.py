@@ -12,6 +12,7 @@ from keyvm.protocol.messages import Fields
 
 # On another file system, so that linking it into a share always fails.
 _UNLINKABLE = "/run/keyvm/boot_id"
+_NOTHING = "/run/keyvm/nothing"
 _WATCH_SECONDS = 0.5
 
 
@@ -32,6 +33,15 @@ class VirtiofsMounts(Mounts):
             libc.mount("shares", SHARES, "virtiofs")
             self._file_systems = [SHARES]
         super().configure(mounts, owner, host_open_files)
+
+    def _source_of(self, mount: Fields, at: int) -> str:
+        """A device may have to stay writable while its folder is gone, and would take writes to nowhere."""
+        if not mount.get("is_missing"):
+            return super()._source_of(mount, at)
+        if not os.path.isdir(_NOTHING):
+            os.mkdir(_NOTHING)
+            libc.mount("tmpfs", _NOTHING, "tmpfs", libc.MS_RDONLY, "mode=755")
+        return _NOTHING
 
     def refresh(self) -> None:
         """Make host changes visible now. The kernel would go on trusting its cache for a second."""

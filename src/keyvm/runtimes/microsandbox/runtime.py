@@ -123,7 +123,7 @@ class MicrosandboxRuntime(SealingRuntime):
             copy.seal(copy.snapshot_files(), seal.loss)
 
     def _volumes(self, files: SandboxFolder, shares: Shares) -> dict[str, MountConfig]:
-        """A restore refuses a mount whose flags have changed, so a missing folder's mode keeps it empty."""
+        """A restore refuses a mount whose flags have changed, so the agent covers a missing folder."""
         owner, missing = files.read_description()[0].owner, files.path / "missing"
         if not all(share.is_present for share in shares.folders):
             remove_tree(missing)
