@@ -28,7 +28,6 @@ from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
 from keyvm.ports.server import PortServer
 from keyvm.runtimes.choice import Runtimes
-from keyvm.secrets.vault import Vault
 from keyvm.settings import DaemonSettings
 from keyvm.store.database import Store
 from keyvm.store.sqlite import SqliteStore
@@ -91,8 +90,7 @@ class Assembly:
         housekeeping = Housekeeping(home, store, workspaces, executions, self.is_alone)
         moving = Moving(home, store, workspaces, housekeeping.lock)
         await moving.staging.clear()
-        vault = Vault(settings.secrets_key_file or home.secrets_key)
-        consent = Consent(store, vault, accounts, workspaces.browser)
+        consent = Consent(store, workspaces.vault, accounts, workspaces.browser)
         workspaces.environment.account_variables = consent.agent_accounts.variables
         decider = Decider(settings, accounts.throttle)
         self.stack.push_async_callback(decider.close)

@@ -22,7 +22,6 @@ from keyvm.errors import KeyvmError
 from keyvm.home import Home, cache_folder
 from keyvm.host import usage
 from keyvm.listening import open_listeners
-from keyvm.secrets.vault import Vault
 from keyvm.settings import DaemonSettings, load_daemon_settings
 from keyvm.store import tables
 from keyvm.store.records import TemplateVersionRecord, VolumeRecord, WorkspaceRecord, now
@@ -113,9 +112,7 @@ async def _migrate(home: Home, report: Callable[[str], object]) -> list[Placemen
         for volume in await store.find(VolumeRecord, deleted_at=None):
             report(f"Uploading the volume {volume.name}")
             placements.append(await uploads.volume(volume))
-        authority = Vault(own.secrets_key_file or home.secrets_key).seal(
-            home.authority.read_text(), AUTHORITY
-        )
+        authority = source.services.workspaces.vault.seal(home.authority.read_text(), AUTHORITY)
         await target.transact(lambda connection: _copy_rows(home, placements, authority, connection))
         return placements
 

@@ -182,7 +182,6 @@ class Store(abc.ABC):
         if key_prefix:
             # LIKE would ignore letter case.
             query = query.where(table.c.key.between(key_prefix, key_prefix + _LAST_KEY))
-            query = query.where(sa.func.substr(table.c.key, 1, len(key_prefix)) == key_prefix)
         order = table.c.id.desc() if newest_first else table.c.id.asc()
         return await self._select(WorkspaceRecord, query.order_by(order).limit(limit))
 

@@ -81,18 +81,19 @@ class Egress:
         await self._store.save(workspace.record)
         await asyncio.shield(cutting)
 
+    async def _registries_for(self, mode: str) -> set[Host]:
+        return await self._uplink.registries.hosts() if mode == "registries" else set()
+
     async def admits(self, workspace: Workspace, host: str) -> bool:
         allowed = self._gateway(workspace).allowed
-        registries = await self._uplink.registries.hosts() if allowed.mode == "registries" else set()
-        return allowed.admits(parse_host(host), registries)
+        return allowed.admits(parse_host(host), await self._registries_for(allowed.mode))
 
     async def view(self, workspace: Workspace) -> EgressView:
         policy = _policy_of(workspace)
-        registries = await self._uplink.registries.hosts() if policy.mode == "registries" else set()
         return EgressView(
             mode=policy.mode,
             allow=policy.allow,
-            registries=sorted(map(str, registries)),
+            registries=sorted(map(str, await self._registries_for(policy.mode))),
             denials=list(reversed(self._denials.get(workspace, {}).values())),
         )
 

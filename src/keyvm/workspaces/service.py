@@ -97,7 +97,8 @@ class Workspaces:
         self._compress_after = settings.compress_after_seconds
         self._tasks = tasks = Tasks()
         self.blobs = seams.blobs
-        self.secrets = secrets = Secrets(store, Vault(settings.secrets_key_file or home.secrets_key))
+        self.vault = Vault(settings.secrets_key_file or home.secrets_key)
+        self.secrets = secrets = Secrets(store, self.vault)
         self.volumes = volumes = Volumes(store, home.volumes)
         self.catalog = catalog = Catalog(store)
         self.sources = Sources(
