@@ -26,6 +26,7 @@ class SealingRuntime(abc.ABC):
         self._ending: dict[Path, asyncio.Task[None]] = {}
         self._seal_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
         self._tidy_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._draft_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
         self._is_closing = False
 
     @abc.abstractmethod
@@ -98,6 +99,9 @@ class SealingRuntime(abc.ABC):
     def _tidy_lock(self, folder: Path) -> asyncio.Lock:
         return self._tidy_locks.setdefault(folder, asyncio.Lock())
 
+    def _draft_lock(self, folder: Path) -> asyncio.Lock:
+        return self._draft_locks.setdefault(folder, asyncio.Lock())
+
     @contextlib.asynccontextmanager
     async def _holding(self, folder: Path) -> AsyncIterator[None]:
         """No process runs in the folder, and its image keeps its form."""
@@ -124,12 +128,14 @@ class SealingRuntime(abc.ABC):
 
         # A full disk leaves the image as it is, and so does a machine that takes its files away.
         with contextlib.suppress(packing.AbandonedError, OSError):
-            if files.read_seal() == seal:
+            async with self._draft_lock(folder):
+                if files.read_seal() != seal:
+                    raise packing.AbandonedError
                 sealed_at = files.sealed_at()
                 image = await asyncio.to_thread(rewrite, is_wanted)
-                async with self._holding(folder):
-                    if files.read_seal() == seal:
-                        await asyncio.to_thread(files.reseal, seal, image)
+            async with self._holding(folder):
+                if files.read_seal() == seal:
+                    await asyncio.to_thread(files.reseal, seal, image)
         async with lock:
             kept = files.image_of(current) if (current := files.read_seal()) else []
             for draft in set(drafts) - set(kept):
@@ -176,7 +182,8 @@ class SealingRuntime(abc.ABC):
         await self.make_durable(folder)
 
     async def remove(self, folder: Path) -> None:
-        async with self._holding(folder):
+        """A rewrite that is giving way could still put a draft into the emptied folder."""
+        async with self._holding(folder), self._draft_lock(folder):
             await self._delete(folder)
 
     async def close(self) -> None:
