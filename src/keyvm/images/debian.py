@@ -26,8 +26,10 @@ async def bootstrap(build: Build, packages: Sequence[str], *options: str) -> Pat
     command += ['--aptopt=Acquire::Retries "3"', *options, SUITE, str(archive)]
     if mirror := os.environ.get("KEYVM_DEBIAN_MIRROR"):
         command.append(mirror)
+    # The packages' scripts run the tree's own Python.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     # It works as another user, who cannot enter a private TMPDIR; /tmp is often a small tmpfs.
-    env = os.environ | {"TMPDIR": "/var/tmp", "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+    env |= {"TMPDIR": "/var/tmp", "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
 
     def on_line(line: str) -> None:
         if line.startswith("I: ") and line.endswith("...") and "/" not in line:
