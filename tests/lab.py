@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from harness import Daemon, kill_and_wait
+from images.systems import UNPACKED_PACKAGES
 
 from keyvm.home import cache_folder
 from keyvm.host.architecture import this_architecture
@@ -30,7 +31,9 @@ useradd --create-home --uid 1000 --shell /bin/bash user
 python3 -m venv --without-pip /opt/venv
 mv /opt/packages/* /opt/venv/lib/python{_PYTHON}/site-packages
 echo /home/user/checkout/src >/opt/venv/lib/python{_PYTHON}/site-packages/keyvm.pth
-python3 -m compileall -qq -j0 /opt/venv || true
+python3 -m compileall -q /opt/venv
+# pytest caches what it rewrites beside each plugin.
+chown -R user: /opt/venv
 """
 _PREPARE = """
 set -e
@@ -39,6 +42,10 @@ cp -au --sparse=always /given/images /home/user/.cache/keyvm
 chown -R user: /home/user/.cache
 modprobe -a kvm_amd overlay
 chown user /dev/kvm
+# With one processor, polling only delays the wake that it waits for.
+echo 0 >/sys/module/kvm/parameters/halt_poll_ns
+# Memory that is given back to the host would soon be faulted in again.
+rmmod virtio_balloon
 chmod u+s /usr/bin/newuidmap /usr/bin/newgidmap
 # As a service manager would delegate a control group.
 echo +cpu >/sys/fs/cgroup/cgroup.subtree_control
@@ -55,6 +62,7 @@ _ENVIRONMENT = {
     "KEYVM_ACCELERATOR": "kvm",
     # With the default size, saving takes about as long here as microsandbox is willing to wait for it.
     "KEYVM_TEST_CAPS": '{"memory_mib": 512, "cpu_millis": 1000}',
+    "KEYVM_TEST_PATIENCE": "5",
 }
 
 
@@ -97,7 +105,7 @@ class Lab:
         # This daemon's own images spare the lab from building them. A mount never shows the cache itself.
         daemon.open("seed")
         given = scratch / "given"
-        given.mkdir(exist_ok=True)
+        asyncio.run(Shelf(given / "images", cache_folder()).get(UNPACKED_PACKAGES, print))
         subprocess.run(["cp", "-alf", daemon.home / "images", base / "debian.tar", given], check=True)
         mounts = {given: "/given", ROOT: "/checkout"}
         self.workspace = daemon.open(
@@ -146,9 +154,11 @@ class Lab:
 
 
 @contextlib.contextmanager
-def open_lab():
+def open_lab(counts_instructions=False):
     with tempfile.TemporaryDirectory(prefix="keyvm-lab-", dir="/var/tmp") as scratch:
         daemon = Daemon(Path(scratch, "home"), KEYVM_RUNTIME="qemu", KEYVM_ACCELERATOR="tcg")
+        if counts_instructions:
+            daemon.program = [str(Path(__file__).with_name("lab_daemon.py"))]
         try:
             yield Lab(daemon.start(), Path(scratch))
         finally:

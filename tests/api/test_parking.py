@@ -64,6 +64,7 @@ def test_suspend_when_idle_waits_for_commands_and_a_call_cancels_it(drowsy):
     workspace.start("sleep 1; echo finished >note")
     workspace.json("POST", "/suspend-when-idle", json={"after_seconds": 0})
     workspace.wait_for(observed_state="suspended")
+    workspace.resume()
     assert workspace.read("note") == b"finished\n"
 
 

@@ -4,18 +4,15 @@ import subprocess
 import psutil
 import pytest
 from images.registry import Registry, Relay
+from images.systems import UNPACKED_PACKAGES
 
 from keyvm.errors import KeyvmError
 from keyvm.home import cache_folder
 from keyvm.host.jail import jail_command
-from keyvm.images import debian as debian_packages
 from keyvm.images.disks import ROOT_DISK, root_disk_recipe
 from keyvm.images.oci.importing import import_image
-from keyvm.images.shelf import Recipe, Shelf
+from keyvm.images.shelf import Shelf
 from keyvm.images.tools import tools_recipe
-
-# Unpacked and not installed, so no root is needed and no service starts.
-PACKAGES = ["docker-registry", "bash", "bash-static", "busybox-static", "musl"]
 
 
 @pytest.fixture(scope="session")
@@ -30,11 +27,7 @@ def tools(shared_shelf):
 
 @pytest.fixture(scope="session")
 def debian(shared_shelf):
-    async def make(build):
-        await debian_packages.unpack_packages(build, PACKAGES, build.output)
-
-    recipe = Recipe("test-packages", repr((debian_packages.SUITE, PACKAGES)), make)
-    return asyncio.run(shared_shelf.get(recipe, print))
+    return asyncio.run(shared_shelf.get(UNPACKED_PACKAGES, print))
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,14 @@
 from images.building import file, folder, layer, symlink
 
 from keyvm.host.architecture import this_architecture
+from keyvm.images.debian import SUITE, unpack_packages
+from keyvm.images.shelf import Recipe
+
+_PACKAGES = ["docker-registry", "bash", "bash-static", "busybox-static", "musl"]
+# Unpacked and not installed, so no root is needed and no service starts.
+UNPACKED_PACKAGES = Recipe(
+    "test-packages", repr((SUITE, _PACKAGES)), lambda build: unpack_packages(build, _PACKAGES, build.output)
+)
 
 
 def _copy(debian, source, name=None):

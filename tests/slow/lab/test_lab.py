@@ -5,7 +5,7 @@ import re
 import pytest
 from lab import open_lab
 
-pytestmark = pytest.mark.timeout(4 * 3600)
+pytestmark = pytest.mark.timeout(12 * 3600)
 PYTEST = "PYTHONPATH=tests python -m pytest -p at_once -v --tb=short --timeout=3600"
 
 
@@ -15,10 +15,18 @@ def lab():
         yield opened
 
 
-@pytest.mark.parametrize("runtime", ["qemu", "microsandbox"])
-def test_the_demo_the_contract_and_the_shell_server(lab, runtime):
+def run_the_demo_the_contract_and_the_shell_server(lab, runtime):
     assert lab.run("python -m keyvm demo && python -m keyvm stop", KEYVM_RUNTIME=runtime) == 0
     assert lab.run(f"{PYTEST} -m 'contract and not heavy'", KEYVM_RUNTIME=runtime) == 0
+
+
+def test_the_contract_on_microsandbox():
+    with open_lab(counts_instructions=True) as lab:
+        run_the_demo_the_contract_and_the_shell_server(lab, "microsandbox")
+
+
+def test_the_contract_on_qemu(lab):
+    run_the_demo_the_contract_and_the_shell_server(lab, "qemu")
 
 
 def test_the_hosts_limits_hold(lab):
