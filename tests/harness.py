@@ -16,15 +16,15 @@ from pathlib import Path
 import httpx
 import psutil
 
+from keyvm.faults import PATIENCE
+
 HELD = {"Prefer": "wait=20"}
 _DEFAULT_SIZE = {"caps": json.loads(caps)} if (caps := os.environ.get("KEYVM_TEST_CAPS")) else {}
-# The lab is that much slower.
-_PATIENCE = int(os.environ.get("KEYVM_TEST_PATIENCE", "1"))
 
 
 def wait_until(condition, what, seconds=120):
     """For changes that nothing announces, such as parking."""
-    deadline, used = time.monotonic() + seconds * _PATIENCE, time.thread_time()
+    deadline, used = time.monotonic() + seconds * PATIENCE, time.thread_time()
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting for {what}"
         # On the lab's one processor, constant asking would take half of it from what is awaited.
@@ -78,7 +78,7 @@ class Daemon:
         for name in ("KEYVM_API_URL", "KEYVM_BASE_URL", "KEYVM_API_KEY", "KEYVM_EGRESS_PERMIT"):
             inherited.pop(name, None)
         self.env = inherited | {"KEYVM_HOME": str(home)} | {name: str(value) for name, value in env.items()}
-        self.launcher, self.program, self.command, self.arguments = [], ["-m", "keyvm"], ["serve"], []
+        self.launcher, self.command, self.arguments = [], ["serve"], []
         self.kept = set()
         self._children = []
         self._api = None
@@ -120,7 +120,7 @@ class Daemon:
         self.home.mkdir(parents=True, exist_ok=True)
         with (self.home / "daemon.log").open("ab") as log:
             child = subprocess.Popen(
-                [*self.launcher, sys.executable, *self.program, *self.command, *self.arguments],
+                [*self.launcher, sys.executable, "-m", "keyvm", *self.command, *self.arguments],
                 env=self.env,
                 stdout=log,
                 stderr=log,

@@ -154,11 +154,9 @@ class Lab:
 
 
 @contextlib.contextmanager
-def open_lab(counts_instructions=False):
+def open_lab():
     with tempfile.TemporaryDirectory(prefix="keyvm-lab-", dir="/var/tmp") as scratch:
         daemon = Daemon(Path(scratch, "home"), KEYVM_RUNTIME="qemu", KEYVM_ACCELERATOR="tcg")
-        if counts_instructions:
-            daemon.program = [str(Path(__file__).with_name("lab_daemon.py"))]
         try:
             yield Lab(daemon.start(), Path(scratch))
         finally:

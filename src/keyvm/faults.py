@@ -1,7 +1,9 @@
-"""Named steps at which a test can stop the daemon, to kill something or to fill the disk."""
+"""What tests may do to the daemon: stop it at named steps, and have it wait longer for a slow host."""
 
 import os
 import socket
+
+PATIENCE = int(os.environ.get("KEYVM_TEST_PATIENCE", "1"))
 
 
 def reach(point: str) -> None:

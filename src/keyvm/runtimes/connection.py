@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from keyvm import faults
 from keyvm.errors import KeyvmError
 from keyvm.models.base import ErrorDetail
 from keyvm.protocol.frames import PADDING, Decoder, Kind, ProtocolError, encode
@@ -14,7 +15,7 @@ from keyvm.protocol.link import Link, LinkDownError, Stream
 from keyvm.protocol.messages import Fields, Message, receive, send
 from keyvm.runtimes.contract import Machine
 
-BOOT_SECONDS = 180
+BOOT_SECONDS = 180 * faults.PATIENCE
 _GIVEN_UP_CALLS = 3
 _READ_BYTES = 64 * 1024
 _MAX_ANSWER_BYTES = 16 << 20

@@ -72,7 +72,8 @@ class Templates:
             await _warm_up(machine, warmth)
             await machine.save()
         except (LinkDownError, TimeoutError, MachineError) as error:
-            raise MachineError(f"The template did not boot: {error} {await machine.diagnose()}") from error
+            why = f"no answer in {BOOT_SECONDS} s." if isinstance(error, TimeoutError) else error
+            raise MachineError(f"The template did not boot: {why} {await machine.diagnose()}") from error
         finally:
             await machine.kill()
         await self._runtime.keep_as_template(draft)

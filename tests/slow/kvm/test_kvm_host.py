@@ -23,9 +23,9 @@ def test_auto_takes_qemu_and_the_probe_boots_on_kvm(new_daemon):
 @pytest.mark.parametrize("runtime", ["qemu", "gvisor", "microsandbox"])
 def test_a_machine_is_in_a_group_of_its_own_that_goes_with_it(new_daemon, runtime):
     daemon = new_daemon(KEYVM_RUNTIME=runtime)
-    workspace = daemon.open(caps={"memory_mib": 256, "cpu_millis": 1000}, idle_policy="never")
+    workspace = daemon.open(caps={"memory_mib": 512, "cpu_millis": 1000}, idle_policy="never")
     group = group_of(*workspace.pids)
-    assert (group / "memory.max").read_text().strip() == str(768 << 20)
+    assert (group / "memory.max").read_text().strip() == str(1024 << 20)
     assert (group / "cpu.max").read_text().strip() == "125000 100000"
     daemon.kill()
     daemon.start().delete_workspaces()

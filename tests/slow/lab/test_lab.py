@@ -15,18 +15,10 @@ def lab():
         yield opened
 
 
-def run_the_demo_the_contract_and_the_shell_server(lab, runtime):
+@pytest.mark.parametrize("runtime", ["qemu", "microsandbox"])
+def test_the_demo_the_contract_and_the_shell_server(lab, runtime):
     assert lab.run("python -m keyvm demo && python -m keyvm stop", KEYVM_RUNTIME=runtime) == 0
     assert lab.run(f"{PYTEST} -m 'contract and not heavy'", KEYVM_RUNTIME=runtime) == 0
-
-
-def test_the_contract_on_microsandbox():
-    with open_lab(counts_instructions=True) as lab:
-        run_the_demo_the_contract_and_the_shell_server(lab, "microsandbox")
-
-
-def test_the_contract_on_qemu(lab):
-    run_the_demo_the_contract_and_the_shell_server(lab, "qemu")
 
 
 def test_the_hosts_limits_hold(lab):
