@@ -14,6 +14,9 @@ _MAX_TASKS = 4096
 _RESERVED_BYTES = 48 << 20
 _SMALLEST_VICTIM_BYTES = 16 << 20
 _WATCH_SECONDS = 0.05
+_LONGEST_WATCH_SECONDS = 0.5
+# For each processor, and more than gVisor can hand out.
+_FILLED_PER_SECOND = 3 << 30
 # Freed memory takes a moment to show.
 _AFTER_KILL_SECONDS = 0.5
 _FREEZE_SECONDS = 2
@@ -93,8 +96,11 @@ class SignalSupervisor(Supervisor):
         return super().take_group()
 
     def _limit_memory(self) -> None:
-        delay = _WATCH_SECONDS
-        if _used_bytes() > self._limit:
+        """Each look slows the commands, so the next is when the room that is left could be full."""
+        room = self._limit - _used_bytes()
+        delay = room / _FILLED_PER_SECOND / len(os.sched_getaffinity(0))
+        delay = min(max(delay, _WATCH_SECONDS), _LONGEST_WATCH_SECONDS)
+        if room < 0:
             largest = max(self.groups, key=_resident_bytes)
             if _resident_bytes(largest) > _SMALLEST_VICTIM_BYTES:
                 self._memory_kills += 1
