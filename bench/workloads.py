@@ -8,14 +8,17 @@ from keyvm.runtimes.gvisor.command import OPTIONS
 from keyvm.runtimes.gvisor.ids import Namespaces
 from tests.harness import Daemon
 
-ROUNDS = 3
+ROUNDS = 7
+_PIP = """pip=(/opt/wheels/pip-*.whl); python3 $pip/pip install -q --no-index --no-deps \\
+    --root-user-action=ignore --no-warn-script-location /opt/wheels/[!p]*.whl"""
 WORK = {
     "CPU loop": "python3 -c 'for n in range(20_000_000): n * n % 7'",
     "300 process starts": "for n in {1..300}; do /bin/true; done",
     "Copy and commit a source tree": """cp -r /usr/lib/python3.13 tree; cd tree; git init -q; git add .
         git -c user.name=a -c user.email=a@b commit -qm all""",
-    "`pip install` of local wheels": """pip=(/opt/wheels/pip-*.whl); python3 $pip/pip install -q --no-index \\
-        --no-deps --root-user-action=ignore --target packages /opt/wheels/[!p]*.whl""",
+    "`pip install` of local wheels": f"{_PIP} --prefix packages",
+    # This installs into /tmp first, which in keyvm is another file system, so it then copies every file.
+    "The same with `--target`": f"{_PIP} --target packages",
 }
 WHEELS = ["pip", "requests", "urllib3", "idna", "certifi", "click", "jinja2", "rich"]
 OTHER_OPTIONS = ["--directfs=false", "--platform=ptrace"]
@@ -61,21 +64,21 @@ async def run(_, scratch):
 
         accelerator = daemons[1].api.get("/v1/daemon").json()["accelerator"]
         places = {"host": _in_tree(as_root, tree), "gvisor": gvisor.sh, "bare runsc": bare()}
-        _compare(
-            places | {f"qemu, {accelerator}": qemu.sh} | {f"`{one}`": bare(one) for one in OTHER_OPTIONS}
-        )
+        _compare(places, {f"qemu, {accelerator}": qemu.sh} | {f"`{one}`": bare(one) for one in OTHER_OPTIONS})
     finally:
         namespaces.close()
         for daemon in daemons:
             daemon.tear_down()
 
 
-def _compare(places):
+def _compare(judged, beside):
+    """Only the places that a target is about are measured in every round."""
+    places = judged | beside
     table("Work", "Host, ms", *(f"{name}, x host" for name in list(places)[1:]), "gvisor, x bare runsc")
     for name, work in WORK.items():
         samples = Samples()
-        for _ in range(ROUNDS):
-            for place, run_script in places.items():
+        for in_turn in [places, *[judged] * (ROUNDS - 1)]:
+            for place, run_script in in_turn.items():
                 samples.add(place, int(run_script(_timed(work))) / 1000)
         host, *others = map(samples.median, places)
         overhead = samples.median("gvisor") / samples.median("bare runsc")
