@@ -102,7 +102,8 @@ def test_a_policy_applies_at_once_and_a_refusal_names_the_command_that_lifts_it(
 
 def test_a_tool_token_cannot_widen_the_policy_and_bad_policies_change_nothing(daemon):
     workspace = daemon.open(egress={"mode": "none"})
-    token = {"Authorization": f"Bearer {workspace.reply['tool_token']['token']}"}
+    # An open that outlasts its wait has no token.
+    token = {"Authorization": f"Bearer {daemon.open(workspace.key).reply['tool_token']['token']}"}
     assert refusal(workspace.request("PUT", "/egress", json={"mode": "internet"}, headers=token))[0] == 401
     for body in (
         {"mode": "all"},

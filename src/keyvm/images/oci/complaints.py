@@ -1,4 +1,4 @@
-"""What a failure of skopeo means. It exits with the same code for most, so its words decide."""
+"""What a failed pull means. skopeo and microsandbox fail alike for most causes, so their words decide."""
 
 import re
 
@@ -7,6 +7,14 @@ from keyvm.images.oci import credentials, refusals
 from keyvm.images.oci.references import LocalImage, Reference
 
 UNREACHABLE = "registry_unreachable"
+_REFUSALS = (
+    "unauthorized",
+    "not authorized",
+    "authentication required",
+    "denied",
+    "invalid username/password",
+    "forbidden",
+)
 
 
 def not_found(reference: Reference, hint: str = "Check its name and tag.") -> KeyvmError:
@@ -49,7 +57,7 @@ def explain(reference: Reference, stderr: str, *, is_pulling: bool) -> KeyvmErro
         return refusals.unusable("image_unreadable", f"{reference} could not be read: {quote}", hint)
     if says("manifest unknown", "name unknown", "statuscode: 404", "not found") and not is_pulling:
         return not_found(reference)
-    if says("unauthorized", "authentication required", "denied", "invalid username/password", "forbidden"):
+    if says(*_REFUSALS):
         login = f"docker login {reference.host}" if reference.host else "docker login"
         return KeyvmError(
             "forbidden",
@@ -66,7 +74,8 @@ def explain(reference: Reference, stderr: str, *, is_pulling: bool) -> KeyvmErro
         UNREACHABLE,
         f"The registry of {reference} could not be reached: {quote}",
         "Check the host name, the network, and the daemon's proxy and CA settings. "
-        "Plain HTTP works on loopback, and for hosts that registries.conf marks as insecure.",
+        "Plain HTTP works on loopback and, except on microsandbox, "
+        "for hosts that registries.conf marks as insecure.",
     )
 
 

@@ -26,7 +26,7 @@ from keyvm.images.bases import (
     read_base,
     write_defaults,
 )
-from keyvm.images.oci import refusals
+from keyvm.images.oci import complaints, refusals
 from keyvm.images.oci.references import LocalImage, RegistryImage, parse_reference
 from keyvm.images.shelf import Build, Recipe, Report, Shelf
 from keyvm.images.sources import PROGRAMS, agent_digest, copy_with_agent
@@ -150,7 +150,9 @@ class SandboxImages:
                     pass
             details = await Image.inspect(known)
         except MicrosandboxError as error:
-            hint = "Check the name, the network and `docker login`."
+            if "registry error" in str(error):
+                raise complaints.explain(parse_reference(reference), str(error), is_pulling=False) from error
+            hint = "Check that it is a whole image, for this processor."
             raise refusals.unusable(
                 "image_unreadable", f"{reference} could not be read: {error}", hint
             ) from error
@@ -178,6 +180,7 @@ async def _read_defaults(reference: str) -> dict[str, Any]:
     config = (await Image.inspect(reference)).config
     options = {"network": Network.none(), "pull_policy": PullPolicy.NEVER}
     async with _throwaway(reference, **options) as sandbox:
+        await sdk.prepare_to_exec(sandbox)
         try:
             ids = (await sandbox.exec("bash", ["-c", 'echo "$UID ${GROUPS[0]}"'])).stdout_text
             uid, gid = map(int, ids.split())

@@ -193,6 +193,7 @@ class MicrosandboxRuntime(SealingRuntime):
         python = ["--library-path", f"{_AGENT}/lib", f"{_AGENT}/usr/bin/agent", "-I", "-S", "-X", "utf8"]
         try:
             with sdk.failures_explained():
+                await sdk.prepare_to_exec(sandbox)
                 arguments = [*python, "-m", "keyvm.guest", "microsandbox"]
                 started = await sandbox.exec(f"{_AGENT}/loader", arguments, user="0", cwd="/")
             if not started.success:

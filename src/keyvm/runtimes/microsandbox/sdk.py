@@ -54,6 +54,12 @@ async def started(name: str, start: Callable[[], Awaitable[Sandbox]]) -> Sandbox
     return await start()
 
 
+async def prepare_to_exec(sandbox: Sandbox) -> None:
+    """The SDK starts no program without this file, which an image may lack and a guest may delete."""
+    if not await sandbox.fs.exists("/etc/passwd"):
+        await sandbox.fs.write("/etc/passwd", b"root:x:0:0::/root:/bin/bash\n")
+
+
 async def find(name: str) -> SandboxHandle | None:
     with failures_explained(), contextlib.suppress(SandboxNotFoundError):
         return await Sandbox.get(name)
