@@ -1,5 +1,6 @@
 """Limits that the host's kernel holds a machine to, where this user has been delegated a control group."""
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -14,6 +15,7 @@ _PERIOD = 100_000
 _SPARE_MIB = 512
 _SPARE_CPUS = 0.25
 _MAX_TASKS = 16384
+_EMPTYING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,11 @@ def group_of(pid: int) -> Path | None:
     return None
 
 
-def remove_group(group: Path | None) -> None:
+async def remove_group(group: Path | None) -> None:
+    """A jail's outer process ends a moment after the program in it."""
     if group:
         with contextlib.suppress(OSError):
+            async with asyncio.timeout(_EMPTYING_SECONDS):
+                while "populated 1" in (group / "cgroup.events").read_text():
+                    await asyncio.sleep(0.005)
             group.rmdir()

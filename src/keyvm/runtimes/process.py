@@ -61,6 +61,7 @@ class JailedProcess:
         self, stem: Path, watched_pid: int, group: Path | None, child: subprocess.Popen[bytes] | None = None
     ) -> None:
         self.group = group
+        self._removing_group: asyncio.Task[None] | None = None
         self._capped_log: IO[bytes] | None = None
         self._logged = b""
         self.stem = stem
@@ -126,7 +127,8 @@ class JailedProcess:
         self.detach()
         if self._child:
             self._child.wait()
-        cgroups.remove_group(self.group)
+        if self.group:
+            self._removing_group = asyncio.create_task(cgroups.remove_group(self.group))
         self.exited.set()
         self.on_exit()
 
@@ -160,7 +162,7 @@ class JailedProcess:
         # An adopted process's bubblewrap holds the lock a moment longer.
         while not self._child and _is_locked(self.stem.with_suffix(".pid")):
             await asyncio.sleep(0.002)
-        cgroups.remove_group(self.group)
+        await cgroups.remove_group(self.group)
 
     def read_command(self) -> str:
         with contextlib.suppress(OSError):

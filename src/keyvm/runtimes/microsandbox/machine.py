@@ -162,7 +162,7 @@ class SandboxMachine:
     async def wait_for_exit(self) -> None:
         while self._is_alive():
             await asyncio.sleep(_EXIT_POLL_SECONDS)
-        cgroups.remove_group(self._group)
+        await cgroups.remove_group(self._group)
 
     async def detach(self) -> None:
         """A sandbox that was started detached needs nothing."""
