@@ -44,6 +44,11 @@ def test_an_image_with_musl_keeps_its_layers_and_settings(daemon, debian, regist
     ws.resume()
     assert ws.fork().sh("cat note; tool; id -u").split("\n") == ["mine", "hello = world", "1234"]
 
+    ws.sh("busybox mv /srv/app /srv/moved", user="root", cwd="/")
+    ws.suspend()
+    assert ws.resume()["memory_restored"]
+    assert ws.sh("cat /srv/moved/note") == "mine"
+
 
 @pytest.mark.slow_when_emulated
 def test_bash_and_glibc_are_enough_and_bash_is_needed(daemon, debian, key, tmp_path):

@@ -1,6 +1,7 @@
 """What turns a container's files into a machine's, and its configuration into defaults for commands."""
 
 import tarfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from keyvm.images.oci.flatten import MAX_ID, Flattener
 from keyvm.images.oci.limits import MAX_ENV_BYTES
 from keyvm.images.oci.tree import Attributes, File, Folder, Tree, split
 
+KEEP_PATH = "/etc/profile.d/00-keyvm-path.sh"
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MOUNT_POINTS = (b"dev", b"proc", b"sys", b"run")
 _ACCOUNTS_BYTES = 16 << 20
@@ -18,22 +20,30 @@ _ACCOUNTS_BYTES = 16 << 20
 def adapt(files: Flattener, process: Process) -> dict[str, Any]:
     """Returns the base's defaults."""
     tree = files.tree
-    if sum(len(entry.encode()) for entry in process.env) > MAX_ENV_BYTES:
-        raise refusals.too_large(f"more than {MAX_ENV_BYTES:,} bytes of ENV")
-    pairs = (entry.partition("=") for entry in process.env)
-    env = {name: value for name, equals, value in pairs if name and equals}
+    env = parse_env(process.env)
     _lead_to_bash(tree, env)
-    user, uid, gid = _resolve_user(files, process.user)
+    passwd, group = (files.read_file(path, _ACCOUNTS_BYTES) for path in (b"/etc/passwd", b"/etc/group"))
+    user, uid, gid = resolve_user(process.user, passwd, group)
     make_mount_points(tree)
     if tree.find([b"etc", b"profile"]):
-        script = Path(__file__).with_name("keep-path.sh").read_bytes()
-        files.add_file(b"/etc/profile.d/00-keyvm-path.sh", script)
+        files.add_file(KEEP_PATH.encode(), keep_path_script().encode())
     cwd = split(process.cwd.encode())
     if not (found := tree.find(cwd)):
         tree.make_folders(cwd).attributes = Attributes(uid=uid, gid=gid)
     elif isinstance(found, File):
         raise refusals.damaged(f"its WORKDIR, {refusals.show(process.cwd.encode())}, is not a folder")
     return {"user": user, "cwd": "/" + b"/".join(cwd).decode(), "env": env, "owner": [uid, gid]}
+
+
+def parse_env(entries: Sequence[str]) -> dict[str, str]:
+    if sum(len(entry.encode()) for entry in entries) > MAX_ENV_BYTES:
+        raise refusals.too_large(f"more than {MAX_ENV_BYTES:,} bytes of ENV")
+    pairs = (entry.partition("=") for entry in entries)
+    return {name: value for name, equals, value in pairs if name and equals}
+
+
+def keep_path_script() -> str:
+    return Path(__file__).with_name("keep-path.sh").read_text()
 
 
 def make_mount_points(tree: Tree) -> None:
@@ -61,8 +71,8 @@ def _lead_to_bash(tree: Tree, env: dict[str, str]) -> None:
         env.setdefault("SHELL", f"{folder}/bash")
 
 
-def _rows(files: Flattener, path: bytes, columns: int) -> list[list[str]]:
-    lines = files.read_file(path, _ACCOUNTS_BYTES).decode(errors="replace").split("\n")
+def _rows(content: bytes, columns: int) -> list[list[str]]:
+    lines = content.decode(errors="replace").split("\n")
     return [row for row in (line.split(":") for line in lines) if len(row) == columns and _is_id(row[2])]
 
 
@@ -70,11 +80,11 @@ def _is_id(text: str) -> bool:
     return text.isascii() and text.isdecimal() and len(text) <= 10 and int(text) <= MAX_ID
 
 
-def _resolve_user(files: Flattener, wanted: str) -> tuple[str, int, int]:
+def resolve_user(wanted: str, passwd: bytes, groups: bytes) -> tuple[str, int, int]:
     """Checked here because the guest falls back to root when the user does not exist."""
     name, _, group = wanted.partition(":")
     name = name or "0"
-    accounts = (row for row in _rows(files, b"/etc/passwd", 7) if _is_id(row[3]))
+    accounts = (row for row in _rows(passwd, 7) if _is_id(row[3]))
     if account := next((row for row in accounts if name in (row[0], row[2])), None):
         uid, gid = account[2], account[3]
     else:
@@ -82,7 +92,7 @@ def _resolve_user(files: Flattener, wanted: str) -> tuple[str, int, int]:
         name = uid = "0" if name == "root" else name
         gid = group = group or "0"
     if group:
-        named = (row[2] for row in _rows(files, b"/etc/group", 4) if row[0] == group)
+        named = (row[2] for row in _rows(groups, 4) if row[0] == group)
         gid = next(named, "0" if group == "root" else group)
     if not (_is_id(uid) and _is_id(gid)):
         raise refusals.unusable(

@@ -31,10 +31,12 @@ from keyvm.images.oci.references import LocalImage, RegistryImage, parse_referen
 from keyvm.images.shelf import Build, Recipe, Report, Shelf
 from keyvm.images.sources import PROGRAMS, agent_digest, copy_with_agent
 from keyvm.runtimes import abilities
-from keyvm.runtimes.microsandbox import sdk
+from keyvm.runtimes.microsandbox import adapting, sdk
 
 _ARCHIVE = "image.tar"
 _REFERENCE = "reference.v1.txt"
+_IMAGE = "sandbox-image"
+_IMAGE_VERSION = 2
 _PACK_ROOT = """apt-get clean; rm -rf /var/lib/apt/lists/*
 tar -C / --one-file-system --numeric-owner --exclude=./.msb --exclude=./out -cf /out/layer.tar . ||
     [ $? = 1 ]"""
@@ -49,7 +51,9 @@ def _install(packages: Sequence[str]) -> str:
 async def _throwaway(reference: str, **options: Any) -> AsyncIterator[Sandbox]:
     name = f"keyvm-build-{uuid.uuid4().hex}"
     try:
-        yield await Sandbox.create(name, image=Image.oci(reference, root_disk=16384), memory=1024, **options)
+        # Not the image's own folder, which the SDK requires to exist.
+        image = Image.oci(reference, root_disk=16384)
+        yield await Sandbox.create(name, image=image, memory=1024, workdir="/", **options)
     finally:
         await sdk.destroy(name)
 
@@ -159,37 +163,27 @@ class SandboxImages:
 
         async def make(build: Build) -> None:
             with sdk.failures_explained():
-                write_defaults(build.output, await _read_defaults(known))
-            (build.output / _REFERENCE).write_text(known)
+                async with _throwaway(known, network=Network.none(), pull_policy=PullPolicy.NEVER) as sandbox:
+                    defaults = await adapting.read_defaults(sandbox, known)
+                write_defaults(build.output, defaults)
+                if defaults["cwd"] == "/":
+                    (build.output / _REFERENCE).write_text(known)
+                else:
+                    await adapting.save_without_settings(known, build.scratch, build.output / _ARCHIVE)
 
-        inputs = repr((known, details.handle.manifest_digest))
-        return read_base(await self._shelf.get(Recipe("sandbox-image", inputs, make), report))
+        inputs = repr((known, details.handle.manifest_digest, _IMAGE_VERSION))
+        return read_base(await self._shelf.get(Recipe(_IMAGE, inputs, make), report))
+
+    async def finish_disk(self, sandbox: Sandbox, base: Path) -> None:
+        if base.name.startswith(_IMAGE):
+            await adapting.finish_disk(sandbox, read_base(base).defaults)
 
     async def stack(self, base: Base, layers: Layers, report: Report) -> Base:
         raise abilities.missing("microsandbox", "layers")
 
     async def reference_of(self, base: Path, report: Report = lambda _: None) -> str:
-        """Loads a template into microsandbox's own store first, if need be."""
+        """Loads an archive into microsandbox's own store first, if need be."""
         if (base / _REFERENCE).exists():
             return (base / _REFERENCE).read_text()
         with sdk.failures_explained():
             return await self._load(base / _ARCHIVE, base.name, report)
-
-
-async def _read_defaults(reference: str) -> dict[str, Any]:
-    config = (await Image.inspect(reference)).config
-    options = {"network": Network.none(), "pull_policy": PullPolicy.NEVER}
-    async with _throwaway(reference, **options) as sandbox:
-        await sdk.prepare_to_exec(sandbox)
-        try:
-            ids = (await sandbox.exec("bash", ["-c", 'echo "$UID ${GROUPS[0]}"'])).stdout_text
-            uid, gid = map(int, ids.split())
-        except (MicrosandboxError, ValueError):
-            raise refusals.no_bash() from None
-    pairs = (entry.partition("=") for entry in (config.env if config else ()))
-    return {
-        "user": f"{uid}:{gid}",
-        "cwd": (config and config.working_dir) or "/",
-        "env": {name: value for name, equals, value in pairs if name and equals},
-        "owner": [uid, gid],
-    }

@@ -56,7 +56,6 @@ from keyvm.runtimes.microsandbox.machine import (
 )
 from keyvm.runtimes.sealing import SealingRuntime
 
-_AGENT = "/.keyvm/agent"
 _SHARES = "/.keyvm/shares"
 _HYPERVISORS = {"linux": "kvm", "darwin": "hvf", "win32": "whp"}
 _log = logging.getLogger(__name__)
@@ -150,7 +149,7 @@ class MicrosandboxRuntime(SealingRuntime):
         agent = self._shelf.folder / blueprint.boot
         # One by one, since a Windows host has no modes to copy.
         patches = [
-            Patch.copy_file(str(path), f"{_AGENT}/{path.relative_to(agent).as_posix()}", mode=0o755)
+            Patch.copy_file(str(path), f"{sdk.AGENT}/{path.relative_to(agent).as_posix()}", mode=0o755)
             for path in agent.rglob("*")
             if path.is_file()
         ]
@@ -182,22 +181,19 @@ class MicrosandboxRuntime(SealingRuntime):
         blueprint, previous = files.read_description()
         if previous != _hardware():
             files.describe(blueprint, _hardware(), durable=True)
+        is_first = not files.snapshot.exists()
         with sdk.failures_explained():
-            if files.snapshot.exists():
+            if is_first:
+                sandbox = await self._first_boot(files, shares)
+            else:
                 size = {"cpus": blueprint.cpus, "memory": blueprint.memory_mib}
                 has_memory = (await Snapshot.open(str(files.snapshot))).scope == SnapshotScope.FULL
                 sandbox = await self._from_snapshot(files, shares, disk_only=has_memory, **size)
-            else:
-                sandbox = await self._first_boot(files, shares)
         machine = await self._take_over(files, sandbox)
-        python = ["--library-path", f"{_AGENT}/lib", f"{_AGENT}/usr/bin/agent", "-I", "-S", "-X", "utf8"]
         try:
-            with sdk.failures_explained():
-                await sdk.prepare_to_exec(sandbox)
-                arguments = [*python, "-m", "keyvm.guest", "microsandbox"]
-                started = await sandbox.exec(f"{_AGENT}/loader", arguments, user="0", cwd="/")
-            if not started.success:
-                raise MachineError(f"The agent did not start: {started.stderr_text[-2000:]}")
+            if is_first:
+                await self.images.finish_disk(sandbox, self._shelf.folder / blueprint.base)
+            await sdk.run_agents_python(sandbox, "-m", "keyvm.guest", "microsandbox")
         except BaseException:
             await machine.kill()
             raise

@@ -12,6 +12,7 @@ from microsandbox import Sandbox, SandboxHandle, SandboxNotFoundError
 
 from keyvm.runtimes.contract import MachineError
 
+AGENT = "/.keyvm/agent"
 _PROBES = 4
 
 
@@ -58,6 +59,15 @@ async def prepare_to_exec(sandbox: Sandbox) -> None:
     """The SDK starts no program without this file, which an image may lack and a guest may delete."""
     if not await sandbox.fs.exists("/etc/passwd"):
         await sandbox.fs.write("/etc/passwd", b"root:x:0:0::/root:/bin/bash\n")
+
+
+async def run_agents_python(sandbox: Sandbox, *arguments: str) -> None:
+    python = ["--library-path", f"{AGENT}/lib", f"{AGENT}/usr/bin/agent", "-I", "-S", "-X", "utf8"]
+    with failures_explained():
+        await prepare_to_exec(sandbox)
+        result = await sandbox.exec(f"{AGENT}/loader", [*python, *arguments], user="0", cwd="/")
+    if not result.success:
+        raise MachineError(f"The agent did not start: {result.stderr_text[-2000:]}")
 
 
 async def find(name: str) -> SandboxHandle | None:
