@@ -46,12 +46,13 @@ def find_process(name: str) -> psutil.Process | None:
 
 
 async def take_snapshot(name: str, target: SandboxFolder, *, with_memory: bool) -> None:
-    await asyncio.to_thread(remove_tree, target.scratch)
+    async def attempt() -> Snapshot:
+        await asyncio.to_thread(remove_tree, target.scratch)
+        return await Snapshot.create("saved", from_sandbox=name, full=with_memory, dest_dir=target.scratch)
+
     async with _ONE_SNAPSHOT:
         with sdk.failures_explained():
-            made = await Snapshot.create(
-                "saved", from_sandbox=name, full=with_memory, dest_dir=target.scratch
-            )
+            made = await sdk.repeated_if_late(attempt)
     await asyncio.to_thread(target.take_snapshot, Path(made.reference))
 
 

@@ -2,18 +2,21 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 import microsandbox
-from microsandbox import Sandbox, SandboxHandle, SandboxNotFoundError
+from microsandbox import Sandbox, SandboxHandle, SandboxNotFoundError, Snapshot
 
 from keyvm.runtimes.contract import MachineError
 
 AGENT = "/.keyvm/agent"
 _PROBES = 4
+_SNAPSHOT_ATTEMPTS = 3
+_log = logging.getLogger(__name__)
 
 
 def use_home(folder: Path) -> Path:
@@ -53,6 +56,18 @@ async def started(name: str, start: Callable[[], Awaitable[Sandbox]]) -> Sandbox
                 raise
         await destroy(name)
     return await start()
+
+
+async def repeated_if_late(snapshot: Callable[[], Awaitable[Snapshot]]) -> Snapshot:
+    """The SDK's wait is fixed, and an attempt that follows a late one is much quicker."""
+    for _ in range(_SNAPSHOT_ATTEMPTS - 1):
+        try:
+            return await snapshot()
+        except microsandbox.MicrosandboxError as error:
+            if "local deadline expired" not in str(error):
+                raise
+            _log.warning("a snapshot was late")
+    return await snapshot()
 
 
 async def prepare_to_exec(sandbox: Sandbox) -> None:
