@@ -25,8 +25,8 @@ _SERVER_SETTINGS = {
 _COUNT_SECONDS = 30
 
 
-def _failed(message: str) -> KeyvmError:
-    return KeyvmError("demo_failed", message, hint="Run `keyvm doctor`.")
+def _failed(message: str, hint: str | None = None) -> KeyvmError:
+    return KeyvmError("demo_failed", message, hint=hint or "Run `keyvm doctor`.")
 
 
 class _Demo:
@@ -47,7 +47,7 @@ class _Demo:
         self._milliseconds = (time.monotonic() - started) * 1000
         fields: dict[str, Any] = result.structured_content or {}
         if error := fields.get("error"):
-            raise _failed(f"{tool} failed: {error['message']} {error.get('hint', '')}".strip())
+            raise _failed(f"{tool} failed: {error['message']}", error.get("hint"))
         return fields
 
     def report(self, step: str, remark: str) -> None:
