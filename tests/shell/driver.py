@@ -25,6 +25,16 @@ class Shell:
         assert ending, _
         return output.strip()
 
+    def wait_until_ready(self):
+        """In the lab, the first start outlasts a call."""
+
+        def is_ready():
+            return (
+                "sandbox_not_ready" not in self.driver.begin("shell", command="true").result().content[0].text
+            )
+
+        wait_until(is_ready, "the sandbox")
+
     def start(self, command, **arguments):
         return re.search(r"job-\w+", self(command, run_in_background=True, **arguments))[0]
 

@@ -20,6 +20,7 @@ def project(tmp_path_factory):
 def server(shared_daemon, project):
     flags = ["--sandbox", "tools", "--mount", f"{project}:/workspace", "--allow-config-writes"]
     with shell_server(shared_daemon.env, *flags) as shell:
+        shell.wait_until_ready()
         yield shell
     shared_daemon.delete_workspaces(keep=shared_daemon.kept)
 
