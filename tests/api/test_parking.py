@@ -38,7 +38,7 @@ def test_no_write_is_lost_over_ten_parks(drowsy):
             workspace.wait_for(residency="hibernated")
         else:
             workspace.suspend()
-            workspace.resume()
+            assert workspace.resume()["memory_restored"]
     assert workspace.sh("cat ~/log").split() == list("0123456789")
 
 

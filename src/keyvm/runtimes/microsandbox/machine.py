@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import logging
 import shutil
 import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 import psutil
-from microsandbox import GuestFlush, Sandbox, Snapshot
+from microsandbox import GuestFlush, MicrosandboxError, Sandbox, Snapshot
 
 from keyvm.host import cgroups
 from keyvm.host.files import remove_tree
@@ -21,9 +22,10 @@ from keyvm.runtimes.microsandbox.folder import SandboxFolder
 
 _EXIT_POLL_SECONDS = 0.1
 # Each snapshot adds a layer to the disk.
-_MAX_LAYERS = 12
+_MAX_LAYERS = 8
 # The SDK gives each about 30 s, which on a slow host several at once would all overrun, at every attempt.
 _ONE_SNAPSHOT = asyncio.Lock()
+_log = logging.getLogger(__name__)
 
 
 def link_address(sdk_home: Path, name: str) -> str:
@@ -121,11 +123,18 @@ class SandboxMachine:
                 await self._sandbox.resume()
             self._is_frozen = False
 
+    async def _merge_layers(self) -> None:
+        """A paused sandbox refuses it. The agent keeps user processes still, and a save works without it."""
+        await self.thaw()
+        try:
+            await sdk.compact(self._sandbox)
+        except (MicrosandboxError, TimeoutError):
+            _log.exception("merging a disk's layers failed")
+
     async def _save_to(self, target: SandboxFolder) -> None:
-        await self.freeze()
         if len(list((self._sdk_home / "sandboxes" / self._files.name).glob("*.qcow2"))) > _MAX_LAYERS:
-            with sdk.failures_explained():
-                await self._sandbox.compact()
+            await self._merge_layers()
+        await self.freeze()
         await take_snapshot(self._files.name, target, with_memory=True)
         target.seal(target.snapshot_files())
 

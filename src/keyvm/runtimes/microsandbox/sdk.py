@@ -1,7 +1,9 @@
 """Pointing the SDK at one home, and turning its failures into ours."""
 
+import asyncio
 import contextlib
 import hashlib
+import itertools
 import logging
 import os
 import sys
@@ -16,6 +18,8 @@ from keyvm.runtimes.contract import MachineError
 AGENT = "/.keyvm/agent"
 _PROBES = 4
 _SNAPSHOT_ATTEMPTS = 3
+_COMPACTING_SECONDS = 900
+_LATE = "local deadline expired"
 _log = logging.getLogger(__name__)
 
 
@@ -64,10 +68,22 @@ async def repeated_if_late(snapshot: Callable[[], Awaitable[Snapshot]]) -> Snaps
         try:
             return await snapshot()
         except microsandbox.MicrosandboxError as error:
-            if "local deadline expired" not in str(error):
+            if _LATE not in str(error):
                 raise
             _log.warning("a snapshot was late")
     return await snapshot()
+
+
+async def compact(sandbox: Sandbox) -> None:
+    """It can outlast the SDK's wait. It then goes on, and a dry run is answered only once it has ended."""
+    async with asyncio.timeout(_COMPACTING_SECONDS):
+        for attempt in itertools.count():
+            try:
+                await sandbox.compact(dry_run=attempt > 0)
+                return
+            except microsandbox.MicrosandboxError as error:
+                if _LATE not in str(error):
+                    raise
 
 
 async def prepare_to_exec(sandbox: Sandbox) -> None:
