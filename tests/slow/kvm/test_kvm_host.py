@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from client.support import KEYVM
+from harness import Counter
 
 from keyvm.host.cgroups import group_of
 from keyvm.runtimes.qemu.probe import boot_failure
@@ -30,3 +31,18 @@ def test_a_machine_is_in_a_group_of_its_own_that_goes_with_it(new_daemon, runtim
     daemon.kill()
     daemon.start().delete_workspaces()
     assert not group.exists()
+
+
+def test_microsandbox_merges_a_disks_layers_and_keeps_memory_and_files(new_daemon):
+    daemon = new_daemon(KEYVM_RUNTIME="microsandbox", KEYVM_TEST_MAX_LAYERS=3)
+    workspace = daemon.open(caps={"memory_mib": 512, "cpu_millis": 1000, "disk_gib": 2}, idle_policy="never")
+    counter, layers = Counter(workspace), []
+    for number in range(1, 5):
+        workspace.sh(f"echo {number} >>~/log")
+        workspace.suspend()
+        workspace.resume()
+        assert counter.next() == number
+        layers.append(len(list(daemon.home.glob(f"microsandbox/sandboxes/*{workspace.id}/*.qcow2"))))
+    assert layers != sorted(layers)
+    workspace.sh("sudo sh -c 'sync; echo 3 >/proc/sys/vm/drop_caches'")
+    assert workspace.sh("cat ~/log").split() == list("1234")

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import os
 import shutil
 import sys
 from collections.abc import Callable, Coroutine
@@ -21,8 +22,8 @@ from keyvm.runtimes.microsandbox import sdk
 from keyvm.runtimes.microsandbox.folder import SandboxFolder
 
 _EXIT_POLL_SECONDS = 0.1
-# Each snapshot adds a layer to the disk.
-_MAX_LAYERS = 8
+# Each snapshot adds a layer to the disk, and the SDK refuses more than 256. A merge reads even empty space.
+_MAX_LAYERS = int(os.environ.get("KEYVM_TEST_MAX_LAYERS", "60"))
 # The SDK gives each about 30 s, which on a slow host several at once would all overrun, at every attempt.
 _ONE_SNAPSHOT = asyncio.Lock()
 _log = logging.getLogger(__name__)
