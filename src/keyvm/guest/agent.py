@@ -164,7 +164,8 @@ class Agent:
         return Message({})
 
     async def _prepare_to_save(self, _: Message, __: Stream) -> Message:
-        return Message({"at_risk": await self._system.prepare_to_save()})
+        held = await self._system.prepare_to_save()
+        return Message({"held": held, "at_risk": [file["path"] for file in held]})
 
     async def _wake(self, request: Message, _: Stream) -> Message:
         fields = request.fields

@@ -7,6 +7,7 @@ from keyvm.guest.network.service import Network
 from keyvm.guest.processes import Processes
 from keyvm.guest.supervision import Supervisor
 from keyvm.guest.terminal import Terminal
+from keyvm.protocol.messages import Fields
 
 AGENT_ROOT = "/run/keyvm/agent"
 
@@ -23,8 +24,8 @@ class System(Protocol):
     def use_hardware(self, cpus: int) -> None:
         """Take up a disk that has grown, and use this many processors."""
 
-    async def prepare_to_save(self) -> list[str]:
-        """Call while paused. Returns the open files that a memory image might not bring back."""
+    async def prepare_to_save(self) -> list[Fields]:
+        """Call while paused. Returns the pid, command and path of each file that a restore could miss."""
 
 
 def own_program(name: str) -> list[str]:

@@ -86,8 +86,24 @@ class MachineError(Exception):
     """The machine's process did not do what was asked."""
 
 
+@dataclass(frozen=True)
+class HeldFile:
+    """A file that a process of the guest uses, and that a memory image could not give back to it."""
+
+    pid: int
+    command: str
+    path: str
+
+
 class CannotSaveError(MachineError):
-    """What the guest's processes hold just now cannot go into a memory image."""
+    """What the guest's processes hold just now cannot go into a memory image.
+
+    `held` is empty where only the guest's agent can name the processes.
+    """
+
+    def __init__(self, message: str, held: Sequence[HeldFile] = ()) -> None:
+        super().__init__(message)
+        self.held = tuple(held)
 
 
 class CannotRestoreError(Exception):

@@ -16,6 +16,7 @@ from keyvm.guest.network.service import Network
 from keyvm.guest.processes import Processes
 from keyvm.guest.supervision import Supervisor
 from keyvm.guest.terminal import Terminal
+from keyvm.protocol.messages import Fields
 
 _MAX_NAMED = 5
 
@@ -54,7 +55,7 @@ class Gvisor:
     def use_hardware(self, cpus: int) -> None:
         """Neither can change here."""
 
-    async def prepare_to_save(self) -> list[str]:
+    async def prepare_to_save(self) -> list[Fields]:
         await asyncio.to_thread(scratch.copy_to_disk)
         paths = await asyncio.to_thread(held.at_risk, self.mounts.roots)
         if not paths:

@@ -16,6 +16,7 @@ from keyvm.guest.network.service import Network
 from keyvm.guest.processes import Processes
 from keyvm.guest.supervision import Supervisor
 from keyvm.guest.terminal import Terminal
+from keyvm.protocol.messages import Fields
 
 _WHOLE_PROC = "/run/keyvm/proc"
 _RNDADDENTROPY = 0x40085203
@@ -45,5 +46,5 @@ class Linux:
         for switch in Path("/sys/devices/system/cpu").glob("cpu[1-9]*/online"):
             switch.write_text(str(int(int(switch.parent.name.removeprefix("cpu")) < cpus)))
 
-    async def prepare_to_save(self) -> list[str]:
+    async def prepare_to_save(self) -> list[Fields]:
         return []
