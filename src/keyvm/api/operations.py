@@ -15,7 +15,7 @@ router = APIRouter(prefix="/v1", tags=["operations"])
 
 async def _find(control: Control, operation_id: str) -> Outcome:
     operation = await control.workspaces.operations.get(operation_id)
-    workspace = operation and await control.workspaces.registry.find(operation.workspace_id)
+    workspace = operation and await control.workspaces.registry.find(operation.record.workspace_id)
     if not workspace or workspace.record.project_id != control.caller.project_id:
         raise KeyvmError("not_found", "There is no such operation.", hint="List the workspace's operations.")
     # A node that has just taken the workspace on has taken up its operations too.
@@ -39,16 +39,17 @@ async def list_operations(
 @router.get("/operations/{operation_id}")
 async def get_operation(operation_id: str, control: Controller, hold: Hold) -> OperationReply:
     operation = (await _find(control, operation_id)).operation
-    if operation and hold:
-        await control.workspaces.operations.wait_for_change(operation, hold)
-    return OperationReply(operation=Operation.model_validate(operation, from_attributes=True))
+    assert operation
+    if hold:
+        await operation.wait_for_change(hold)
+    return OperationReply(operation=Operation.model_validate(operation.record, from_attributes=True))
 
 
 @router.get("/operations/{operation_id}/progress", response_model_exclude_none=True)
 async def get_suspend_progress(operation_id: str, control: Controller) -> ProgressReply:
     found = await _find(control, operation_id)
     assert found.operation
-    return ProgressReply(progress=progress_of(found.workspace, found.operation))
+    return ProgressReply(progress=progress_of(found.workspace, found.operation.record))
 
 
 @router.post("/operations/{operation_id}/cancel", response_model_exclude_none=True)
@@ -57,5 +58,5 @@ async def cancel_suspend(operation_id: str, control: Controller) -> CancelReply:
     found = await _find(control, operation_id)
     assert found.operation
     await control.workspaces.lifecycle.cancel_suspend(found.workspace, found.operation)
-    operation = Operation.model_validate(found.operation, from_attributes=True)
-    return CancelReply(operation=operation, progress=progress_of(found.workspace, found.operation))
+    operation = Operation.model_validate(found.operation.record, from_attributes=True)
+    return CancelReply(operation=operation, progress=progress_of(found.workspace, found.operation.record))

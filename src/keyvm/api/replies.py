@@ -40,14 +40,14 @@ async def reply_to(
     if outcome.created or not control.trail.target_id:
         control.trail.target(workspace.id, workspace.record.key)
     if operation and hold:
-        await control.workspaces.operations.wait_for_end(operation, hold, or_queue=True)
-    finished = operation is None or operation.state == "succeeded"
+        await operation.wait_for_end(hold, or_queue=True)
+    finished = operation is None or operation.record.state == "succeeded"
     reply = LifecycleReply(workspace=control.view(workspace), operation=operation_view(operation))
     reply.created = outcome.created
     # Another caller's suspend may have begun already; a start counts as ready only if it is running.
     ready = finished and (token is None or operation is None or workspace.state == "running")
     response.status_code = 200 if ready else 202
-    if operation and operation.state == "capacity_pending":
+    if operation and operation.record.state == "capacity_pending":
         response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
     if ready and token and not control.caller.person_id:
         reply.tool_token = await control.token(workspace, token)

@@ -8,9 +8,9 @@ from keyvm.accounts.keys import Caller
 from keyvm.accounts.throttle import Rate, Throttle
 from keyvm.billing.customers import Customers
 from keyvm.errors import KeyvmError
+from keyvm.workspaces.lifecycle import PASSIVE
 from keyvm.workspaces.workspace import Workspace
 
-_PASSIVE = ("suspend", "delete")
 # So that one workspace, or one key's burst, cannot use up the hour's tokens for all.
 _WORKSPACES_SHARE, _KEYS_BURST_SHARE = 4, 10
 
@@ -18,7 +18,9 @@ _WORKSPACES_SHARE, _KEYS_BURST_SHARE = 4, 10
 def _is_at_work(workspace: Workspace) -> bool:
     if workspace.is_file_first:
         return bool(workspace.stand_in or workspace.calls)
-    is_starting = any(one.kind not in _PASSIVE for one in workspace.operations)
+    is_starting = bool(workspace.pending_starts) or any(
+        one.kind not in PASSIVE for one in workspace.operations
+    )
     is_waking = workspace.state == "running" and workspace.lock.locked() and bool(workspace.calls)
     return workspace.residency in ("resident", "restoring") or is_starting or is_waking
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import posixpath
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 from keyvm.builds import plan
@@ -19,7 +20,7 @@ from keyvm.store.database import Store
 from keyvm.store.records import StepRecord
 from keyvm.templates.catalog import Version
 from keyvm.templates.services import TAIL_BYTES, StepError, argv_of
-from keyvm.workspaces import attachments, layers, refusals
+from keyvm.workspaces import attachments, layers
 from keyvm.workspaces.records import blank
 from keyvm.workspaces.scratch import record_like
 from keyvm.workspaces.service import Workspaces
@@ -85,7 +86,7 @@ class Builder:
         workspaces, host_mib = self._workspaces, self._workspaces.admission.budget_mib
         size = default_size(self._settings, host_mib).changed(recipe.build.caps, host_mib)
         record = blank(self._job.record.project_id, "", workspaces.runtimes.wanted, version, size)
-        record.image = recipe.image
+        record = replace(record, image=recipe.image)
         machine = await stack.enter_async_context(workspaces.scratch.machine(record, report=self._job.say))
         async with workspaces.access.agent(machine) as agent:
             for blob in cached:
@@ -143,9 +144,9 @@ class Builder:
         workspaces, job = self._workspaces, self._job
         source = await workspaces.registry.get(job.record.project_id, self._request["workspace_id"])
         if capture := await workspaces.operations.get(self._request["checkpoint_id"]):
-            await workspaces.operations.wait_for_end(capture, None)
-            if capture.kind == "snapshot" and capture.error:
-                raise refusals.failure_of(capture.error)
+            await capture.wait_for_end()
+            if capture.kind == "snapshot":
+                await capture.require_success()
 
         async def copy(draft: Path) -> None:
             async with source.lock:
@@ -153,8 +154,7 @@ class Builder:
                 checkpoint = await workspaces.checkpoints.find(source, self._request["checkpoint_id"])
                 await source.runtime.clone(workspaces.checkpoints.folder / checkpoint.id, draft)
 
-        record = record_like(source.record)
-        record.egress = {"mode": "none"}
+        record = replace(record_like(source.record), egress={"mode": "none"})
         immutable = [one["mount_path"] for one in attachments.attached(record)]
         job.say(f"Copying the files of {source.record.key}")
         async with (

@@ -35,7 +35,7 @@ class NodeAdmission(Admission):
 
     def _may_move(self, workspace: Workspace) -> bool:
         """Only if another node can do the rest from what is stored."""
-        running = [one for one in workspace.operations if one.state != "queued"]
+        running = [one for one in workspace.operations if one.record.state != "queued"]
         is_replacing = any((self._parts.home.checkpoints / one.id).exists() for one in running)
         is_bound = workspace.machine or workspace.record.purpose == "scratch" or is_replacing
         return not is_bound and all(one.kind in _MAY_MOVE for one in running)

@@ -5,17 +5,12 @@ from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.tables import Placement
 from keyvm.store.records import OperationRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.operations import error_of
+from keyvm.workspaces.operations import failed
 from keyvm.workspaces.workspace import Workspace
 
 # They reach their goal from any state. The others were meant for the machine that is gone.
 _OUTLIVE_A_HOST = ("open", "resume", "fork", "suspend", "delete")
 _REPLACE_THE_FOLDER = ("rollback", "reset", "upgrade", "resume", "open")
-
-
-def _fail_with_host(operation: OperationRecord) -> None:
-    operation.state, operation.completed_at, operation.updated_at = "failed", now(), now()
-    operation.error = error_of(operation, refusals.resume_required())
 
 
 async def _find_files(parts: Parts, stay: Stay, unfinished: list[OperationRecord]) -> bool:
@@ -37,8 +32,8 @@ async def prepare(
     parts: Parts, workspace: Workspace, placement: Placement
 ) -> tuple[Stay, list[OperationRecord]]:
     """With the operations that are still to be run."""
-    stay, store, record = Stay(workspace, placement), parts.store, workspace.record
-    unfinished = await store.unfinished_operations(workspace_id=workspace.id)
+    stay = Stay(workspace, placement)
+    unfinished = await parts.store.unfinished_operations(workspace_id=workspace.id)
     is_half_done = await _find_files(parts, stay, unfinished)
     await commands.recall(parts, stay)
     if workspace.is_file_first:
@@ -46,13 +41,11 @@ async def prepare(
     else:
         await parts.workspaces.bursts.load(workspace_id=workspace.id)
     if placement.lost_at and not is_half_done:
-        failed = [one for one in unfinished if not one.completed_at and one.kind not in _OUTLIVE_A_HOST]
-        for operation in failed:
-            _fail_with_host(operation)
-            unfinished.remove(operation)
+        lost = [one for one in unfinished if not one.completed_at and one.kind not in _OUTLIVE_A_HOST]
+        unfinished = [one for one in unfinished if one not in lost]
         if workspace.state == "running":
             workspace.enter("suspended")
-        await store.save(record, *failed)
+        await parts.store.save(workspace.record, *(failed(one, refusals.resume_required()) for one in lost))
     if workspace.folder.exists() and (machine := await workspace.runtime.adopt(workspace.folder)):
         parts.workspaces.power.own(workspace, machine)
     return stay, unfinished

@@ -38,9 +38,9 @@ async def bring(parts: Parts, stay: Stay) -> None:
     changes: dict[str, object] = {"last_node": parts.me, "is_current": True}
     if not placement.is_current:
         changes["restored_as_of"] = placement.state_as_of or workspace.record.created_at
-        workspace.record.applied = manifest.notes.get("applied", workspace.record.applied)
+        workspace.observe(applied=manifest.notes.get("applied", workspace.record.applied))
     gone = [one for name, one in checkpoints.items() if name not in manifest.trees]
-    await parts.store.save(workspace.record, deleting=gone)
+    await workspace.store_facts(deleting=gone)
     before = {name: getattr(placement, name) for name in changes}
     try:
         await parts.placements.change(placement, **changes)

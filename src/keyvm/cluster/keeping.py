@@ -37,6 +37,9 @@ class NodeKeeping(Keeping):
     def has_say(self) -> bool:
         return self._parts.members.has_lease
 
+    def require_owner(self, workspace: Workspace) -> None:
+        self._parts.stay_of(workspace)
+
     async def bring(self, workspace: Workspace) -> None:
         if workspace.has_left:
             raise MovedError

@@ -16,7 +16,7 @@ def forget(parts: Parts, stay: Stay) -> None:
     workspace.has_left = True
     workspace.plan_changed.set()
     parts.workspaces.registry.unload(workspace)
-    del parts.stays[workspace.id], parts.store.records[workspace.id]
+    del parts.stays[workspace.id]
 
 
 def stop_jobs(parts: Parts, stay: Stay, leaving_mib: int = 0) -> None:
@@ -42,11 +42,11 @@ async def give(parts: Parts, stay: Stay, node_id: str | None, *, unless_wanted: 
     if not node_id:
         stop_jobs(parts, stay)
     async with parts.lock(workspace.id):
+        await workspace.store_facts()
         if unless_wanted and (workspace.operations or workspace.calls or stay.asked_at != asked_at):
             return
-        saved = parts.store.save(workspace.record)
         forget(parts, stay)
-        await parts.placements.give(placement, node_id, once=saved)
+        await parts.placements.give(placement, node_id)
 
 
 async def hand_over(parts: Parts, stay: Stay, node_id: str) -> MovedError:

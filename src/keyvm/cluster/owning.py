@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from keyvm.cluster import arriving
+from keyvm.cluster import arriving, leaving
 from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.peers import Frame, Line, UnreachableError
 from keyvm.cluster.tables import Placement
 from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import Residency, State
 from keyvm.runtimes.choice import Runtimes
-from keyvm.store.records import OperationRecord, WorkspaceRecord
+from keyvm.store.records import OperationRecord, Record, WorkspaceRecord
 from keyvm.workspaces.keeping import Keeping, MovedError
+from keyvm.workspaces.operations import OperationHandle
 from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.workspace import Workspace
 
@@ -71,8 +72,12 @@ class Owning(Registry):
         workspace = super().load(record)
         parts.placements.add(record.id)
         parts.stays[record.id] = Stay(workspace, parts.placements.held[record.id])
-        parts.store.records[record.id] = record
         return workspace
+
+    def discard(self, workspace: Workspace) -> None:
+        stay = self._parts.stay_of(workspace)
+        leaving.forget(self._parts, stay)
+        self._parts.placements.drop(stay.placement)
 
     def _held(self, workspace_id: str) -> Workspace | None:
         if stay := self._parts.stays.get(workspace_id):
@@ -109,12 +114,11 @@ class Owning(Registry):
                 await parts.placements.let_go(placement)
                 raise MovedError
             workspace = self.peek(record)
-            parts.placements.held[workspace_id], parts.store.records[workspace_id] = placement, record
+            parts.placements.held[workspace_id] = placement
             try:
                 parts.stays[workspace_id], unfinished = await arriving.prepare(parts, workspace, placement)
             except BaseException:
                 parts.placements.drop(placement)
-                del parts.store.records[workspace_id]
                 raise
             if workspace.state != "deleted":
                 self._loaded[workspace_id] = workspace
@@ -131,21 +135,26 @@ class Owning(Registry):
             ids = [one.id for one in placements.values() if one.node == node_id]
             answer = await parts.peers.ask(node_id, "glance", _GLANCE_SECONDS, ids=ids) or {}
             for glimpse in _GLIMPSES.validate_json(answer.get("glimpses", "[]")):
-                workspace = found[glimpse.record.id]
-                workspace.record, workspace.transition, workspace.residency, workspace.operations = glimpse
+                workspace = found[glimpse.record.id] = self._build(glimpse.record)
+                workspace.transition, workspace.residency = glimpse.transition, glimpse.residency
+                workspace.operations = list(map(OperationHandle, glimpse.operations))
 
         await asyncio.gather(*map(glance, {one.node for one in placements.values() if one.node} - {parts.me}))
         return list(found.values())
 
     async def _answer_glance(self, asked: Frame, line: Line) -> None:
         ours = (self._parts.stays[one].workspace for one in asked["ids"] if one in self._parts.stays)
-        glimpses = [_Glimpse(one.record, one.transition, one.residency, one.operations[:1]) for one in ours]
+        glimpses = [
+            _Glimpse(
+                one.record, one.transition, one.residency, [first.record for first in one.operations[:1]]
+            )
+            for one in ours
+        ]
         await line.send({"glimpses": _GLIMPSES.dump_json(glimpses)})
 
     async def _deprive_here(self, workspace_id: str, loss: Loss) -> None:
         if (workspace := await self.find(workspace_id)) and self.is_loaded(workspace):
-            loss.take_from(workspace.record)
-            await self._store.save(workspace.record)
+            await workspace.update(loss.take_from)
 
     async def _deprive(self, workspace_id: str, loss: Loss) -> None:
         for _ in range(_TRIES):
@@ -159,10 +168,10 @@ class Owning(Registry):
                     return None
         raise UnreachableError(was_sent=True)
 
-    async def deprive(self, stored: list[WorkspaceRecord], loss: Loss) -> list[WorkspaceRecord]:
+    async def deprive(self, stored: list[WorkspaceRecord], loss: Loss, deleted: Record) -> None:
         for record in stored:
             await self._deprive(record.id, loss)
-        return []
+        await self._store.save(deleted)
 
     async def _answer_deprive(self, asked: Frame, line: Line) -> None:
         answer = {}

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
@@ -79,12 +79,10 @@ class Placements:
 
         return self._store.transact(write)
 
-    async def give(self, held: Placement, node_id: str | None, once: Awaitable[None] | None = None) -> None:
+    async def give(self, held: Placement, node_id: str | None) -> None:
         """Should that fail, `ours` still has it."""
         fence = self._store.fence(held.id)
         self.drop(held)
-        if once:
-            await once
         changes = {"node": node_id, "epoch": held.epoch + 1, "jobs": held.jobs if node_id else {}}
 
         def write(connection: sa.Connection) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -148,8 +148,6 @@ class NodeStore(PostgresStore):
         self.held: dict[str, Placement] = {}
         # Those of them that are stored with their workspace's first write.
         self.unstored: set[str] = set()
-        # The one record of each workspace that counts. Any other is left over from an earlier stay.
-        self.records: dict[str, WorkspaceRecord] = {}
         self.tell_others: Callable[[], Awaitable[None]] | None = None
         # For reading whole tables, behind which no request should wait.
         self.scans = PostgresStore(settings)
@@ -167,11 +165,6 @@ class NodeStore(PostgresStore):
         self, unused_since: datetime, projects: list[str]
     ) -> list[WorkspaceRecord]:
         return await self.scans.workspaces_that_may_expire(unused_since, projects)
-
-    def save(self, *records: Record, deleting: Iterable[Record] = ()) -> asyncio.Future[None]:
-        if any(isinstance(one, WorkspaceRecord) and self.records.get(one.id) is not one for one in records):
-            raise MovedError
-        return super().save(*records, deleting=deleting)
 
     def fence(self, subject_id: str) -> Callable[[sa.Connection], None]:
         """In a transaction, raises MovedError unless this node owns it, and keeps that so until the end."""

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -214,9 +215,8 @@ class Executions:
             kept[name] += data[: request.output_limit_bytes - len(kept[name])]
 
         plan = record_like(workspace.record)
-        plan.attachments.append(
-            attachments.make("tree", workspace.id, "", folder.relative_to(workspace.home), ROOT, "rw")
-        )
+        tree = attachments.make("tree", workspace.id, "", folder.relative_to(workspace.home), ROOT, "rw")
+        plan = replace(plan, attachments=[*plan.attachments, tree])
         command = ExecRequest(
             session_id="execution", **request.model_dump(exclude={"execution_id", "output_limit_bytes"})
         )

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 from keyvm.errors import KeyvmError
@@ -14,9 +15,9 @@ from keyvm.protocol.paths import as_text
 from keyvm.store import marks
 from keyvm.store.database import Store
 from keyvm.store.marks import Mark
-from keyvm.store.records import Record, RevisionRecord, now
+from keyvm.store.records import Record, RevisionRecord, WorkspaceRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.workspace import Change, Workspace
 
 
 class Revisions:
@@ -85,21 +86,20 @@ class Revisions:
         mark: Mark | None = None,
         reply: dict[str, Any] | None = None,
     ) -> None:
-        record = workspace.record
-        record.tree_revision, record.updated_at = record.tree_revision + 1, now()
-        revision = RevisionRecord(
-            workspace_id=workspace.id,
-            number=record.tree_revision,
-            root=root,
-            cause=cause,
-            mark=marks.stored(mark),
-            reply=reply,
-        )
-        try:
-            await self._store.save(revision, record, *along)
-        except KeyvmError:
-            record.tree_revision -= 1
-            raise
+        def decide(record: WorkspaceRecord) -> Change:
+            revision = RevisionRecord(
+                workspace_id=workspace.id,
+                number=record.tree_revision + 1,
+                root=root,
+                cause=cause,
+                mark=marks.stored(mark),
+                reply=reply,
+            )
+            return Change(
+                replace(record, tree_revision=revision.number, updated_at=now()), [revision, *along]
+            )
+
+        await workspace.commit(decide)
 
     async def page(self, workspace: Workspace, before: str | None, limit: int) -> list[RevisionRecord]:
         return await self._store.page(RevisionRecord, before=before, limit=limit, workspace_id=workspace.id)

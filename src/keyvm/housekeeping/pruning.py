@@ -145,7 +145,7 @@ class Housekeeping:
         workspaces = self._workspaces
         for folder in list(self._home.checkpoints.glob("*/")):
             operation = await workspaces.operations.get(folder.stem)
-            owner = operation and await workspaces.registry.find(operation.workspace_id)
+            owner = operation and await workspaces.registry.find(operation.record.workspace_id)
             # Without its own folder, a workspace's only disk may be the one here.
             if not owner or owner.operations or not (owner.folder.exists() or owner.state == "deleted"):
                 continue

@@ -8,6 +8,7 @@ import contextlib
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from keyvm.home import Home
@@ -113,9 +114,9 @@ async def _agree(store: Store, copy: Home, captures: dict[str, Capture]) -> None
             captured = captures.pop(record.id)
             await store.save(captured.record, *captured.checkpoints)
         else:
-            record.observed_state = record.desired_state = "deleted"
-            record.deleted_at = now()
-            await store.save(record)
+            await store.save(
+                replace(record, observed_state="deleted", desired_state="deleted", deleted_at=now())
+            )
     for captured in captures.values():
         for name in captured.folders:
             await usage.remove(copy.root / name)

@@ -46,9 +46,9 @@ class Importing:
                     raise shapes.key_in_use(record.key)
                 await asyncio.to_thread(archive.unpack, source, manifest, stage, self._is_lacking)
                 await asyncio.to_thread(self._shelve, stage)
-                left_out = self._leave_out(record)
-                await self._register(opener, manifest, record, stage)
-        async with (workspace := workspaces.registry.load(record)).lock:
+                record, left_out = self._leave_out(record)
+                workspace = await self._register(opener, manifest, record, stage)
+        async with workspace.lock:
             await workspace.keeping.secure(workspace)
         return workspace, left_out
 
@@ -68,13 +68,13 @@ class Importing:
                     draft.copy_from(content)
             batch.commit()
 
-    def _leave_out(self, record: WorkspaceRecord) -> list[str]:
+    def _leave_out(self, record: WorkspaceRecord) -> tuple[WorkspaceRecord, list[str]]:
         volumes = attachments.attached(record, "volume")
-        for volume in volumes:
-            volume["state"] = "detached"
+        record = attachments.detached(record, [one["source"] for one in volumes])
         lacking = [name for name in record.secrets if not self._workspaces.secrets.is_available(record, name)]
-        record.secrets = [name for name in record.secrets if name not in lacking]
-        return [f"the volume {one['name']}" for one in volumes] + [f"the secret {name}" for name in lacking]
+        record = replace(record, secrets=[name for name in record.secrets if name not in lacking])
+        names = [f"the volume {one['name']}" for one in volumes] + [f"the secret {name}" for name in lacking]
+        return record, names
 
     async def _version(self, organization_id: str, manifest: Manifest) -> Version | None:
         """One that this home lacks arrives unpublished, so that it changes no other workspace."""
@@ -98,9 +98,9 @@ class Importing:
 
     async def _register(
         self, opener: Opener, manifest: Manifest, record: WorkspaceRecord, stage: Path
-    ) -> None:
+    ) -> Workspace:
         """The folders go first, so that no record is ever without its disk."""
-        workspaces, records = self._workspaces, list[Record]([record])
+        workspaces, records = self._workspaces, list[Record]()
         places = {f"machines/{manifest.workspace.id}": workspaces.registry.machines / record.id}
         for checkpoint in manifest.checkpoints:
             records.append(ours := replace(checkpoint, id=new_id(), workspace_id=record.id))
@@ -113,7 +113,7 @@ class Importing:
             and version.template
             and version.record
         ):
-            version.store_in(record)
+            record = version.applied_to(record)
             await workspaces.registry.keeping.publish_image(version.record.base)
             records += [version.template, version.record]
         moved = {stage / name: place for name, place in places.items() if record.mode == "processful"}
@@ -123,14 +123,15 @@ class Importing:
                 place.parent.mkdir(exist_ok=True)
                 staged.rename(place)
             await asyncio.to_thread(fsync, *{place.parent for place in moved.values()})
-            await self._store.save(*records)
+            await workspace.store_facts(*records)
         except Exception:
-            workspaces.registry.unload(workspace)
+            workspaces.registry.discard(workspace)
             for place in moved.values():
                 await asyncio.to_thread(remove_tree, place)
             raise
         if version and version.template and version.record:
             workspaces.catalog.note(version.template, version.record)
+        return workspace
 
 
 def _as_new(exported: WorkspaceRecord, project_id: str, key: str) -> WorkspaceRecord:

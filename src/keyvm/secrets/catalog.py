@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from keyvm.errors import KeyvmError
 from keyvm.models.secrets import Binding, BoundSecret, SecretChange, SecretRequest, Tool
@@ -141,11 +142,11 @@ class Secrets:
             )
             return await self._save(secret, version), version
 
-    async def delete(self, secret: SecretRecord, *unbound: WorkspaceRecord) -> None:
+    async def delete(self, secret: SecretRecord, store: Callable[[SecretRecord], Awaitable[None]]) -> None:
+        """`store` saves the deleted secret together with the workspaces that lose it."""
         async with self._changing:
             if not (secret := await self.get(secret.project_id, secret.id)).deleted_at:
-                secret.sealed, secret.deleted_at = None, now()
-                await self._store.save(secret, *unbound)
+                await store(replace(secret, sealed=None, deleted_at=now()))
                 del self._living[secret.project_id, secret.name]
 
     def _value(self, secret: SecretRecord) -> str:

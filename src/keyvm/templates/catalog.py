@@ -1,7 +1,7 @@
 """An organization's templates and their versions, beside keyvm's own."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keyvm.errors import KeyvmError
 from keyvm.models.recipes import Settings
@@ -41,12 +41,16 @@ class Version:
             return self.record.languages if self.record else None
         return [offer.key for offer in builtin.languages_of(self.slug)]
 
-    def store_in(self, workspace: WorkspaceRecord) -> None:
-        workspace.template, workspace.template_version = self.slug, {}
+    def applied_to(self, workspace: WorkspaceRecord) -> WorkspaceRecord:
+        reference: dict[str, object] = {}
         if record := self.record:
-            ids = {"version_id": record.id, "template_id": record.template_id}
-            timeout = {"idle_timeout_seconds": self.settings.defaults.idle_timeout_seconds}
-            workspace.template_version = ids | timeout | {"version": record.version}
+            reference = {
+                "version_id": record.id,
+                "template_id": record.template_id,
+                "idle_timeout_seconds": self.settings.defaults.idle_timeout_seconds,
+                "version": record.version,
+            }
+        return replace(workspace, template=self.slug, template_version=reference)
 
     def __str__(self) -> str:
         return f"{self.slug}@{self.number}"

@@ -1,7 +1,8 @@
 """A project's volumes, their folders and their measured use."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -131,8 +132,12 @@ class Volumes:
         if has_changed or always_save:
             await self._store.save(volume)
 
-    async def delete(self, volume: VolumeRecord) -> None:
-        """If the daemon dies halfway, a prune removes the rest."""
-        volume.deleted_at, volume.used_bytes = volume.deleted_at or now(), 0
-        await self._store.save(volume)
+    async def delete(self, volume: VolumeRecord, store: Callable[[VolumeRecord], Awaitable[None]]) -> None:
+        """`store` saves the deleted volume together with the workspaces that lose it.
+
+        If the daemon dies halfway, a prune removes the rest of its files.
+        """
+        deleted_at = volume.deleted_at or now()
+        await store(replace(volume, deleted_at=deleted_at, used_bytes=0))
+        volume.deleted_at, volume.used_bytes = deleted_at, 0
         await usage.remove(self.folder / volume.id)

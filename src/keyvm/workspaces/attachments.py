@@ -4,6 +4,8 @@ A saved machine knows each by its place in the list, so one that is given up kee
 """
 
 import posixpath
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -51,25 +53,32 @@ def copied(attachments: list[Stored]) -> list[Stored]:
     return [one | {"id": new_id()} for one in attachments]
 
 
+def detached(record: WorkspaceRecord, sources: Collection[str | None]) -> WorkspaceRecord:
+    places = [one | {"state": "detached"} if one["source"] in sources else one for one in record.attachments]
+    return replace(record, attachments=places)
+
+
 def overlap(first: str, second: str) -> bool:
     return PurePosixPath(first).is_relative_to(second) or PurePosixPath(second).is_relative_to(first)
 
 
-def follow(record: WorkspaceRecord, newest: Version, images: Path) -> None:
+def follow(record: WorkspaceRecord, newest: Version, images: Path) -> WorkspaceRecord:
     """Take the immutable paths from this version. `images` is relative to the home."""
     assert newest.record
     is_current = record.template_version.get("immutable_version") == newest.number
     if is_current or len(record.attachments) + len(newest.immutable_paths) > MAX_PLACES:
-        return
-    for old in attached(record, "immutable"):
-        old["state"] = "superseded"
-    taken = [one["mount_path"] for one in attached(record)] + [one["guest_path"] for one in record.mounts]
+        return record
+    old = attached(record, "immutable")
+    places = [one | {"state": "superseded"} if one in old else one for one in record.attachments]
+    taken = [one["mount_path"] for one in attached(record, "volume", "tree")]
+    taken += [one["guest_path"] for one in record.mounts]
     for number, path in enumerate(newest.immutable_paths):
         # A path that a later version adds must not cover the workspace's own mounts.
         if not any(PurePosixPath(other).is_relative_to(path) for other in taken):
             folder = images / newest.record.base / IMMUTABLE / str(number)
-            record.attachments.append(make("immutable", newest.record.base, str(newest), folder, path, "ro"))
-    record.template_version = record.template_version | {"immutable_version": newest.number}
+            places.append(make("immutable", newest.record.base, str(newest), folder, path, "ro"))
+    version = record.template_version | {"immutable_version": newest.number}
+    return replace(record, attachments=places, template_version=version)
 
 
 def shares(record: WorkspaceRecord, home: Path) -> list[Share]:

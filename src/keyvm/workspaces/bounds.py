@@ -12,7 +12,7 @@ class Limits(Protocol):
         """Before anything that takes compute."""
 
     def require_slots(self, project_id: str, count: int = 1) -> None:
-        """Before new workspaces start. Await nothing between this and queueing their operations."""
+        """Before new workspaces start. Await nothing between this and `Lifecycle.holding_slots`."""
 
     def require_slot(self, workspace: Workspace) -> None:
         """Before one that exists is put to work."""

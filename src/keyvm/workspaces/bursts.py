@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
@@ -23,7 +23,7 @@ from keyvm.workspaces.burst_rules import interrupted, note_failure, size_of, una
 from keyvm.workspaces.burst_sessions import BurstSession
 from keyvm.workspaces.commands import Commands
 from keyvm.workspaces.lifecycle import Lifecycle
-from keyvm.workspaces.operations import Step
+from keyvm.workspaces.operations import OperationHandle
 from keyvm.workspaces.power import Power
 from keyvm.workspaces.scratch import NoRoomError, Scratch, record_like
 from keyvm.workspaces.workspace import Workspace
@@ -136,9 +136,9 @@ class Bursts:
             self._known -= {key for key in self._known if key[0] == workspace.id and key not in self._live}
             await self.store.delete_all(RunRecord, workspace_id=workspace.id, kind="burst")
 
-    async def perform(self, workspace: Workspace, step: Step) -> OperationResult:
+    async def perform(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
         """The caller holds the workspace's lock. A failure is the session's, not the operation's."""
-        key, began = (workspace.id, step.operation.input["session_id"]), time.monotonic()
+        key, began = (workspace.id, step.record.input["session_id"]), time.monotonic()
         burst = await self.find(workspace, key[1])
         if not burst or not (burst.request or "layer" in burst.record.blobs):
             return OperationResult()
@@ -203,8 +203,8 @@ class Bursts:
             await self.power.hold_still(workspace)
             workspace.is_fenced = True
 
-        record, summary = record_like(workspace.record), burst.burst
-        record.cpus, record.memory_mib = summary.vcpus, summary.memory_mib
+        summary = burst.burst
+        record = replace(record_like(workspace.record), cpus=summary.vcpus, memory_mib=summary.memory_mib)
         request = request.model_copy(update={"timeout_ms": request.timeout_ms or _USUAL_TIMEOUT_MS})
         async with (
             self.scratch.machine(record, works_for=workspace, copy=copy) as machine,

@@ -56,16 +56,19 @@ class Checkpoints:
             capture = partial(self._power.copy, workspace, for_forks=bool(operation.input.get("forks")))
             await fill_folder(workspace.runtime, folder, capture)
         checkpoint = CheckpointRecord(
-            id=operation.id, workspace_id=workspace.id, name=name, applied=workspace.record.applied
+            id=operation.id,
+            workspace_id=workspace.id,
+            name=name,
+            applied=workspace.record.applied,
+            expires_at=now() + AUTOMATIC_LIFETIME if is_for_forks else None,
         )
-        checkpoint.expires_at = now() + AUTOMATIC_LIFETIME if is_for_forks else None
         try:
             if not is_for_forks:
                 await workspace.runtime.make_durable(folder)
                 await workspace.keeping.secure(workspace, checkpoint)
             await self._store.save(checkpoint)
         except Exception:
-            await self.drop(workspace, checkpoint)
+            await self._remove_folder(workspace, checkpoint)
             raise
         await self.drop_namesakes(workspace, checkpoint)
         return OperationResult(checkpoint_id=checkpoint.id)
@@ -77,9 +80,12 @@ class Checkpoints:
                 await self.drop(workspace, other)
 
     async def drop(self, workspace: Workspace, checkpoint: CheckpointRecord) -> None:
-        """A half-deleted one must never be taken for whole, so its name goes first."""
+        """A half-deleted one must never be taken for whole, so its record goes first, and then its name."""
+        await self._store.delete(checkpoint)
+        await self._remove_folder(workspace, checkpoint)
+
+    async def _remove_folder(self, workspace: Workspace, checkpoint: CheckpointRecord) -> None:
         folder = self.folder / checkpoint.id
         if folder.exists():
             folder.rename(folder.with_suffix(DRAFT_SUFFIX))
         await workspace.runtime.remove(folder.with_suffix(DRAFT_SUFFIX))
-        await self._store.delete(checkpoint)

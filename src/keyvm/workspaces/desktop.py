@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from keyvm.errors import KeyvmError
 from keyvm.models.computer import (
@@ -20,7 +21,6 @@ from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import receive_answer
-from keyvm.store.database import Store
 from keyvm.templates.catalog import Catalog
 from keyvm.workspaces import computer_use, helpers, refusals
 from keyvm.workspaces.access import ANSWER_SECONDS, Access
@@ -49,8 +49,7 @@ async def next_frame(stream: Stream, number: int) -> tuple[FrameHeader, bytes]:
 
 
 class Desktop:
-    def __init__(self, store: Store, registry: Registry, catalog: Catalog, access: Access) -> None:
-        self._store = store
+    def __init__(self, registry: Registry, catalog: Catalog, access: Access) -> None:
         self._registry = registry
         self._catalog = catalog
         self._access = access
@@ -67,9 +66,8 @@ class Desktop:
         refusals.require_living(workspace)
         if enabled:
             computer_use.require_available(workspace.record, self._catalog)
-        workspace.record.computer_use = enabled
+        await workspace.update(lambda record: replace(record, computer_use=enabled))
         computer_use.end_views_if_off(workspace, self._catalog)
-        await self._store.save(workspace.record)
         return self.use_of(workspace)
 
     async def switch_template(self, organization_id: str, slug: str, enabled: bool) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import weakref
+from dataclasses import replace
 
 from keyvm.images.bases import SUITE
 from keyvm.models.egress import Denial, EgressPolicy, EgressView
@@ -13,7 +14,6 @@ from keyvm.network.refusals import DeniedError, UnreachableError
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
 from keyvm.secrets.catalog import Secrets
-from keyvm.store.database import Store
 from keyvm.store.records import now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.tasks import Tasks
@@ -29,9 +29,8 @@ _Denials = dict[tuple[Host, int | None], Denial]
 
 
 class Egress:
-    def __init__(self, store: Store, tasks: Tasks, secrets: Secrets, authority: Authority) -> None:
+    def __init__(self, tasks: Tasks, secrets: Secrets, authority: Authority) -> None:
         self._secrets = secrets
-        self._store = store
         self._tasks = tasks
         self._uplink = Uplink(SUITE, authority)
         self._gateways: weakref.WeakKeyDictionary[Workspace, Gateway] = weakref.WeakKeyDictionary()
@@ -39,8 +38,13 @@ class Egress:
 
     def _gateway(self, workspace: Workspace) -> Gateway:
         if workspace not in self._gateways:
-            secrets_for = functools.partial(self._secrets.replacements, workspace.principal.record)
-            self._gateways[workspace] = Gateway(self._uplink, _policy_of(workspace), secrets_for)
+            # A strong reference would keep the workspace, and so its gateway, for ever.
+            principal = weakref.proxy(workspace.principal)
+            self._gateways[workspace] = Gateway(
+                self._uplink,
+                _policy_of(workspace),
+                lambda host, port: self._secrets.replacements(principal.record, host, port),
+            )
         return self._gateways[workspace]
 
     def guest_settings(self, workspace: Workspace) -> Fields:
@@ -68,18 +72,14 @@ class Egress:
         gateway = self._gateway(workspace)
         gateway.set_policy(_policy_of(workspace))
         if stand_in := workspace.stand_in:
-            stand_in.record.egress = workspace.record.egress
             self._apply_policy(stand_in)
         return self._tasks.spawn(gateway.cut_denied())
 
     async def set_policy(self, workspace: Workspace, policy: EgressPolicy) -> None:
         """Returns once it is stored, and the connections that it denies are cut."""
-        if workspace.record.desired_state == "deleted":
-            raise refusals.deleted()
-        workspace.record.egress = policy.model_dump()
-        cutting = self._apply_policy(workspace)
-        await self._store.save(workspace.record)
-        await asyncio.shield(cutting)
+        refusals.require_living(workspace)
+        await workspace.update(lambda record: replace(record, egress=policy.model_dump()))
+        await asyncio.shield(self._apply_policy(workspace))
 
     async def _registries_for(self, mode: str) -> set[Host]:
         return await self._uplink.registries.hosts() if mode == "registries" else set()
@@ -119,4 +119,4 @@ class Egress:
 
 
 def _policy_of(workspace: Workspace) -> EgressPolicy:
-    return EgressPolicy.model_validate(workspace.record.egress)
+    return EgressPolicy.model_validate(workspace.principal.record.egress)

@@ -1,6 +1,8 @@
 """What commands get besides their own variables: the template's inputs, secrets, and agent accounts."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 
 from keyvm.errors import KeyvmError
 from keyvm.models.commands import Surroundings
@@ -52,10 +54,10 @@ class Environment:
         # Gets a project's id.
         self.account_variables: Callable[[str], Awaitable[dict[str, str]]]
 
-    def choose(
+    def chosen(
         self, record: WorkspaceRecord, inputs: Mapping[str, str] | None, names: list[str] | None
-    ) -> tuple[dict[str, str], list[str]]:
-        """The inputs and secrets that it would have. None keeps those that it has."""
+    ) -> WorkspaceRecord:
+        """Return the record with these inputs and secrets. None keeps those that it has."""
         settings = self._catalog.version_of(record).settings
         values = _inputs(settings, record.inputs if inputs is None else inputs)
         self._secrets.require_available(record, names or ())
@@ -67,11 +69,10 @@ class Environment:
         bound = list(dict.fromkeys([*(record.secrets if names is None else names), *found]))
         both = set(bound) & {*settings.env, *values}
         _refuse(both, "env_collision", "the template sets this variable too", "Give the secret another name.")
-        return values, bound
+        return replace(record, inputs=values, secrets=bound)
 
     async def bind(self, workspace: Workspace, names: list[str]) -> Binding:
-        _, workspace.record.secrets = self.choose(workspace.record, None, names)
-        await self._store.save(workspace.record)
+        await workspace.update(lambda record: self.chosen(record, None, names))
         return self._secrets.binding(workspace.record)
 
     async def delete_secret(self, project_id: str, secret_id: str) -> None:
@@ -79,7 +80,7 @@ class Environment:
             return
         stored = await self._store.living_workspaces_that_mention("secrets", f'"{secret.name}"')
         bound = [one for one in stored if one.project_id == project_id]
-        await self._secrets.delete(secret, *await self._registry.deprive(bound, Loss(secret=secret.name)))
+        await self._secrets.delete(secret, partial(self._registry.deprive, bound, Loss(secret=secret.name)))
 
     def variables(
         self, workspace: Workspace, tool: Tool = "exec", given: Surroundings | None = None

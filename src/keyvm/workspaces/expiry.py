@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from keyvm.errors import KeyvmError
@@ -52,8 +53,9 @@ class Expiry:
 
     async def set_project_policy(self, project_id: str, policy: ProjectRetention | None) -> None:
         project = self._projects[project_id]
-        project.retention = {"policy": policy.model_dump(), "since": now().isoformat()} if policy else None
-        await self._store.save(project)
+        retention = {"policy": policy.model_dump(), "since": now().isoformat()} if policy else None
+        await self._store.save(replace(project, retention=retention))
+        project.retention = retention
 
     def retention_of(self, record: WorkspaceRecord) -> Retention | None:
         """Days before a policy was set do not count, so setting one deletes nothing at once."""
@@ -82,11 +84,8 @@ class Expiry:
 
     async def store_use(self) -> None:
         """Calls only note it in memory, to spare them a write."""
-        used = [workspace for workspace in self._registry.loaded() if workspace.has_unstored_use]
-        for workspace in used:
-            workspace.has_unstored_use = False
-        if used:
-            await self._store.save(*(workspace.record for workspace in used))
+        if used := [one for one in self._registry.loaded() if one.has_unstored_facts]:
+            await Workspace.update_all(self._store, used, lambda record: record)
 
     async def _expire(self, workspace: Workspace) -> None:
         if (
@@ -94,10 +93,8 @@ class Expiry:
             and await self._idling.look_for_work(workspace)
             and self._is_due(workspace)
         ):
-            workspace.record.ended_reason = (
-                "idle_timeout" if workspace.record.lifetime == "session" else "retention"
-            )
-            await self._lifecycle.delete(workspace, None)
+            why = "idle_timeout" if workspace.record.lifetime == "session" else "retention"
+            await self._lifecycle.delete(workspace, None, why)
 
     async def _sweep(self) -> None:
         await self.store_use()

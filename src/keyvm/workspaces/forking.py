@@ -1,16 +1,15 @@
 """Requests to fork: into one key, or into many from one capture."""
 
 import contextlib
-import copy
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from keyvm.models.workspaces import ForkManyRequest, ForkOptions, ForkRequest
-from keyvm.store.database import Store
-from keyvm.store.records import OperationRecord, Record, WorkspaceRecord
+from keyvm.store.records import OperationRecord, WorkspaceRecord, new_id
 from keyvm.workspaces import refusals, shapes
 from keyvm.workspaces.checkpoints import Checkpoints
-from keyvm.workspaces.lifecycle import Lifecycle
-from keyvm.workspaces.operations import Operations
+from keyvm.workspaces.lifecycle import Decision, Lifecycle
+from keyvm.workspaces.operations import OperationHandle, Operations
 from keyvm.workspaces.receipts import Attempt, Outcome
 from keyvm.workspaces.records import configured_like
 from keyvm.workspaces.registry import Registry
@@ -21,7 +20,6 @@ from keyvm.workspaces.workspace import Workspace
 class Forking:
     def __init__(
         self,
-        store: Store,
         registry: Registry,
         lifecycle: Lifecycle,
         operations: Operations,
@@ -29,7 +27,6 @@ class Forking:
         tasks: Tasks,
         host_mib: int,
     ) -> None:
-        self._store = store
         self._registry = registry
         self._lifecycle = lifecycle
         self._operations = operations
@@ -55,53 +52,69 @@ class Forking:
             refusals.require_living(source)
             self._lifecycle.limits.require_slots(original.project_id, len(keys))
             source.note_work()
-            records = [configured_like(original, key) for key in keys]
-            for record in records:
-                size.store_in(record)
-                record.forked_from, record.base = source.id, original.base
-                record.startup = copy.deepcopy(original.startup)
-                record.lifetime = options.lifetime or record.lifetime
-                record.labels = record.labels if options.labels is None else dict(options.labels)
-            yield records
+            original = source.record
+            yield [
+                replace(
+                    size.applied_to(configured_like(original, key)),
+                    forked_from=source.id,
+                    base=original.base,
+                    startup=original.startup,
+                    lifetime=options.lifetime or original.lifetime,
+                    labels=original.labels if options.labels is None else dict(options.labels),
+                )
+                for key in keys
+            ]
 
     async def fork(self, source: Workspace, request: ForkRequest, attempt: Attempt | None) -> Outcome:
         async with self._copies(source, [request.key], request) as (record,):
-            return await self._lifecycle.aim(self._registry.add(record), "fork", attempt, created=True)
+            return await self._lifecycle.create(self._registry.add(record), "fork", attempt)
 
     async def fork_many(
         self, source: Workspace, request: ForkManyRequest, attempt: Attempt | None
     ) -> Outcome:
         """The outcome is the capture. All of the copies are stored with it, or none."""
         async with self._copies(source, request.keys, request) as records:
-            capture = OperationRecord(workspace_id=source.id, kind="snapshot")
-            given = {"source_workspace_id": source.id, "checkpoint_id": capture.id}
+            given = {"source_workspace_id": source.id, "checkpoint_id": (capture_id := new_id())}
             forks = [OperationRecord(workspace_id=record.id, kind="fork", input=given) for record in records]
-            capture.input, outcome = {"forks": [fork.id for fork in forks]}, Outcome(source, capture)
-            receipt: list[Record] = [attempt.receipt(outcome)] if attempt else []
+            capture = OperationRecord(
+                id=capture_id,
+                workspace_id=source.id,
+                kind="snapshot",
+                input={"forks": [one.id for one in forks]},
+            )
             copies = list(map(self._registry.add, records))
-            stored = self._store.save(*records, capture, *forks, *receipt)
-            self._lifecycle.queue(source, capture, stored)
-            for made, fork in zip(copies, forks, strict=True):
-                self._lifecycle.queue(made, fork, stored)
-            self._tasks.spawn(self._drop_capture(source, capture, forks))
-            await stored
-        return outcome
+
+            def queue_forks() -> None:
+                handles = list(map(OperationHandle, forks))
+                for made, fork in zip(copies, handles, strict=True):
+                    self._lifecycle.queue(made, fork)
+                self._tasks.spawn(self._drop_capture(source, capture_id, handles))
+
+            def decide(record: WorkspaceRecord) -> Decision:
+                refusals.require_living(source)
+                return Decision(record, capture, others=[*records, *forks], on_stored=queue_forks)
+
+            try:
+                with self._lifecycle.holding_slots(*copies):
+                    return await self._lifecycle.request(source, attempt, decide)
+            except Exception:
+                for made in copies:
+                    self._registry.discard(made)
+                raise
 
     async def forks_of(self, capture: Outcome) -> list[Outcome]:
         assert capture.operation
         outcomes = []
-        for operation_id in capture.operation.input["forks"]:
+        for operation_id in capture.operation.record.input["forks"]:
             fork = await self._operations.get(operation_id)
             assert fork
-            made = await self._registry.look_at(capture.workspace.record.project_id, fork.workspace_id)
+            made = await self._registry.look_at(capture.workspace.record.project_id, fork.record.workspace_id)
             outcomes.append(Outcome(made, fork, created=True))
         return outcomes
 
-    async def _drop_capture(
-        self, source: Workspace, capture: OperationRecord, forks: list[OperationRecord]
-    ) -> None:
+    async def _drop_capture(self, source: Workspace, capture_id: str, forks: list[OperationHandle]) -> None:
         """If the daemon dies first, it expires as any automatic checkpoint does."""
-        for operation in (capture, *forks):
-            await self._operations.wait_for_end(operation, None)
+        for fork in forks:
+            await fork.wait_for_end()
         async with source.lock:
-            await self._checkpoints.drop(source, await self._checkpoints.find(source, capture.id))
+            await self._checkpoints.drop(source, await self._checkpoints.find(source, capture_id))

@@ -124,9 +124,10 @@ class Idling:
                 await self._hibernate(workspace)
                 return True
             suspension = (await self._lifecycle.suspend(workspace, None)).operation
-        async with workspace.lock:
-            if suspension and suspension.state == "failed" and suspension.error:
-                raise MachineError(suspension.error["message"])
+        if suspension:
+            await suspension.wait_for_end()
+            if suspension.record.state == "failed" and suspension.record.error:
+                raise MachineError(suspension.record.error["message"])
         return True
 
     async def make_room(self, workspace: Workspace) -> None:

@@ -32,6 +32,9 @@ class Keeping:
         """False while another daemon may have taken over this one's workspaces."""
         return True
 
+    def require_owner(self, workspace: "Workspace") -> None:
+        """Raise MovedError unless this object is the one through which the workspace is changed."""
+
     async def bring(self, workspace: "Workspace") -> None:
         """Afterwards its folder and its checkpoints are on this host. The caller holds its lock."""
 

@@ -1,21 +1,24 @@
 """Lifecycle requests: deciding what each one means now, and storing that intent."""
 
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
 
 from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import DesiredState, OperationKind, OperationResult
 from keyvm.store.database import Store
-from keyvm.store.records import OperationRecord, Record, now
+from keyvm.store.records import OperationRecord, Record, WorkspaceRecord, now
 from keyvm.workspaces import refusals, suspension
 from keyvm.workspaces.bounds import Limits
-from keyvm.workspaces.operations import Operations, Step
+from keyvm.workspaces.operations import OperationHandle, Operations
 from keyvm.workspaces.performing import Performer
 from keyvm.workspaces.receipts import Attempt, Outcome
 from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.shapes import Size
 from keyvm.workspaces.sizing import needs_resizing
 from keyvm.workspaces.startup import is_unfinished
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.workspace import Change, Edit, Workspace, without_suspend_request
 
 _GOAL: dict[OperationKind, DesiredState] = {
     "open": "running",
@@ -26,9 +29,31 @@ _GOAL: dict[OperationKind, DesiredState] = {
     "suspend": "suspended",
     "delete": "deleted",
 }
-
-
 _STARTS = ("open", "resume", "fork")
+# These put no workspace to work.
+PASSIVE = ("suspend", "delete")
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a request comes to: the next record, with a new operation, an existing one or none."""
+
+    record: WorkspaceRecord
+    new: OperationRecord | None = None
+    existing: OperationHandle | None = None
+    others: Sequence[Record] = ()
+    on_stored: Callable[[], object] = lambda: None
+
+
+def _aim(workspace: Workspace, record: WorkspaceRecord, kind: OperationKind) -> Decision:
+    """Join the last queued operation if it does the same, and ask for a new one if not."""
+    record = replace(record, desired_state=_GOAL[kind])
+    last = workspace.operations[-1] if workspace.operations else None
+    is_alike = last and last.kind in (_STARTS if kind in _STARTS else [kind])
+    if last and is_alike and not last.record.input.get("called_off"):
+        return Decision(record, existing=last)
+    given = {"source_workspace_id": record.forked_from} if kind == "fork" else {}
+    return Decision(record, OperationRecord(workspace_id=workspace.id, kind=kind, input=given))
 
 
 class Lifecycle:
@@ -66,65 +91,111 @@ class Lifecycle:
         operation = await self._operations.get(receipt.operation_id) if receipt.operation_id else None
         return Outcome(workspace, operation, receipt.created_workspace)
 
-    async def _commit(self, outcome: Outcome, attempt: Attempt | None, *, is_new: bool = False) -> Outcome:
-        """Nothing is awaited between a decision and this, so decisions about a workspace never overlap."""
-        records: list[Record] = [outcome.workspace.record]
-        if outcome.operation and is_new:
-            records.append(outcome.operation)
-        if attempt:
-            records.append(attempt.receipt(outcome))
-        stored = self._store.save(*records)
-        if outcome.operation and is_new:
-            self.queue(outcome.workspace, outcome.operation, stored)
-        await stored
+    @contextlib.contextmanager
+    def holding_slots(self, *workspaces: Workspace) -> Iterator[None]:
+        """Count the workspaces as at work while the request that starts them is being stored."""
+        for workspace in workspaces:
+            workspace.pending_starts += 1
+            self.limits.note_start(workspace)
+        try:
+            yield
+        finally:
+            for workspace in workspaces:
+                workspace.pending_starts -= 1
+
+    async def request(
+        self,
+        workspace: Workspace,
+        attempt: Attempt | None,
+        decide: Callable[[WorkspaceRecord], Decision],
+        *,
+        created: bool = False,
+    ) -> Outcome:
+        """Store what `decide` makes of the request. Its operation is queued only after that."""
+        outcome = Outcome(workspace)
+
+        def change(record: WorkspaceRecord) -> Change:
+            nonlocal outcome
+            decision = decide(record)
+            new = OperationHandle(decision.new) if decision.new else None
+            outcome = Outcome(workspace, new or decision.existing, created and bool(new))
+            others: list[Record] = [*decision.others, *([decision.new] if decision.new else [])]
+            if attempt:
+                others.append(attempt.receipt(outcome))
+            if new and new.kind not in PASSIVE:
+                slot.enter_context(self.holding_slots(workspace))
+
+            def on_stored() -> None:
+                if new:
+                    self.queue(workspace, new)
+                elif workspace.state == "running":
+                    self.on_running(workspace)
+                decision.on_stored()
+
+            return Change(decision.record, others, on_stored=on_stored)
+
+        with contextlib.ExitStack() as slot:
+            if created:
+                slot.enter_context(self.holding_slots(workspace))
+            await workspace.commit(change)
         return outcome
 
-    async def aim(
-        self, workspace: Workspace, kind: OperationKind, attempt: Attempt | None, created: bool = False
+    async def create(
+        self, workspace: Workspace, kind: OperationKind, attempt: Attempt | None = None
     ) -> Outcome:
-        """Join the last queued operation if it does the same, and queue a new one if not."""
-        workspace.record.desired_state = _GOAL[kind]
-        last = workspace.operations[-1] if workspace.operations else None
-        if (
-            last
-            and last.kind in (_STARTS if kind in _STARTS else [kind])
-            and not last.input.get("called_off")
-        ):
-            return await self._commit(Outcome(workspace, last), attempt)
-        operation = OperationRecord(workspace_id=workspace.id, kind=kind)
-        if kind == "fork":
-            operation.input = {"source_workspace_id": workspace.record.forked_from}
-        return await self._commit(Outcome(workspace, operation, created), attempt, is_new=True)
+        """Store a new workspace together with the operation that starts it."""
+        try:
+            return await self.request(
+                workspace, attempt, lambda record: _aim(workspace, record, kind), created=True
+            )
+        except Exception:
+            self._registry.discard(workspace)
+            raise
+
+    async def aim(
+        self,
+        workspace: Workspace,
+        kind: OperationKind,
+        attempt: Attempt | None,
+        edit: Edit = lambda record: record,
+        *,
+        created: bool = False,
+    ) -> Outcome:
+        return await self.request(
+            workspace, attempt, lambda record: _aim(workspace, edit(record), kind), created=created
+        )
 
     async def add(
         self, workspace: Workspace, kind: OperationKind, attempt: Attempt | None, **given: object
     ) -> Outcome:
         """Queue an operation that no other can stand for."""
-        refusals.require_living(workspace)
         starts = kind in _GOAL or given.get("at") == "now"
-        if starts or kind == "burst":
-            self.limits.require_slot(workspace)
-        workspace.note_work()
-        if starts:
-            workspace.record.desired_state = "running"
-        operation = OperationRecord(workspace_id=workspace.id, kind=kind, input=given)
-        return await self._commit(Outcome(workspace, operation), attempt, is_new=True)
 
-    def queue(self, workspace: Workspace, operation: OperationRecord, stored: Awaitable[None]) -> None:
-        async def body(step: Step) -> OperationResult:
+        def decide(record: WorkspaceRecord) -> Decision:
+            refusals.require_living(workspace)
+            if starts or kind == "burst":
+                self.limits.require_slot(workspace)
+            record = replace(record, last_used_at=now())
+            if starts:
+                record = replace(record, desired_state="running")
+            return Decision(record, OperationRecord(workspace_id=workspace.id, kind=kind, input=given))
+
+        return await self.request(workspace, attempt, decide)
+
+    def queue(self, workspace: Workspace, operation: OperationHandle) -> None:
+        async def body(operation: OperationHandle) -> OperationResult:
             try:
-                return await self._performer.perform(workspace, step)
+                return await self._performer.perform(workspace, operation)
             finally:
                 if workspace.state == "running":
                     self.on_running(workspace)
                 elif workspace.state == "deleted":
-                    # Later lookups wait behind the write that follows, so they find the tombstone.
-                    self._registry.unload(workspace)
+                    self._registry.bury(workspace)
                     for listener in self.on_deleted:
                         listener(workspace)
                 workspace.plan_changed.set()
 
-        self._operations.run(workspace, operation, body, stored)
+        self._operations.run(workspace, operation, body)
         self.limits.note_start(workspace)
 
     async def find_living(self, project_id: str, key: str) -> Workspace | None:
@@ -134,7 +205,7 @@ class Lifecycle:
             if workspace.state != "deleted":
                 deletion = (await self.aim(workspace, "delete", None)).operation
                 assert deletion
-                await self._operations.wait_for_end(deletion, None)
+                await deletion.wait_for_end()
             return None
         return workspace
 
@@ -145,54 +216,74 @@ class Lifecycle:
         return bool(found)
 
     async def resume(
-        self, workspace: Workspace, attempt: Attempt | None, kind: OperationKind = "resume"
+        self,
+        workspace: Workspace,
+        attempt: Attempt | None,
+        kind: OperationKind = "resume",
+        edit: Edit = lambda record: record,
     ) -> Outcome:
-        """No operation if it is running already."""
-        refusals.require_living(workspace)
-        has_work = needs_resizing(workspace) or (kind == "open" and is_unfinished(workspace.record))
-        is_running = workspace.state == "running" and not workspace.operations and not has_work
-        if not is_running and not workspace.is_file_first:
-            self.limits.require_slot(workspace)
-        workspace.withdraw_suspend_request()
-        if is_running:
-            workspace.note_use()
-            self.on_running(workspace)
-            return await self._commit(Outcome(workspace), attempt)
-        return await self.aim(workspace, kind, attempt)
+        """Resume the workspace. There is no operation if it is running already."""
+
+        def decide(before: WorkspaceRecord) -> Decision:
+            refusals.require_living(workspace)
+            record = without_suspend_request(edit(before))
+            has_new_size = Size.of(record) != Size.of(before)
+            has_work = has_new_size or needs_resizing(workspace) or (kind == "open" and is_unfinished(record))
+            if workspace.state == "running" and not workspace.operations and not has_work:
+                return Decision(record, on_stored=workspace.note_use)
+            if not workspace.is_file_first:
+                self.limits.require_slot(workspace)
+
+            def note_size() -> None:
+                workspace.has_untold_size |= has_new_size
+
+            return replace(_aim(workspace, record, kind), on_stored=note_size)
+
+        return await self.request(workspace, attempt, decide)
 
     async def suspend(self, workspace: Workspace, attempt: Attempt | None) -> Outcome:
-        refusals.require_living(workspace)
+        latest = []
         if workspace.state == "suspended" and not workspace.operations:
             latest = await self._store.page(OperationRecord, before=None, limit=1, workspace_id=workspace.id)
+
+        def decide(record: WorkspaceRecord) -> Decision:
             refusals.require_living(workspace)
-            unchanged = workspace.state == "suspended" and not workspace.operations
-            if unchanged and (latest[0].kind, latest[0].state) == ("suspend", "succeeded"):
-                return await self._commit(Outcome(workspace, self._operations.freshest(latest[0])), attempt)
-        return await self.aim(workspace, "suspend", attempt)
+            if latest and workspace.state == "suspended" and not workspace.operations:
+                last = self._operations.freshest(latest[0])
+                if (last.kind, last.record.state) == ("suspend", "succeeded"):
+                    return Decision(record, existing=last)
+            return _aim(workspace, record, "suspend")
+
+        return await self.request(workspace, attempt, decide)
 
     async def suspend_when_idle(self, workspace: Workspace, seconds: int, attempt: Attempt | None) -> Outcome:
-        refusals.require_living(workspace)
-        refusals.require_suspendable(workspace)
-        if workspace.operations and workspace.operations[-1].kind == "suspend":
-            return await self._commit(Outcome(workspace, workspace.operations[-1]), attempt)
-        if workspace.state == "running" or workspace.operations:
-            workspace.record.suspend_requested_at, workspace.record.suspend_after_seconds = now(), seconds
-            self.on_running(workspace)
-        return await self._commit(Outcome(workspace), attempt)
+        def decide(record: WorkspaceRecord) -> Decision:
+            refusals.require_living(workspace)
+            refusals.require_suspendable(workspace)
+            if workspace.operations and workspace.operations[-1].kind == "suspend":
+                return Decision(record, existing=workspace.operations[-1])
+            if workspace.state == "running" or workspace.operations:
+                record = replace(record, suspend_requested_at=now(), suspend_after_seconds=seconds)
+            return Decision(record)
+
+        return await self.request(workspace, attempt, decide)
 
     async def cancel_suspend_when_idle(self, workspace: Workspace) -> None:
-        if workspace.withdraw_suspend_request():
-            await self._store.save(workspace.record)
+        if workspace.record.suspend_requested_at:
+            await workspace.update(without_suspend_request)
 
-    async def cancel_suspend(self, workspace: Workspace, operation: OperationRecord) -> None:
-        progress = suspension.progress_of(workspace, operation)
-        if not progress.accepted:
-            suspension.require_open_window(progress, self.stopping)
-            await self._operations.call_off(operation)
+    async def cancel_suspend(self, workspace: Workspace, operation: OperationHandle) -> None:
+        """The suspend itself decides whether this has come in time."""
 
-    async def close_session(
-        self, workspace: Workspace, attempt: Attempt | None, why: str = "closed"
-    ) -> Outcome:
+        def decide(record: WorkspaceRecord) -> Change:
+            suspension.require_open_window(suspension.progress_of(workspace, operation.record), self.stopping)
+            return operation.with_flag(record, "called_off")
+
+        if not operation.called_off.is_set():
+            await workspace.commit(decide)
+            operation.called_off.set()
+
+    async def close_session(self, workspace: Workspace, attempt: Attempt | None) -> Outcome:
         if workspace.record.lifetime != "session":
             hint = "Suspend or delete it."
             raise KeyvmError("conflict", "The workspace is persistent.", reason="not_session", hint=hint)
@@ -200,11 +291,15 @@ class Lifecycle:
             ended = await self._store.page(
                 OperationRecord, before=None, limit=1, workspace_id=workspace.id, kind="delete"
             )
-            return Outcome(workspace, next(iter(ended), None))
-        workspace.record.ended_reason = workspace.record.ended_reason or why
-        return await self.aim(workspace, "delete", attempt)
+            return Outcome(workspace, next(map(self._operations.freshest, ended), None))
+        return await self.delete(workspace, attempt, "closed")
 
-    async def delete(self, workspace: Workspace, attempt: Attempt | None) -> Outcome:
+    async def delete(self, workspace: Workspace, attempt: Attempt | None, why: str | None = None) -> Outcome:
         if workspace.state == "deleted":
             raise refusals.deleted()
-        return await self.aim(workspace, "delete", attempt)
+        return await self.aim(
+            workspace,
+            "delete",
+            attempt,
+            lambda record: replace(record, ended_reason=record.ended_reason or why),
+        )

@@ -1,6 +1,6 @@
 """Opening a key: making its record, or bringing that up to date with the request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keyvm.errors import KeyvmError, not_for_mode
 from keyvm.models.trees import ROOT
@@ -66,13 +66,13 @@ class Opening:
                     raise shapes.key_in_use(request.key)
                 if workspace.state != "running" and not workspace.is_file_first:
                     self.lifecycle.limits.require_slot(workspace)
-                await self._reopen(workspace, request, version, volumes)
-                return await self.lifecycle.resume(workspace, attempt, kind="open")
+                return await self._reopen(workspace, request, version, volumes, attempt)
             record = self._new(opener, request, model, version, volumes)
             if record.mode == "processful":
                 self.lifecycle.limits.require_slots(opener.project_id)
-            workspace = self.pool.take(record) or self.registry.add(record)
-            return await self.lifecycle.aim(workspace, "open", attempt, created=True)
+            if outcome := await self.pool.open(record, attempt):
+                return outcome
+            return await self.lifecycle.create(self.registry.add(record), "open", attempt)
 
     def _new(
         self,
@@ -84,28 +84,36 @@ class Opening:
     ) -> WorkspaceRecord:
         if model:
             record = configured_like(model.record, request.key)
-            record.attachments = attachments.attached(record, "volume")
-            record.template_version.pop("immutable_version", None)
-            if request.template or request.image:
-                record.inputs = {}
+            record = replace(
+                record,
+                attachments=attachments.attached(record, "volume"),
+                template_version={
+                    name: value
+                    for name, value in record.template_version.items()
+                    if name != "immutable_version"
+                },
+                inputs={} if request.template or request.image else record.inputs,
+            )
         else:
             size = shapes.default_size(version.settings, self.host_mib)
             record = blank(opener.project_id, request.key, self.runtimes.wanted, version, size)
-        record.runtime, record.purpose = self.runtimes.wanted, opener.purpose
-        record.lifetime, record.mode = request.lifetime or record.lifetime, request.mode or record.mode
-        self._take_machine(record, request, version)
+        record = replace(
+            self._with_machine(record, request, version),
+            runtime=self.runtimes.wanted,
+            purpose=opener.purpose,
+            lifetime=request.lifetime or record.lifetime,
+            mode=request.mode or record.mode,
+        )
         for path in self.catalog.version_of(record).immutable_paths:
             if covered := [one for one in volumes if attachments.overlap(one["mount_path"], path)]:
                 message = f"{covered[0]['mount_path']} overlaps the immutable path {path}."
                 raise shapes.invalid("volumes", "invalid_mount", message, "Choose another path.")
-        record.attachments += new_among(record, volumes)
+        record = replace(record, attachments=record.attachments + new_among(record, volumes))
         if record.mode == "file_first":
             self._require_file_first(record, request)
         if request.computer_use:
             computer_use.require_available(record, self.catalog)
-        record.inputs, record.secrets = self.environment.choose(record, request.inputs, request.secrets)
-        _take_policies(record, request)
-        return record
+        return _with_policies(self.environment.chosen(record, request.inputs, request.secrets), request)
 
     def _require_file_first(self, record: WorkspaceRecord, request: OpenRequest) -> None:
         if "volumes" not in PROFILES[self.runtimes.likely].abilities:
@@ -125,67 +133,71 @@ class Opening:
             message = f"The template has an immutable path where the tree would be, at {ROOT}."
             raise KeyvmError("conflict", message, reason="layout_unsupported", hint="Use another template.")
 
-    def _take_machine(self, record: WorkspaceRecord, request: OpenRequest, version: Version) -> None:
-        size = Size.of(record).changed(request.caps, self.host_mib)
+    def _with_machine(
+        self, record: WorkspaceRecord, request: OpenRequest, version: Version
+    ) -> WorkspaceRecord:
+        record = Size.of(record).changed(request.caps, self.host_mib).applied_to(record)
         if request.mounts is not None:
-            record.mounts = mounts.to_store(request.mounts)
+            record = replace(record, mounts=mounts.to_store(request.mounts))
         if request.template or request.image:
-            version.store_in(record)
-            record.image, record.attachments = request.image, attachments.attached(record, "volume")
-        size.store_in(record)
+            volumes = attachments.attached(record, "volume")
+            record = replace(version.applied_to(record), image=request.image, attachments=volumes)
+        return record
 
     async def _reopen(
-        self, workspace: Workspace, request: OpenRequest, version: Version, volumes: list[Stored]
-    ) -> None:
-        """Every refusal comes before the first change."""
-        record = workspace.record
+        self,
+        workspace: Workspace,
+        request: OpenRequest,
+        version: Version,
+        volumes: list[Stored],
+        attempt: Attempt | None,
+    ) -> Outcome:
+        def edit(record: WorkspaceRecord) -> WorkspaceRecord:
+            return self._reopened(workspace, record, request, version)
+
+        # Every refusal comes before the volumes are attached.
+        edit(workspace.record)
+        await self.attaching.attach(workspace, volumes)
+        outcome = await self.lifecycle.resume(workspace, attempt, "open", edit)
+        computer_use.end_views_if_off(workspace, self.catalog)
+        if request.egress:
+            self.egress.on_policy_change(workspace)
+        return outcome
+
+    def _reopened(
+        self, workspace: Workspace, record: WorkspaceRecord, request: OpenRequest, version: Version
+    ) -> WorkspaceRecord:
         for name in ("lifetime", "mode"):
             if getattr(request, name) not in (None, getattr(record, name)):
                 message = f"The workspace's {name} is {getattr(record, name)}, and never changes."
                 raise KeyvmError("conflict", message, reason=f"{name}_mismatch", hint=f"Leave {name} out.")
-        if request.retention:
-            shapes.require_persistent(record, "retention")
         if workspace.is_file_first:
             self._require_file_first(record, request)
         elif workspace.state == "failed" and not workspace.has_disk:
             # It never had a disk, so the request that failed can be corrected.
-            self._take_machine(record, request, version)
+            record = self._with_machine(record, request, version)
         if request.computer_use:
             computer_use.require_available(record, self.catalog)
         shapes.require_same_image(request, record)
         mounts.require_same_mounts(request.mounts, record)
-        size = self._next_size(workspace, request)
-        chosen = self.environment.choose(record, request.inputs, request.secrets)
-        await self.attaching.attach(workspace, volumes)
-        record.inputs, record.secrets = chosen
-        if size:
-            size.store_in(record)
-            workspace.has_untold_size = True
-        _take_policies(record, request)
-        computer_use.end_views_if_off(workspace, self.catalog)
-        if request.egress:
-            self.egress.on_policy_change(workspace)
-
-    def _next_size(self, workspace: Workspace, request: OpenRequest) -> Size | None:
-        record = workspace.record
-        if Size.of(record).changed(request.caps, self.host_mib) == Size.of(record):
-            return None
-        if not workspace.has_disk and not workspace.is_file_first:
-            message = "The workspace is being made with other caps."
-            raise KeyvmError(
-                "conflict", message, reason="operation_in_progress", hint="Resize it once it runs."
-            )
-        return shapes.resized(record, request.caps, self.host_mib)
+        if Size.of(record).changed(request.caps, self.host_mib) != Size.of(record):
+            if not workspace.has_disk and not workspace.is_file_first:
+                message = "The workspace is being made with other caps."
+                raise KeyvmError(
+                    "conflict", message, reason="operation_in_progress", hint="Resize it once it runs."
+                )
+            record = shapes.resized(record, request.caps, self.host_mib).applied_to(record)
+        return _with_policies(self.environment.chosen(record, request.inputs, request.secrets), request)
 
 
-def _take_policies(record: WorkspaceRecord, request: OpenRequest) -> None:
+def _with_policies(record: WorkspaceRecord, request: OpenRequest) -> WorkspaceRecord:
     if request.retention:
         shapes.require_persistent(record, "retention")
-        record.retention_days = request.retention.delete_after_idle_days
-    if request.egress:
-        record.egress = request.egress.model_dump()
-    if request.labels is not None:
-        record.labels = request.labels
-    if request.computer_use is not None:
-        record.computer_use = request.computer_use
-    record.idle_policy = request.idle_policy or record.idle_policy
+        record = replace(record, retention_days=request.retention.delete_after_idle_days)
+    return replace(
+        record,
+        egress=request.egress.model_dump() if request.egress else record.egress,
+        labels=record.labels if request.labels is None else request.labels,
+        computer_use=record.computer_use if request.computer_use is None else request.computer_use,
+        idle_policy=request.idle_policy or record.idle_policy,
+    )

@@ -1,15 +1,15 @@
 """What each kind of operation does when its turn comes. The workspace's lock is held."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from keyvm.models.sizes import ResizeRequest
 from keyvm.models.workspaces import OperationResult
-from keyvm.store.database import Store
 from keyvm.workspaces import refusals
 from keyvm.workspaces.checkpoints import Checkpoints
-from keyvm.workspaces.operations import Operations, Step
+from keyvm.workspaces.operations import OperationHandle, Operations
 from keyvm.workspaces.power import Power
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.replacing import Replacing
@@ -23,7 +23,6 @@ _STARTS = ("open", "resume", "fork", "rollback", "reset", "upgrade")
 class Performer:
     def __init__(
         self,
-        store: Store,
         registry: Registry,
         operations: Operations,
         power: Power,
@@ -31,28 +30,27 @@ class Performer:
         checkpoints: Checkpoints,
         replacing: Replacing,
     ) -> None:
-        self._store = store
         self._registry = registry
         self._operations = operations
         self._power = power
         self._transitions = transitions
         self._checkpoints = checkpoints
         self._replacing = replacing
-        self.burst: Callable[[Workspace, Step], Awaitable[OperationResult]]
-        self.on_started: Callable[[Workspace, Step, OperationResult], None]
+        self.burst: Callable[[Workspace, OperationHandle], Awaitable[OperationResult]]
+        self.on_started: Callable[[Workspace, OperationHandle, OperationResult], None]
         self.before_delete: list[Callable[[Workspace], Awaitable[None]]] = []
 
-    async def perform(self, workspace: Workspace, step: Step) -> OperationResult:
-        if step.operation.kind not in ("suspend", "delete"):
+    async def perform(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
+        if step.record.kind not in ("suspend", "delete"):
             await workspace.keeping.bring(workspace)
         result = await self._perform(workspace, step)
-        if workspace.state == "running" and step.operation.kind in _STARTS:
+        if workspace.state == "running" and step.record.kind in _STARTS:
             await workspace.keeping.note_start(workspace, result)
             self.on_started(workspace, step, result)
         return result
 
-    async def _perform(self, workspace: Workspace, step: Step) -> OperationResult:
-        operation = step.operation
+    async def _perform(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
+        operation = step.record
         if operation.kind == "delete":
             for clean_up in self.before_delete:
                 await clean_up(workspace)
@@ -80,7 +78,7 @@ class Performer:
             case "reset":
                 return await self._replacing.reset(workspace, step)
             case "upgrade" if operation.input["at"] == "next_resume":
-                workspace.record.upgrade_pending = True
+                await workspace.update(lambda record: replace(record, upgrade_pending=True))
                 return OperationResult(upgrade="scheduled")
         if operation.kind == "upgrade" or (
             workspace.record.upgrade_pending and workspace.state == "suspended"
@@ -88,9 +86,9 @@ class Performer:
             return await self._replacing.upgrade(workspace, step)
         return await self._transitions.start(workspace, step)
 
-    async def _fork(self, copy: Workspace, step: Step) -> OperationResult:
+    async def _fork(self, copy: Workspace, step: OperationHandle) -> OperationResult:
         """Takes the source's lock for the capture alone."""
-        given = step.operation.input
+        given = step.record.input
         find_source = partial(self._registry.get, copy.record.project_id, given["source_workspace_id"])
 
         async def capture(draft: Path) -> None:
@@ -99,20 +97,18 @@ class Performer:
                 if not source.folder.exists():
                     raise refusals.deleted() if source.state == "deleted" else refusals.not_running()
                 await self._power.copy(source, draft, for_forks=True)
-                copy.record.applied = source.record.applied
-            await self._store.save(copy.record)
+                copy.observe(applied=source.record.applied)
+            await copy.store_facts()
 
         async def take_shared_capture(draft: Path) -> None:
             snapshot = await self._operations.get(given["checkpoint_id"])
             assert snapshot
-            await self._operations.wait_for_end(snapshot, None)
-            if failure := snapshot.error:
-                raise refusals.failure_of(failure)
+            await snapshot.require_success()
             async with (source := await find_source()).lock:
                 checkpoint = await self._checkpoints.find(source, snapshot.id)
                 await source.runtime.clone(self._checkpoints.folder / checkpoint.id, draft)
-            copy.record.applied = checkpoint.applied
-            await self._store.save(copy.record)
+            copy.observe(applied=checkpoint.applied)
+            await copy.store_facts()
 
         return await self._transitions.fork(
             copy, step, take_shared_capture if "checkpoint_id" in given else capture

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import dataclasses
+from dataclasses import replace
 
 from keyvm.errors import KeyvmError
 from keyvm.store.database import Store
@@ -11,7 +11,9 @@ from keyvm.templates import services
 from keyvm.templates.catalog import Catalog
 from keyvm.templates.snapshots import warm_up_command
 from keyvm.workspaces.egress import Egress
+from keyvm.workspaces.lifecycle import Decision, Lifecycle
 from keyvm.workspaces.power import Power
+from keyvm.workspaces.receipts import Attempt, Outcome
 from keyvm.workspaces.records import configured_like
 from keyvm.workspaces.refusals import GUEST_FAULTS
 from keyvm.workspaces.scratch import Scratch
@@ -30,13 +32,21 @@ def _kind(record: WorkspaceRecord) -> object:
 
 class Pool:
     def __init__(
-        self, size: int, store: Store, catalog: Catalog, egress: Egress, power: Power, scratch: Scratch
+        self,
+        size: int,
+        store: Store,
+        catalog: Catalog,
+        egress: Egress,
+        power: Power,
+        lifecycle: Lifecycle,
+        scratch: Scratch,
     ) -> None:
         self._size = size
         self._store = store
         self._catalog = catalog
         self._egress = egress
         self._power = power
+        self._lifecycle = lifecycle
         self._scratch = scratch
         self._spares: list[Workspace] = []
         self._model: WorkspaceRecord | None = None
@@ -48,24 +58,36 @@ class Pool:
         is_special = record.image or shares_folders(record) or version.immutable_paths
         return record.mode == "processful" and not is_special and not services.captured(version.settings)
 
-    def take(self, record: WorkspaceRecord) -> Workspace | None:
-        """A workspace with this new record's content. Its id and its machine are those of a spare."""
+    async def open(self, record: WorkspaceRecord, attempt: Attempt | None) -> Outcome | None:
+        """Open a workspace with this new record's content, and with the id and the machine of a spare."""
         if not self._size or not self._can_stand_for(record):
             return None
         self._model = configured_like(record, "")
         if not self._filling or self._filling.done():
             self._filling = self._scratch.spawn(self._fill())
-        for spare in self._spares:
-            if spare.machine and _kind(spare.record) == _kind(record):
-                self._spares.remove(spare)
-                self._power.admission.on_change(spare)
-                spare.is_spare = False
-                for field in dataclasses.fields(record):
-                    if field.name not in _OF_THE_MACHINE:
-                        setattr(spare.record, field.name, getattr(record, field.name))
-                self._egress.on_policy_change(spare)
-                return spare
-        return None
+        spare = next(
+            (one for one in self._spares if one.machine and _kind(one.record) == _kind(record)), None
+        )
+        if not spare:
+            return None
+        self._spares.remove(spare)
+        self._power.admission.on_change(spare)
+
+        def edit(own: WorkspaceRecord) -> WorkspaceRecord:
+            return replace(record, **{name: getattr(own, name) for name in _OF_THE_MACHINE})
+
+        def hand_over() -> None:
+            spare.is_spare = False
+            self._egress.on_policy_change(spare)
+
+        def decide(own: WorkspaceRecord) -> Decision:
+            return Decision(edit(own), OperationRecord(workspace_id=own.id, kind="open"), on_stored=hand_over)
+
+        try:
+            return await self._lifecycle.request(spare, attempt, decide, created=True)
+        except KeyvmError:
+            self._spares.append(spare)
+            raise
 
     async def _fill(self) -> None:
         await asyncio.sleep(_DELAY_SECONDS)
@@ -81,8 +103,7 @@ class Pool:
                     return
 
     async def _add(self, record: WorkspaceRecord) -> None:
-        record.secrets, record.inputs = [], {}
-        spare = self._scratch.load(record)
+        spare = self._scratch.load(replace(record, secrets=[], inputs={}))
         spare.is_spare = True
         try:
             await self._scratch.open(spare, None)

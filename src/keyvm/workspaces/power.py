@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,6 @@ from keyvm.runtimes.contract import (
     MachineError,
     Shares,
 )
-from keyvm.store.database import Store
 from keyvm.store.records import now
 from keyvm.workspaces import attachments, mounts, refusals
 from keyvm.workspaces.admission import Admission
@@ -47,13 +47,12 @@ _log = logging.getLogger(__name__)
 
 class Power:
     def __init__(
-        self, store: Store, tasks: Tasks, egress: Egress, admission: Admission, private_to_host: list[Path]
+        self, tasks: Tasks, egress: Egress, admission: Admission, private_to_host: list[Path]
     ) -> None:
         self.admission = admission
-        self.sizing = Sizing(store, admission)
+        self.sizing = Sizing(admission)
         self.private_to_host = private_to_host
         self._egress = egress
-        self._store = store
         self._tasks = tasks
         self.on_awake: list[Callable[[Workspace], object]] = []
         self.on_owned: Callable[[Workspace, Machine], object] = lambda *_: None
@@ -80,8 +79,10 @@ class Power:
         workspace.memory_generation += 1
         if workspace.state == "running":
             workspace.enter("suspended")
-            workspace.withdraw_suspend_request()
-            await self._store.save(workspace.record)
+            workspace.end_suspend_request()
+            # Otherwise the next sweep stores it, and a daemon that starts before that finds the same.
+            with contextlib.suppress(KeyvmError):
+                await workspace.store_facts()
 
     def _shares(self, workspace: Workspace) -> Shares:
         return (
@@ -149,13 +150,12 @@ class Power:
 
     async def boot(self, workspace: Workspace, *, is_second_try: bool = False) -> None:
         """It must have been admitted."""
-        workspace.record.attachments = attachments.attached(workspace.record)
         try:
             require_disk_space(workspace.folder)
             workspace.memory_generation += 1
             workspace.runtime.reshape(workspace.folder, shape_of(workspace.record))
             note_start_size(workspace)
-            await self._store.save(workspace.record)
+            await workspace.update(lambda record: replace(record, attachments=attachments.attached(record)))
             machine = await workspace.runtime.boot(workspace.folder, self._shares(workspace))
         except BaseException:
             self.admission.release(workspace)

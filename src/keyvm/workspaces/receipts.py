@@ -6,7 +6,8 @@ from datetime import timedelta
 
 from keyvm.store.database import Store
 from keyvm.store.marks import Mark, key_reused
-from keyvm.store.records import OperationRecord, ReceiptRecord
+from keyvm.store.records import ReceiptRecord
+from keyvm.workspaces.operations import OperationHandle
 from keyvm.workspaces.workspace import Workspace
 
 __all__ = ["RETENTION", "Attempt", "Mark", "Outcome"]
@@ -16,7 +17,7 @@ RETENTION = timedelta(hours=24)
 @dataclass(frozen=True)
 class Outcome:
     workspace: Workspace
-    operation: OperationRecord | None = None
+    operation: OperationHandle | None = None
     created: bool = False
 
 

@@ -1,7 +1,5 @@
 """New records of workspaces."""
 
-import copy
-
 from keyvm.images.bases import TEMPLATE_DEFAULTS
 from keyvm.store.records import WorkspaceRecord
 from keyvm.templates.catalog import Version
@@ -16,11 +14,8 @@ _CONFIGURATION = (
 
 
 def configured_like(model: WorkspaceRecord, key: str) -> WorkspaceRecord:
-    record = WorkspaceRecord(
-        key=key, **{name: copy.deepcopy(getattr(model, name)) for name in _CONFIGURATION}
-    )
-    record.attachments = attachments.copied(model.attachments)
-    return record
+    configuration = {name: getattr(model, name) for name in _CONFIGURATION}
+    return WorkspaceRecord(key=key, attachments=attachments.copied(model.attachments), **configuration)
 
 
 def blank(project_id: str, key: str, runtime: str, version: Version, size: Size) -> WorkspaceRecord:
@@ -37,5 +32,4 @@ def blank(project_id: str, key: str, runtime: str, version: Version, size: Size)
         defaults=dict(TEMPLATE_DEFAULTS),
         lifetime=version.settings.defaults.lifetime or "persistent",
     )
-    version.store_in(record)
-    return record
+    return version.applied_to(record)

@@ -1,12 +1,15 @@
 """Finding workspaces, so that each has one object in memory."""
 
+import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.database import Store
-from keyvm.store.records import WorkspaceRecord
+from keyvm.store.records import Record, WorkspaceRecord
+from keyvm.workspaces import attachments
 from keyvm.workspaces.keeping import Keeping
 from keyvm.workspaces.workspace import Workspace
 
@@ -17,11 +20,9 @@ class Loss(NamedTuple):
     secret: str | None = None
     volume_id: str | None = None
 
-    def take_from(self, record: WorkspaceRecord) -> None:
-        record.secrets = [name for name in record.secrets if name != self.secret]
-        for one in record.attachments:
-            if one["source"] == self.volume_id:
-                one["state"] = "detached"
+    def take_from(self, record: WorkspaceRecord) -> WorkspaceRecord:
+        record = replace(record, secrets=[name for name in record.secrets if name != self.secret])
+        return attachments.detached(record, [self.volume_id])
 
 
 class Registry:
@@ -31,15 +32,18 @@ class Registry:
         self._store = store
         self.machines = machines
         self._loaded: dict[str, Workspace] = {}
+        # A deleted workspace is found here for as long as its operation is still storing that.
+        self._buried = weakref.WeakValueDictionary[str, Workspace]()
 
     def loaded(self) -> list[Workspace]:
         return list(self._loaded.values())
 
     def peek(self, record: WorkspaceRecord) -> Workspace:
         """For looking only: a workspace that is not loaded stays so."""
-        return self._loaded.get(record.id) or Workspace(
-            record, self.machines / record.id, self._runtimes, self.keeping
-        )
+        return self._loaded.get(record.id) or self._buried.get(record.id) or self._build(record)
+
+    def _build(self, record: WorkspaceRecord) -> Workspace:
+        return Workspace(record, self.machines / record.id, self._store, self._runtimes, self.keeping)
 
     def is_loaded(self, workspace: Workspace) -> bool:
         return self._loaded.get(workspace.id) is workspace
@@ -62,12 +66,17 @@ class Registry:
         if self.is_loaded(workspace):
             del self._loaded[workspace.id]
 
-    async def deprive(self, stored: list[WorkspaceRecord], loss: Loss) -> list[WorkspaceRecord]:
-        """Returns the records that the caller has to save."""
-        records = [self.load(one).record for one in stored]
-        for record in records:
-            loss.take_from(record)
-        return records
+    def discard(self, workspace: Workspace) -> None:
+        """Forget a new workspace that could not be stored."""
+        self.unload(workspace)
+
+    def bury(self, workspace: Workspace) -> None:
+        self.unload(workspace)
+        self._buried[workspace.id] = workspace
+
+    async def deprive(self, stored: list[WorkspaceRecord], loss: Loss, deleted: Record) -> None:
+        """Store the deleted secret or volume, and take it from these workspaces in the same transaction."""
+        await Workspace.update_all(self._store, list(map(self.load, stored)), loss.take_from, deleted)
 
     async def find(self, workspace_id: str) -> Workspace | None:
         if loaded := self._loaded.get(workspace_id):

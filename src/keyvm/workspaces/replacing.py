@@ -6,6 +6,8 @@ Each step can be told from the folders that exist, so after a crash the operatio
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +17,23 @@ from keyvm.host.files import fsync
 from keyvm.models.workspaces import OperationResult, State
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
-from keyvm.store.records import CheckpointRecord, now
+from keyvm.store.records import CheckpointRecord, WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.checkpoints import AUTOMATIC_LIFETIME, Checkpoints
 from keyvm.workspaces.drafts import Fill, fill_folder
-from keyvm.workspaces.operations import Step
+from keyvm.workspaces.operations import OperationHandle
 from keyvm.workspaces.power import Power
 from keyvm.workspaces.sessions import known_sessions
 from keyvm.workspaces.sizing import todays_agent
 from keyvm.workspaces.transitions import Transitions
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.workspace import Change, Workspace
 
 # What the record's `applied` becomes, once the new machine is in place.
 Applied = Callable[[], dict[str, Any]]
+
+
+def _with_applied(applied: dict[str, Any], kept: CheckpointRecord, record: WorkspaceRecord) -> Change:
+    return Change(replace(record, applied=applied), [kept])
 
 
 class Replacing:
@@ -42,8 +48,8 @@ class Replacing:
         self._checkpoints = checkpoints
         self.on_replaced: Callable[[Workspace], Awaitable[None]]
 
-    async def roll_back(self, workspace: Workspace, step: Step) -> OperationResult:
-        wanted = step.operation.input
+    async def roll_back(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
+        wanted = step.record.input
 
         async def fill(draft: Path) -> None:
             source = self._checkpoints.folder / wanted["checkpoint_id"]
@@ -59,8 +65,8 @@ class Replacing:
         await self.on_replaced(workspace)
         return result.model_copy(update={"checkpoint_id": wanted["checkpoint_id"]})
 
-    async def reset(self, workspace: Workspace, step: Step) -> OperationResult:
-        runtime, record = workspace.runtime, workspace.record
+    async def reset(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
+        runtime = workspace.runtime
 
         async def fill(draft: Path) -> None:
             snapshot = self._transitions.snapshot_for(
@@ -70,7 +76,11 @@ class Replacing:
 
         def applied() -> dict[str, Any]:
             new = runtime.blueprint_of(workspace.folder)
-            return record.applied | {"cpus": new.cpus, "memory_mib": new.memory_mib, "disk_gib": new.disk_gib}
+            return workspace.record.applied | {
+                "cpus": new.cpus,
+                "memory_mib": new.memory_mib,
+                "disk_gib": new.disk_gib,
+            }
 
         result = await self._replace(workspace, step, "before-reset", fill, applied)
         await self.on_replaced(workspace)
@@ -78,8 +88,8 @@ class Replacing:
             resume_path="reset_blank_layer", recovery_checkpoint_id=result.recovery_checkpoint_id
         )
 
-    async def upgrade(self, workspace: Workspace, step: Step) -> OperationResult:
-        runtime, record = workspace.runtime, workspace.record
+    async def upgrade(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
+        runtime = workspace.runtime
 
         async def fill(draft: Path) -> None:
             await runtime.clone(workspace.folder, draft)
@@ -87,19 +97,23 @@ class Replacing:
 
         try:
             result = await self._replace(
-                workspace, step, "before-upgrade", fill, lambda: record.applied | {"agent": todays_agent()}
+                workspace,
+                step,
+                "before-upgrade",
+                fill,
+                lambda: workspace.record.applied | {"agent": todays_agent()},
             )
         except Exception:
             # A scheduled one that fails must not fail every resume.
-            record.upgrade_pending = False
+            workspace.observe(upgrade_pending=False)
             raise
-        record.upgrade_pending = False
+        workspace.observe(upgrade_pending=False)
         return result.model_copy(update={"upgrade": "applied"})
 
     async def _replace(
-        self, workspace: Workspace, step: Step, name: str, fill: Fill, applied: Applied
+        self, workspace: Workspace, step: OperationHandle, name: str, fill: Fill, applied: Applied
     ) -> OperationResult:
-        old = self._checkpoints.folder / step.operation.id
+        old = self._checkpoints.folder / step.record.id
         new = old.with_suffix(".new")
         if not old.exists() and not workspace.folder.exists():
             raise refusals.not_running()
@@ -118,18 +132,17 @@ class Replacing:
                 )
                 workspace.enter("suspended")
                 workspace.memory_generation += 1
-                workspace.record.applied = applied()
-                await self._store.save(workspace.record, kept)
+                await workspace.commit(partial(_with_applied, applied(), kept))
             result = await self._transitions.start(workspace, step)
         except Exception:
-            workspace.record.applied, workspace.memory_generation = had, generation
+            workspace.memory_generation = generation
+            workspace.observe(applied=had)
             await self._swap_back(workspace, old, new, kept)
             await self._return_to(workspace, state, was_resident)
             raise
         await self._checkpoints.drop_namesakes(workspace, kept)
         # From here on calls change the new machine, so no later failure of this operation may undo it.
-        step.operation.input = step.operation.input | {"has_run": True}
-        await self._store.save(workspace.record, step.operation)
+        await workspace.commit(lambda record: step.with_flag(record, "has_run"))
         return result.model_copy(update={"recovery_checkpoint_id": kept.id})
 
     async def _swap(self, workspace: Workspace, old: Path, new: Path, fill: Fill) -> None:
@@ -155,8 +168,7 @@ class Replacing:
         if old.exists():
             await self._power.switch_off(workspace)
             if kept:
-                await self._store.delete(kept)
-            await self._store.save(workspace.record)
+                await workspace.store_facts(deleting=[kept])
             if workspace.folder.exists():
                 with contextlib.suppress(MachineError):
                     await workspace.runtime.settle(workspace.folder)
@@ -169,8 +181,6 @@ class Replacing:
         if workspace.state != state:
             workspace.enter("resuming")
             workspace.enter(state)
-        if len(workspace.operations) == 1:
-            workspace.record.desired_state = "suspended" if state == "suspended" else "running"
         if was_resident:
             with contextlib.suppress(KeyvmError):
                 await self._power.wake(workspace)

@@ -34,14 +34,14 @@ async def resize(power: Power, workspace: Workspace, request: ResizeRequest) -> 
     record, host_mib = workspace.record, power.admission.budget_mib
     before, target = Size.of(record), target_of(workspace, request, host_mib)
     if workspace.state != "running":
-        target.store_in(record)
+        await workspace.update(target.applied_to)
     else:
         await power.wake(workspace)
-        target.store_in(record)
+        await workspace.update(target.applied_to)
         try:
             await power.sizing.apply(workspace)
         except KeyvmError:
-            before.store_in(record)
+            await workspace.update(before.applied_to)
             with contextlib.suppress(KeyvmError):
                 await power.sizing.apply(workspace)
             raise

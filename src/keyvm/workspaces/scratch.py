@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Coroutine
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,6 @@ from keyvm.workspaces import attachments, refusals
 from keyvm.workspaces.access import ANSWER_SECONDS
 from keyvm.workspaces.drafts import DRAFT_SUFFIX, Fill, fill_folder
 from keyvm.workspaces.lifecycle import Lifecycle
-from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.power import Power
 from keyvm.workspaces.records import configured_like
 from keyvm.workspaces.registry import Registry
@@ -32,10 +32,17 @@ class NoRoomError(Exception):
 def record_like(source: WorkspaceRecord) -> WorkspaceRecord:
     """Of its folders it has the immutable ones alone."""
     record = configured_like(source, "")
-    record.mode, record.memory_mib_held, record.base = "processful", None, source.base
-    record.mounts, record.attachments = [], attachments.attached(record, "immutable")
-    record.applied, record.secrets, record.inputs = dict(source.applied), [], {}
-    return record
+    return replace(
+        record,
+        mode="processful",
+        memory_mib_held=None,
+        base=source.base,
+        mounts=[],
+        attachments=attachments.attached(record, "immutable"),
+        applied=source.applied,
+        secrets=[],
+        inputs={},
+    )
 
 
 class Scratch:
@@ -45,14 +52,12 @@ class Scratch:
         registry: Registry,
         power: Power,
         lifecycle: Lifecycle,
-        operations: Operations,
         tasks: Tasks,
     ) -> None:
         self._store = store
         self._registry = registry
         self._power = power
         self._lifecycle = lifecycle
-        self._operations = operations
         self._tasks = tasks
         self._work = Tasks()
 
@@ -68,8 +73,15 @@ class Scratch:
             self._tasks.spawn(self.discard(self._registry.load(record)))
 
     def load(self, record: WorkspaceRecord) -> Workspace:
-        record.key, record.purpose, record.idle_policy = f"sf:scratch:{record.id}", "scratch", "never"
-        record.lifetime, record.retention_days, record.labels = "persistent", None, {}
+        record = replace(
+            record,
+            key=f"sf:scratch:{record.id}",
+            purpose="scratch",
+            idle_policy="never",
+            lifetime="persistent",
+            retention_days=None,
+            labels={},
+        )
         return self._registry.add(record)
 
     @contextlib.asynccontextmanager
@@ -97,7 +109,7 @@ class Scratch:
             if works_for:
                 works_for.stand_in = workspace
             if copy:
-                await self._store.save(record)
+                await workspace.store_facts()
                 await fill_folder(workspace.runtime, workspace.folder, copy_disk)
             await self.open(workspace, report)
             yield workspace
@@ -111,17 +123,16 @@ class Scratch:
         opening = (await self._lifecycle.aim(workspace, "open", None, created=True)).operation
         assert opening
         said, queued_at = None, 0.0
-        while not opening.completed_at:
-            if report and opening.state_reason not in (None, said):
-                said = opening.state_reason
+        while not opening.record.completed_at:
+            if report and opening.record.state_reason not in (None, said):
+                said = opening.record.state_reason
                 report("Waiting for the host's memory" if said == "host_capacity" else str(said))
-            if workspace.works_for and opening.state == "capacity_pending":
+            if workspace.works_for and opening.record.state == "capacity_pending":
                 queued_at = queued_at or time.monotonic()
                 if time.monotonic() > queued_at + _PATIENCE_SECONDS:
                     raise NoRoomError
-            await self._operations.wait_for_change(opening, 1)
-        if opening.error:
-            raise refusals.failure_of(opening.error)
+            await opening.wait_for_change(1)
+        await opening.require_success()
 
     async def halt(self, workspace: Workspace) -> None:
         """Afterwards all that it wrote is on the host, and nothing of it runs."""
@@ -136,7 +147,7 @@ class Scratch:
         if workspace.state != "deleted":
             deletion = (await self._lifecycle.aim(workspace, "delete", None)).operation
             assert deletion
-            await self._operations.wait_for_end(deletion, None)
+            await deletion.wait_for_end()
         if workspace.state == "deleted":
             draft = workspace.folder.with_suffix(DRAFT_SUFFIX)
             if draft.exists():

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keyvm import metrics
 from keyvm.errors import KeyvmError
@@ -46,7 +46,7 @@ from keyvm.workspaces.idling import Idling
 from keyvm.workspaces.keeping import Keeping
 from keyvm.workspaces.lifecycle import Lifecycle
 from keyvm.workspaces.opening import Opening
-from keyvm.workspaces.operations import Operations
+from keyvm.workspaces.operations import OperationHandle, Operations
 from keyvm.workspaces.performing import Performer
 from keyvm.workspaces.policies import Policies
 from keyvm.workspaces.pool import Pool
@@ -104,24 +104,22 @@ class Workspaces:
         self.sources = Sources(
             home.root, runtimes.images_folder, cache_folder(), seams.registry.keeping.bring_images
         )
-        self.egress = Egress(store, tasks, secrets, Authority(home.authority))
+        self.egress = Egress(tasks, secrets, Authority(home.authority))
         self.admission = admission = seams.admission
-        self.power = power = Power(store, tasks, self.egress, admission, [home.root, cache_folder()])
+        self.power = power = Power(tasks, self.egress, admission, [home.root, cache_folder()])
         self.registry = registry = seams.registry
         self.operations = operations = Operations(store, tasks)
         self.checkpoints = checkpoints = Checkpoints(store, power, home.checkpoints)
-        transitions = Transitions(
-            store, power, runtimes, catalog, self.sources, settings.capacity_wait_seconds
-        )
+        transitions = Transitions(power, runtimes, catalog, self.sources, settings.capacity_wait_seconds)
         replacing = Replacing(store, power, transitions, checkpoints)
         self.performer = performer = Performer(
-            store, registry, operations, power, transitions, checkpoints, replacing
+            registry, operations, power, transitions, checkpoints, replacing
         )
         self.lifecycle = lifecycle = Lifecycle(store, registry, operations, performer)
         self.environment = environment = Environment(store, registry, catalog, secrets)
-        self.attaching = attaching = Attaching(store, registry, volumes, power, lifecycle, operations)
-        self.scratch = scratch = Scratch(store, registry, power, lifecycle, operations, tasks)
-        self._pool = pool = Pool(settings.warm_pool, store, catalog, self.egress, power, scratch)
+        self.attaching = attaching = Attaching(store, registry, volumes, power, lifecycle)
+        self.scratch = scratch = Scratch(store, registry, power, lifecycle, tasks)
+        self._pool = pool = Pool(settings.warm_pool, store, catalog, self.egress, power, lifecycle, scratch)
         self.opening = Opening(
             registry,
             lifecycle,
@@ -133,24 +131,22 @@ class Workspaces:
             pool,
             admission.budget_mib,
         )
-        self.forking = Forking(
-            store, registry, lifecycle, operations, checkpoints, tasks, admission.budget_mib
-        )
+        self.forking = Forking(registry, lifecycle, operations, checkpoints, tasks, admission.budget_mib)
         self.idling = idling = Idling(settings, power, lifecycle, tasks)
         lifecycle.on_running, admission.ways_to_evict = idling.watch, [pool.give_up, idling.make_room]
         self.expiry = Expiry(settings, store, registry, lifecycle, idling, checkpoints, projects)
         self.access = access = Access(power, lifecycle, idling, tasks)
-        self.policies = Policies(store, idling, access)
+        self.policies = Policies(idling, access)
         self.commands = Commands(access, environment)
         self.terminals = Terminals(access, self.commands)
         self.git = Git(self.commands)
         self.files = Files(access)
         self.browser = Browser(access)
-        self.desktop = Desktop(store, registry, catalog, access)
-        self.tunnels = Tunnels(access, lifecycle, operations, self.desktop)
+        self.desktop = Desktop(registry, catalog, access)
+        self.tunnels = Tunnels(access, lifecycle, self.desktop)
         self.bursts = bursts = Bursts(store, self.blobs, power, lifecycle, access, self.commands, scratch)
         performer.burst = bursts.perform
-        performer.on_started = Startups(store, catalog, access.send, environment.variables).follow
+        performer.on_started = Startups(catalog, access.send, environment.variables).follow
         performer.before_delete.append(bursts.forget)
         replacing.on_replaced = bursts.forget
         guard = DiskGuard(settings.disk_reserve_mib, home.root, lifecycle, tasks)
@@ -200,13 +196,13 @@ class Workspaces:
             self._tasks.spawn(self._take_over(workspace))
         else:
             workspace.enter("suspended")
-            await self._store.save(workspace.record)
+            await workspace.store_facts()
 
     def run_again(self, workspace: Workspace, operation: OperationRecord) -> None:
         if operation.completed_at:
-            self._tasks.spawn(self.operations.settle(workspace, operation))
+            self._tasks.spawn(self.operations.settle(workspace, OperationHandle(operation)))
         else:
-            self.lifecycle.queue(workspace, operation, self._store.save(operation))
+            self.lifecycle.queue(workspace, OperationHandle(replace(operation, state="queued")))
 
     async def _take_over(self, workspace: Workspace) -> None:
         """It may have been paused for a step that never came, with a command in it."""
@@ -259,7 +255,7 @@ class Workspaces:
         found = await self._store.page(
             OperationRecord, before=before, limit=limit, workspace_id=workspace.id, **equal
         )
-        current = map(self.operations.freshest, found)
+        current = (self.operations.freshest(one).record for one in found)
         return [
             Operation.model_validate(one, from_attributes=True)
             for one in current
@@ -295,9 +291,9 @@ class Workspaces:
             if workspace.record.desired_state != "deleted" and workspace.state != "failed":
                 operation = (await self.lifecycle.suspend(workspace, None)).operation
                 assert operation
-                await self.operations.wait_for_end(operation, None, durable=True)
+                await operation.wait_for_end(durable=True)
             for queued in list(workspace.operations):
-                await self.operations.wait_for_end(queued, None)
+                await queued.wait_for_end()
             async with workspace.lock:
                 await self.power.close_reader(workspace)
 

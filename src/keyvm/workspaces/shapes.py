@@ -1,7 +1,7 @@
 """Checking what a request asks a workspace to be."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
@@ -67,9 +67,8 @@ class Size:
             memory_mib_held=self.memory_mib_held,
         )
 
-    def store_in(self, record: WorkspaceRecord) -> None:
-        record.cpus, record.disk_gib = self.cpus, self.disk_gib
-        record.memory_mib, record.memory_mib_held = self.memory_mib, self.memory_mib_held
+    def applied_to(self, record: WorkspaceRecord) -> WorkspaceRecord:
+        return replace(record, **asdict(self))
 
     def changed(self, caps: CapsRequest | None, host_mib: int) -> "Size":
         caps = caps or CapsRequest()

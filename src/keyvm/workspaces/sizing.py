@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pydantic import BaseModel
 
@@ -12,7 +13,6 @@ from keyvm.images.sources import agent_digest
 from keyvm.protocol.messages import Fields, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.contract import MachineError
-from keyvm.store.database import Store
 from keyvm.version import VERSION
 from keyvm.workspaces.admission import Admission
 from keyvm.workspaces.refusals import GUEST_FAULTS
@@ -35,10 +35,11 @@ def todays_agent() -> str:
 def note_start_size(workspace: Workspace) -> None:
     """The machine is as its blueprint says."""
     blueprint = workspace.runtime.blueprint_of(workspace.folder)
-    workspace.record.applied = workspace.record.applied | {
-        "cpus": blueprint.cpus,
-        "memory_mib": blueprint.memory_mib,
-    }
+    _note_applied(workspace, cpus=blueprint.cpus, memory_mib=blueprint.memory_mib)
+
+
+def _note_applied(workspace: Workspace, **sizes: int) -> None:
+    workspace.observe(applied=workspace.record.applied | sizes)
 
 
 def within_reach(workspace: Workspace, size: Size) -> Size:
@@ -84,13 +85,12 @@ def memory_to_start(workspace: Workspace) -> int:
 
 
 class Sizing:
-    def __init__(self, store: Store, admission: Admission) -> None:
-        self._store = store
+    def __init__(self, admission: Admission) -> None:
         self._admission = admission
 
     async def apply(self, workspace: Workspace) -> None:
         """It must be resident. The disk comes last, since that cannot be undone."""
-        steps, record, agent = _steps(workspace), workspace.record, workspace.agent
+        steps, agent = _steps(workspace), workspace.agent
         assert workspace.machine
         assert agent
         workspace.has_untold_size = False
@@ -101,21 +101,26 @@ class Sizing:
                     await self._set_memory(workspace, steps.pop("memory_mib"))
                 if "disk_gib" in steps:
                     await workspace.machine.grow_disk(steps["disk_gib"])
-                hardware = {"cpus": steps.get("cpus", record.applied["cpus"])} if steps else {}
+                hardware = {"cpus": steps.get("cpus", workspace.record.applied["cpus"])} if steps else {}
                 await agent.call("resize", {"memory": guest_memory(workspace), **hardware})
-        record.applied = record.applied | steps
+        _note_applied(workspace, **steps)
 
     async def _set_memory(self, workspace: Workspace, mib: int) -> None:
         assert workspace.machine
-        record = workspace.record
-        await self._admission.admit_soon(workspace, max(mib, record.applied["memory_mib"]))
-        # Should the daemon die meanwhile, the next one must count the larger size.
-        record.applied = record.applied | {"memory_mib": self._admission.promised[workspace]}
-        await self._store.save(record)
-        record.applied = record.applied | {"memory_mib": await workspace.machine.set_memory(mib)}
+        had = workspace.record.applied["memory_mib"]
+        await self._admission.admit_soon(workspace, most := max(mib, had))
+        try:
+            # Should the daemon die meanwhile, the next one must count the larger size.
+            await workspace.update(
+                lambda record: replace(record, applied=record.applied | {"memory_mib": most})
+            )
+        except KeyvmError:
+            await self._admission.admit_soon(workspace, had)
+            raise
+        _note_applied(workspace, memory_mib=await workspace.machine.set_memory(mib))
         faults.reach("memory.resized")
-        await self._admission.admit_soon(workspace, record.applied["memory_mib"])
-        await self._store.save(record)
+        await self._admission.admit_soon(workspace, workspace.record.applied["memory_mib"])
+        await workspace.store_facts()
 
     async def serve_elastic(self, workspace: Workspace, agent: AgentConnection) -> None:
         """Grow and shrink it as its agent asks, within its caps, for as long as this link lasts."""

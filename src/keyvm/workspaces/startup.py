@@ -9,13 +9,12 @@ from keyvm.errors import KeyvmError
 from keyvm.models.recipes import Settings
 from keyvm.models.workspaces import OperationResult
 from keyvm.protocol.messages import Fields, Message
-from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord, now
 from keyvm.templates import services
 from keyvm.templates.catalog import Catalog
 from keyvm.templates.services import StepError
 from keyvm.workspaces import refusals
-from keyvm.workspaces.operations import Step
+from keyvm.workspaces.operations import OperationHandle
 from keyvm.workspaces.workspace import Workspace
 
 _WHEN = {"create": ("create", "boot"), "boot": ("boot",), "resume": ("resume",), None: ()}
@@ -59,17 +58,15 @@ def _plan(
 class Startups:
     def __init__(
         self,
-        store: Store,
         catalog: Catalog,
         call: Callable[[Workspace, str, Fields], Awaitable[Message]],
         environment: Callable[[Workspace], dict[str, str]],
     ) -> None:
-        self._store = store
         self._catalog = catalog
         self._call = call
         self._environment = environment
 
-    def follow(self, workspace: Workspace, step: Step, result: OperationResult) -> None:
+    def follow(self, workspace: Workspace, step: OperationHandle, result: OperationResult) -> None:
         record, trigger = workspace.record, _trigger(result)
         if not record.template_version or record.purpose == "scratch" or workspace.is_file_first:
             return
@@ -77,14 +74,21 @@ class Startups:
         has_more = any(one.when in _WHEN[trigger] for one in settings.start)
         if has_more or is_unfinished(record) or (settings.services and trigger in ("create", "boot")):
             was_sound = not is_unfinished(record)
-            plan = record.startup = _plan(record.startup or {}, settings, trigger, step.operation.id)
+            plan = _plan(record.startup or {}, settings, trigger, step.record.id)
+            workspace.observe(startup=dict(plan))
             step.sequels.append(lambda: self._run(workspace, step, settings, plan, was_sound))
 
     async def _run(
-        self, workspace: Workspace, step: Step, settings: Settings, plan: dict[str, Any], was_sound: bool
+        self,
+        workspace: Workspace,
+        step: OperationHandle,
+        settings: Settings,
+        plan: dict[str, Any],
+        was_sound: bool,
     ) -> None:
         """A failure leaves the workspace running, so that it can be looked into."""
         plan["state"] = "running"
+        workspace.observe(startup=dict(plan))
         try:
             await self._start(workspace, step, settings, plan, was_sound)
             plan["state"] = "ready"
@@ -101,10 +105,15 @@ class Startups:
                     "reason": error.reason or error.code,
                     "message": error.message,
                 }
-        plan["at"] = now().isoformat()
+        workspace.observe(startup=plan | {"at": now().isoformat()})
 
     async def _start(
-        self, workspace: Workspace, step: Step, settings: Settings, plan: dict[str, Any], was_sound: bool
+        self,
+        workspace: Workspace,
+        step: OperationHandle,
+        settings: Settings,
+        plan: dict[str, Any],
+        was_sound: bool,
     ) -> None:
         async def call(method: str, fields: Fields) -> Message:
             while True:
@@ -118,14 +127,15 @@ class Startups:
         for number, command in enumerate(settings.start):
             if command.name in plan["to_run"]:
                 step.report(f"Running the start command {command.name}")
-                await self._store.save(workspace.record)
+                await workspace.store_facts()
                 session_id = f"start-{plan['attempt']}-{number}"
                 ended = await services.run(
                     call, session_id, command, command.run, env, command.timeout_seconds
                 )
                 if ended[0].exit_code != 0:
                     raise StepError(f"The start command {command.name}", *ended, step=command.name)
-                plan["to_run"].remove(command.name)
+                plan["to_run"] = [other for other in plan["to_run"] if other != command.name]
+                workspace.observe(startup=dict(plan))
         running = {
             name: await services.start(call, name, one, env) for name, one in settings.services.items()
         }
@@ -142,3 +152,4 @@ class Startups:
                 if ended[0].exit_code != 0:
                     raise StepError(f"The reset of {name}", *ended, service=name, step="reset")
                 plan["to_reset"] = [other for other in plan["to_reset"] if other != name]
+                workspace.observe(startup=dict(plan))

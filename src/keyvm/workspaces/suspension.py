@@ -7,7 +7,7 @@ from typing import Literal
 from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import SuspendProgress
 from keyvm.store.records import OperationRecord
-from keyvm.workspaces.operations import Step
+from keyvm.workspaces.operations import OperationHandle
 from keyvm.workspaces.power import LONGEST_FREEZE_SECONDS, Power, drain
 from keyvm.workspaces.refusals import CanceledError
 from keyvm.workspaces.workspace import Workspace
@@ -20,7 +20,7 @@ _AFTERWARDS: dict[str, Literal["resume", "retry_tools", "inspect_failure"]] = {
 }
 
 
-async def prepare(power: Power, workspace: Workspace, step: Step) -> None:
+async def prepare(power: Power, workspace: Workspace, step: OperationHandle) -> None:
     """Freeze it, or raise CanceledError with the workspace as it was."""
     was_resident = workspace.residency == "resident"
     if workspace.transfers:
@@ -35,7 +35,7 @@ async def prepare(power: Power, workspace: Workspace, step: Step) -> None:
     if step.called_off.is_set():
         if was_resident:
             await power.wake(workspace)
-        workspace.withdraw_suspend_request()
+        workspace.end_suspend_request()
         raise CanceledError("suspend_canceled", "The suspend was canceled.", hint="The workspace runs on.")
     step.report("capturing")
 

@@ -1,5 +1,6 @@
 """What each operation does. All converge on their goal, so after a crash they are simply run again."""
 
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,13 +11,12 @@ from keyvm.models.workspaces import OperationResult
 from keyvm.runtimes.abilities import runtime_with
 from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.contract import Blueprint, CannotRestoreError
-from keyvm.store.database import Store
-from keyvm.store.records import now
+from keyvm.store.records import WorkspaceRecord, now
 from keyvm.templates.catalog import Catalog
 from keyvm.templates.sources import Sources
 from keyvm.workspaces import attachments, refusals, suspension
 from keyvm.workspaces.drafts import Fill, fill_folder
-from keyvm.workspaces.operations import Step
+from keyvm.workspaces.operations import OperationHandle
 from keyvm.workspaces.power import Power
 from keyvm.workspaces.shapes import require_abilities, shape_of
 from keyvm.workspaces.sizing import memory_to_start, todays_agent
@@ -70,21 +70,19 @@ class Transitions:
 
     def __init__(
         self,
-        store: Store,
         power: Power,
         runtimes: Runtimes,
         catalog: Catalog,
         sources: Sources,
         queue_seconds: float,
     ) -> None:
-        self._store = store
         self._power = power
         self._runtimes = runtimes
         self._catalog = catalog
         self._sources = sources
         self._queue_time = timedelta(seconds=queue_seconds)
 
-    async def start(self, workspace: Workspace, step: Step) -> OperationResult:
+    async def start(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
         """Open or resume."""
         if workspace.state == "running":
             await self._power.catch_up_on_size(workspace)
@@ -93,7 +91,6 @@ class Transitions:
             workspace.enter("starting")
             workspace.enter("running")
             return OperationResult()
-        record = workspace.record
         is_new = workspace.state == "creating" or not workspace.folder.exists()
         workspace.enter("starting" if is_new else "resuming")
         try:
@@ -106,19 +103,21 @@ class Transitions:
             raise
         if is_new:
             return OperationResult(start_path="template_snapshot" if result.memory_restored else "cold_boot")
-        record.epoch += 1
+        workspace.observe(epoch=workspace.record.epoch + 1)
         return result
 
-    async def _admit(self, workspace: Workspace, step: Step, mib: int) -> None:
-        operation = step.operation
-        deadline = (operation.started_at or now()) + self._queue_time
+    async def _admit(self, workspace: Workspace, step: OperationHandle, mib: int) -> None:
+        deadline = (step.record.started_at or now()) + self._queue_time
 
         def keeps_waiting(position: int) -> bool:
             details = {"deadline_at": deadline.isoformat(), "queue_position": position}
             waiting = {"code": "capacity_pending", "message": "It waits for memory.", "details": details}
-            if operation.error != waiting:
-                operation.state, operation.error = "capacity_pending", waiting
-                step.report("host_capacity")
+            if step.record.error != waiting:
+                step.show(
+                    replace(
+                        step.record, state="capacity_pending", state_reason="host_capacity", error=waiting
+                    )
+                )
             return workspace.record.desired_state == "running" and now() < deadline
 
         try:
@@ -126,24 +125,31 @@ class Transitions:
                 raise _unadmitted(workspace)
         except KeyvmError:
             workspace.enter("suspended")
-            if len(workspace.operations) == 1:
-                workspace.record.desired_state = "suspended"
             raise
-        if operation.error:
-            operation.state, operation.error, operation.state_reason = "running", None, None
-            step.announce()
+        if step.record.error:
+            step.show(replace(step.record, state="running", state_reason=None, error=None))
 
     async def _create(self, workspace: Workspace, report: Report) -> None:
-        record, runtime = workspace.record, (await self._runtimes.choose(report)).runtime
-        record.runtime = runtime.name
-        self._follow_immutable_paths(workspace)
+        runtime = (await self._runtimes.choose(report)).runtime
+
+        def planned(record: WorkspaceRecord) -> WorkspaceRecord:
+            return self._with_immutable_paths(workspace, replace(record, runtime=runtime.name))
+
+        record = planned(workspace.record)
         require_abilities(record, self._power.private_to_host)
         base = await self._sources.base(runtime, self._catalog.version_of(record), record.image, report)
         shape = shape_of(record)
-        record.defaults, record.base = base.defaults, base.folder.name
-        record.applied = {"cpus": shape.cpus, "memory_mib": shape.memory_mib, "disk_gib": shape.disk_gib}
-        record.applied["agent"] = todays_agent()
-        await self._store.save(record)
+        applied = {
+            "cpus": shape.cpus,
+            "memory_mib": shape.memory_mib,
+            "disk_gib": shape.disk_gib,
+            "agent": todays_agent(),
+        }
+        await workspace.update(
+            lambda record: replace(
+                planned(record), defaults=base.defaults, base=base.folder.name, applied=applied
+            )
+        )
         snapshot = await self.snapshot_for(workspace, await runtime.blueprint(base, shape, report), report)
         await fill_folder(runtime, workspace.folder, lambda draft: runtime.instantiate(snapshot, draft))
 
@@ -156,18 +162,17 @@ class Transitions:
             workspace.runtime, version, blueprint, report, with_services=with_services
         )
 
-    def _follow_immutable_paths(self, workspace: Workspace) -> None:
+    def _with_immutable_paths(self, workspace: Workspace, record: WorkspaceRecord) -> WorkspaceRecord:
         """A build's base is all its own to change, and a copy keeps the paths of its original."""
-        version, is_scratch = (
-            self._catalog.version_of(workspace.record),
-            workspace.record.purpose == "scratch",
-        )
-        if version.immutable_paths and (not is_scratch or workspace.principal.is_file_first):
+        version = self._catalog.version_of(record)
+        if version.immutable_paths and (record.purpose != "scratch" or workspace.principal.is_file_first):
             images = self._sources.images.relative_to(workspace.home)
-            attachments.follow(workspace.record, self._catalog.newest_like(version), images)
+            return attachments.follow(record, self._catalog.newest_like(version), images)
+        return record
 
-    async def _run(self, workspace: Workspace, step: Step) -> OperationResult:
-        self._follow_immutable_paths(workspace)
+    async def _run(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
+        if self._with_immutable_paths(workspace, workspace.record) != workspace.record:
+            await workspace.update(lambda record: self._with_immutable_paths(workspace, record))
         await workspace.keeping.bring_images(attachments.images_of(workspace.record))
         await self._power.close_reader(workspace)
         result = OperationResult(resume_path="local_cache", memory_restored=True)
@@ -189,12 +194,12 @@ class Transitions:
                 notice=_cold_boot_notice(error.reason),
             )
         await self._power.catch_up_on_size(workspace)
-        workspace.record.failure = None
+        workspace.observe(failure=None)
         workspace.enter("running")
         workspace.note_use()
         return result
 
-    async def suspend(self, workspace: Workspace, step: Step) -> OperationResult:
+    async def suspend(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
         if workspace.state not in ("running", "suspended"):
             raise refusals.not_running()
         result = OperationResult(durable=False)
@@ -206,14 +211,12 @@ class Transitions:
                     result.cold_boot_reason, result.notice = loss, _suspend_notice(loss)
             except Exception:
                 workspace.enter("running")
-                if len(workspace.operations) == 1:
-                    workspace.record.desired_state = "running"
                 raise
             workspace.enter("suspended")
-        workspace.withdraw_suspend_request()
+        workspace.end_suspend_request()
         return result
 
-    async def fork(self, copy: Workspace, step: Step, capture: Fill) -> OperationResult:
+    async def fork(self, copy: Workspace, step: OperationHandle, capture: Fill) -> OperationResult:
         copy.enter("forking")
         try:
             if not copy.folder.exists():
@@ -241,6 +244,5 @@ class Transitions:
 
     def _bury(self, workspace: Workspace) -> None:
         workspace.enter("deleted")
-        workspace.withdraw_suspend_request()
-        workspace.record.desired_state = "deleted"
-        workspace.record.deleted_at = now()
+        workspace.end_suspend_request()
+        workspace.observe(desired_state="deleted", deleted_at=now())

@@ -13,7 +13,6 @@ from keyvm.workspaces import refusals
 from keyvm.workspaces.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.desktop import Desktop
 from keyvm.workspaces.lifecycle import Lifecycle
-from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.workspace import Workspace
 
 _WAKE_SECONDS = 120
@@ -21,13 +20,10 @@ _AFTER_DROP_SECONDS = 0.05
 
 
 class Tunnels:
-    def __init__(
-        self, access: Access, lifecycle: Lifecycle, operations: Operations, desktop: Desktop
-    ) -> None:
+    def __init__(self, access: Access, lifecycle: Lifecycle, desktop: Desktop) -> None:
         self._desktop = desktop
         self._access = access
         self._lifecycle = lifecycle
-        self._operations = operations
 
     @contextlib.asynccontextmanager
     async def connect(
@@ -75,9 +71,9 @@ class Tunnels:
                 await self._overcome(workspace, refusal, seconds)
                 return
             if resume:
-                await self._operations.wait_for_end(resume, seconds)
-                if resume.error:
-                    raise KeyvmError("service_unavailable", resume.error["message"], reason="wake_failed")
+                await resume.wait_for_end(seconds)
+                if failure := resume.record.error:
+                    raise KeyvmError("service_unavailable", failure["message"], reason="wake_failed")
         elif obstacle.code == "quota_exceeded":
             await asyncio.sleep(obstacle.details["retry_after_seconds"])
         elif obstacle.code != "workspace_busy" and obstacle.reason != "host_capacity":

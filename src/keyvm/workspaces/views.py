@@ -21,19 +21,20 @@ from keyvm.models.workspaces import (
 )
 from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
-from keyvm.store.records import OperationRecord, WorkspaceRecord, now
+from keyvm.store.records import WorkspaceRecord, now
 from keyvm.version import VERSION
 from keyvm.workspaces import attachments
 from keyvm.workspaces.expiry import Expiry
 from keyvm.workspaces.idling import seconds_to_suspend
 from keyvm.workspaces.mounts import mounts_of
+from keyvm.workspaces.operations import OperationHandle
 from keyvm.workspaces.shapes import Size
 from keyvm.workspaces.sizing import todays_agent, within_reach
 from keyvm.workspaces.workspace import Workspace
 
 
-def operation_view(record: OperationRecord | None) -> Operation | None:
-    return Operation.model_validate(record, from_attributes=True) if record else None
+def operation_view(operation: OperationHandle | None) -> Operation | None:
+    return Operation.model_validate(operation.record, from_attributes=True) if operation else None
 
 
 def _suspend_request(record: WorkspaceRecord) -> SuspendRequest | None:
@@ -84,7 +85,7 @@ def workspace_view(
 ) -> WorkspaceView:
     record, size, upgrade = workspace.record, Size.of(workspace.record), upgrade_target(workspace)
     profile, is_session = PROFILES.get(record.runtime), record.lifetime == "session"
-    is_queued = workspace.operations and workspace.operations[0].state == "capacity_pending"
+    is_queued = workspace.operations and workspace.operations[0].record.state == "capacity_pending"
     return WorkspaceView(
         id=record.id,
         organization_id=organization_id,

@@ -1,6 +1,8 @@
 """Attaching volumes to workspaces, and taking them away."""
 
 import asyncio
+from dataclasses import replace
+from functools import partial
 
 from pydantic import BaseModel
 
@@ -16,7 +18,6 @@ from keyvm.workspaces import attachments, mounts, refusals
 from keyvm.workspaces.access import ANSWER_SECONDS
 from keyvm.workspaces.attachments import Stored
 from keyvm.workspaces.lifecycle import Lifecycle
-from keyvm.workspaces.operations import Operations
 from keyvm.workspaces.power import Power
 from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.shapes import invalid
@@ -64,14 +65,12 @@ class Attaching:
         volumes: Volumes,
         power: Power,
         lifecycle: Lifecycle,
-        operations: Operations,
     ) -> None:
         self._store = store
         self._registry = registry
         self._volumes = volumes
         self._power = power
         self._lifecycle = lifecycle
-        self._operations = operations
 
     def entry(self, volume: VolumeRecord, mount_path: str, mode: Access) -> Stored:
         if volume.deleted_at:
@@ -90,9 +89,7 @@ class Attaching:
 
     async def _resume(self, workspace: Workspace) -> None:
         if operation := (await self._lifecycle.resume(workspace, None)).operation:
-            await self._operations.wait_for_end(operation, None)
-            if operation.error:
-                raise refusals.failure_of(operation.error)
+            await operation.require_success()
 
     async def _count(self, workspace: Workspace, method: str, fields: Fields) -> int:
         """The caller holds the lock. An agent that is too old for volumes refuses here."""
@@ -113,20 +110,22 @@ class Attaching:
         abilities.require(workspace.record.runtime, "volumes")
         async with workspace.lock:
             processes = await self._count(workspace, "services.others", {"kill": False})
-            new = new_among(workspace.record, wanted)
-            if not workspace.runtime.blueprint_of(workspace.folder).shares_folders:
-                if processes:
-                    raise KeyvmError(
-                        "conflict",
-                        f"A workspace's first volume needs a boot, which would end {processes} processes.",
-                        reason="attach_needs_boot",
-                        hint="End them first, or give the volumes when you open a new key.",
-                    )
+            needs_boot = not workspace.runtime.blueprint_of(workspace.folder).shares_folders
+            if needs_boot and processes:
+                raise KeyvmError(
+                    "conflict",
+                    f"A workspace's first volume needs a boot, which would end {processes} processes.",
+                    reason="attach_needs_boot",
+                    hint="End them first, or give the volumes when you open a new key.",
+                )
+            if needs_boot:
                 await self._power.save(workspace)
+            await workspace.update(
+                lambda record: replace(record, attachments=record.attachments + new_among(record, wanted))
+            )
+            if needs_boot:
                 workspace.enter("suspended")
-            workspace.record.attachments += new
-            await self._store.save(workspace.record)
-            if workspace.state == "running":
+            else:
                 await self._power.wake(workspace)
 
     async def detach(self, workspace: Workspace, volume_id: str) -> Stored:
@@ -140,10 +139,9 @@ class Attaching:
                 if await self._count(workspace, "volumes.in_use", {"mount_path": found[-1]["mount_path"]}):
                     message = f"A process has a file or its working folder in {found[-1]['mount_path']}."
                     raise KeyvmError("conflict", message, reason="volume_busy", hint="End it first.")
-                found[-1]["state"] = "detached"
-                await self._store.save(workspace.record)
+                await workspace.update(lambda record: attachments.detached(record, [volume_id]))
                 await self._power.wake(workspace)
-        return found[-1]
+        return found[-1] | {"state": "detached"}
 
     async def users_of(self, volume: VolumeRecord) -> list[Workspace]:
         """Those that have it, or have had it since their last boot."""
@@ -164,5 +162,4 @@ class Attaching:
                 reason="volume_in_use",
                 hint="Detach it or delete them, or use force.",
             )
-        await self._store.save(*await self._registry.deprive(held, Loss(volume_id=volume.id)))
-        await self._volumes.delete(volume)
+        await self._volumes.delete(volume, partial(self._registry.deprive, held, Loss(volume_id=volume.id)))

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from keyvm.models.workspaces import Residency, State
 from keyvm.protocol.link import Stream
@@ -14,9 +16,14 @@ from keyvm.runtimes.abilities import PROFILES, Ability
 from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.runtimes.contract import Machine, Runtime
-from keyvm.store.records import OperationRecord, WorkspaceRecord, now
+from keyvm.store.database import Store
+from keyvm.store.records import Record, WorkspaceRecord, now
 from keyvm.workspaces.keeping import Keeping
 
+if TYPE_CHECKING:
+    from keyvm.workspaces.operations import OperationHandle
+
+Edit = Callable[[WorkspaceRecord], WorkspaceRecord]
 _MAX_NOTICES = 5
 _DAY_SECONDS = 86_400
 # The lifecycle. The states that end in -ing last only while an operation holds the workspace's lock.
@@ -34,10 +41,50 @@ _NEXT: dict[State, set[State]] = {
 }
 
 
+class Facts(TypedDict, total=False):
+    """The fields of a record that say what has happened to its machine, which no store can refuse."""
+
+    observed_state: State
+    epoch: int
+    applied: dict[str, Any]
+    startup: dict[str, Any] | None
+    failure: dict[str, Any] | None
+    last_used_at: datetime
+    updated_at: datetime
+    upgrade_pending: Literal[False]
+    suspend_requested_at: None
+    suspend_after_seconds: None
+    desired_state: Literal["deleted"]
+    deleted_at: datetime
+
+
+@dataclass(frozen=True)
+class Change:
+    """A workspace's next record, and what is stored in the same transaction."""
+
+    record: WorkspaceRecord
+    others: Sequence[Record] = ()
+    deleting: Sequence[Record] = ()
+    # This runs once the record is in place, before any other change is decided.
+    on_stored: Callable[[], object] = lambda: None
+
+
+def without_suspend_request(record: WorkspaceRecord) -> WorkspaceRecord:
+    return replace(record, suspend_requested_at=None, suspend_after_seconds=None)
+
+
 class Workspace:
-    def __init__(self, record: WorkspaceRecord, folder: Path, runtimes: Runtimes, keeping: Keeping) -> None:
+    def __init__(
+        self, record: WorkspaceRecord, folder: Path, store: Store, runtimes: Runtimes, keeping: Keeping
+    ) -> None:
+        self._store = store
         self._runtimes = runtimes
-        self.record = record
+        self._record = record
+        self._writing = asyncio.Lock()
+        # What has been observed since the last write began.
+        self._unstored: Facts = {}
+        # The number of requests that will put it to work once they are stored.
+        self.pending_starts = 0
         self.folder = folder
         self.keeping = keeping
         # Its folder is in a cluster's bucket, until `keeping` brings it.
@@ -46,7 +93,7 @@ class Workspace:
         self.has_left = False
         # Held by every transition and every step of parking, in the order asked for.
         self.lock = asyncio.Lock()
-        self.operations: list[OperationRecord] = []
+        self.operations: list[OperationHandle] = []
         # Shown in place of the stored state while an operation runs; a restart finds the stored one.
         self.transition: State | None = None
 
@@ -80,7 +127,6 @@ class Workspace:
         # When the guest last used its processors or its connections.
         self.last_work = 0.0
         self.last_call_at: datetime | None = None
-        self.has_unstored_use = False
         self.plan_changed = asyncio.Event()
 
         self._notices: dict[str, None] = {}
@@ -88,6 +134,70 @@ class Workspace:
         # Rises when memory is lost. Commands remember the value that they started under.
         self.memory_generation = 0
         self.generation_of_command: dict[str, int] = {}
+
+    @property
+    def record(self) -> WorkspaceRecord:
+        return self._record
+
+    @property
+    def has_unstored_facts(self) -> bool:
+        return bool(self._unstored)
+
+    def observe(self, **facts: Unpack[Facts]) -> None:
+        """Show what has happened already. The next write stores it."""
+        self._record = replace(self._record, **facts)
+        self._unstored |= facts
+
+    async def commit(self, decide: Callable[[WorkspaceRecord], Change]) -> None:
+        """Store the change that `decide` makes of the current record, and only then show it.
+
+        Changes are decided one at a time. If `decide` or the store refuses, nothing has changed.
+        """
+
+        async def write() -> None:
+            async with self._writing:
+                change = decide(self._record)
+                async with self._replacing(change.record):
+                    await self._store.save(change.record, *change.others, deleting=change.deleting)
+                change.on_stored()
+
+        # Memory must follow the store even if the caller goes away in between.
+        await asyncio.shield(write())
+
+    @contextlib.asynccontextmanager
+    async def _replacing(self, record: WorkspaceRecord) -> AsyncIterator[None]:
+        self.keeping.require_owner(self)
+        written, self._unstored = self._unstored, {}
+        try:
+            yield
+        except BaseException:
+            self._unstored = written | self._unstored
+            raise
+        self._record = replace(record, **self._unstored)
+
+    async def update(self, edit: Edit) -> None:
+        await self.commit(lambda record: Change(edit(record)))
+
+    async def store_facts(self, *others: Record, deleting: Sequence[Record] = ()) -> None:
+        await self.commit(lambda record: Change(record, others, deleting))
+
+    @staticmethod
+    async def update_all(
+        store: Store, workspaces: Sequence["Workspace"], edit: Edit, *others: Record
+    ) -> None:
+        """Edit several workspaces in one transaction."""
+
+        async def write() -> None:
+            ordered = sorted(workspaces, key=lambda one: one.id)
+            async with contextlib.AsyncExitStack() as held:
+                for workspace in ordered:
+                    await held.enter_async_context(workspace._writing)
+                records = [edit(workspace.record) for workspace in ordered]
+                for workspace, record in zip(ordered, records, strict=True):
+                    await held.enter_async_context(workspace._replacing(record))
+                await store.save(*others, *records)
+
+        await asyncio.shield(write())
 
     @property
     def id(self) -> str:
@@ -124,10 +234,11 @@ class Workspace:
     def enter(self, state: State) -> None:
         assert state == self.state or state in _NEXT[self.state], f"{self.state} cannot become {state}"
         if state in ("running", "suspended", "failed", "deleted"):
-            self.record.observed_state, self.transition = state, None
+            self.transition = None
+            self.observe(observed_state=state, updated_at=now())
         else:
             self.transition = state
-        self.record.updated_at = now()
+            self.observe(updated_at=now())
 
     @property
     def ready_agent(self) -> AgentConnection | None:
@@ -150,7 +261,7 @@ class Workspace:
     def note_work(self, seconds_ago: float = 0) -> None:
         """Postpones deletion."""
         at = now() - timedelta(seconds=min(seconds_ago, _DAY_SECONDS))
-        self.record.last_used_at, self.has_unstored_use = max(at, self.record.last_used_at), True
+        self.observe(last_used_at=max(at, self.record.last_used_at))
 
     @property
     def kept_alive_seconds(self) -> float:
@@ -203,7 +314,6 @@ class Workspace:
         notices, self._notices = list(self._notices), {}
         return notices
 
-    def withdraw_suspend_request(self) -> bool:
-        pending = self.record.suspend_requested_at is not None
-        self.record.suspend_requested_at = self.record.suspend_after_seconds = None
-        return pending
+    def end_suspend_request(self) -> None:
+        """The suspend that was asked for has happened, or has been canceled."""
+        self.observe(suspend_requested_at=None, suspend_after_seconds=None)
