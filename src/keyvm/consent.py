@@ -4,6 +4,7 @@ from keyvm.accounts.service import Accounts
 from keyvm.approvals.policies import Policies
 from keyvm.approvals.requests import Requests
 from keyvm.logins.catalog import Logins
+from keyvm.logins.departures import Departures
 from keyvm.logins.filling import Filling
 from keyvm.logins.links import LoginLinks
 from keyvm.models.approvals import Answer, Answered
@@ -20,9 +21,10 @@ class Consent:
     def __init__(self, store: Store, vault: Vault, accounts: Accounts, browser: Browser) -> None:
         self.policies = Policies(store, accounts.directory)
         self.requests = requests = Requests(store, self.policies, accounts.throttle)
-        self.logins = logins = Logins(store, vault, accounts.directory, requests)
+        self.logins = logins = Logins(store, vault, accounts.directory, self.policies, requests)
         self.links = LoginLinks(store, logins, requests, accounts.throttle)
         self.filling = Filling(logins, requests, browser)
+        self.departures = Departures(accounts, logins)
         self.agent_accounts = AgentAccountCatalog(store, vault, accounts.directory.projects)
 
     async def features(self, organization_id: str) -> list[str]:

@@ -89,14 +89,28 @@ def test_only_a_persons_first_answer_in_time_counts(server, owner):
     assert sorted(race) == [200, 404]
 
 
-def test_a_rule_allows_the_like_until_it_is_removed(owner):
-    first, twin = ask(owner.key, summary="Deploy staging"), ask(owner.key, summary="Deploy staging again")
+def test_always_allow_covers_exactly_that_request_until_it_is_removed(owner):
+    summary = "Delete server db-1"
+    first, twin, longer = (ask(owner.key, summary=one) for one in (summary, summary, f"{summary}2"))
+    assert waiting(owner)[0]["permission"]["rule"]["description"] == "Exactly “Delete server db-1”"
     rule_id = succeeded(answer(owner, first["id"], "allow_always"))["rule_id"]
-    assert state_of(owner.key, twin) == "allowed"
-    for unlike in ({"summary": "Deploy production"}, {"kind": "publish"}, {"amount_usd": 5}):
-        assert ask(owner.key, **{"summary": "Deploy staging"} | unlike)["state"] == "pending"
+    assert [state_of(owner.key, one) for one in (twin, longer)] == ["allowed", "pending"]
+    for unlike in ({"summary": f"{summary} and its backups"}, {"kind": "publish"}, {"amount_usd": 5}):
+        assert ask(owner.key, **{"summary": summary} | unlike)["state"] == "pending"
     assert owner.json("DELETE", f"/v1/approval-rules/{rule_id}")["rules"] == []
-    assert ask(owner.key, summary="Deploy staging")["state"] == "pending"
+    assert ask(owner.key, summary=summary)["state"] == "pending"
+
+
+def test_an_admin_writes_a_prefix_on_purpose(owner):
+    def write(tool, pattern, **more):
+        return owner.send("POST", "/v1/approval-rules", json={"tool": tool, "pattern": pattern, **more})
+
+    assert succeeded(write("deploy", "Deploy staging"))["match"] == "prefix"
+    succeeded(write("publish", " Publish 1 ", match="exact"))
+    asked = (("deploy", "Deploy staging again"), ("publish", "Publish 1"), ("publish", "Publish 12"))
+    assert [ask(owner.key, *one)["state"] for one in asked] == ["allowed", "allowed", "pending"]
+    assert refusal(write("egress", "example.com", match="prefix"))[0] == 422
+    assert refusal(write("deploy", "", match="exact"))[0] == 422
 
 
 def test_a_bad_request_is_refused_and_a_key_in_one_is_hidden(owner):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from client.support import as_json, examples, keyvm
-from teams.asking import SECRET, SITE, ask, state_of
+from teams.asking import SECRET, SITE, ask, save_login, state_of
 from teams.people import PASSWORD
 
 pytestmark = pytest.mark.heavy
@@ -39,8 +39,14 @@ def test_a_person_works_on_a_server_elsewhere(server, owner, tmp_path):
     keyvm(laptop, "members", "accept", owner.invite("admin", "cli@example.com")["url"])
     assert b"projects use" in keyvm(laptop, "members", "ls", code=1).stderr
     keyvm(laptop, "projects", "use", owner.project)
-    member = owner.colleague().user["email"]
-    keyvm(laptop, "members", "role", member.upper(), "Billing")
+    colleague = owner.colleague()
+    member = colleague.user["email"]
+    for name in ("CI", "laptop"):
+        colleague.new_key(name=name)
+    save_login(colleague)
+    assert len(as_json(laptop, "members", "credentials", member)) == 3
+    said = keyvm(laptop, "members", "role", member.upper(), "Billing", "--take-over", "ci").stdout.decode()
+    assert said.splitlines()[1:] == ["Now yours: CI", "Ended: laptop", f"Ended: buyer at {SITE}"]
     assert sorted(one["role"] for one in as_json(laptop, "members", "ls")) == ["admin", "billing", "owner"]
     keyvm(laptop, "members", "rm", member)
     assert as_json(laptop, "audit")[0]["action"] == "remove_member"
@@ -77,6 +83,9 @@ def test_a_person_answers_and_lends_from_the_command_line(server, owner, tmp_pat
     (rule,) = as_json(laptop, "approvals", "policy", "--default", "Trusted", "--budget", "$49.50")["rules"]
     policy = as_json(laptop, "approvals", "policy", "--forget", rule["id"][-8:])
     assert (policy["default"], policy["spend_limit_usd"], policy["rules"]) == ("trusted", 49.5, [])
+    assert b"Exactly" in keyvm(laptop, "approvals", "rule", "Publish", "Publish 1").stdout
+    keyvm(laptop, "approvals", "rule", "deploy", "Deploy", "--prefix", "--everywhere")
+    assert ask(owner.key)["state"] == "allowed"
     assert b"49.50" in keyvm(laptop, "approvals", "policy", "--budget", "1,5", code=2).stderr
 
     typed = f"\ufeff {SECRET} \r\njbsw y3dp ehpk 3pxp\r\n".encode()

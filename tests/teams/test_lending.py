@@ -96,10 +96,40 @@ def test_a_fill_waits_for_the_right_login_and_for_leave(server, owner):
 
     save_login(member, username="seller")
     assert refusal(fill())[2] == "account_required"
-    succeeded(answer(owner, succeeded(fill(account="seller"))["request_id"], "allow_always"))
+    succeeded(answer(owner, succeeded(fill(account="seller"))["request_id"], "allow_once"))
     assert refusal(fill(account="seller"))[2] == "browser_unavailable", "it has got as far as the guest"
     owner.json("DELETE", f"{owner.path}/members/{member.user['id']}")
     assert succeeded(fill(account="seller"))["reason"] == "waiting"
+
+
+def test_always_allow_covers_one_login_and_one_new_account(owner):
+    workspace, member = owner.key.open(egress={"mode": "none"}), owner.colleague()
+
+    def outcome(account, **more):
+        """The guest has no browser, so that refusal shows that the sign-in was allowed."""
+        body = {"site": SITE, "url": f"{SITE}/in", "account": account, **more}
+        response = workspace.request("POST", "/browser/fill", json=body)
+        return response.json()["request_id"] if response.is_success else refusal(response)[2]
+
+    def rules():
+        return [one["description"] for one in owner.json("GET", "/v1/approval-policy")["rules"]]
+
+    own, _ = save_login(owner), save_login(member, username="boss")
+    succeeded(answer(owner, outcome("buyer"), "allow_always"))
+    succeeded(answer(owner, outcome("new", create_account=True), "allow_always"))
+    assert rules() == [f"buyer at {SITE}", f"new at {SITE}"]
+    assert outcome("buyer") == "browser_unavailable"
+    unallowed = [outcome("boss"), outcome("another", create_account=True)]
+    namesake = save_login(member, scope="project", project_id=owner.project)
+    unallowed.append(outcome("buyer"))
+    owner.json("PATCH", f"/v1/site-logins/{own['id']}", json={"username": "admin"})
+    unallowed.append(outcome("admin"))
+    assert [one["id"] for one in waiting(owner)] == unallowed
+
+    for login in (own, namesake):
+        owner.json("DELETE", f"/v1/site-logins/{login['id']}")
+    assert rules() == [f"new at {SITE}"]
+    assert [one["id"] for one in waiting(owner)] == unallowed[:2]
 
 
 @pytest.mark.heavy

@@ -2,13 +2,13 @@
 
 import hmac
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import urlencode, urlsplit
 
 from keyvm.accounts.credentials import digest, unauthenticated
-from keyvm.accounts.directory import WORKERS, Directory, require_role
+from keyvm.accounts.directory import Directory
 from keyvm.accounts.keys import Caller, Keys
 from keyvm.accounts.tickets import Tickets
 from keyvm.accounts.tokens import Tokens
@@ -81,20 +81,21 @@ class Connectors:
             name=f"{asked.client_name} (MCP connector)", tool_permissions=consent.tool_permissions
         )
         async with self._directory.lock:
-            require_role(self._directory.member_of_project(consent.project_id, person_id), WORKERS)
             if client := await self.client(asked.client_id):
-                client.is_used = True
-                await self._store.save(client)
+                await self._store.save(replace(client, is_used=True))
             made = await self._keys.create(consent.project_id, request, person_id, asked.client_id)
-        return await self.renew(self._keys.living(made.api_key.key_id))
+            return await self._issue(self._keys.living(made.api_key.key_id))
 
-    async def renew(self, key: ApiKeyRecord | None) -> Pair:
-        """The refresh token that it had before is void at once."""
+    async def renew(self, refresh_token: str) -> Pair:
+        """Exchange a refresh token, which then stops working."""
+        async with self._directory.lock:
+            return await self._issue(self.refreshed_by(refresh_token))
+
+    async def _issue(self, key: ApiKeyRecord | None) -> Pair:
         if not key:
             raise unauthenticated()
         refresh_token = f"{_REFRESH_PREFIX}{key.key_id}_{secrets.token_hex(24)}"
-        key.refresh_sha256 = digest(refresh_token)
-        await self._store.save(key)
+        await self._keys.save(replace(key, refresh_sha256=digest(refresh_token)))
         sealed = self._tokens.seal("mcp", {"key_id": key.key_id}, now() + timedelta(seconds=ACCESS_SECONDS))
         return Pair(ACCESS_PREFIX + sealed, refresh_token)
 

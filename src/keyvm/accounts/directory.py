@@ -1,8 +1,7 @@
 """Organizations, their projects and their members. Memory has them all, and follows the store."""
 
-import asyncio
-import dataclasses
-from collections.abc import Awaitable, Callable, Iterable
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
 
 from keyvm.accounts.credentials import require_room
 from keyvm.errors import KeyvmError, no_such
@@ -34,10 +33,13 @@ class Directory:
         self.projects: dict[str, ProjectRecord] = {}
         # By organization, then by person.
         self.members: dict[str, dict[str, MemberRecord]] = {}
-        # Held around a check and the change that depends on it.
-        self.lock = asyncio.Lock()
         # Gets an organization's id, with the lock held.
         self.on_members_changed: Callable[[str], Awaitable[None]]
+
+    @property
+    def lock(self) -> contextlib.AbstractAsyncContextManager[object]:
+        """Return the lock that is held for every change to an organization, project, member or key."""
+        return self._store.locked("directory")
 
     async def load(self) -> None:
         for kind in (OrganizationRecord, ProjectRecord, MemberRecord):
@@ -62,9 +64,11 @@ class Directory:
         else:
             self._keep(record)
 
-    async def save(self, *records: Record, deleting: Iterable[Record] = ()) -> None:
+    async def save(self, *records: Record, deleting: Sequence[Record] = ()) -> None:
         await self._store.save(*records, deleting=deleting)
         self._keep(*records)
+        for record in deleting:
+            self.follow(record, is_gone=True)
 
     @property
     def operators_project(self) -> ProjectRecord:
@@ -110,26 +114,18 @@ class Directory:
             await self.save(project := ProjectRecord(organization_id=organization_id, name=name))
         return project
 
-    async def change_role(self, actor: MemberRecord, person_id: str, role: Role | None) -> None:
-        """With None, the person is removed. Anyone may leave."""
+    def require_may_change(self, actor: MemberRecord, person_id: str, role: Role | None) -> MemberRecord:
+        """Return the member, if the actor may give them this role or, with None, remove them.
+
+        Anyone may leave. The lock must be held.
+        """
         organization_id = actor.organization_id
-        async with self.lock:
-            actor, member = (
-                self.member(organization_id, actor.person_id),
-                self.member(organization_id, person_id, "member"),
-            )
-            if role or member is not actor:
-                require_role(actor, ("owner",) if "owner" in (member.role, role) else MANAGERS)
-            owners = [one for one in self.members[organization_id].values() if one.role == "owner"]
-            if owners == [member] and role != "owner":
-                hint = "Make someone else an owner first."
-                raise KeyvmError(
-                    "conflict", "An organization needs an owner.", reason="last_owner", hint=hint
-                )
-            if role:
-                seated_at = member.seated_at if role in WORKERS else None
-                await self.save(dataclasses.replace(member, role=role, seated_at=seated_at))
-            else:
-                await self._store.delete(member)
-                del self.members[organization_id][person_id]
-            await self.on_members_changed(organization_id)
+        actor = self.member(organization_id, actor.person_id)
+        member = self.member(organization_id, person_id, "member")
+        if role or member is not actor:
+            require_role(actor, ("owner",) if "owner" in (member.role, role) else MANAGERS)
+        owners = [one for one in self.members[organization_id].values() if one.role == "owner"]
+        if owners == [member] and role != "owner":
+            hint = "Make someone else an owner first."
+            raise KeyvmError("conflict", "An organization needs an owner.", reason="last_owner", hint=hint)
+        return member

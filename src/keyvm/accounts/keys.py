@@ -1,17 +1,16 @@
 """API keys. The store has only their hashes."""
 
 import base64
-import dataclasses
 import hmac
 import os
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, timedelta
 from pathlib import Path
 
 from keyvm.accounts.credentials import Streams, digest, require_room, unauthenticated
-from keyvm.accounts.directory import Directory
+from keyvm.accounts.directory import WORKERS, Directory, Membership, require_role
 from keyvm.errors import KeyvmError, no_such
 from keyvm.host.files import write_atomically
 from keyvm.models.accounts import PERMISSIONS, ApiKeyInfo
@@ -40,7 +39,7 @@ class Caller:
 
 
 def key_view(record: ApiKeyRecord) -> ApiKey:
-    return ApiKey.model_validate(record, from_attributes=True)
+    return ApiKey.model_validate(vars(record) | {"is_connector": bool(record.oauth_client_id)})
 
 
 def _draft(project_id: str, request: KeyRequest) -> tuple[ApiKeyRecord, str]:
@@ -73,11 +72,11 @@ class Keys:
             return
         request = KeyRequest(name="operator", tool_permissions=list(PERMISSIONS))
         record, secret = _draft(self._directory.operators_project.id, request)
-        record.is_operator = True
-        if replaced := await self._store.find_one(ApiKeyRecord, is_operator=True):
-            record.id = replaced.id
-            del self._unrevoked[replaced.key_id]
+        replaced = await self._store.find_one(ApiKeyRecord, is_operator=True)
+        record = replace(record, id=(replaced or record).id, is_operator=True)
         await self._store.save(record)
+        if replaced:
+            del self._unrevoked[replaced.key_id]
         self._keep(record)
         write_atomically(operators_file, f"{secret}\n")
 
@@ -124,6 +123,8 @@ class Keys:
     async def create(
         self, project_id: str, request: KeyRequest, person_id: str, oauth_client_id: str | None = None
     ) -> NewKey:
+        """The directory's lock must be held, so that no key is made for a person who is being removed."""
+        require_role(self._directory.member_of_project(project_id, person_id), WORKERS)
         if request.expires_at and not now() < request.expires_at < now() + _LONGEST_LIFE:
             hint = "Give a time in the next ten years, or none."
             raise KeyvmError(
@@ -132,7 +133,7 @@ class Keys:
         count = sum(record.project_id == project_id for record, _ in self._unrevoked.values())
         require_room(count, _MOST_IN_A_PROJECT, "keys in a project")
         record, secret = _draft(project_id, request)
-        record.created_by, record.oauth_client_id = person_id, oauth_client_id
+        record = replace(record, created_by=person_id, oauth_client_id=oauth_client_id)
         await self._store.save(record)
         self._keep(record)
         return NewKey(api_key=key_view(record), secret=secret)
@@ -153,15 +154,19 @@ class Keys:
             raise KeyvmError(
                 "conflict", "The operator's key cannot be revoked.", reason="operator_key", hint=hint
             )
-        # First in memory, so that nothing saves it again as it was.
-        self._unrevoked.pop(record.key_id, None)
-        self._streams.cut(record.key_id)
-        await self._store.save(dataclasses.replace(record, revoked_at=record.revoked_at or now()))
+        async with self._directory.lock:
+            record = await self.get(record.project_id, record.id)
+            await self.save(replace(record, revoked_at=record.revoked_at or now()))
 
-    async def revoke_connectors(self, organization_id: str, person_id: str) -> None:
-        for record, caller in list(self._unrevoked.values()):
-            if record.oauth_client_id and (caller.key.organization_id, record.created_by) == (
-                organization_id,
-                person_id,
-            ):
-                await self.revoke(record)
+    async def save(self, record: ApiKeyRecord) -> None:
+        """Store a changed key, and then use it. The directory's lock must be held."""
+        await self._store.save(record)
+        self.follow(record)
+
+    def made_by(self, member: Membership) -> list[ApiKeyRecord]:
+        """Return the member's keys in their organization that are not revoked."""
+        return [
+            record
+            for record, caller in self._unrevoked.values()
+            if record.created_by == member.person_id and caller.key.organization_id == member.organization_id
+        ]

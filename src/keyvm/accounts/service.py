@@ -1,5 +1,6 @@
 """The parts of the accounts put together."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from keyvm.accounts.audit import Audit
@@ -16,9 +17,10 @@ from keyvm.accounts.sessions import Sessions
 from keyvm.accounts.signing_in import SigningIn
 from keyvm.accounts.throttle import Throttle
 from keyvm.accounts.tokens import Tokens
-from keyvm.models.teams import Member, Role
+from keyvm.models.teams import Member
 from keyvm.settings import DaemonSettings
 from keyvm.store.database import Store
+from keyvm.store.records import now
 from keyvm.store.team_records import MemberRecord
 
 
@@ -62,19 +64,23 @@ class Accounts:
             joined_at=member.created_at,
         )
 
-    async def change_role(self, actor: MemberRecord, person_id: str, role: Role | None) -> None:
-        """With None, the person is removed. The keys that they made belong to the project, and stay."""
-        await self.directory.change_role(actor, person_id, role)
-        if role not in WORKERS:
-            await self.shut_out(actor.organization_id, person_id)
-
     def follow_member(self, member: MemberRecord, is_gone: bool) -> None:
-        """A change that another node of the cluster has stored."""
+        """Take in a change that another node of the cluster has stored."""
         before = self.directory.members[member.organization_id].get(member.person_id)
         self.directory.follow(member, is_gone)
         if before and (is_gone or member.role not in WORKERS or (before.seated_at and not member.seated_at)):
-            self.sessions.cut_streams(member.person_id)
+            self.cut_streams(member)
 
-    async def shut_out(self, organization_id: str, person_id: str) -> None:
-        self.sessions.cut_streams(person_id)
-        await self.keys.revoke_connectors(organization_id, person_id)
+    def cut_streams(self, member: MemberRecord) -> None:
+        """End what the person has open. What they may still have, they can open again."""
+        self.sessions.cut_streams(member.person_id)
+
+    async def unseat(self, member: MemberRecord) -> None:
+        """Take the member's seat, and end their connectors with it. The directory's lock must be held."""
+        connectors = [
+            replace(one, revoked_at=now()) for one in self.keys.made_by(member) if one.oauth_client_id
+        ]
+        await self.directory.save(replace(member, seated_at=None), *connectors)
+        for key in connectors:
+            self.keys.follow(key)
+        self.cut_streams(member)

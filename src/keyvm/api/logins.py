@@ -108,7 +108,8 @@ async def change_login(login_id: str, body: LoginChange, account: Personal) -> S
 
 @router.delete("/site-logins/{login_id}", status_code=204)
 async def delete_login(login_id: str, account: Personal) -> None:
-    await account.services.consent.logins.remove(await _own_login(account, login_id, or_as_manager=True))
+    login = await _own_login(account, login_id, or_as_manager=True)
+    await account.services.consent.logins.remove(login, account.person.email)
 
 
 @router.post("/site-logins/{login_id}/reveal")

@@ -1,12 +1,15 @@
 """Routes for organizations, projects, keys, members and invitations. They take a person's session."""
 
-from fastapi import APIRouter
+from typing import Annotated
 
-from keyvm.accounts.directory import MANAGERS, WORKERS, require_role
-from keyvm.api.account import Personal
+from fastapi import APIRouter, Query
+
+from keyvm.accounts.directory import EVERYONE, MANAGERS, WORKERS, require_role
+from keyvm.api.account import Account, Personal
 from keyvm.api.context import Cursor, IdempotencyKey, Limit
 from keyvm.api.replies import page_after, page_of
 from keyvm.models.base import Page
+from keyvm.models.logins import MemberCredentials
 from keyvm.models.teams import (
     ApiKey,
     ConnectionRequest,
@@ -20,7 +23,9 @@ from keyvm.models.teams import (
     Organization,
     Project,
     Redirect,
-    RoleRequest,
+    Role,
+    RoleChange,
+    TakenOver,
     TicketRequest,
 )
 
@@ -92,9 +97,12 @@ async def create_key(
     project_id: str, body: KeyRequest, account: Personal, idempotency_key: IdempotencyKey = None
 ) -> NewKey:
     account.services.billing.customers.require_seat(account.in_project(project_id, WORKERS))
-    made = await account.once(
-        idempotency_key, lambda: account.accounts.keys.create(project_id, body, account.person.id)
-    )
+
+    async def create() -> NewKey:
+        async with account.directory.lock:
+            return await account.accounts.keys.create(project_id, body, account.person.id)
+
+    made = await account.once(idempotency_key, create)
     account.trail.target(made.api_key.id, body.name)
     return made
 
@@ -120,21 +128,40 @@ async def list_members(
     return page_of(rest, limit, lambda member: member.user_id)
 
 
-@router.patch(_ORGANIZATION + "/members/{user_id}")
-async def change_role(organization_id: str, user_id: str, body: RoleRequest, account: Personal) -> Member:
+@router.get(_ORGANIZATION + "/members/{user_id}/credentials")
+async def list_member_credentials(organization_id: str, user_id: str, account: Personal) -> MemberCredentials:
+    """The keys and saved logins that would end if this person left."""
+    account.member(organization_id, EVERYONE if user_id == account.person.id else MANAGERS)
+    member = account.directory.member(organization_id, user_id, "member")
+    return await account.services.consent.departures.credentials_of(member)
+
+
+async def _change_role(
+    account: Account, organization_id: str, user_id: str, role: Role | None, take_over: list[str]
+) -> None:
     actor = account.member(organization_id)
     account.about(organization_id, user_id)
-    account.trail.target_name = f"{account.trail.target_name} to {body.role}"
-    await account.accounts.change_role(actor, user_id, body.role)
+    taken = f", taking over {' '.join(take_over)}" if take_over else ""
+    account.trail.target_name = f"{account.trail.target_name}{f' to {role}' if role else ''}{taken}"
+    await account.services.consent.departures.change_role(actor, user_id, role, take_over)
+
+
+@router.patch(_ORGANIZATION + "/members/{user_id}")
+async def change_role(organization_id: str, user_id: str, body: RoleChange, account: Personal) -> Member:
+    """The role `billing` opens no project, so it ends their keys and saved logins as a removal does."""
+    await _change_role(account, organization_id, user_id, body.role, body.take_over)
     return account.accounts.member_view(account.directory.member(organization_id, user_id, "member"))
 
 
 @router.delete(_ORGANIZATION + "/members/{user_id}", status_code=204)
-async def remove_member(organization_id: str, user_id: str, account: Personal) -> None:
-    """Their MCP connectors end. Other keys that they made stay."""
-    actor = account.member(organization_id)
-    account.about(organization_id, user_id)
-    await account.accounts.change_role(actor, user_id, None)
+async def remove_member(
+    organization_id: str,
+    user_id: str,
+    account: Personal,
+    take_over: Annotated[TakenOver, Query(default_factory=list)],
+) -> None:
+    """Their keys, connectors and saved logins end, except for those that you take over."""
+    await _change_role(account, organization_id, user_id, None, take_over)
 
 
 @router.get(_ORGANIZATION + "/invitations", response_model=Page[Invitation])

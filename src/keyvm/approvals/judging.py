@@ -1,9 +1,10 @@
 """What a policy allows without a person. No I/O."""
 
+from dataclasses import replace
 from datetime import timedelta
 from typing import get_args
 
-from keyvm.models.approvals import Action, EnforcedKind, EventKind, Mode
+from keyvm.models.approvals import Action, EventKind, Mode, Rule, RuleText
 from keyvm.store.consent_records import ActivityRecord, PolicyRecord, RequestRecord
 from keyvm.store.records import now
 
@@ -26,11 +27,14 @@ def _mode(policy: PolicyRecord, request: RequestRecord) -> Mode:
     return policy.project_modes.get(request.project_id, policy.default_mode)
 
 
-def _matches(pattern: str, request: RequestRecord) -> bool:
-    if request.action in get_args(EnforcedKind):
-        # As a prefix, example.com would also allow example.com.evil.test.
-        return pattern in ("", request.subject)
-    return request.summary.startswith(pattern)
+def _covers(rule: RuleText, request: RequestRecord) -> bool:
+    text = request.subject or request.summary
+    return (
+        rule.tool == request.action
+        and (text == rule.pattern if rule.match == "exact" else text.startswith(rule.pattern))
+        and rule.login_id in (None, request.login_id)
+        and rule.username in (None, request.username)
+    )
 
 
 def allows(policy: PolicyRecord, request: RequestRecord) -> bool:
@@ -41,12 +45,10 @@ def allows(policy: PolicyRecord, request: RequestRecord) -> bool:
         return mode == "autonomous" and spent_cents(policy) + request.amount_cents <= (
             policy.limit_cents or 0
         )
-    return _MODES.index(mode) >= _MODES.index(_LEAST_MODE.get(request.action, "autonomous")) or any(
-        rule["tool"] == request.action
-        and rule["project_id"] in (None, request.project_id)
-        and _matches(rule["pattern"], request)
-        for rule in policy.rules
-    )
+    if _MODES.index(mode) >= _MODES.index(_LEAST_MODE.get(request.action, "autonomous")):
+        return True
+    rules = map(Rule.model_validate, policy.rules)
+    return any(rule.project_id in (None, request.project_id) and _covers(rule, request) for rule in rules)
 
 
 def _event(request: RequestRecord, outcome: str) -> ActivityRecord:
@@ -61,17 +63,14 @@ def _event(request: RequestRecord, outcome: str) -> ActivityRecord:
     )
 
 
-def grant(policy: PolicyRecord, request: RequestRecord) -> ActivityRecord:
-    """Changes both records, which are then stored with the event."""
-    request.state, request.expires_at = "allowed", now() + IN_USE
-    policy.spent_cents, policy.month = spent_cents(policy) + request.amount_cents, f"{now():%Y-%m}"
-    return _event(request, "done")
+def grant(policy: PolicyRecord, request: RequestRecord) -> tuple[PolicyRecord, RequestRecord, ActivityRecord]:
+    """Return the charged policy, the allowed request and their event, which are stored together."""
+    charged = replace(policy, spent_cents=spent_cents(policy) + request.amount_cents, month=f"{now():%Y-%m}")
+    allowed = replace(request, state="allowed", expires_at=now() + IN_USE)
+    return charged, allowed, _event(request, "done")
 
 
 def refusals(policy: PolicyRecord, request: RequestRecord) -> list[ActivityRecord]:
-    """Of a request that is not allowed: an event, if only the budget stood in its way."""
-    return (
-        [_event(request, "refused")]
-        if request.amount_cents and _mode(policy, request) == "autonomous"
-        else []
-    )
+    """Return an event for a request that is not allowed, if only the budget stood in its way."""
+    is_over_budget = request.amount_cents and _mode(policy, request) == "autonomous"
+    return [_event(request, "refused")] if is_over_budget else []

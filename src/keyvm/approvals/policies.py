@@ -1,8 +1,9 @@
 """An organization's policy: changing it, and what agents did under it."""
 
 import contextlib
-from collections.abc import AsyncIterator
-from typing import get_args
+from collections.abc import AsyncIterator, Set
+from dataclasses import replace
+from typing import Any, get_args
 
 from keyvm.accounts.credentials import require_room
 from keyvm.accounts.directory import Directory
@@ -19,28 +20,42 @@ from keyvm.store.records import Record, new_id, now
 _MOST_RULES = 500
 
 
-def _normal_pattern(request: RuleRequest) -> str:
-    if not request.pattern or request.tool not in get_args(EnforcedKind):
-        return request.pattern
-    try:
-        return str(parse_host(request.pattern)) if request.tool == "egress" else origin_of(request.pattern)
-    except ValueError:
-        thing = "host" if request.tool == "egress" else "site"
-        raise KeyvmError(
-            "validation_failed",
-            f"The pattern of a rule for {request.tool} is one {thing}.",
-            hint="Name one, or leave it empty to allow all.",
-        ) from None
+def _invalid_rule(message: str, hint: str) -> KeyvmError:
+    return KeyvmError("validation_failed", message, hint=hint, details={"field": "pattern"})
+
+
+def _written_rule(request: RuleRequest) -> RuleText:
+    tool, pattern = request.tool, request.pattern
+    if request.match == "exact" and not (pattern := pattern.strip()):
+        raise _invalid_rule("An exact rule needs a pattern.", "Give one, or leave match out to allow all.")
+    if not pattern or tool not in get_args(EnforcedKind):
+        return RuleText(tool=tool, pattern=pattern, match=request.match or "prefix")
+    thing = "host" if tool == "egress" else "site"
+    # As a prefix, example.com would also allow example.com.evil.test.
+    if request.match != "prefix":
+        with contextlib.suppress(ValueError):
+            whole = str(parse_host(pattern)) if tool == "egress" else origin_of(pattern)
+            return RuleText(tool=tool, pattern=whole, match="exact")
+    raise _invalid_rule(
+        f"The pattern of a rule for {tool} is one whole {thing}.", "Name one, or leave it empty to allow all."
+    )
 
 
 class Edit:
-    """A policy under its lock, and what is stored with it."""
+    """A policy that is being changed under its lock, and the records that are stored with it."""
 
     def __init__(self, policy: PolicyRecord, actor: str) -> None:
-        self.policy, self._actor = policy, actor
+        self.policy = policy
+        self._actor = actor
         self.records: list[Record] = []
 
-    def note(self, summary: str, project_id: str | None = None) -> None:
+    @property
+    def rules(self) -> list[Rule]:
+        return list(map(Rule.model_validate, self.policy.rules))
+
+    def change(self, summary: str, project_id: str | None = None, **fields: Any) -> None:
+        """Replace fields of the policy, and say so in the activity log."""
+        self.policy = replace(self.policy, **fields)
         self.records.append(
             ActivityRecord(
                 organization_id=self.policy.id,
@@ -52,14 +67,19 @@ class Edit:
         )
 
     def add_rule(self, text: RuleText, project_id: str | None) -> Rule:
-        for rule in map(Rule.model_validate, self.policy.rules):
-            if (rule.tool, rule.pattern, rule.project_id) == (text.tool, text.pattern, project_id):
+        fields = text.model_dump(exclude={"description"}) | {"project_id": project_id}
+        for rule in self.rules:
+            if rule.model_dump(include=set(fields)) == fields:
                 return rule
         require_room(len(self.policy.rules), _MOST_RULES, "rules in an organization")
-        rule = Rule(id=new_id(), project_id=project_id, created_at=now(), **text.model_dump())
-        self.policy.rules.append(rule.model_dump(mode="json"))
-        self.note(f"Always allow {text.tool}: {text.pattern or 'all'}", project_id)
+        rule = Rule(id=new_id(), created_at=now(), **fields)
+        rules = [*self.policy.rules, rule.model_dump(mode="json", exclude={"description"})]
+        self.change(f"Always allow {rule.tool}: {rule.description}", project_id, rules=rules)
         return rule
+
+    def remove_rule(self, rule: Rule) -> None:
+        rules = [one for one in self.policy.rules if one["id"] != rule.id]
+        self.change(f"No longer always allow {rule.tool}: {rule.description}", rule.project_id, rules=rules)
 
 
 class Policies:
@@ -92,17 +112,27 @@ class Policies:
             await self._store.save(edit.policy, *edit.records)
 
     async def _judge_again(self, edit: Edit) -> None:
-        policy, answered = edit.policy, {record.id for record in edit.records}
-        for request in await self._store.unexpired(RequestRecord, organization_id=policy.id):
+        answered = {record.id for record in edit.records}
+        for request in await self._store.unexpired(RequestRecord, organization_id=edit.policy.id):
             if request.id in answered:
                 continue
-            is_allowed = judging.allows(policy, request)
+            is_allowed = judging.allows(edit.policy, request)
             if request.state == "pending" and is_allowed:
-                edit.records += [request, judging.grant(policy, request)]
+                edit.policy, allowed, event = judging.grant(edit.policy, request)
+                edit.records += [allowed, event]
             elif request.state == "allowed" and request.subject and not (request.decision or is_allowed):
                 # Leave that the policy gave for a sign-in or a host ends with that policy.
-                request.expires_at = now()
-                edit.records.append(request)
+                edit.records.append(replace(request, expires_at=now()))
+
+    async def without_logins(self, organization_id: str, actor: str, login_ids: Set[str]) -> list[Record]:
+        """Return the records that end the rules and requests for these logins. The lock must be held."""
+        edit = Edit(await self.record(organization_id), actor)
+        for rule in edit.rules:
+            if rule.login_id in login_ids:
+                edit.remove_rule(rule)
+        requests = await self._store.unexpired(RequestRecord, organization_id=organization_id)
+        ended = [replace(one, expires_at=now()) for one in requests if one.login_id in login_ids]
+        return [*([edit.policy] if edit.records else []), *edit.records, *ended]
 
     def _project_name(self, organization_id: str, project_id: str) -> str:
         project = self._directory.projects.get(project_id)
@@ -112,24 +142,24 @@ class Policies:
 
     async def change(self, organization_id: str, actor: str, change: PolicyChange) -> Policy:
         async with self.editing(organization_id, actor) as edit:
-            policy = edit.policy
-            if change.default and change.default != policy.default_mode:
-                policy.default_mode = change.default
-                edit.note(f"The default mode is {change.default}")
+            if change.default and change.default != edit.policy.default_mode:
+                edit.change(f"The default mode is {change.default}", default_mode=change.default)
             for project_id, mode in change.projects.items():
                 name = self._project_name(organization_id, project_id)
-                if policy.project_modes.pop(project_id, None) != mode:
-                    edit.note(f"The mode of {name} is {mode or 'the default'}", project_id)
-                policy.project_modes |= {project_id: mode} if mode else {}
+                modes = dict(edit.policy.project_modes)
+                if modes.pop(project_id, None) != mode:
+                    modes |= {project_id: mode} if mode else {}
+                    summary = f"The mode of {name} is {mode or 'the default'}"
+                    edit.change(summary, project_id, project_modes=modes)
             usd = change.spend_limit_usd
             limit = None if usd is None else cents(usd)
-            if "spend_limit_usd" in change.model_fields_set and limit != policy.limit_cents:
-                policy.limit_cents = limit
-                edit.note("There is no budget" if usd is None else f"The monthly budget is ${usd:,.2f}")
-        return policy_view(policy)
+            if "spend_limit_usd" in change.model_fields_set and limit != edit.policy.limit_cents:
+                summary = "There is no budget" if usd is None else f"The monthly budget is ${usd:,.2f}"
+                edit.change(summary, limit_cents=limit)
+        return policy_view(edit.policy)
 
     async def add_rule(self, organization_id: str, actor: str, request: RuleRequest) -> Rule:
-        text = RuleText(tool=request.tool, pattern=_normal_pattern(request))
+        text = _written_rule(request)
         async with self.editing(organization_id, actor) as edit:
             return edit.add_rule(text, request.project_id)
 
@@ -141,11 +171,9 @@ class Policies:
 
     async def remove_rule(self, organization_id: str, actor: str, rule_id: str) -> Policy:
         async with self.editing(organization_id, actor) as edit:
-            for rule in [one for one in edit.policy.rules if one["id"] == rule_id]:
-                edit.policy.rules.remove(rule)
-                edit.note(
-                    f"No longer always allow {rule['tool']}: {rule['pattern'] or 'all'}", rule["project_id"]
-                )
+            for rule in edit.rules:
+                if rule.id == rule_id:
+                    edit.remove_rule(rule)
         return policy_view(edit.policy)
 
     async def activity(

@@ -1,9 +1,10 @@
 """The queue of what needs a person. It is all in the store, so its answer may come through any node."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any
 
@@ -16,7 +17,16 @@ from keyvm.approvals.policies import Policies
 from keyvm.approvals.views import approval_view, cents, decisions_for, item_view, rule_for
 from keyvm.errors import KeyvmError, no_such
 from keyvm.logs import redact
-from keyvm.models.approvals import DAY_SECONDS, Action, Answer, Answered, Approval, ApprovalAsk, NeedsYouItem
+from keyvm.models.approvals import (
+    DAY_SECONDS,
+    Action,
+    Answer,
+    Answered,
+    Approval,
+    ApprovalAsk,
+    NeedsYouItem,
+    State,
+)
 from keyvm.models.logins import Credential
 from keyvm.store import marks
 from keyvm.store.consent_records import ActivityRecord, LoginRecord, RequestRecord
@@ -71,8 +81,8 @@ def not_waiting() -> KeyvmError:
     )
 
 
-def _turn_to_sign_in(request: RequestRecord, login: LoginRecord) -> None:
-    request.action, request.login_id, request.username = "sign_in", login.id, None
+def _as_sign_in(request: RequestRecord, login: LoginRecord) -> RequestRecord:
+    return replace(request, action="sign_in", login_id=login.id, username=login.username)
 
 
 def _unfit(request: RequestRecord) -> KeyvmError:
@@ -97,16 +107,17 @@ class Requests:
         self._throttle.admit("requests for approval", (("approvals", request.project_id), _OF_A_PROJECT))
         policy = await self._policies.record(request.organization_id)
         if judging.allows(policy, request):
-            events = [judging.grant(policy, request)]
+            policy, request, event = judging.grant(policy, request)
+            events = [event]
         else:
             waiting = await self.waiting(request.organization_id, request.project_id)
             require_room(len(waiting), _MOST_WAITING, "waiting requests in a project")
             events = judging.refusals(policy, request)
-        await self._store.save(policy, request, *events)
         if self._tidied_on != now().date():
-            self._tidied_on = now().date()
             await self._store.forget(RequestRecord, now() - _REQUESTS_KEPT)
             await self._store.forget(ActivityRecord, now() - KEPT)
+            self._tidied_on = now().date()
+        await self._store.save(policy, request, *events)
         return request
 
     async def ask(self, asker: Asker, ask: ApprovalAsk, mark: Mark | None, seconds: float) -> Approval:
@@ -147,8 +158,7 @@ class Requests:
         async with self._policies.locked(request.organization_id):
             stored = await self._store.find_one(RequestRecord, id=request.id)
             if stored and stored.expires_at > now() + time_left:
-                stored.expires_at = now() + time_left
-                await self._store.save(stored)
+                await self._store.save(replace(stored, expires_at=now() + time_left))
 
     async def spend_on(self, leave: RequestRecord, login: LoginRecord) -> RequestRecord:
         """Stores the one account that this leave was for. From then on it is leave to use that account."""
@@ -156,22 +166,24 @@ class Requests:
             if not await self._store.unexpired(RequestRecord, id=leave.id, login_id=None):
                 message, hint = "The leave to create an account has been used, or has ended.", "Call again."
                 raise KeyvmError("conflict", message, reason="approval_used", hint=hint)
-            _turn_to_sign_in(leave, login)
+            leave = _as_sign_in(leave, login)
             await self._store.save(login, leave)
         return leave
 
     async def withdraw_wishes_for(self, login: LoginRecord) -> None:
-        """The agents that waited for this login go on to ask for its use."""
-        wishes = await self._store.unexpired(
-            RequestRecord, organization_id=login.organization_id, action="login", state="pending"
-        )
-        for wish in wishes:
-            if (
-                wish.subject in (login.site, *login.related_origins)
-                and login.project_id in (None, wish.project_id)
-                and wish.username in (None, login.username)
-            ):
-                await self.end_within(wish, timedelta())
+        """End the requests for a login that is now saved. Their agents go on to ask for its use."""
+        # The login is stored, so its request has succeeded. A wish that is left over expires by itself.
+        with contextlib.suppress(KeyvmError):
+            wishes = await self._store.unexpired(
+                RequestRecord, organization_id=login.organization_id, action="login", state="pending"
+            )
+            for wish in wishes:
+                if (
+                    wish.subject in (login.site, *login.related_origins)
+                    and login.project_id in (None, wish.project_id)
+                    and wish.username in (None, login.username)
+                ):
+                    await self.end_within(wish, timedelta())
 
     async def waiting(self, organization_id: str, project_id: str | None) -> list[NeedsYouItem]:
         """Oldest first."""
@@ -196,14 +208,19 @@ class Requests:
             if answer.credential and request.action == "login":
                 # Whoever saves a login for a request has allowed that request.
                 edit.records.append(login := await draft_login(request, answer.credential))
-                _turn_to_sign_in(request, login)
+                request = _as_sign_in(request, login)
             elif answer.decision not in decisions_for(request):
                 raise _unfit(request)
             if answer.decision == "allow_always":
                 project_id = None if answer.scope == "everywhere" else request.project_id
                 reply.rule_id = edit.add_rule(rule_for(request), project_id).id
-            request.state = "denied" if answer.decision == "deny" else "allowed"
-            request.decision, request.text = answer.decision or "allow_once", answer.text
-            request.expires_at = now() + _ANSWER_LASTS[request.state]
-            edit.records.append(request)
+            state: State = "denied" if answer.decision == "deny" else "allowed"
+            answered = replace(
+                request,
+                state=state,
+                decision=answer.decision or "allow_once",
+                text=answer.text,
+                expires_at=now() + _ANSWER_LASTS[state],
+            )
+            edit.records.append(answered)
         return reply

@@ -30,7 +30,14 @@ def decisions_for(request: RequestRecord) -> list[Decision]:
 
 
 def rule_for(request: RequestRecord) -> RuleText:
-    return RuleText(tool=request.action, pattern=request.subject or request.summary)
+    """Return the rule that "Always allow" makes, which covers this request and no other."""
+    return RuleText(
+        tool=request.action,
+        pattern=request.subject or request.summary,
+        match="exact",
+        login_id=request.login_id,
+        username=request.username,
+    )
 
 
 def approval_view(request: RequestRecord) -> Approval:

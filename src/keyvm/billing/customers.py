@@ -136,13 +136,9 @@ class Customers:
         ]
         free = max(0, standing.seats - len(seated)) if standing.state.auto_assign else 0
         for member in seated[standing.seats :] if standing.plan.seats else ():
-            await self._unseat(member)
+            await self._accounts.unseat(member)
         if given := [dataclasses.replace(member, seated_at=now()) for member in waiting[:free]]:
             await self._directory.save(*given)
-
-    async def _unseat(self, member: MemberRecord) -> None:
-        await self._directory.save(dataclasses.replace(member, seated_at=None))
-        await self._accounts.shut_out(member.organization_id, member.person_id)
 
     def _require_seat_plan(self, organization_id: str) -> SeatTerms:
         if terms := self.standing(organization_id).plan.seats:
@@ -184,4 +180,4 @@ class Customers:
     async def unassign(self, organization_id: str, person_id: str) -> None:
         async with self._directory.lock:
             if (member := self._directory.member(organization_id, person_id, "member")).seated_at:
-                await self._unseat(member)
+                await self._accounts.unseat(member)

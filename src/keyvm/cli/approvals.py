@@ -75,7 +75,7 @@ def list_waiting(as_json: Json = False) -> None:
 def allow(
     which: Which,
     always: Annotated[
-        bool, typer.Option("--always", help="Add a rule for its like, in its project.")
+        bool, typer.Option("--always", help="Also allow exactly this request from now on, in its project.")
     ] = False,
     note: Note = None,
 ) -> None:
@@ -102,7 +102,7 @@ def _show(policy: "Policy", project_id: str, project_name: str) -> None:
     print(f"Monthly budget: {budget}; spent: {_usd(policy.spent_usd)}")
     if rules := [one for one in policy.rules if one.project_id in (None, project_id)]:
         rows = (
-            (one.id[-_SHORT:], one.tool, one.pattern or "all", "here" if one.project_id else "everywhere")
+            (one.id[-_SHORT:], one.tool, one.description, "here" if one.project_id else "everywhere")
             for one in rules
         )
         print_table(("RULE", "KIND", "ALLOWS", "WHERE"), rows)
@@ -152,6 +152,30 @@ def policy(
         if change:
             found = client.call(Policy, "PUT", "/v1/approval-policy", change | where)
     return print_json(found.model_dump(mode="json")) if as_json else _show(found, chosen.id, chosen.name)
+
+
+@app.command("rule")
+def add_rule(
+    kind: Annotated[str, typer.Argument(help="Such as deploy, publish, egress or sign_in.")],
+    text: Annotated[str, typer.Argument(help="A request's whole summary, or one host or site.")],
+    prefix: Annotated[
+        bool,
+        typer.Option("--prefix", help="Allow every summary that begins with the text, which may be empty."),
+    ] = False,
+    everywhere: Annotated[
+        bool, typer.Option("--everywhere", help="For every project of the organization.")
+    ] = False,
+    project: InProject = None,
+) -> None:
+    """Write a rule that always allows some requests."""
+    from keyvm.models.approvals import Rule
+
+    body = {"tool": kind.lower(), "pattern": text, "match": "prefix" if prefix else "exact"}
+    with as_person() as client:
+        chosen = choose_project(client, project)
+        where = {"organization_id": chosen.organization_id} if everywhere else {"project_id": chosen.id}
+        rule = client.call(Rule, "POST", "/v1/approval-rules", body | where)
+    print(printable(f"Always allowed, for {rule.tool}: {rule.description}"))
 
 
 @app.command()

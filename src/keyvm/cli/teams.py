@@ -10,11 +10,20 @@ from keyvm.cli.scopes import InProject, all_projects, as_person, choose_project,
 
 if TYPE_CHECKING:
     from keyvm.client.people import PersonClient
+    from keyvm.models.logins import SiteLogin
+    from keyvm.models.teams import ApiKey
 
 keys = typer.Typer(no_args_is_help=True, help="A project's API keys.")
 projects = typer.Typer(no_args_is_help=True, help="Each project has its own workspaces, keys and secrets.")
 members = typer.Typer(no_args_is_help=True, help="The people of an organization.")
 Email = Annotated[str, typer.Argument(help="The person's address.")]
+TakeOver = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="Keep this key or login, from `keyvm members credentials`, as yours. May be repeated.",
+    ),
+]
 _ROLES = "owner, admin, member or billing."
 
 
@@ -157,19 +166,68 @@ def accept(link: str) -> None:
     print(f"You are {joined.role} of {printable(joined.name)}")
 
 
+def _name(credential: "ApiKey | SiteLogin") -> str:
+    from keyvm.models.teams import ApiKey
+
+    return (
+        credential.name if isinstance(credential, ApiKey) else f"{credential.username} at {credential.site}"
+    )
+
+
+def _credentials(client: "PersonClient", member_path: str) -> list["ApiKey | SiteLogin"]:
+    from keyvm.models.logins import MemberCredentials
+
+    held = client.call(MemberCredentials, "GET", f"{member_path}/credentials")
+    return [*held.api_keys, *held.logins]
+
+
+@members.command("credentials")
+def list_credentials(email: Email, project: InProject = None, as_json: Json = False) -> None:
+    """List a member's keys and saved logins, which end when they leave."""
+    from keyvm.models.teams import ApiKey
+
+    with as_person(as_json) as client:
+        found = _credentials(client, _member_path(client, project, email))
+    if as_json:
+        return print_models(found)
+    rows = (("key" if isinstance(one, ApiKey) else "login", _name(one), one.id) for one in found)
+    return print_table(("KIND", "NAME", "ID"), rows)
+
+
+def _change_role(email: str, role: str | None, take_over: list[str], project: str | None) -> None:
+    """Give the role or, with None, remove the member, and say what became of their credentials."""
+    with as_person() as client:
+        path = _member_path(client, project, email)
+        held = _credentials(client, path)
+        taken = [
+            the_one(
+                (one for one in held if given.strip().casefold() in (one.id, _name(one).casefold())),
+                "key or login",
+                f"members credentials {email}",
+            ).id
+            for given in take_over
+        ]
+        if role:
+            client.request("PATCH", path, {"role": role, "take_over": taken}).close()
+        else:
+            client.request("DELETE", path, take_over=taken).close()
+    print(f"{email} is now {role}" if role else f"Removed {email}")
+    for one in held if role in (None, "billing") else ():
+        print(printable(f"{'Now yours' if one.id in taken else 'Ended'}: {_name(one)}"))
+
+
 @members.command("role")
 def change_role(
-    email: Email, role: Annotated[str, typer.Argument(help=_ROLES)], project: InProject = None
+    email: Email,
+    role: Annotated[str, typer.Argument(help=_ROLES)],
+    take_over: TakeOver = None,
+    project: InProject = None,
 ) -> None:
-    """Give a member another role."""
-    with as_person() as client:
-        client.request("PATCH", _member_path(client, project, email), {"role": role.lower()}).close()
-    print(f"{email} is now {role.lower()}")
+    """Give a member another role. The role billing ends their keys and saved logins."""
+    _change_role(email, role.lower(), take_over or [], project)
 
 
 @members.command("rm")
-def remove_member(email: Email, project: InProject = None) -> None:
-    """Remove a member. Their MCP connectors end, and other keys that they made stay."""
-    with as_person() as client:
-        client.request("DELETE", _member_path(client, project, email)).close()
-    print(f"Removed {email}")
+def remove_member(email: Email, take_over: TakeOver = None, project: InProject = None) -> None:
+    """Remove a member, and end their keys, MCP connectors and saved logins."""
+    _change_role(email, None, take_over or [], project)

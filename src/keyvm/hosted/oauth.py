@@ -130,7 +130,7 @@ class _Provider(
     async def exchange_refresh_token(
         self, client: Client, refresh_token: provider.RefreshToken, scopes: list[str]
     ) -> OAuthToken:
-        return _token(await self._connectors.renew(self._connectors.refreshed_by(refresh_token.token)))
+        return _token(await self._connectors.renew(refresh_token.token))
 
     async def load_access_token(self, token: str) -> provider.AccessToken | None:
         key = self._connectors.accessed_by(token)

@@ -1,10 +1,12 @@
 """An organization's saved logins."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 
 from keyvm.accounts.credentials import require_room
 from keyvm.accounts.directory import MANAGERS, WORKERS, Directory, Membership, require_role
+from keyvm.approvals.policies import Policies
 from keyvm.approvals.requests import Requests
 from keyvm.errors import KeyvmError, no_such
 from keyvm.logins.values import normal_totp, require_fit
@@ -22,7 +24,7 @@ from keyvm.models.logins import (
 from keyvm.secrets.vault import Vault
 from keyvm.store.consent_records import LoginLinkRecord, LoginRecord, RequestRecord
 from keyvm.store.database import Store
-from keyvm.store.records import now
+from keyvm.store.records import Record, now
 from keyvm.store.team_records import PersonRecord
 
 Login = LoginRecord
@@ -54,6 +56,13 @@ def require_owner(login: LoginRecord, member: Membership) -> None:
             reason="not_yours",
             hint="Ask them.",
         )
+    elif login.is_taken_over:
+        raise KeyvmError(
+            "forbidden",
+            f"This login was saved by {login.created_by}, and its values are not yours to see or move.",
+            reason="not_yours",
+            hint="Delete it, and save one of your own.",
+        )
 
 
 def _project_for(scope: str, project_id: str | None) -> str | None:
@@ -63,10 +72,13 @@ def _project_for(scope: str, project_id: str | None) -> str | None:
 
 
 class Logins:
-    def __init__(self, store: Store, vault: Vault, directory: Directory, requests: Requests) -> None:
+    def __init__(
+        self, store: Store, vault: Vault, directory: Directory, policies: Policies, requests: Requests
+    ) -> None:
         self._store = store
         self._vault = vault
         self._directory = directory
+        self._policies = policies
         self._requests = requests
 
     def locked(self, organization_id: str) -> contextlib.AbstractAsyncContextManager[object]:
@@ -76,14 +88,20 @@ class Logins:
     def values(self, login: LoginRecord) -> Values:
         return Values.model_validate_json(self._vault.open(login.sealed, login.id))
 
-    def _seal(self, login: LoginRecord, given: Values) -> None:
+    def _seal(self, login: LoginRecord, given: Values) -> LoginRecord:
         totp = given.totp and normal_totp(given.totp)
         values = Values(password=given.password, totp=totp, passkeys=given.passkeys)
         for passkey in values.passkeys:
             require_fit(passkey, origins_of(login))
-        login.sealed = self._vault.seal(values.model_dump_json(), login.id)
-        login.has_password, login.has_totp = bool(values.password), bool(totp)
-        login.passkey_count, login.version, login.updated_at = len(values.passkeys), login.version + 1, now()
+        return replace(
+            login,
+            sealed=self._vault.seal(values.model_dump_json(), login.id),
+            has_password=bool(values.password),
+            has_totp=bool(totp),
+            passkey_count=len(values.passkeys),
+            version=login.version + 1,
+            updated_at=now(),
+        )
 
     async def is_in_use(self, organization_id: str) -> bool:
         return bool(await self._store.values(LoginRecord, "id", organization_id=organization_id))
@@ -95,11 +113,6 @@ class Logins:
             if (not project_id or login.project_id in (None, project_id))
             and site in (None, *origins_of(login))
         ]
-
-    def is_lent(self, login: LoginRecord) -> bool:
-        """A person's logins stop working when they leave."""
-        member = self._directory.members[login.organization_id].get(login.owner_id or "")
-        return not login.owner_id or bool(member and member.role in WORKERS)
 
     async def get(self, login_id: str, organization_ids: list[str]) -> LoginRecord:
         login = await self._store.find_one(LoginRecord, id=login_id)
@@ -120,10 +133,12 @@ class Logins:
             )
 
     async def prepare(self, login: LoginRecord, values: Values) -> LoginRecord:
-        """Ready to be stored while the lock is held."""
+        """Return the login with its values sealed, to be stored while the lock is held."""
+        if login.owner_id:
+            # Its owner may have been removed while the request waited for the lock.
+            require_role(self._directory.member(login.organization_id, login.owner_id), WORKERS)
         await self._require_distinct(login)
-        self._seal(login, values)
-        return login
+        return self._seal(login, values)
 
     async def prepare_asked(
         self, person: PersonRecord, site: str, asked: RequestRecord | LoginLinkRecord, credential: Credential
@@ -149,49 +164,57 @@ class Logins:
             **request.model_dump(include={"site", "related_origins", "username"}),
         )
         async with self.locked(organization_id):
-            await self._store.save(await self.prepare(login, request))
+            login = await self.prepare(login, request)
+            await self._store.save(login)
         await self._requests.withdraw_wishes_for(login)
         return login_view(login)
 
-    @contextlib.asynccontextmanager
-    async def _editing(self, known: LoginRecord) -> AsyncIterator[LoginRecord]:
-        async with self.locked(known.organization_id):
-            yield (login := await self.get(known.id, [known.organization_id]))
-            await self._store.save(login)
-
     async def change(self, known: LoginRecord, change: LoginChange) -> SiteLogin:
-        async with self._editing(known) as login:
-            given = {name: getattr(change, name) for name in change.model_fields_set}
-            for name in ("site", "username", "related_origins"):
-                if given.get(name) is not None:
-                    setattr(login, name, given[name])
+        async with self.locked(known.organization_id):
+            login = await self.get(known.id, [known.organization_id])
+            if login.owner_id != known.owner_id:
+                raise no_such("login")
+            fields = change.model_dump(include={"site", "username", "related_origins"}, exclude_none=True)
             if change.scope or change.project_id:
-                login.project_id = _project_for(
-                    change.scope or "project", change.project_id or login.project_id
-                )
-            new = {name: given[name] for name in Values.model_fields if name in given}
-            await self.prepare(login, self.values(login).model_copy(update=new))
+                scope = change.scope or "project"
+                fields["project_id"] = _project_for(scope, change.project_id or login.project_id)
+            new = {name: getattr(change, name) for name in change.model_fields_set & {*Values.model_fields}}
+            login = await self.prepare(replace(login, **fields), self.values(login).model_copy(update=new))
+            await self._store.save(login)
         return login_view(login)
 
     async def note_use(self, known: LoginRecord, used: Passkey | None) -> None:
         """A site refuses a passkey whose counter goes back. The guest can add one, but replace none."""
-        async with self._editing(known) as login:
-            login.last_used_at = now()
-            if not used:
-                return
-            values = self.values(login)
-            for passkey in (
-                same := [one for one in values.passkeys if one.credential_id == used.credential_id]
-            ):
-                passkey.sign_count = max(passkey.sign_count, used.sign_count)
-            if not same:
-                require_room(len(values.passkeys), MAX_PASSKEYS, "passkeys in a login")
-                values.passkeys.append(used)
-            self._seal(login, values)
+        async with self.locked(known.organization_id):
+            login = replace(await self.get(known.id, [known.organization_id]), last_used_at=now())
+            if used:
+                values = self.values(login)
+                same = [one for one in values.passkeys if one.credential_id == used.credential_id]
+                for passkey in same:
+                    passkey.sign_count = max(passkey.sign_count, used.sign_count)
+                if not same:
+                    require_room(len(values.passkeys), MAX_PASSKEYS, "passkeys in a login")
+                    values.passkeys.append(used)
+                login = self._seal(login, values)
+            await self._store.save(login)
 
     def reveal(self, login: LoginRecord) -> Revealed:
         return Revealed(username=login.username, **dict(self.values(login)))
 
-    async def remove(self, login: LoginRecord) -> None:
-        async with self.locked(login.organization_id):
-            await self._store.delete(login)
+    async def owned_by(self, member: Membership) -> list[LoginRecord]:
+        return await self._store.find(
+            LoginRecord, organization_id=member.organization_id, owner_id=member.person_id
+        )
+
+    @contextlib.asynccontextmanager
+    async def deletion(
+        self, organization_id: str, actor: str, logins: Sequence[LoginRecord]
+    ) -> AsyncIterator[list[Record]]:
+        """Yield the records to store as these logins are deleted. The logins' lock must be held."""
+        async with self._policies.locked(organization_id):
+            yield await self._policies.without_logins(organization_id, actor, {one.id for one in logins})
+
+    async def remove(self, login: LoginRecord, actor: str) -> None:
+        organization_id = login.organization_id
+        async with self.locked(organization_id), self.deletion(organization_id, actor, [login]) as changed:
+            await self._store.save(*changed, deleting=[login])

@@ -1,5 +1,7 @@
 """From an agent's wish to sign in to the leave for it, and then to the workspace's browser."""
 
+from dataclasses import replace
+
 from keyvm.approvals.judging import IN_USE
 from keyvm.approvals.requests import Asker, Requests
 from keyvm.errors import KeyvmError
@@ -55,9 +57,7 @@ class Filling:
 
     async def _choose(self, asker: Asker, request: FillRequest) -> LoginRecord | None:
         found = await self._logins.find(asker.organization_id, asker.project_id, request.site)
-        found = [
-            one for one in found if self._logins.is_lent(one) and request.account in (None, one.username)
-        ]
+        found = [one for one in found if request.account in (None, one.username)]
         if len(names := sorted({one.username for one in found})) > 1:
             raise KeyvmError(
                 "conflict",
@@ -100,7 +100,7 @@ class Filling:
             earlier = await self._requests.standing(wish, "action")
             if earlier and earlier.decision == "create_account" and earlier.username in (None, account):
                 return earlier
-            wish.action, wish.summary = "create_account", f"Create the account {account} at {site}"
+            wish = replace(wish, action="create_account", summary=f"Create the account {account} at {site}")
         return await self._requests.ask_once(wish, seconds)
 
     async def _create(self, asker: Asker, request: FillRequest, asked: RequestRecord) -> RequestRecord:
@@ -114,7 +114,7 @@ class Filling:
             username=request.account or "",
         )
         async with self._logins.locked(asker.organization_id):
-            await self._logins.prepare(login, Values(password=new_password()))
+            login = await self._logins.prepare(login, Values(password=new_password()))
             return await self._requests.spend_on(asked, login)
 
     async def _use(self, workspace: Workspace, request: FillRequest, asked: RequestRecord) -> FillOutcome:
@@ -146,6 +146,5 @@ def _wish_to_use(
     asker: Asker, workspace: Workspace, request: FillRequest, login: LoginRecord
 ) -> RequestRecord:
     summary = f"Sign in to {login.site} as {login.username}"
-    return asker.draft_in(
-        workspace.record, "sign_in", login.site, summary, login_id=login.id, fields=request.fields
-    )
+    which = {"login_id": login.id, "username": login.username}
+    return asker.draft_in(workspace.record, "sign_in", login.site, summary, fields=request.fields, **which)

@@ -5,7 +5,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, computed_field, model_validator
 
 from keyvm.models.base import Id, Reply, Request, printable
 from keyvm.models.egress import OneHost
@@ -20,6 +20,7 @@ Kind = Literal[
 EnforcedKind = Literal["egress", "sign_in", "create_account"]
 Action = Literal[Kind, EnforcedKind, "login"]
 Decision = Literal["allow_once", "allow_always", "deny", "create_account"]
+Match = Literal["exact", "prefix"]
 State = Literal["pending", "allowed", "denied", "expired"]
 EventKind = Literal["permission", "sign_in", "account", "credential", "spend", "mode"]
 
@@ -87,6 +88,20 @@ class EgressOutcome(Reply):
 class RuleText(Reply):
     tool: str
     pattern: str
+    match: Match = Field("prefix", description="Whether the pattern is all of a summary, or how it begins")
+    login_id: str | None = Field(None, description="The one saved login that it allows")
+    username: str | None = Field(None, description="The one account that it allows")
+
+    @computed_field(description="What it allows, for a person to read")  # type: ignore[prop-decorator]
+    @property
+    def description(self) -> str:
+        if not self.pattern:
+            return "All"
+        if self.tool == "egress":
+            return self.pattern
+        if self.tool in ("sign_in", "create_account"):
+            return f"{self.username or 'Every account'} at {self.pattern}"
+        return f"{'Exactly' if self.match == 'exact' else 'Whatever begins with'} “{self.pattern}”"
 
 
 class AskedPermission(Reply):
@@ -143,8 +158,9 @@ class Answered(Reply):
 class RuleRequest(Request):
     tool: Literal[Kind, EnforcedKind]
     pattern: Annotated[str, Field(max_length=MAX_SUMMARY_LENGTH), AfterValidator(printable)] = Field(
-        description="How the summary begins; the whole host or origin for what keyvm enforces; empty for all"
+        description="A summary or its beginning; the host or origin for what keyvm enforces; empty for all"
     )
+    match: Match | None = Field(None, description="By default a summary is a prefix. A host or site is exact")
     project_id: Id | None = Field(None, description="Null for every project")
     organization_id: Id | None = None
 

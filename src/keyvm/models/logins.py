@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, StringConstraints, model_validator
 from keyvm.models.base import Binary, Id, Reply, Request, printable
 from keyvm.models.browser import Address, Selector
 from keyvm.models.egress import normal_domain
+from keyvm.models.teams import ApiKey
 
 LoginField = Literal["username", "password", "totp", "passkey"]
 Scope = Literal["agents", "project"]
@@ -112,10 +113,18 @@ class SiteLogin(Reply):
     has_totp: bool
     passkey_count: int
     created_by: Creator
+    is_taken_over: bool = Field(False, description="From a person who left. Nobody can reveal or change it")
     version: int
     created_at: datetime
     updated_at: datetime
     last_used_at: datetime | None
+
+
+class MemberCredentials(Reply):
+    """What ends when a member is removed, unless it is taken over."""
+
+    api_keys: list[ApiKey]
+    logins: list[SiteLogin]
 
 
 class Revealed(Values):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, AwareDatetime, Field, StringConstraints
 
 from keyvm.models.accounts import Permission
-from keyvm.models.base import Reply, Request, printable
+from keyvm.models.base import Id, Reply, Request, printable
 
 Role = Literal["owner", "admin", "member", "billing"]
 
@@ -27,6 +27,12 @@ Name = Annotated[
 Password = Annotated[str, Field(max_length=1024, repr=False)]
 NewPassword = Annotated[str, Field(min_length=12, max_length=1024, repr=False)]
 Token = Annotated[str, Field(min_length=1, max_length=256, repr=False)]
+TakenOver = Annotated[
+    list[Id],
+    Field(
+        max_length=1000, description="The ids of their keys and logins that become yours and go on working"
+    ),
+]
 
 
 class Person(Reply):
@@ -127,7 +133,8 @@ class ApiKey(Reply):
     name: str
     tool_permissions: list[str]
     is_operator: bool
-    created_by: str | None
+    is_connector: bool = False
+    created_by: str | None = Field(description="Who made it or took it over. It ends when they leave")
     created_at: datetime
     expires_at: datetime | None
     revoked_at: datetime | None
@@ -169,6 +176,10 @@ class Member(Reply):
 
 class RoleRequest(Request):
     role: Role
+
+
+class RoleChange(RoleRequest):
+    take_over: TakenOver = Field(default_factory=list)
 
 
 class InvitationRequest(EmailRequest, RoleRequest):

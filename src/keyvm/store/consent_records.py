@@ -65,6 +65,8 @@ class LoginRecord(Record):
     # Null if an agent made it.
     owner_id: str | None
     created_by: str
+    # Its owner took it over from the person who saved it, and so may not learn its values.
+    is_taken_over: bool = False
     site: str
     related_origins: list[str] = field(default_factory=list)
     username: str

@@ -363,7 +363,7 @@ site_logins = _table(
     *map(_required, ("organization_id", "created_by", "site", "username", "sealed")),
     *_optional("project_id", "owner_id"),
     _required("related_origins", sa.JSON),
-    *(_required(name, sa.Boolean) for name in ("has_password", "has_totp")),
+    *(_required(name, sa.Boolean) for name in ("has_password", "has_totp", "is_taken_over")),
     *(_required(name, sa.Integer) for name in ("passkey_count", "version")),
     _required("updated_at", UtcTime),
     sa.Column("last_used_at", UtcTime),

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 from slow.console.browsing import MARKUP, click, look, submit
-from teams.asking import SECRET, ask, set_policy, state_of
+from teams.asking import SECRET, SITE, ask, save_login, set_policy, state_of
 
 
 def enter(page, person, name):
@@ -25,7 +25,9 @@ def test_a_person_answers_and_sets_the_policy(page, server):
     look(page, "deny", "A note for the agent")
     submit(page.get_by_role("dialog"), None, "Deny", **{"A note for the agent": "No"})
     expect(page.get_by_role("article")).to_have_count(2)
-    submit(page, "Always allow", "Always allow")
+    click(page, "Always allow")
+    look(page, "always-allow", "Exactly “Deploy the shop to production”")
+    click(page.get_by_role("dialog"), "Always allow")
     expect(page.get_by_role("link", name="Needs you 1")).to_be_visible()
     assert [state_of(owner.key, one) for one in (deploy, hostile, payment)] == [
         "allowed",
@@ -39,7 +41,7 @@ def test_a_person_answers_and_sets_the_policy(page, server):
     submit(page, "Set the budget", "Save", **{"US dollars in a calendar month": "20"})
     assert state_of(owner.key, payment, wait=20) == "allowed"
     submit(page, "Add a rule", "Add", Allows=MARKUP)
-    look(page, "policy", f"Always allow deploy: {MARKUP}")
+    look(page, "policy", f"Always allow deploy: Exactly “{MARKUP}”")
     submit(page, "Remove", "Remove")
     expect(page.locator("main")).to_contain_text("No longer always allow")
     policy = owner.json("GET", "/v1/approval-policy")
@@ -85,3 +87,27 @@ def test_logins_and_agent_accounts_are_kept(page, server):
     expect(page.get_by_role("row", name=MARKUP)).to_contain_text("Active")
     look(page, "agent-accounts", "Spare")
     assert owner.key.open().sh("echo $MODEL_KEY") == "b=c"
+
+
+def test_a_removal_shows_what_ends_and_keeps_what_is_ticked(page, server):
+    owner = server.sign_up()
+    member = owner.colleague()
+    kept, ended = member.new_key(name="ci"), member.new_key(name=MARKUP)
+    save_login(member)
+    enter(page, owner, "Members")
+    row = page.get_by_role("row", name=member.user["email"])
+    click(row, "Change role")
+    expect(page.get_by_label("Key “ci” of default")).to_be_hidden()
+    page.get_by_role("dialog").get_by_label("Role").select_option("billing")
+    expect(page.get_by_label("Key “ci” of default")).to_be_visible()
+    click(page, "Cancel")
+    click(row, "Remove")
+    for label in ("Key “ci” of default", f"Login buyer at {SITE}"):
+        page.get_by_label(label).check()
+    look(page, "remove-member", "unless you tick one")
+    click(page.get_by_role("dialog"), "Remove")
+    expect(row).to_have_count(0)
+    assert [key.api.get("/v1/me").status_code for key in (kept, ended)] == [200, 401]
+    click(page, "Logins", "link")
+    look(page, "login-taken-over", "Taken over when they left")
+    expect(page.get_by_role("row", name="buyer").get_by_role("button")).to_have_text(["Delete"])

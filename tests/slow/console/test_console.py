@@ -6,6 +6,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 from client.support import keyvm
 from mcp.client.auth import AuthorizationCodeResult, OAuthClientProvider
 from mcp.shared.auth import OAuthClientMetadata
@@ -63,6 +64,39 @@ def test_from_sign_up_to_a_terminal(page, server):
     look(page, "overview", "Memory restored")
     submit(page, "Delete", "Delete")
     expect(page.locator("main")).to_contain_text("No workspaces yet")
+
+
+@pytest.mark.parametrize("how", ["sign-out", "sign-out in another tab", "ended session", "someone's link"])
+def test_the_next_person_in_a_tab_sees_nothing_of_the_last(page, server, how):
+    first = server.sign_up()
+    second = first.colleague()
+    page.goto(first.json("POST", "/v1/auth/links")["url"])
+    click(page, "Create a key")
+    expect(page.locator("main")).to_contain_text("Copy it now")
+    secret = page.locator("pre").first.inner_text()
+
+    if how == "someone's link":
+        # As a pasted link does, this changes the address without loading the console again.
+        link = second.json("POST", "/v1/auth/links")["url"]
+        page.evaluate("url => (history.pushState(null, '', url), dispatchEvent(new Event('popstate')))", link)
+        click(page, "Change")
+    else:
+        if how == "ended session":
+            first.json("POST", "/v1/auth/logout-all")
+        else:
+            tab = page if how == "sign-out" else page.context.new_page()
+            if tab is not page:
+                tab.goto("/console/")
+            click(tab, first.user["email"], "link")
+            click(tab, "Sign out")
+        page.bring_to_front()
+        expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+        assert secret not in page.content()
+        sign_in(page, second)
+
+    expect(page.get_by_role("link", name=second.user["email"])).to_be_visible()
+    expect(page.get_by_role("button", name="Create a key")).to_be_visible()
+    assert secret not in page.content()
 
 
 def test_every_page_of_a_project_shows_hostile_text_as_text(page, server):

@@ -1,15 +1,31 @@
 // Calling /v1. The session is kept in this origin's storage and never in a cookie: a cookie would also go to
 // every other port of this host, where a workspace's server may be forwarded.
 
+// The session whose pages this tab shows. Whatever holds a person's data drops it at the event `sessionchange`.
+let current = localStorage.getItem("keyvm.session");
+
+function followStorage() {
+  const stored = localStorage.getItem("keyvm.session");
+  if (stored === current) return false;
+  current = stored;
+  dispatchEvent(new Event("sessionchange"));
+  return true;
+}
+
 export const session = {
   get token() {
-    return localStorage.getItem("keyvm.session");
+    return current;
   },
   set token(value) {
     if (value) localStorage.setItem("keyvm.session", value);
     else localStorage.removeItem("keyvm.session");
+    followStorage();
   },
 };
+
+// Another tab may sign in or out, also while the browser keeps this page for its Back button.
+for (const name of ["storage", "pageshow"])
+  addEventListener(name, () => followStorage() && dispatchEvent(new Event("popstate")));
 
 export class Refusal extends Error {
   constructor({ code, message, details = {}, request_id }) {
@@ -19,7 +35,11 @@ export class Refusal extends Error {
 }
 
 const given = (query) =>
-  new URLSearchParams(Object.entries(query ?? {}).filter(([, value]) => value != null && value !== ""));
+  new URLSearchParams(
+    Object.entries(query ?? {})
+      .flatMap(([name, values]) => [values].flat().map((value) => [name, value]))
+      .filter(([, value]) => value != null && value !== ""),
+  );
 
 export class Api {
   constructor(projectId = null) {
@@ -28,7 +48,8 @@ export class Api {
 
   async request(method, path, { query, body } = {}) {
     const headers = {};
-    if (session.token) headers.Authorization = `Bearer ${session.token}`;
+    const { token } = session;
+    if (token) headers.Authorization = `Bearer ${token}`;
     if (this.projectId) headers["X-Keyvm-Project"] = this.projectId;
     if (method !== "GET") headers.Prefer = "wait=2";
     if (body !== undefined && !(body instanceof Blob))
@@ -42,6 +63,8 @@ export class Api {
         });
       },
     );
+    // An answer for the person who was signed in before must not appear on the next person's page.
+    if (token !== session.token) return new Promise(() => {});
     if (response.ok) return response;
     const foreign = { error: { code: "protocol_error", message: `The server answered ${response.status}.` } };
     const refusal = new Refusal((await response.json().catch(() => foreign)).error);

@@ -172,6 +172,12 @@ addEventListener("signedout", () => {
   session.token = null;
   signInFirst();
 });
+addEventListener("sessionchange", () => {
+  leaving.abort();
+  for (const dialog of document.querySelectorAll("dialog")) dialog.remove();
+  fill(root);
+  fill(document.getElementById("toasts"));
+});
 addEventListener("popstate", render);
 document.documentElement.dataset.theme = localStorage.getItem("keyvm.theme") ?? "system";
 render();

@@ -26,6 +26,7 @@ const KINDS = {
   sign_in: "Sign in",
   create_account: "Create an account",
 };
+const MATCHES = { exact: "Exactly this", prefix: "Whatever begins with this, or all if it is empty" };
 const usd = (amount) => (amount == null ? "–" : dollars(Math.round(amount * 100)));
 const waiting = ({ organization }) => account.get("/needs-you", { organization_id: organization.id });
 const projectName = ({ projects }, id) => (id ? projects.find((one) => one.id === id)?.name : "All projects");
@@ -60,7 +61,7 @@ function answers(item, manages, reload) {
     return button(label, () => ask(`${label}?`, [asked(), fields()], label, send, kind === "danger" ? kind : ""), kind);
   }
   const always = () => [
-    faint(`From now on agents may do this unasked. ${KINDS[rule.tool] ?? words(rule.tool)}: ${rule.pattern}`),
+    faint(`From now on agents may do this unasked. ${KINDS[rule.tool] ?? words(rule.tool)}: ${rule.description}`),
     field("Where", "scope", { options: { project: "In this project", everywhere: "In every project" } }),
   ];
   const offers = {
@@ -162,16 +163,17 @@ function rules(context, policy, reload) {
     field("Kind", "tool", { options: KINDS, value: "deploy" }),
     field("Allows", "pattern", {
       maxlength: 500,
-      about: "How the request's summary begins, or one host or site. Leave it empty to allow all of the kind.",
+      about: "A request's summary, or one host or site. A site covers every login that is saved for it.",
     }),
+    field("Matches", "match", { options: MATCHES }),
     field("Where", "project_id", { options: { [context.project.id]: context.project.name, "": "All projects" } }),
   ];
-  function add({ tool, pattern, project_id }) {
-    const body = { tool, pattern, project_id: project_id || null, organization_id: context.organization.id };
+  function add({ tool, pattern, match, project_id }) {
+    const body = { tool, pattern, match, project_id: project_id || null, organization_id: context.organization.id };
     return account.send("POST", "/approval-rules", body).then(reload);
   }
   const columns = {
-    Allows: (one) => one.pattern || "All",
+    Allows: (one) => one.description,
     Kind: (one) => KINDS[one.tool] ?? words(one.tool),
     Where: (one) => projectName(context, one.project_id),
     Actions: (one) =>

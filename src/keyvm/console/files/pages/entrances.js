@@ -33,9 +33,14 @@ async function enter(path, body) {
 }
 
 export async function signOut() {
-  await account.send("POST", "/auth/logout");
-  session.token = null;
-  go("/console/login");
+  try {
+    await account.send("POST", "/auth/logout");
+  } finally {
+    // Even if the server does not answer, the next person at this browser must not find the session.
+    session.token = null;
+    sessionStorage.clear();
+    go("/console/login");
+  }
 }
 
 function withProvider({ oidc_name }) {

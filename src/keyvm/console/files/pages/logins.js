@@ -82,7 +82,8 @@ function edit(login, project, reload) {
 }
 
 export async function logins({ api, project, me, manages, signal }) {
-  const isOwn = (login) => (login.owner_user_id ? login.owner_user_id === me.user.id : manages);
+  const isOwn = (login) =>
+    !login.is_taken_over && (login.owner_user_id ? login.owner_user_id === me.user.id : manages);
   const held = (one) => [one.has_password && "Password", one.has_totp && "Codes", one.passkey_count && "Passkey"];
   const rows = await listing({
     load: () => api.get("/site-logins"),
@@ -90,7 +91,10 @@ export async function logins({ api, project, me, manages, signal }) {
       Login: (one) => [one.site, faint(one.username)],
       Has: (one) => chips(held(one).filter(Boolean)),
       For: (one) => SCOPES[one.scope],
-      "Saved by": ({ created_by: { kind, name } }) => (kind === "agent" ? `An agent (${name})` : name),
+      "Saved by": ({ created_by: { kind, name }, is_taken_over }) => [
+        kind === "agent" ? `An agent (${name})` : name,
+        is_taken_over && faint("Taken over when they left"),
+      ],
       Used: (one) => when(one.last_used_at),
       Actions: (one) => [
         isOwn(one) && [button("Reveal", () => reveal(one)), button("Change", () => edit(one, project, rows.reload))],

@@ -1,7 +1,7 @@
 // Members, their seats, and invitations.
 import { account } from "../api.js";
 import { dollars, fill, h, when, words } from "../dom.js";
-import { ask, checkbox, dangerous, field, show } from "../forms.js";
+import { ask, checkbox, field, show } from "../forms.js";
 import { button, facts, faint, heading, section, snippet } from "../parts.js";
 import { go } from "../routing.js";
 import { listing } from "../tables.js";
@@ -13,7 +13,7 @@ const ROLES = {
   owner: "Owner: everything",
 };
 
-export async function members({ organization, organizationPath: path, me, manages }) {
+export async function members({ organization, organizationPath: path, projects, me, manages }) {
   const isOwner = organization.role === "owner";
   const roles = Object.fromEntries(Object.entries(ROLES).filter(([role]) => isOwner || role !== "owner"));
   const summary = h(".stack");
@@ -60,36 +60,61 @@ export async function members({ organization, organizationPath: path, me, manage
     return button("Give a seat", () => change("POST", "/seats/assignments", { user_id }));
   }
 
+  // This lists what ends with the member's place in the projects. An admin may keep some of it.
+  async function credentials(member) {
+    const held = await account.get(`${path}/members/${member.user_id}/credentials`);
+    const projectOf = (key) => projects.find(({ id }) => id === key.project_id)?.name;
+    const items = [
+      ...held.api_keys.map((key) => [key, `Key “${key.name}” of ${projectOf(key)}`]),
+      ...held.logins.map((login) => [login, `Login ${login.username} at ${login.site}`]),
+    ];
+    const mayKeep = ([one]) => member.user_id !== me.user.id && !one.is_connector;
+    const offered = items.filter(mayKeep).map(([one, label]) => checkbox(label, `keep:${one.id}`, false));
+    const ending = items.filter((item) => !mayKeep(item)).map(([, label]) => label);
+    return h(
+      ".stack",
+      {},
+      ending.length > 0 && faint(`These end at once: ${ending.join("; ")}.`),
+      offered.length > 0 && [
+        h("fieldset.column", {}, h("legend", {}, "These end at once, unless you tick one to take it over"), offered),
+        faint("Whoever has a copy of a key that you take over can still use it."),
+      ],
+    );
+  }
+
+  const takenOver = (values) => Object.keys(values).flatMap((name) => name.match(/^keep:(.+)/)?.[1] ?? []);
+
+  async function editRole(member) {
+    const ending = await credentials(member);
+    const choice = field("Role", "role", { options: roles, value: member.role });
+    ending.hidden = true;
+    choice.addEventListener("change", ({ target }) => (ending.hidden = target.value !== "billing"));
+    ask(`The role of ${member.email}`, [choice, ending], "Save", async (values) => {
+      const body = { role: values.role, take_over: values.role === "billing" ? takenOver(values) : [] };
+      await account.send("PATCH", `${path}/members/${member.user_id}`, body);
+      return member.user_id === me.user.id ? go(location.pathname) : rows.restart();
+    });
+  }
+
+  async function remove(member) {
+    const isMe = member.user_id === me.user.id;
+    const label = isMe ? "Leave" : "Remove";
+    const about = faint(`${isMe ? "You" : "They"} will need an invitation to come back.`);
+    async function submit(values) {
+      await account.send("DELETE", `${path}/members/${member.user_id}`, undefined, { take_over: takenOver(values) });
+      return isMe ? go("/console/") : rows.restart();
+    }
+    const title = `${label} ${isMe ? organization.name : member.email}?`;
+    ask(title, [about, await credentials(member)], label, submit, "danger");
+  }
+
   function actions(member) {
-    const [isMe, own] = [member.user_id === me.user.id, `/members/${member.user_id}`];
+    const isMe = member.user_id === me.user.id;
     const mayChange = manages && (isOwner || member.role !== "owner");
-    const setRole = ({ role }) =>
-      isMe
-        ? account.send("PATCH", path + own, { role }).then(() => go(location.pathname))
-        : change("PATCH", own, { role });
     return [
       seatButton(member),
-      mayChange &&
-        button("Change role", () =>
-          ask(
-            `The role of ${member.email}`,
-            field("Role", "role", { options: roles, value: member.role }),
-            "Save",
-            setRole,
-          ),
-        ),
-      isMe &&
-        dangerous("Leave", organization.name, "You will need an invitation to come back.", () =>
-          account.send("DELETE", path + own).then(() => go("/console/")),
-        ),
-      !isMe &&
-        mayChange &&
-        dangerous(
-          "Remove",
-          member.email,
-          "Their MCP connectors end. Other keys that they made stay until you revoke them.",
-          () => change("DELETE", own),
-        ),
+      mayChange && button("Change role", () => editRole(member)),
+      (isMe || mayChange) && button(isMe ? "Leave" : "Remove", () => remove(member), "danger"),
     ];
   }
 

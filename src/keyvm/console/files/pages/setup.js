@@ -6,8 +6,9 @@ import { button, card, faint, heading, notice, snippet, switcher } from "../part
 import { listing } from "../tables.js";
 import { COLUMNS } from "./workspaces.js";
 
-// In memory alone, so it is gone with the tab.
+// The key is kept in memory alone, and only for as long as the session that made it.
 let newKey = null;
+addEventListener("sessionchange", () => (newKey = null));
 
 export function keepNewKey(made) {
   newKey = made;
