@@ -140,3 +140,22 @@ def test_the_credentials_of_people_who_left_earlier_end(old):
         "None",
     }
     assert set(old.column("site_logins", "site")) == {"stays", "None"}
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_only_what_nobody_else_could_have_made_counts_as_the_operators(old, is_alone):
+    for person in ("operator",) if is_alone else ("operator", "member"):
+        old.add("people", id=person, email=person, is_operator=person == "operator")
+        old.add("members", organization_id="o", person_id=person, role="owner")
+        old.add("api_keys", id=person, key_id=person, project_id="p", created_by=person)
+    old.add("templates", id="t", organization_id="o", slug="tools")
+    old.add("template_versions", id="v", template_id="t", version=1)
+    old.add("builds", organization_id="o", project_id="p", slug="tools", target_version=1, state="published")
+    old.add("agent_accounts", id="a", organization_id="o")
+
+    old.upgrade()
+
+    assert [key for key, reaches in old.column("api_keys", "host_folders").items() if reaches] == ["operator"]
+    assert old.column("template_versions", "is_operators") == {"v": is_alone}
+    assert old.column("agent_accounts", "is_operators") == {"a": is_alone}
+    assert old.column("template_versions", "project_id") == {"v": "p"}

@@ -98,6 +98,8 @@ class AgentAccountRecord(Record):
     provider: str
     label: str
     active: bool
+    # The operator set its variables, so workspaces with host folders may have them.
+    is_operators: bool = False
     variable_names: list[str] = field(default_factory=list)
     sealed: str = field(default="", repr=False)
     updated_at: datetime = field(default_factory=now)

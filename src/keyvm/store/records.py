@@ -40,6 +40,8 @@ class ProjectRecord(Record):
     name: str
     # A `ProjectRetention`, with `since`.
     retention: dict[str, Any] | None = None
+    # An `EgressPolicy` that none of its machines gets beyond.
+    egress_ceiling: dict[str, Any] | None = None
 
 
 @dataclass(kw_only=True)
@@ -50,6 +52,10 @@ class ApiKeyRecord(Record):
     secret_sha256: str
     tool_permissions: list[str]
     is_operator: bool
+    # These are its `KeyLimits`.
+    egress_ceiling: dict[str, Any] | None = None
+    secrets: list[str] | None = None
+    host_folders: bool = False
     created_by: str | None = None
     expires_at: datetime | None = None
     revoked_at: datetime | None = None
@@ -112,6 +118,7 @@ class WorkspaceRecord(Record):
     suspend_requested_at: datetime | None = None
     suspend_after_seconds: int | None = None
     failure: dict[str, Any] | None = None
+    notice: str | None = None
     updated_at: datetime = field(default_factory=now)
     deleted_at: datetime | None = None
 
@@ -138,6 +145,7 @@ class CheckpointRecord(Record):
     workspace_id: str
     name: str
     applied: dict[str, Any]
+    unsaved: list[dict[str, Any]] | None = None
     expires_at: datetime | None = None
 
 
@@ -150,6 +158,8 @@ class PortRecord(Record):
     secret: str = field(repr=False)
     callback_sha256: str | None = None
     callback_created_at: datetime | None = None
+    # The `Caller.issuer` that the callback ends with.
+    callback_issuer: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -232,6 +242,11 @@ class TemplateVersionRecord(Record):
     base: str
     # The ids of the languages that it has, if it descends from one of keyvm's own templates.
     languages: list[str] | None
+    # Where it was built, and the id of the key or the person that asked for it.
+    project_id: str | None = None
+    built_by: str | None = None
+    # Nobody who is kept from the host's folders had a hand in it.
+    is_operators: bool = False
     published_at: datetime | None = None
 
 

@@ -44,6 +44,7 @@ projects = _table(
     _reference("organization_id", "organizations"),
     _required("name"),
     sa.Column("retention", sa.JSON),
+    sa.Column("egress_ceiling", sa.JSON),
 )
 signing_keys = _table("signing_keys", _required("secret"))
 api_keys = _table(
@@ -54,6 +55,9 @@ api_keys = _table(
     _required("secret_sha256"),
     _required("tool_permissions", sa.JSON),
     _required("is_operator", sa.Boolean),
+    sa.Column("egress_ceiling", sa.JSON),
+    sa.Column("secrets", sa.JSON),
+    _required("host_folders", sa.Boolean),
     sa.Column("created_by", sa.String),
     sa.Column("expires_at", UtcTime),
     sa.Column("revoked_at", UtcTime),
@@ -102,6 +106,7 @@ workspaces = _table(
     sa.Column("suspend_requested_at", UtcTime),
     sa.Column("suspend_after_seconds", sa.Integer),
     sa.Column("failure", sa.JSON),
+    sa.Column("notice", sa.String),
     _required("updated_at", UtcTime),
     sa.Column("deleted_at", UtcTime),
     sa.Index("workspaces_by_project", "project_id", "id"),
@@ -135,6 +140,7 @@ checkpoints = _table(
     _reference("workspace_id", "workspaces"),
     _required("name"),
     _required("applied", sa.JSON),
+    sa.Column("unsaved", sa.JSON),
     sa.Column("expires_at", UtcTime),
     sa.Index("checkpoints_by_workspace", "workspace_id"),
 )
@@ -146,6 +152,7 @@ ports = _table(
     _required("secret"),
     sa.Column("callback_sha256", sa.String),
     sa.Column("callback_created_at", UtcTime),
+    sa.Column("callback_issuer", sa.String),
 )
 agent_sessions = _table(
     "agent_sessions",
@@ -213,6 +220,8 @@ template_versions = _table(
     _required("immutable_bytes", sa.BigInteger),
     _required("base"),
     sa.Column("languages", sa.JSON),
+    *_optional("project_id", "built_by"),
+    _required("is_operators", sa.Boolean),
     sa.Column("published_at", UtcTime),
 )
 builds = _table(
@@ -275,6 +284,7 @@ sessions = _table(
     _reference("person_id", "people"),
     _required("secret_sha256"),
     _required("expires_at", UtcTime),
+    _required("ends_with_daemon", sa.Boolean),
 )
 members = _table(
     "members",
@@ -378,7 +388,7 @@ login_links = _table(
 agent_accounts = _table(
     "agent_accounts",
     *map(_required, ("organization_id", "provider", "label", "sealed")),
-    _required("active", sa.Boolean),
+    *(_required(name, sa.Boolean) for name in ("active", "is_operators")),
     _required("variable_names", sa.JSON),
     _required("updated_at", UtcTime),
     sa.Index("agent_accounts_by_organization", "organization_id"),

@@ -23,6 +23,8 @@ class SessionRecord(Record):
     person_id: str
     secret_sha256: str
     expires_at: datetime
+    # A browser has it, and would send it to whatever listens on the daemon's port next.
+    ends_with_daemon: bool = False
 
 
 @dataclass(kw_only=True)

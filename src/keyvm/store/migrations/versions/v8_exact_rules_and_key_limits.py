@@ -1,4 +1,4 @@
-"""Rules that cover one request, and credentials that end when their person leaves."""
+"""Rules that cover one request, credentials that end when their person leaves, and the limits of keys."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -24,16 +24,23 @@ def _table(name: str, columns: str) -> sa.TableClause:
     return sa.table(name, *(sa.column(one, _TYPES.get(one)) for one in columns.split()))
 
 
+_accounts = _table("agent_accounts", "organization_id is_operators")
 _activity = _table(
     "approval_activity", "id created_at organization_id project_id actor kind summary outcome amount_cents"
 )
-_audit = _table("audit_events", "created_at organization_id action outcome target_id target_name")
-_keys = _table("api_keys", "project_id created_by revoked_at")
+_audit = _table(
+    "audit_events", "created_at organization_id actor_type actor_id action outcome target_id target_name"
+)
+_builds = _table("builds", "organization_id project_id slug target_version state")
+_keys = _table("api_keys", "project_id created_by revoked_at host_folders")
 _logins = _table("site_logins", "id created_at organization_id project_id owner_id site username")
 _members = _table("members", "organization_id person_id role")
+_people = _table("people", "id is_operator")
 _policies = _table("approval_policies", "id rules")
 _projects = _table("projects", "id organization_id")
 _requests = _table("approval_requests", "id action login_id username")
+_templates = _table("templates", "id organization_id slug")
+_versions = _table("template_versions", "template_id version project_id is_operators")
 
 
 def _rows(query: sa.Select[Any]) -> Sequence[sa.Row[Any]]:
@@ -45,7 +52,28 @@ def _flag(name: str) -> sa.Column[bool]:
 
 
 def _add_columns() -> None:
-    op.add_column("site_logins", _flag("is_taken_over"))
+    added: dict[str, list[sa.Column[Any]]] = {
+        "agent_accounts": [_flag("is_operators")],
+        "api_keys": [
+            sa.Column("egress_ceiling", sa.JSON),
+            sa.Column("secrets", sa.JSON),
+            _flag("host_folders"),
+        ],
+        "checkpoints": [sa.Column("unsaved", sa.JSON)],
+        "ports": [sa.Column("callback_issuer", sa.String)],
+        "projects": [sa.Column("egress_ceiling", sa.JSON)],
+        "sessions": [_flag("ends_with_daemon")],
+        "site_logins": [_flag("is_taken_over")],
+        "template_versions": [
+            sa.Column("project_id", sa.String),
+            sa.Column("built_by", sa.String),
+            _flag("is_operators"),
+        ],
+        "workspaces": [sa.Column("notice", sa.String)],
+    }
+    for table, columns in added.items():
+        for column in columns:
+            op.add_column(table, column)
 
 
 def _origin(organization_id: str, rule: Rule, action: str) -> Sequence[sa.Row[Any]]:
@@ -157,7 +185,35 @@ def _end_credentials_of_former_members() -> None:
     op.execute(_logins.delete().where(_logins.c.owner_id.is_not(None), ~owner_works))
 
 
+def _mark_what_is_the_operators() -> None:
+    """The operator's keys keep their reach. Templates and accounts do if nobody else could have made them."""
+    operator = sa.select(_people.c.id).filter_by(is_operator=True)
+    op.execute(_keys.update().where(_keys.c.created_by.in_(operator)).values(host_folders=True))
+    shared = sa.union(
+        sa.select(_members.c.organization_id).where(_members.c.person_id.not_in(operator)),
+        sa.select(_audit.c.organization_id).where(
+            _audit.c.actor_type == "user", _audit.c.actor_id.not_in(operator)
+        ),
+    )
+    op.execute(_accounts.update().where(_accounts.c.organization_id.not_in(shared)).values(is_operators=True))
+    own = sa.select(_templates.c.id).where(_templates.c.organization_id.not_in(shared))
+    op.execute(_versions.update().where(_versions.c.template_id.in_(own)).values(is_operators=True))
+
+
+def _note_where_versions_were_built() -> None:
+    project = sa.select(sa.func.min(_builds.c.project_id)).where(
+        _templates.c.id == _versions.c.template_id,
+        _builds.c.organization_id == _templates.c.organization_id,
+        _builds.c.slug == _templates.c.slug,
+        _builds.c.target_version == _versions.c.version,
+        _builds.c.state == "published",
+    )
+    op.execute(_versions.update().values(project_id=project.scalar_subquery()))
+
+
 def upgrade() -> None:
     _add_columns()
+    _mark_what_is_the_operators()
+    _note_where_versions_were_built()
     _end_credentials_of_former_members()
     _narrow_rules()
