@@ -13,6 +13,7 @@ from mcp_server.driver import Driver
 
 PASSWORD = "correct horse battery"
 PLANS = """
+default = "unlimited"
 add_card_url = "https://billing.test/card"
 
 [plans.small]
