@@ -23,6 +23,12 @@ WAKES = _timing("wake", "From a call to a parked workspace until its agent answe
 COLD_BOOTS = Counter(
     "keyvm_cold_boots", "Starts that lost a workspace's memory", ["reason"], registry=REGISTRY
 )
+LOOP_FAILURES = Counter(
+    "keyvm_loop_failures",
+    "Errors after which a background loop was started again",
+    ["loop"],
+    registry=REGISTRY,
+)
 WORKSPACES = _gauge("workspaces", "By residency if they run, and else by state", "state")
 MEMORY = _gauge("memory_bytes", "What workspaces may have in all, and what they have been promised", "kind")
 DISK = _gauge("disk_free_bytes", "On the disk of KEYVM_HOME")

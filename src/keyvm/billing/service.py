@@ -71,8 +71,9 @@ class Billing:
     async def running(self) -> AsyncIterator[None]:
         self._machines.forget_the_lost()
         tasks = Tasks()
-        for work in (self._meter_machines(), self._meter_storage(), self._accounts.audit.keep_storing()):
-            tasks.spawn(work)
+        tasks.supervise("machine meter", self._meter_machines)
+        tasks.supervise("storage meter", self._meter_storage)
+        tasks.supervise("audit log", self._accounts.audit.keep_storing)
         try:
             yield
         finally:

@@ -4,6 +4,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from keyvm.cli.reporting import Json, errors_reported, print_json
+from keyvm.errors import KeyvmError
 
 if TYPE_CHECKING:
     from keyvm.client import Client
@@ -48,8 +49,13 @@ def stop() -> None:
     if not client:
         print("The daemon is not running.")
         return
-    with client:
-        client.stop_daemon()
+    with errors_reported(False), client:
+        try:
+            client.stop_daemon()
+        except KeyvmError as error:
+            if error.reason == "workspaces_not_saved":
+                anyio.run(local.wait_until_gone)
+            raise
     anyio.run(local.wait_until_gone)
     print("The daemon has stopped. Its workspaces are suspended.")
 

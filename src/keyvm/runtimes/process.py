@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from keyvm import faults
 from keyvm.host import cgroups
 
@@ -55,17 +57,22 @@ async def attach(protocol: asyncio.BaseProtocol, connected: socket.socket) -> as
 
 
 class JailedProcess:
-    """`NAME.pid` is locked for as long as the process lives, and bubblewrap itself writes the pid into it."""
+    """`NAME.pid` is locked for as long as the process lives, and bubblewrap itself writes the pid into it.
+
+    The outermost of the processes around the jail is watched. It ends when the jailed one does, and if it
+    is killed first, the jailed one is ended too, since it may have lost its mount guard.
+    """
 
     def __init__(
         self, stem: Path, watched_pid: int, group: Path | None, child: subprocess.Popen[bytes] | None = None
     ) -> None:
         self.group = group
-        self._removing_group: asyncio.Task[None] | None = None
+        self._cleaning_up: asyncio.Task[None] | None = None
         self._capped_log: IO[bytes] | None = None
         self._logged = b""
         self.stem = stem
         self._child = child
+        self._outermost_pid = watched_pid
         self._watched = os.pidfd_open(watched_pid)
         self.exited = asyncio.Event()
         self.on_exit: Callable[[], object] = lambda: None
@@ -112,8 +119,10 @@ class JailedProcess:
     async def find(cls, stem: Path) -> "JailedProcess | None":
         while _is_locked(stem.with_suffix(".pid")):
             if pid := _read_pid(stem):
-                with contextlib.suppress(ProcessLookupError):
-                    return cls(stem, pid, cgroups.group_of(pid))
+                with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+                    if outermost := _outermost_around(pid):
+                        return cls(stem, outermost, cgroups.group_of(pid))
+                    _kill_jailed(stem)
             # It is just starting, or just ending.
             await asyncio.sleep(0.01)
         return None
@@ -127,8 +136,22 @@ class JailedProcess:
         self.detach()
         if self._child:
             self._child.wait()
+        if _is_locked(self.stem.with_suffix(".pid")):
+            self._cleaning_up = asyncio.create_task(self._end_the_rest())
+        else:
+            self._announce_exit()
+
+    async def _end_the_rest(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._outermost_pid, signal.SIGKILL)
+        _kill_jailed(self.stem)
+        while _is_locked(self.stem.with_suffix(".pid")):
+            await asyncio.sleep(0.002)
+        self._announce_exit()
+
+    def _announce_exit(self) -> None:
         if self.group:
-            self._removing_group = asyncio.create_task(cgroups.remove_group(self.group))
+            self._cleaning_up = asyncio.create_task(cgroups.remove_group(self.group))
         self.exited.set()
         self.on_exit()
 
@@ -146,22 +169,15 @@ class JailedProcess:
         """False if bubblewrap has not named the process yet."""
         if self._watched < 0:
             return True
+        # The processes around the jail end by themselves, unless somebody has stopped them.
         with contextlib.suppress(ProcessLookupError):
-            if not self._child:
-                signal.pidfd_send_signal(self._watched, signal.SIGKILL)
-            elif pid := _read_pid(self.stem):
-                os.kill(pid, signal.SIGKILL)
-            else:
-                return False
-        return True
+            os.killpg(self._outermost_pid, signal.SIGCONT)
+        return _kill_jailed(self.stem)
 
     async def kill(self) -> None:
         while not self.send_kill():
             await asyncio.sleep(0.01)
         await self.exited.wait()
-        # An adopted process's bubblewrap holds the lock a moment longer.
-        while not self._child and _is_locked(self.stem.with_suffix(".pid")):
-            await asyncio.sleep(0.002)
         await cgroups.remove_group(self.group)
 
     def read_command(self) -> str:
@@ -183,6 +199,23 @@ def _capped_file() -> IO[bytes]:
     os.ftruncate(descriptor, 2 * _LOG_BYTES)
     fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
     return open(descriptor, "wb")
+
+
+def _outermost_around(pid: int) -> int | None:
+    """Return the process that was started for this jail, or None if it or bubblewrap has been killed."""
+    bubblewrap = psutil.Process(pid).parent()
+    if not bubblewrap or "--info-fd" not in bubblewrap.cmdline():
+        return None
+    leader = os.getsid(bubblewrap.pid)
+    is_alive = psutil.pid_exists(leader) and psutil.Process(leader).status() != psutil.STATUS_ZOMBIE
+    return leader if is_alive else None
+
+
+def _kill_jailed(stem: Path) -> bool:
+    if pid := _read_pid(stem):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    return bool(pid)
 
 
 def _is_locked(path: Path) -> bool:

@@ -28,6 +28,7 @@ M = TypeVar("M", bound=BaseModel)
 _QUEUE_SECONDS = 20
 ANSWER_SECONDS = 120
 _LINK_ATTEMPTS = 4
+_PING_SECONDS = 5
 
 
 class Access:
@@ -57,7 +58,7 @@ class Access:
                 with metrics.WAKES.labels(workspace.residency).time():
                     return await self._power.wake(workspace)
             except (MachineError, OSError) as error:
-                cause = refusals.explain(error)
+                cause = refusals.explain(error, is_start=True)
                 raise KeyvmError(
                     "service_unavailable",
                     cause.message,
@@ -105,9 +106,11 @@ class Access:
         except LinkDownError:
             raise
         except TimeoutError as error:
-            # Stray bytes may have put the link out of step; the next call starts a new one.
+            if error.errno:
+                # One of the caller's own sockets has timed out.
+                raise
             if workspace.agent:
-                workspace.agent.close()
+                self._tasks.spawn(_close_if_silent(workspace.agent))
             raise refusals.unresponsive() from error
         except GUEST_FAULTS as error:
             raise refusals.unresponsive("gave an answer that makes no sense") from error
@@ -160,6 +163,15 @@ class Access:
         if residency in ("frozen", "hibernated"):
             self._tasks.spawn(self._prepare(workspace, reads_only=False))
         return residency
+
+
+async def _close_if_silent(agent: AgentConnection) -> None:
+    """Stray bytes can put a link out of step, but one slow call must not cut the others off."""
+    try:
+        async with asyncio.timeout(_PING_SECONDS):
+            await agent.call("ping", {})
+    except GUEST_FAULTS:
+        agent.close()
 
 
 def _fenced() -> KeyvmError:

@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import psutil
 
 from keyvm.errors import KeyvmError
 from keyvm.settings import DaemonSettings
+from keyvm.workspaces.tasks import log_failure
 from keyvm.workspaces.workspace import Workspace
 
 _HOSTS_OWN_SHARE = 0.1
 # Nothing announces that a guest has become idle.
 _RECHECK_SECONDS = 0.5
+# After this long the next workspace is tried as well, since this one's machine may never answer.
+_EVICTION_SECONDS = 2
 _CALL_WAIT_SECONDS = 3
 RETRY_AFTER_SECONDS = 1
 
@@ -25,6 +29,7 @@ class Admission:
         # Each frees the workspace's memory if it can, and is tried on all of them before the next.
         self.ways_to_evict: list[Callable[[Workspace], Awaitable[None]]] = []
         self.on_change: Callable[[Workspace], object] = lambda _: None
+        self._evicting: dict[Workspace, asyncio.Future[None]] = {}
         self._queue: list[Workspace] = []
         self._changed = asyncio.Event()
 
@@ -45,9 +50,16 @@ class Admission:
     async def _evict_until(self, workspace: Workspace, has_room: Callable[[], bool]) -> bool:
         for evict in self.ways_to_evict:
             for other in sorted(self.promised, key=lambda one: max(one.last_active, one.last_work)):
-                if other is not workspace and not has_room():
-                    await evict(other)
+                if other is not workspace and other not in self._evicting and not has_room():
+                    eviction = self._evicting[other] = asyncio.ensure_future(evict(other))
+                    eviction.add_done_callback(partial(self._end_eviction, other))
+                    await asyncio.wait([eviction], timeout=_EVICTION_SECONDS)
         return has_room()
+
+    def _end_eviction(self, workspace: Workspace, eviction: asyncio.Future[None]) -> None:
+        del self._evicting[workspace]
+        if not eviction.cancelled() and (error := eviction.exception()):
+            log_failure("making room", error)
 
     async def admit(self, workspace: Workspace, mib: int, keeps_waiting: Callable[[int], bool]) -> bool:
         """First come, first served. `keeps_waiting` gets the position whenever there is still no room."""

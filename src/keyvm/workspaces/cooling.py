@@ -5,12 +5,12 @@ import contextlib
 import time
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
 from keyvm.runtimes.folder import Folder
 from keyvm.runtimes.packing import is_packed
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.tasks import log_failure
 
 _LOOKS_IN_A_PERIOD = 4
 
@@ -31,8 +31,10 @@ def _cold_ones(machines: Path, seconds: float) -> list[str]:
 async def keep_compressing(store: Store, registry: Registry, after_seconds: float) -> None:
     while True:
         for workspace_id in await asyncio.to_thread(_cold_ones, registry.machines, after_seconds):
-            with contextlib.suppress(KeyvmError):
+            try:
                 if record := await store.find_one(WorkspaceRecord, id=workspace_id):
                     workspace = registry.peek(record)
                     await workspace.runtime.compress(workspace.folder)
+            except Exception as error:
+                log_failure("compressing a workspace's memory", error)
         await asyncio.sleep(after_seconds / _LOOKS_IN_A_PERIOD)

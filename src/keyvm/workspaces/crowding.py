@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 import sys
+from functools import partial
 
 from keyvm.errors import KeyvmError
 from keyvm.host import processes
@@ -27,17 +28,15 @@ class Crowding:
     def watch(self, workspace: Workspace) -> None:
         if isinstance(workspace.machine, Unprioritized) and workspace not in self._watched:
             self._watched.add(workspace)
-            self._tasks.spawn(self._watch(workspace))
+            self._tasks.supervise("fork bomb", partial(self._watch, workspace))
 
     async def _watch(self, workspace: Workspace) -> None:
-        try:
-            while workspace.residency == "resident":
-                await asyncio.sleep(_LOOK_SECONDS)
-                with contextlib.suppress(*GUEST_FAULTS, KeyvmError, MachineError):
-                    if (machine := workspace.machine) and await _is_starved(workspace, machine):
-                        await _rescue(workspace, machine)
-        finally:
-            self._watched.remove(workspace)
+        while workspace.residency == "resident":
+            await asyncio.sleep(_LOOK_SECONDS)
+            with contextlib.suppress(*GUEST_FAULTS, KeyvmError, MachineError):
+                if (machine := workspace.machine) and await _is_starved(workspace, machine):
+                    await _rescue(workspace, machine)
+        self._watched.remove(workspace)
 
 
 async def _is_starved(workspace: Workspace, machine: Machine) -> bool:

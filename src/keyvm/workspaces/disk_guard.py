@@ -41,7 +41,7 @@ class DiskGuard:
         if self._reserve:
             self._sizes.setdefault(workspace, None)
             if not self._watching or self._watching.done():
-                self._watching = self._tasks.spawn(self._watch())
+                self._watching = self._tasks.supervise("disk guard", self._watch)
 
     async def _watch(self) -> None:
         measured_at = shutil.disk_usage(self._home).free
@@ -55,7 +55,8 @@ class DiskGuard:
                 self._strikes.clear()
             elif free < measured_at - _HARMLESS_BYTES:
                 measured_at = free
-                await asyncio.gather(*(self._judge(one, free < self._reserve) for one in list(self._sizes)))
+                judged = [self._tasks.spawn(self._judge(one, free < self._reserve)) for one in self._sizes]
+                await asyncio.gather(*judged, return_exceptions=True)
 
     async def _judge(self, workspace: Workspace, is_short: bool) -> None:
         before, size = self._sizes[workspace], await workspace.runtime.measure(workspace.folder)

@@ -2,26 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 
-from keyvm.errors import KeyvmError
 from keyvm.models.policies import ProjectRetention
 from keyvm.models.workspaces import Retention
 from keyvm.settings import DaemonSettings
 from keyvm.store.database import Store
-from keyvm.store.records import ProjectRecord, ReceiptRecord, WorkspaceRecord, now
+from keyvm.store.records import CheckpointRecord, ProjectRecord, ReceiptRecord, WorkspaceRecord, now
 from keyvm.workspaces import receipts
 from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.idling import Idling
-from keyvm.workspaces.keeping import MovedError
 from keyvm.workspaces.lifecycle import Lifecycle
 from keyvm.workspaces.refusals import GUEST_FAULTS
 from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.tasks import Tasks
 from keyvm.workspaces.workspace import Workspace
 
 _SWEEP_SECONDS = 60
+_PATIENCE_SECONDS = 2
 _RUN_RETENTION = timedelta(days=7)
 
 
@@ -35,6 +36,7 @@ class Expiry:
         idling: Idling,
         checkpoints: Checkpoints,
         projects: Mapping[str, ProjectRecord],
+        tasks: Tasks,
     ) -> None:
         self._session_seconds = settings.session_idle_seconds
         self._store = store
@@ -43,6 +45,9 @@ class Expiry:
         self._idling = idling
         self._checkpoints = checkpoints
         self._projects = projects
+        self._tasks = tasks
+        # The ids of the workspaces and checkpoints that are being looked at.
+        self._expiring: set[str] = set()
 
     def session_seconds(self, record: WorkspaceRecord) -> int:
         return record.template_version.get("idle_timeout_seconds") or self._session_seconds
@@ -87,14 +92,36 @@ class Expiry:
         if used := [one for one in self._registry.loaded() if one.has_unstored_facts]:
             await Workspace.update_all(self._store, used, lambda record: record)
 
-    async def _expire(self, workspace: Workspace) -> None:
-        if (
-            self._is_due(workspace)
-            and await self._idling.look_for_work(workspace)
-            and self._is_due(workspace)
-        ):
+    async def _expire(self, record: WorkspaceRecord) -> None:
+        workspace = await self._registry.find(record.id)
+        if not workspace or not self._is_due(workspace):
+            return
+        # An agent that gives no answer has shown no work, and must not keep its workspace for ever.
+        with contextlib.suppress(*GUEST_FAULTS):
+            if not await self._idling.look_for_work(workspace):
+                return
+        if self._is_due(workspace):
             why = "idle_timeout" if workspace.record.lifetime == "session" else "retention"
             await self._lifecycle.delete(workspace, None, why)
+
+    async def _drop(self, checkpoint: CheckpointRecord) -> None:
+        owner = await self._registry.find(checkpoint.workspace_id)
+        if owner and not owner.operations:
+            async with owner.lock:
+                await self._checkpoints.drop(owner, checkpoint)
+
+    async def _apart(self, subject_id: str, work: Callable[[], Awaitable[None]]) -> None:
+        """Do the work in a task of its own, so that one that fails or hangs does not hold up the rest."""
+
+        async def run() -> None:
+            try:
+                await work()
+            finally:
+                self._expiring.remove(subject_id)
+
+        if subject_id not in self._expiring:
+            self._expiring.add(subject_id)
+            await asyncio.wait([self._tasks.spawn(run())], timeout=_PATIENCE_SECONDS)
 
     async def _sweep(self) -> None:
         await self.store_use()
@@ -103,17 +130,11 @@ class Expiry:
         with_policy = [project.id for project in self._projects.values() if project.retention]
         for record in await self._store.workspaces_that_may_expire(now() - timedelta(days=1), with_policy):
             if self._is_due(self._registry.peek(record)):
-                with contextlib.suppress(*GUEST_FAULTS, KeyvmError):
-                    await self._expire(await self._registry.take(record))
+                await self._apart(record.id, partial(self._expire, record))
         for checkpoint in await self._store.expired_checkpoints(now()):
-            with contextlib.suppress(MovedError):
-                owner = await self._registry.find(checkpoint.workspace_id)
-                if owner and not owner.operations:
-                    async with owner.lock:
-                        await self._checkpoints.drop(owner, checkpoint)
+            await self._apart(checkpoint.id, partial(self._drop, checkpoint))
 
     async def keep_sweeping(self) -> None:
         while not self._lifecycle.stopping:
-            with contextlib.suppress(KeyvmError):
-                await self._sweep()
+            await self._sweep()
             await asyncio.sleep(min(_SWEEP_SECONDS, self._session_seconds / 4))

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -62,7 +63,7 @@ class Idling:
         workspace.plan_changed.set()
         if workspace.id not in self._watched:
             self._watched.add(workspace.id)
-            self._tasks.spawn(self._watch(workspace))
+            self._tasks.supervise("parking", partial(self._watch, workspace))
 
     def is_watching(self, workspace: Workspace) -> bool:
         return workspace.id in self._watched
@@ -81,20 +82,18 @@ class Idling:
         return min(steps, default=None) if workspace.state == "running" and not workspace.has_left else None
 
     async def _watch(self, workspace: Workspace) -> None:
-        try:
-            while planned := self._next_step(workspace):
-                workspace.plan_changed.clear()
-                delay = planned[0]
-                if workspace.calls or workspace.operations:
-                    delay = max(delay, _BUSY_RECHECK_SECONDS)
-                if delay <= 0:
-                    delay = await self._try_step(workspace)
-                if delay > 0:
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(delay):
-                            await workspace.plan_changed.wait()
-        finally:
-            self._watched.remove(workspace.id)
+        while planned := self._next_step(workspace):
+            workspace.plan_changed.clear()
+            delay = planned[0]
+            if workspace.calls or workspace.operations:
+                delay = max(delay, _BUSY_RECHECK_SECONDS)
+            if delay <= 0:
+                delay = await self._try_step(workspace)
+            if delay > 0:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(delay):
+                        await workspace.plan_changed.wait()
+        self._watched.remove(workspace.id)
 
     async def _try_step(self, workspace: Workspace) -> float:
         """How long to wait before looking again."""

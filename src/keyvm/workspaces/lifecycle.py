@@ -1,6 +1,7 @@
 """Lifecycle requests: deciding what each one means now, and storing that intent."""
 
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.shapes import Size
 from keyvm.workspaces.sizing import needs_resizing
 from keyvm.workspaces.startup import is_unfinished
+from keyvm.workspaces.tasks import Tasks
 from keyvm.workspaces.workspace import Change, Edit, Workspace, without_suspend_request
 
 _GOAL: dict[OperationKind, DesiredState] = {
@@ -32,6 +34,9 @@ _GOAL: dict[OperationKind, DesiredState] = {
 _STARTS = ("open", "resume", "fork")
 # These put no workspace to work.
 PASSIVE = ("suspend", "delete")
+_DELETE_GRACE_SECONDS = 3
+# A fork or a backup that is under way gets this long to finish before its source is deleted.
+_COPY_GRACE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,13 @@ def _aim(workspace: Workspace, record: WorkspaceRecord, kind: OperationKind) -> 
 
 class Lifecycle:
     def __init__(
-        self, store: Store, registry: Registry, operations: Operations, performer: Performer
+        self, store: Store, registry: Registry, operations: Operations, performer: Performer, tasks: Tasks
     ) -> None:
         self._store = store
         self._registry = registry
         self._operations = operations
         self._performer = performer
+        self._tasks = tasks
         self.on_running: Callable[[Workspace], object] = lambda _: None
         self.on_deleted: list[Callable[[Workspace], object]] = []
         self.limits: Limits
@@ -197,6 +203,21 @@ class Lifecycle:
 
         self._operations.run(workspace, operation, body)
         self.limits.note_start(workspace)
+        if operation.kind == "delete":
+            self._tasks.spawn(self._clear_the_way(workspace, operation))
+
+    async def _clear_the_way(self, workspace: Workspace, deletion: OperationHandle) -> None:
+        """End the machine if a delete has to wait, since whatever holds the lock may be waiting for it."""
+        copies_until = time.monotonic() + _COPY_GRACE_SECONDS
+        while deletion.is_live and deletion.record.state == "queued":
+            await deletion.wait_for_change(_DELETE_GRACE_SECONDS)
+            is_copied = workspace.copies or any(
+                one.record.forked_from == workspace.id and one.state in ("creating", "forking")
+                for one in self._registry.loaded()
+            )
+            is_spared = is_copied and time.monotonic() < copies_until
+            if deletion.record.state == "queued" and workspace.machine and not is_spared:
+                await workspace.machine.kill()
 
     async def find_living(self, project_id: str, key: str) -> Workspace | None:
         found = await self._registry.look_at_key(project_id, key)

@@ -19,6 +19,8 @@ from keyvm.workspaces.keeping import MovedError
 from keyvm.workspaces.tasks import Tasks
 from keyvm.workspaces.workspace import Change, Workspace
 
+# The operations that can start a machine.
+STARTS = ("open", "resume", "fork", "rollback", "reset", "upgrade")
 _STORE_AGAIN_SECONDS = 1
 _log = logging.getLogger(__name__)
 
@@ -212,8 +214,11 @@ class Operations:
             await asyncio.sleep(_STORE_AGAIN_SECONDS)
 
     def _fail(self, workspace: Workspace, operation: OperationRecord, cause: Exception) -> OperationRecord:
-        error = refusals.explain(cause)
-        if error is not cause and error.reason != "host_disk_full":
+        error = refusals.explain(cause, is_start=operation.kind in STARTS)
+        if workspace.record.desired_state == "deleted" and operation.kind != "delete":
+            # The delete may have ended the machine under this operation.
+            error = cause if isinstance(cause, refusals.CanceledError) else refusals.deleted()
+        elif error is not cause and error.reason != "host_disk_full":
             _log.error("%s failed", operation.kind, exc_info=cause)
         ended = failed(operation, error)
         if workspace.state == "failed":
@@ -254,6 +259,12 @@ class Operations:
             return live
         stored = await self._store.find_one(OperationRecord, id=operation_id)
         return self.freshest(stored) if stored else None
+
+    async def wait_until_stored(self, workspace: Workspace) -> None:
+        """Give the workspace's finished operations one chance to store how they ended."""
+        for operation in [one for one in self._live.values() if one.record.workspace_id == workspace.id]:
+            await operation.wait_for_end(_STORE_AGAIN_SECONDS, durable=True)
+            await self._store_end(workspace, operation, operation.record)
 
     def has_live(self, workspace: Workspace) -> bool:
         return any(one.record.workspace_id == workspace.id for one in self._live.values())

@@ -9,15 +9,13 @@ from keyvm.models.sizes import ResizeRequest
 from keyvm.models.workspaces import OperationResult
 from keyvm.workspaces import refusals
 from keyvm.workspaces.checkpoints import Checkpoints
-from keyvm.workspaces.operations import OperationHandle, Operations
+from keyvm.workspaces.operations import STARTS, OperationHandle, Operations
 from keyvm.workspaces.power import Power
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.replacing import Replacing
 from keyvm.workspaces.resizing import resize
 from keyvm.workspaces.transitions import Transitions
 from keyvm.workspaces.workspace import Workspace
-
-_STARTS = ("open", "resume", "fork", "rollback", "reset", "upgrade")
 
 
 class Performer:
@@ -44,7 +42,7 @@ class Performer:
         if step.record.kind not in ("suspend", "delete"):
             await workspace.keeping.bring(workspace)
         result = await self._perform(workspace, step)
-        if workspace.state == "running" and step.record.kind in _STARTS:
+        if workspace.state == "running" and step.record.kind in STARTS:
             await workspace.keeping.note_start(workspace, result)
             self.on_started(workspace, step, result)
         return result

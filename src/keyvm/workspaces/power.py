@@ -283,6 +283,7 @@ class Power:
             raise refusals.resume_required()
         require_disk_space(folder)
         was_resident = workspace.residency == "resident"
+        workspace.copies += 1
         try:
             await self._prepare_to_save(workspace)
             if for_forks and await self._can_lend_memory(workspace):
@@ -296,6 +297,7 @@ class Power:
             else:
                 await workspace.runtime.clone(workspace.folder, folder)
         finally:
+            workspace.copies -= 1
             if was_resident and workspace.machine:
                 with contextlib.suppress(KeyvmError):
                     await self.wake(workspace)

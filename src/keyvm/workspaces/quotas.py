@@ -7,6 +7,7 @@ between two measurements.
 import asyncio
 import contextlib
 import time
+from functools import partial
 
 from keyvm.errors import KeyvmError
 from keyvm.store.records import VolumeRecord
@@ -37,23 +38,25 @@ class Quotas:
         for one in attachments.attached(workspace.record, "volume"):
             if one["mode"] == "rw":
                 if one["source"] not in self._writers:
-                    self._tasks.spawn(self._watch(self._volumes.by_id[one["source"]]))
+                    self._tasks.supervise("volume quota", partial(self._watch, one["source"]))
                 self._writers.setdefault(one["source"], {})[workspace] = one["mount_path"]
 
-    async def _watch(self, volume: VolumeRecord) -> None:
-        writers, pause = self._writers[volume.id], float(_LEAST_PAUSE_SECONDS)
-        try:
-            while writers and not volume.deleted_at:
-                await asyncio.sleep(pause)
-                for parked in [one for one in writers if one.residency != "resident"]:
-                    del writers[parked]
-                started, before = time.monotonic(), volume.used_bytes
-                await self._volumes.measure(volume)
-                pause = pause_after(started)
-                for workspace, path in list(writers.items()):
-                    await self._hold_to_quota(workspace, path, volume, grew=volume.used_bytes > before)
-        finally:
-            del self._writers[volume.id]
+    async def _watch(self, volume_id: str) -> None:
+        writers = self._writers[volume_id]
+        pause = float(_LEAST_PAUSE_SECONDS)
+        while writers and not self._volumes.by_id[volume_id].deleted_at:
+            await asyncio.sleep(pause)
+            for parked in [one for one in writers if one.residency != "resident"]:
+                del writers[parked]
+            started = time.monotonic()
+            before = self._volumes.by_id[volume_id]
+            used_before = before.used_bytes
+            await self._volumes.measure(before)
+            pause = pause_after(started)
+            volume = self._volumes.by_id[volume_id]
+            grew = volume.used_bytes > used_before
+            await asyncio.gather(*(self._hold_to_quota(*writer, volume, grew) for writer in writers.items()))
+        del self._writers[volume_id]
 
     async def _hold_to_quota(self, workspace: Workspace, path: str, volume: VolumeRecord, grew: bool) -> None:
         notice = (

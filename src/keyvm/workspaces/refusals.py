@@ -62,7 +62,7 @@ def host_disk_full() -> KeyvmError:
     )
 
 
-def explain(error: Exception) -> KeyvmError:
+def explain(error: Exception, *, is_start: bool = False) -> KeyvmError:
     if isinstance(error, KeyvmError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -70,11 +70,13 @@ def explain(error: Exception) -> KeyvmError:
     if isinstance(error, GUEST_FAULTS):
         return unresponsive()
     if isinstance(error, MachineError):
-        return KeyvmError(
-            "vm_start_failed", str(error), hint="Run `keyvm doctor`, then try again.", status=503
-        )
+        hint = "Run `keyvm doctor`, then try again."
+        if is_start:
+            return KeyvmError("vm_start_failed", str(error), hint=hint, status=503)
+        return KeyvmError("service_unavailable", str(error), reason="machine_failed", hint=hint)
+    cause = f": {error.strerror}" if isinstance(error, OSError) and error.strerror else ""
     return KeyvmError(
-        "internal_error", f"Unexpected {type(error).__name__}.", hint="See daemon.log in KEYVM_HOME."
+        "internal_error", f"Unexpected {type(error).__name__}{cause}.", hint="See daemon.log in KEYVM_HOME."
     )
 
 

@@ -58,7 +58,7 @@ from keyvm.workspaces.replacing import Replacing
 from keyvm.workspaces.resizing import target_of
 from keyvm.workspaces.scratch import Scratch
 from keyvm.workspaces.startup import Startups
-from keyvm.workspaces.tasks import Tasks
+from keyvm.workspaces.tasks import Tasks, log_failure
 from keyvm.workspaces.terminals import Terminals
 from keyvm.workspaces.transitions import Transitions
 from keyvm.workspaces.tunnels import Tunnels
@@ -96,6 +96,7 @@ class Workspaces:
         self._store = store
         self._compress_after = settings.compress_after_seconds
         self._tasks = tasks = Tasks()
+        self._suspending: asyncio.Task[list[str]] | None = None
         self.blobs = seams.blobs
         self.vault = Vault(settings.secrets_key_file or home.secrets_key)
         self.secrets = secrets = Secrets(store, self.vault)
@@ -115,7 +116,7 @@ class Workspaces:
         self.performer = performer = Performer(
             registry, operations, power, transitions, checkpoints, replacing
         )
-        self.lifecycle = lifecycle = Lifecycle(store, registry, operations, performer)
+        self.lifecycle = lifecycle = Lifecycle(store, registry, operations, performer, tasks)
         self.environment = environment = Environment(store, registry, catalog, secrets)
         self.attaching = attaching = Attaching(store, registry, volumes, power, lifecycle)
         self.scratch = scratch = Scratch(store, registry, power, lifecycle, tasks)
@@ -134,7 +135,7 @@ class Workspaces:
         self.forking = Forking(registry, lifecycle, operations, checkpoints, tasks, admission.budget_mib)
         self.idling = idling = Idling(settings, power, lifecycle, tasks)
         lifecycle.on_running, admission.ways_to_evict = idling.watch, [pool.give_up, idling.make_room]
-        self.expiry = Expiry(settings, store, registry, lifecycle, idling, checkpoints, projects)
+        self.expiry = Expiry(settings, store, registry, lifecycle, idling, checkpoints, projects, tasks)
         self.access = access = Access(power, lifecycle, idling, tasks)
         self.policies = Policies(idling, access)
         self.commands = Commands(access, environment)
@@ -178,8 +179,10 @@ class Workspaces:
         await self.scratch.remove_leftovers()
 
     def begin_rounds(self) -> None:
-        self._tasks.spawn(self.expiry.keep_sweeping())
-        self._tasks.spawn(keep_compressing(self._store, self.registry, self._compress_after))
+        self._tasks.supervise("expiry", self.expiry.keep_sweeping)
+        self._tasks.supervise(
+            "compression", lambda: keep_compressing(self._store, self.registry, self._compress_after)
+        )
 
     async def go_on_running(self, workspace: Workspace) -> None:
         """One that another daemon has stored as running. Its machine has been adopted, if it has one."""
@@ -282,22 +285,48 @@ class Workspaces:
         await self.scratch.stop()
         await self._pool.empty()
 
-    async def suspend_everything(self) -> None:
-        """Durably. A workspace that is still waiting for its template is left for the next start."""
+    async def suspend_everything(self) -> list[str]:
+        """Save every workspace durably, and say of each that could not be saved why not.
+
+        A workspace that is still waiting for its template is left for the next start.
+        """
         self.lifecycle.stopping = True
-        await self.stop_scratch_work()
+        self._suspending = self._suspending or self._tasks.spawn(self._suspend_everything())
+        return await asyncio.shield(self._suspending)
 
-        async def suspend(workspace: Workspace) -> None:
-            if workspace.record.desired_state != "deleted" and workspace.state != "failed":
-                operation = (await self.lifecycle.suspend(workspace, None)).operation
-                assert operation
-                await operation.wait_for_end(durable=True)
-            for queued in list(workspace.operations):
-                await queued.wait_for_end()
-            async with workspace.lock:
-                await self.power.close_reader(workspace)
+    async def _suspend_everything(self) -> list[str]:
+        try:
+            await self.stop_scratch_work()
+        except Exception as error:
+            log_failure("ending the scratch machines", error)
+        failures = []
 
-        await asyncio.gather(*(suspend(one) for one in self.registry.loaded() if one.folder.exists()))
+        async def save(workspace: Workspace) -> None:
+            try:
+                await self._save_for_stop(workspace)
+            except Exception as error:
+                log_failure("saving a workspace", error)
+                failures.append(f"{workspace.record.key}: {refusals.explain(error).message}")
+
+        await asyncio.gather(*(save(one) for one in self.registry.loaded() if one.folder.exists()))
+        return failures
+
+    async def _save_for_stop(self, workspace: Workspace) -> None:
+        if workspace.record.desired_state != "deleted" and workspace.state != "failed":
+            # If the database refuses, the workspace hibernates below, which needs no record.
+            suspension = None
+            with contextlib.suppress(KeyvmError):
+                suspension = (await self.lifecycle.suspend(workspace, None)).operation
+            if suspension and workspace.machine:
+                await suspension.require_success()
+        for queued in list(workspace.operations):
+            await queued.wait_for_end()
+        async with workspace.lock:
+            await self.power.close_reader(workspace)
+            await self.power.save(workspace)
+        if workspace.state != "deleted":
+            await workspace.keeping.make_durable(workspace)
+        await self.operations.wait_until_stored(workspace)
 
     async def close(self) -> None:
         await self.scratch.stop()

@@ -3,13 +3,26 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Awaitable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from keyvm import metrics
 from keyvm.errors import KeyvmError
+from keyvm.runtimes.contract import MachineError
 
 T = TypeVar("T")
+_FIRST_RESTART_SECONDS = 1
+_LONGEST_RESTART_SECONDS = 60
 _log = logging.getLogger(__name__)
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Log an error that nobody waits for. Only one that keyvm does not expect gets a traceback."""
+    if isinstance(error, KeyvmError | MachineError | OSError):
+        _log.warning("%s failed: %s", what, error)
+    else:
+        _log.error("%s failed", what, exc_info=error)
 
 
 class Tasks:
@@ -22,6 +35,26 @@ class Tasks:
         self._running.add(task)
         task.add_done_callback(self._on_done)
         return task
+
+    def supervise(self, name: str, loop: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        """Run a loop until it returns. After any error it is logged, counted and started again."""
+
+        async def keep_running() -> None:
+            pause = _FIRST_RESTART_SECONDS
+            while True:
+                started = time.monotonic()
+                try:
+                    await loop()
+                    return
+                except Exception as error:
+                    log_failure(f"the {name} loop", error)
+                    metrics.LOOP_FAILURES.labels(name).inc()
+                if time.monotonic() - started > _LONGEST_RESTART_SECONDS:
+                    pause = _FIRST_RESTART_SECONDS
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _LONGEST_RESTART_SECONDS)
+
+        return self.spawn(keep_running())
 
     def follow(self, begun: Awaitable[object]) -> None:
         """For a write that nobody waits for."""
@@ -37,7 +70,7 @@ class Tasks:
         if isinstance(error, KeyvmError):
             _log.debug("background work was refused: %s", error.code)
         elif error:
-            _log.error("background work failed", exc_info=error)
+            log_failure("background work", error)
 
     async def wait(self) -> None:
         while self._running:

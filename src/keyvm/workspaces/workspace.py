@@ -120,6 +120,8 @@ class Workspace:
         # What it has sent out since it was last metered.
         self.egress_bytes = 0
         self.calls = 0
+        # The number of copies that are being taken of it.
+        self.copies = 0
         self.transfers = 0
         self.no_transfers = asyncio.Event()
         self.no_transfers.set()
