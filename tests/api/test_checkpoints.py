@@ -1,5 +1,6 @@
 import json
 import shutil
+from datetime import UTC, datetime
 
 import pytest
 from harness import Counter, refusal, wait_until
@@ -28,18 +29,23 @@ def test_a_rollback_brings_back_files_and_memory_and_can_be_undone(daemon):
     assert (workspace.read("file"), counter.next(), names(workspace)) == (
         b"bad\n",
         3,
-        ["a/b", "before-rollback"],
+        ["a/b", "before-rollback.replaced-1", "before-rollback"],
     )
 
 
-def test_a_name_is_one_slot_and_a_suspended_workspace_stays_so(daemon):
+def test_a_name_used_again_renames_its_checkpoint_and_a_suspended_workspace_stays_so(daemon):
     workspace = daemon.open()
     for content in (b"1", b"2"):
         workspace.resume()
         workspace.write("file", content)
         workspace.suspend()
         workspace.result("/snapshot", label="slot")
-    assert (names(workspace), workspace.view()["observed_state"]) == (["slot"], "suspended")
+    assert (names(workspace), workspace.view()["observed_state"]) == (
+        ["slot.replaced-1", "slot"],
+        "suspended",
+    )
+    workspace.result("/rollback", checkpoint="slot.replaced-1")
+    assert workspace.sh("cat file") == "1"
     workspace.result("/rollback", checkpoint="slot")
     assert workspace.sh("cat file") == "2"
     assert workspace.request("DELETE", "/checkpoints", params={"checkpoint": "slot"}).status_code == 204
@@ -47,6 +53,22 @@ def test_a_name_is_one_slot_and_a_suspended_workspace_stays_so(daemon):
         refusal(workspace.request("POST", "/rollback", json={"checkpoint": "slot"}))[2]
         == "checkpoint_not_found"
     )
+
+
+def test_replaced_states_are_kept_for_a_week_and_within_their_bound(daemon):
+    workspace = daemon.open()
+    workspace.result("/snapshot", label="before-reset")
+    workspace.result("/reset", confirm_destructive=True)
+    workspace.suspend()
+    notices = [workspace.result("/snapshot", label="step").get("notice") for _ in range(12)]
+    assert (notices[:-1], "step.replaced-1 was deleted" in notices[-1]) == ([None] * 11, True)
+
+    listed = {one["name"]: one["expires_at"] for one in workspace.json("GET", "/checkpoints")["data"]}
+    assert [name for name in listed if not listed[name]] == ["before-reset", "step"]
+    expiring = {name: datetime.fromisoformat(at) - datetime.now(UTC) for name, at in listed.items() if at}
+    assert list(expiring) == ["before-reset.replaced-1", *(f"step.replaced-{n}" for n in range(2, 12))]
+    assert {left.days for left in expiring.values()} == {6}
+    assert len(list((daemon.home / "checkpoints").iterdir())) == len(listed)
 
 
 @pytest.mark.parametrize("damage", ["gone", "cannot start"])

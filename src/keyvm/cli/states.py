@@ -17,7 +17,7 @@ def checkpoint(
     delete: Annotated[bool, typer.Option("--delete", help="Delete it instead.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Save files, memory and processes under a name, in place of any checkpoint that has it."""
+    """Save files, memory and processes under a name. An earlier checkpoint of that name is renamed."""
     with connect(as_json) as client:
         workspace = client.get(key)
         (workspace.delete_checkpoint if delete else workspace.checkpoint)(name)

@@ -68,6 +68,8 @@ class Wait:
 class Trace:
     on_progress: Callable[[Wait], object]
     waits: list[Wait] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    """What the daemon had to say of starts that these calls did not wait for."""
 
     @property
     def cold_boot(self) -> Wait | None:
@@ -81,9 +83,10 @@ class Trace:
 
     @property
     def notice(self) -> str | None:
-        """What to tell the user about that loss."""
-        wait = self.loss
-        return wait.operation.result.notice if wait and wait.operation and wait.operation.result else None
+        """What to tell the user: of that loss, and of anything else that could not be kept."""
+        results = (wait.operation.result for wait in self.waits if wait.operation)
+        notices = [*self.notices, *(result.notice for result in results if result and result.notice)]
+        return " ".join(dict.fromkeys(notices)) or None
 
 
 _current: ContextVar[Trace | None] = ContextVar("keyvm_trace", default=None)
@@ -98,6 +101,10 @@ def trace(on_progress: Callable[[Wait], object] = lambda _: None) -> Iterator[Tr
         yield collected
     finally:
         _current.reset(token)
+
+
+def current_trace() -> Trace | None:
+    return _current.get()
 
 
 def begin_wait(action: str, phase: str) -> Wait:

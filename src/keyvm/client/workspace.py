@@ -211,7 +211,7 @@ class AsyncWorkspace:
     async def checkpoint(
         self, name: str | None = None, *, wait: bool = True, timeout: float | None = None
     ) -> Operation:
-        """Save files, memory and processes under a name, in place of any checkpoint that has it."""
+        """Save files, memory and processes under a name. An earlier checkpoint of that name is renamed."""
         body = checked(SnapshotRequest, label=name)
         return await self._perform("checkpoint", Exchange("POST", "/snapshot", body=body), wait, timeout)
 

@@ -77,12 +77,12 @@ def describe_error(error: KeyvmError) -> Fields:
 def describe_waits(waited: Trace) -> Fields:
     """The timing of the call's wait, and a warning if a workspace lost its memory in it."""
     if not waited.waits:
-        return {}
+        return present(notice=waited.notice)
     wait = waited.loss or waited.waits[-1]
     fields: Fields = {"timing": _timing(wait)}
     if wait.lost_state and wait.operation and (result := wait.operation.result):
-        fields |= result.model_dump(include={"memory_restored", "cold_boot_reason", "notice"})
-    return fields
+        fields |= result.model_dump(include={"memory_restored", "cold_boot_reason"})
+    return fields | present(notice=waited.notice)
 
 
 def _timing(wait: Wait) -> Fields:

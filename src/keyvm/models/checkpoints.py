@@ -9,10 +9,15 @@ from keyvm.models.base import Reply, Request
 from keyvm.models.workspaces import Key
 
 MAX_CHECKPOINTS = 32
+# This many are kept of the checkpoints whose name was used again, and as many of the states that a
+# rollback, reset or upgrade replaced.
+MAX_REPLACED = 10
 
 
 class SnapshotRequest(Request):
-    label: Key | None = Field(None, description="Its name. It replaces an earlier checkpoint of that name")
+    label: Key | None = Field(
+        None, description="Its name. An earlier checkpoint of that name stays for 7 days, as NAME.replaced-N"
+    )
 
 
 class RollbackRequest(Request):
@@ -31,4 +36,4 @@ class Checkpoint(Reply):
     id: str
     name: str
     created_at: datetime
-    expires_at: datetime | None = Field(None, description="Set on those that keyvm takes by itself")
+    expires_at: datetime | None = Field(None, description="Set on replaced states, which are kept for 7 days")

@@ -1,12 +1,17 @@
 """Saved copies of a workspace's machine. Callers that change them hold the workspace's lock."""
 
+import contextlib
+import re
+from collections.abc import Iterable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
-from keyvm.models.checkpoints import MAX_CHECKPOINTS
-from keyvm.models.workspaces import OperationResult
+from keyvm.models.checkpoints import MAX_CHECKPOINTS, MAX_REPLACED
+from keyvm.models.workspaces import MAX_KEY_LENGTH, OperationResult
+from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
 from keyvm.store.records import CheckpointRecord, OperationRecord, now
 from keyvm.workspaces import refusals
@@ -15,6 +20,38 @@ from keyvm.workspaces.power import Power
 from keyvm.workspaces.workspace import Workspace
 
 AUTOMATIC_LIFETIME = timedelta(days=7)
+_REPLACED = ".replaced-"
+_RECOVERY_NAME = re.compile(rf"before-(rollback|reset|upgrade)({re.escape(_REPLACED)}\d+)?")
+_NUMBERED_NAME = re.compile(rf"(?s)(.*){re.escape(_REPLACED)}(\d{{1,9}})")
+
+
+def _renamed(checkpoint: CheckpointRecord, others: list[CheckpointRecord]) -> CheckpointRecord:
+    """Give it the next free number. A named checkpoint starts its 7 days now."""
+    stem = checkpoint.name[: MAX_KEY_LENGTH - len(_REPLACED) - 10]
+    numbered = (_NUMBERED_NAME.fullmatch(one.name) for one in others)
+    number = max((int(found[2]) for found in numbered if found and found[1] == stem), default=0) + 1
+    expires_at = checkpoint.expires_at or now() + AUTOMATIC_LIFETIME
+    return replace(checkpoint, name=f"{stem}{_REPLACED}{number}", expires_at=expires_at)
+
+
+def _with_own_names(newest: CheckpointRecord, others: list[CheckpointRecord]) -> list[CheckpointRecord]:
+    """Return the records to store, so that no two checkpoints have one name."""
+    namesakes = [one for one in others if one.name == newest.name]
+    if newest.expires_at and any(not one.expires_at for one in namesakes):
+        # An automatic checkpoint does not take its name from one that the user made.
+        return [_renamed(newest, others)]
+    renamed: list[CheckpointRecord] = []
+    for namesake in namesakes:
+        renamed.append(_renamed(namesake, others + renamed))
+    return [*renamed, newest]
+
+
+def _beyond_the_bound(checkpoints: Iterable[CheckpointRecord]) -> list[CheckpointRecord]:
+    """The two kinds are counted apart, so that a name used in a loop never costs a rollback's way back."""
+    expiring = sorted((one for one in checkpoints if one.expires_at), key=lambda one: one.expires_at or now())
+    recoveries = [one for one in expiring if _RECOVERY_NAME.fullmatch(one.name)]
+    replaced = [one for one in expiring if one not in recoveries and _NUMBERED_NAME.fullmatch(one.name)]
+    return recoveries[:-MAX_REPLACED] + replaced[:-MAX_REPLACED]
 
 
 class Checkpoints:
@@ -66,18 +103,29 @@ class Checkpoints:
             if not is_for_forks:
                 await workspace.runtime.make_durable(folder)
                 await workspace.keeping.secure(workspace, checkpoint)
-            await self._store.save(checkpoint)
+            notice = await self.keep(workspace, checkpoint)
         except Exception:
             await self._remove_folder(workspace, checkpoint)
             raise
-        await self.drop_namesakes(workspace, checkpoint)
-        return OperationResult(checkpoint_id=checkpoint.id)
+        return OperationResult(checkpoint_id=checkpoint.id, notice=notice)
 
-    async def drop_namesakes(self, workspace: Workspace, newest: CheckpointRecord) -> None:
-        for other in await self.of(workspace):
-            is_same_kind = bool(other.expires_at) == bool(newest.expires_at)
-            if other.name == newest.name and other.id != newest.id and is_same_kind:
-                await self.drop(workspace, other)
+    async def keep(self, workspace: Workspace, newest: CheckpointRecord) -> str | None:
+        """Store a checkpoint, and give one that has its name another. Return what had to go for it."""
+        others = [one for one in await self.of(workspace) if one.id != newest.id]
+        changed = _with_own_names(newest, others)
+        everything = {one.id: one for one in (*others, *changed)}
+        surplus = _beyond_the_bound(everything.values())
+        await self._store.save(*(one for one in changed if one not in surplus), deleting=surplus)
+        for checkpoint in surplus:
+            # A prune removes what is left of it.
+            with contextlib.suppress(OSError, KeyvmError, MachineError):
+                await self._remove_folder(workspace, checkpoint)
+        if not surplus:
+            return None
+        names = ", ".join(one.name for one in surplus)
+        return (
+            f"The checkpoint {names} was deleted, because only the last {MAX_REPLACED} of its kind are kept."
+        )
 
     async def drop(self, workspace: Workspace, checkpoint: CheckpointRecord) -> None:
         """A half-deleted one must never be taken for whole, so its record goes first, and then its name."""

@@ -85,7 +85,9 @@ class Replacing:
         result = await self._replace(workspace, step, "before-reset", fill, applied)
         await self.on_replaced(workspace)
         return OperationResult(
-            resume_path="reset_blank_layer", recovery_checkpoint_id=result.recovery_checkpoint_id
+            resume_path="reset_blank_layer",
+            recovery_checkpoint_id=result.recovery_checkpoint_id,
+            notice=None if result.cold_boot_reason else result.notice,
         )
 
     async def upgrade(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
@@ -140,10 +142,12 @@ class Replacing:
             await self._swap_back(workspace, old, new, kept)
             await self._return_to(workspace, state, was_resident)
             raise
-        await self._checkpoints.drop_namesakes(workspace, kept)
         # From here on calls change the new machine, so no later failure of this operation may undo it.
         await workspace.commit(lambda record: step.with_flag(record, "has_run"))
-        return result.model_copy(update={"recovery_checkpoint_id": kept.id})
+        notices = filter(None, (result.notice, await self._checkpoints.keep(workspace, kept)))
+        return result.model_copy(
+            update={"recovery_checkpoint_id": kept.id, "notice": " ".join(notices) or None}
+        )
 
     async def _swap(self, workspace: Workspace, old: Path, new: Path, fill: Fill) -> None:
         runtime = workspace.runtime

@@ -49,7 +49,9 @@ async def workspace_upgrade(call: Call, *, at: str = "now") -> Fields:
 @tool(
     "workspace_checkpoint",
     "changes",
-    required={"name": string("It replaces an earlier checkpoint of this name.", longest=MAX_KEY_LENGTH)},
+    required={
+        "name": string("An earlier one of this name stays for 7 days, renamed.", longest=MAX_KEY_LENGTH)
+    },
 )
 async def workspace_checkpoint(call: Call, *, name: str) -> Fields:
     """Save a workspace's files, memory and running processes under a name, before a step that may go wrong.
