@@ -166,7 +166,7 @@ def test_changes_against_the_template(daemon, needs):
     found = {one["path"].removeprefix("/home/user/"): one for page in pages for one in page["data"]}
     assert [(name, one["change"]) for name, one in found.items()] == [
         *((".bashrc", "modified"), (".profile", "metadata")),
-        *((name, "added") for name in ("a", "a.txt", "a/x", "\ufffd")),
+        *((name, "added") for name in ("a", "a.txt", "a/x", "\ufffdFF")),
     ]
     assert pages[0]["summary"] == {"modified": 1, "metadata": 1, "added": 4}
     assert found["a/x"]["sha256"] == workspace.sh("sha256sum a/x").split()[0]

@@ -116,7 +116,7 @@ def test_listing_is_sorted_limited_and_valid_utf8(ws, folder):
     listing = ws.json("GET", "/files/list", params={"path": folder, "limit": 3})
     names = [(entry["name"], entry["type"]) for entry in listing["entries"]]
     assert (names, listing["truncated"]) == (
-        [("a", "directory"), ("b", "symlink"), ("c\ufffd", "file")],
+        [("a", "directory"), ("b", "symlink"), ("c\ufffdFF", "file")],
         True,
     )
 

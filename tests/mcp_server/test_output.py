@@ -32,7 +32,7 @@ def test_bytes_that_are_not_text_are_replaced_and_explained(workspace):
     read = workspace.call("read_file", path="data")
     assert (read["content"], "UTF-8" in read["note"]) == ("a\ufffd\0b", True)
     listing = workspace.call("list_files", path=".")
-    assert (listing["entries"][-1]["name"], "UTF-8" in listing["note"]) == ("\ufffd.bin", True)
+    assert (listing["entries"][-1]["name"], "UTF-8" in listing["note"]) == ("\ufffdFF.bin", True)
 
     # Each of these bytes takes six in JSON.
     workspace.run("head -c 9000 /dev/zero; head -c 99000 /dev/zero >&2")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from keyvm.protocol.edits import apply_edits
 from keyvm.protocol.output import Output
-from keyvm.protocol.paths import resolve
+from keyvm.protocol.paths import as_text, from_text, resolve
 
 
 @given(st.lists(st.binary(max_size=30), max_size=12), st.integers(0, 40), st.integers(0, 40), st.data())
@@ -50,3 +50,12 @@ def test_resolved_paths_are_absolute_and_stable(path):
     assert resolved.startswith("/" if path.startswith("/") else "/home/user")
     assert resolve(resolved, "/elsewhere") == resolved
     assert resolved.split("/").count("..") == path.split("/").count("..")
+
+
+_NAME_PARTS = st.sampled_from([b"a", b"E9", b"8", b"\xe9", b"\xef", b"\xbf", "\ufffd".encode(), "é".encode()])
+
+
+@given(st.lists(_NAME_PARTS).map(b"".join))
+def test_every_name_has_a_spelling_in_utf8_that_leads_back_to_it(name):
+    spelled = as_text(name).encode().decode()
+    assert from_text(spelled).encode(errors="surrogateescape") == name

@@ -10,6 +10,7 @@ from keyvm.api.streaming import GuestStream
 from keyvm.errors import not_for_mode
 from keyvm.file_first.files import TreeFiles
 from keyvm.models.files import (
+    AbsolutePath,
     Changes,
     FileInfo,
     GuestPath,
@@ -168,7 +169,7 @@ async def read_sealed_files(workspace_id: str, body: SealedRequest, request: Req
 async def get_changes(
     workspace_id: str,
     request: Request,
-    path_prefix: Annotated[str, Query(max_length=4096, pattern=r"^/[^\x00]*$")] = "/",
+    path_prefix: Annotated[AbsolutePath, Query()] = "/",
     limit: Annotated[int, Query(ge=1, le=1000)] = 200,
     cursor: Annotated[str, Query(max_length=16_384, pattern=r"^([0-9a-f]{2})*$")] = "",
     hash: bool = False,

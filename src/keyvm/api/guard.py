@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 import uuid
+from urllib.parse import quote, unquote_to_bytes
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -22,6 +24,7 @@ from keyvm.api.identifying import MCP_PATH, SUBPROTOCOL, identify
 from keyvm.api.origins import own_origin, require_no_other_site
 from keyvm.errors import KeyvmError
 from keyvm.logs import REQUEST_ID
+from keyvm.models.files import spell_bytes
 from keyvm.workspaces import refusals
 from keyvm.workspaces.workspace import Workspace
 
@@ -33,6 +36,7 @@ OAUTH_PATHS = (
 _ANSWERS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 MAX_JSON_BYTES = 8 << 20
 _MAX_STRANGERS_BYTES = 16 << 10
+_NOT_ASCII = re.compile(rb"(?:%[89a-fA-F][0-9a-fA-F]|[\x80-\xff])+")
 _log = logging.getLogger(__name__)
 
 
@@ -61,6 +65,7 @@ class Guard:
 
     def _admit(self, exchange: "_Exchange", scope: Scope, receive: Receive) -> Receive:
         path, state, headers = scope["path"], scope["state"], exchange.headers
+        scope["query_string"] = _NOT_ASCII.sub(_as_utf8, scope["query_string"])
         state["origin"] = own_origin(scope, headers, self._services.public_url)
         if path not in OAUTH_PATHS:
             require_no_other_site(headers, state["origin"])
@@ -131,6 +136,11 @@ def _note_answer(scope: Scope, status: int, seconds: float) -> None:
     if _log.isEnabledFor(level := logging.INFO if status >= 400 else logging.DEBUG):
         fields = {"route": route, "status": status, "ms": round(seconds * 1000)}
         _log.log(level, "request", extra={"fields": fields})
+
+
+def _as_utf8(found: re.Match[bytes]) -> bytes:
+    """Starlette would turn each byte that is not UTF-8 into U+FFFD, and so one name into another."""
+    return quote(spell_bytes(unquote_to_bytes(found[0]).decode(errors="surrogateescape"))).encode()
 
 
 def _limited(receive: Receive, most: int) -> Receive:

@@ -48,6 +48,10 @@ def _as_a_guest_refuses(path: str) -> Iterator[None]:
         raise KeyvmError(**refusal.fields) from None
 
 
+def _resolve(text: str) -> str:
+    return paths.resolve(paths.from_text(text), ROOT)
+
+
 def _describe(workspace: Workspace, path: str, entry: Entry, *, revision: bool = False) -> FileInfo:
     uid, gid = workspace.record.defaults["owner"]
     return FileInfo(
@@ -105,14 +109,14 @@ class TreeFiles:
         return entry
 
     async def stat(self, workspace: Workspace, path: str, revision: bool) -> FileInfo:
-        entry = await self._find(workspace, path := paths.resolve(path, ROOT), follow=False)
+        entry = await self._find(workspace, path := _resolve(path), follow=False)
         if entry.type == "symlink":
             with contextlib.suppress(KeyvmError):
                 entry = await self._find(workspace, path)
         return _describe(workspace, path, entry, revision=revision)
 
     async def list(self, workspace: Workspace, path: str, limit: int) -> Listing:
-        folder = await self._find(workspace, path := paths.resolve(path, ROOT))
+        folder = await self._find(workspace, path := _resolve(path))
         with _as_a_guest_refuses(path):
             if folder.type != "directory":
                 raise os_error(errno.ENOTDIR)
@@ -121,13 +125,13 @@ class TreeFiles:
         return Listing(entries=entries, truncated=len(node) > limit)
 
     async def search(self, workspace: Workspace, request: SearchRequest) -> SearchReply:
-        top = await self._find(workspace, path := paths.resolve(request.path, ROOT))
+        top = await self._find(workspace, path := _resolve(request.path))
         return await asyncio.to_thread(search, self._trees, path, top, request)
 
     async def read(
         self, workspace: Workspace, path: str, offset: int, length: int | None
     ) -> AsyncGenerator[FileHead | bytes]:
-        entry = await self._find(workspace, path := paths.resolve(path, ROOT))
+        entry = await self._find(workspace, path := _resolve(path))
         with _as_a_guest_refuses(path):
             _regular(entry)
             if offset > entry.size:
@@ -202,7 +206,7 @@ class TreeFiles:
             entry = _file(old, mode, whole.size, whole.name)
             return entry, _written(workspace, path, entry, sent.size) | {"sha256": sent.name}
 
-        path = paths.resolve(path, ROOT)
+        path = _resolve(path)
         with self._blobs.lease(), self._blobs.batch() as batch:
             with contextlib.closing(batch.draft()) as sent:
                 async for chunk in content:
@@ -230,7 +234,7 @@ class TreeFiles:
             return entry, _written(workspace, path, entry, entry.size) | more
 
         require_one_kind(request)
-        path = paths.resolve(request.path, ROOT)
+        path = _resolve(request.path)
         with self._blobs.batch() as batch:
             reply = await self._change(
                 workspace, batch, "edit", path, change, key, request, request.create_parents
@@ -244,4 +248,4 @@ class TreeFiles:
             return None, {}
 
         with self._blobs.batch() as batch:
-            await self._change(workspace, batch, "delete", paths.resolve(path, ROOT), change, key, recursive)
+            await self._change(workspace, batch, "delete", _resolve(path), change, key, recursive)

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from keyvm.errors import KeyvmError
 from keyvm.models.trees import ROOT
+from keyvm.protocol.paths import as_text
 from keyvm.store.blobs import Batch, Blobs
 
 MAX_ENTRIES = 500_000
@@ -44,7 +45,7 @@ def os_error(number: int) -> OSError:
 def outside(path: str, *, reads: bool) -> KeyvmError:
     return KeyvmError(
         "not_found" if reads else "validation_failed",
-        f"{path} is outside {ROOT}, which is all that a file-first workspace keeps.",
+        f"{as_text(path)} is outside {ROOT}, which is all that a file-first workspace keeps.",
         reason="outside_tree_root",
         hint=f"Use a path in {ROOT}.",
     )

@@ -42,7 +42,8 @@ def _files(trees: Trees, path: str, top: Entry, request: SearchRequest) -> Itera
         raise _invalid(error) from None
 
     def below(content: str, prefix: str) -> Iterator[tuple[str, Entry]]:
-        for name, entry in trees.node(content).items():
+        for stored_name, entry in trees.node(content).items():
+            name = as_text(stored_name)
             if entry.type == "directory" and not exclude.match_file(f"{prefix}{name}/"):
                 yield from below(entry.content, f"{prefix}{name}/")
             elif (
@@ -62,9 +63,7 @@ def _matches(pattern: Any, path: str, content: bytes, context: int) -> Iterator[
         if not (found := pattern.search(line.removesuffix(b"\r"))):
             yield None
             continue
-        match = Match(
-            path=as_text(path), line=index + 1, column=found.start() + 1, text=clip(line, found.start())
-        )
+        match = Match(path=path, line=index + 1, column=found.start() + 1, text=clip(line, found.start()))
         if context:
             match.before = list(map(clip, lines[max(0, index - context) : index]))
             match.after = list(map(clip, lines[index + 1 : index + 1 + context]))
@@ -74,7 +73,7 @@ def _matches(pattern: Any, path: str, content: bytes, context: int) -> Iterator[
 def search(trees: Trees, path: str, top: Entry, request: SearchRequest) -> SearchReply:
     pattern, give_up_at, size = _compile(request), time.monotonic() + BUDGET_SECONDS, 0
     reply = SearchReply(matches=[], truncated=False, files_scanned=0)
-    for name, entry in _files(trees, path, top, request):
+    for name, entry in _files(trees, as_text(path), top, request):
         if entry.size > request.max_file_bytes or b"\0" in (
             content := trees.blobs.path(entry.content).read_bytes()
         ):

@@ -5,13 +5,12 @@ import hashlib
 import heapq
 import io
 import os
-import shutil
 import stat
 from collections.abc import Callable
 
 from keyvm.guest import paths
 from keyvm.guest.defaults import Defaults
-from keyvm.guest.writing import Draft, sync_folder
+from keyvm.guest.writing import Draft, remove_tree, require_no_mount, sync_folder
 from keyvm.protocol import edits
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, RefusalError, receive, send
@@ -194,8 +193,9 @@ def _remove(path: str, recursive: bool) -> Fields:
         )
     elif recursive:
         path = os.path.realpath(path)
-        shutil.rmtree(path)
+        remove_tree(path)
     else:
+        require_no_mount(os.path.realpath(path))
         os.rmdir(path)
     sync_folder(os.path.dirname(path))
     return {}

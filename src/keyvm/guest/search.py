@@ -74,7 +74,7 @@ class _Results:
 
     def _add_match(self, data: Fields, line: bytes) -> None:
         start = data["submatches"][0]["start"] if data["submatches"] else 0
-        name = _bytes(data["path"]).decode(errors="replace").removeprefix("./")
+        name = as_text(_bytes(data["path"])).removeprefix("./")
         match = {
             "path": os.path.join(self._folder, name),
             "line": data["line_number"],

@@ -17,7 +17,8 @@ Entry = tuple[str, int, int, int, int, int, str | None]
 
 
 def mount_points() -> set[bytes]:
-    points = (line.split()[1] for line in read("/proc/self/mounts").splitlines())
+    # gVisor escapes spaces here, but not in /proc/self/mounts.
+    points = (line.split(b" ")[4] for line in read("/proc/self/mountinfo").split(b"\n") if line)
     return {re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point) for point in points} - {
         b"/"
     }

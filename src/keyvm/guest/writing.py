@@ -7,7 +7,10 @@ import shutil
 import stat
 
 from keyvm.guest import paths
+from keyvm.guest.mounts import SHARES
 from keyvm.guest.users import User
+from keyvm.guest.walking import mount_points
+from keyvm.protocol.paths import holds_mount
 
 # Has a link to each draft, so that the next boot finds those that a crash has left.
 _NOTES = "/var/lib/keyvm/drafts"
@@ -32,6 +35,22 @@ def sync_folder(path: str) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def require_no_mount(folder: str) -> None:
+    """Refuse a folder that is, or is above, a mount point. Its path must have no links."""
+    # Each host folder and volume is also in SHARES, where it need not be a mount of its own.
+    if os.path.dirname(folder) == SHARES:
+        raise holds_mount(folder, folder)
+    for point in sorted(map(os.fsdecode, mount_points())):
+        if f"{point}/".startswith(f"{folder}/"):
+            raise holds_mount(folder, point)
+
+
+def remove_tree(folder: str) -> None:
+    """By itself, rmtree would empty a mounted folder and only then fail on its mount point."""
+    require_no_mount(os.path.realpath(folder))
+    shutil.rmtree(folder)
 
 
 def make_folders(path: str, owner: User) -> None:

@@ -1,18 +1,31 @@
 """Files in a workspace."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from keyvm.models.base import Binary, Page, Reply, Request
 
+
+def spell_bytes(text: str) -> str:
+    """Python holds a byte that is not UTF-8 as a lone surrogate. /v1 writes it as U+FFFD and two digits."""
+    return re.sub("[\udc80-\udcff]", lambda found: f"\ufffd{ord(found[0]) & 0xFF:02X}", text)
+
+
+_SPELLED = BeforeValidator(lambda value: spell_bytes(value) if isinstance(value, str) else value)
 GuestPath = Annotated[
     str,
     Field(
-        min_length=1, max_length=4096, pattern=r"^[^\x00]*$", description="Absolute, or from the user's home"
+        min_length=1,
+        max_length=4096,
+        pattern=r"^[^\x00]*$",
+        description="Absolute, or from the user's home. U+FFFD followed by 80 to FF stands for that byte",
     ),
+    _SPELLED,
 ]
+AbsolutePath = Annotated[str, Field(max_length=4096, pattern=r"^/[^\x00]*$"), _SPELLED]
 Mode = Annotated[str, Field(pattern=r"^[0-7]{3,4}$")]
 Globs = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00]*$")]], Field(max_length=32)
@@ -102,9 +115,7 @@ MAX_SEALED_BYTES = 1 << 20
 
 
 class SealedRequest(Request):
-    paths: list[Annotated[str, Field(max_length=4096, pattern=r"^/[^\x00]*$")]] = Field(
-        min_length=1, max_length=8
-    )
+    paths: list[AbsolutePath] = Field(min_length=1, max_length=8)
     generation: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$")] | None = None
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import posixpath
+import re
 
 from keyvm.protocol.messages import RefusalError
 
@@ -17,6 +18,8 @@ _REFUSALS = {
     errno.EDQUOT: _FULL,
     errno.EROFS: _READ_ONLY,
 }
+_SPELLED_BYTE = re.compile("\ufffd([89A-F][0-9A-F])".encode())
+_NEEDS_SPELLING = re.compile("[\udc80-\udcff]|\ufffd(?=[89A-F][0-9A-F])")
 
 
 def resolve(path: str, home: str) -> str:
@@ -27,8 +30,36 @@ def resolve(path: str, home: str) -> str:
     return "/" + "/".join(part for part in parts if part not in ("", "."))
 
 
-def as_text(name: str) -> str:
-    return name.encode(errors="surrogateescape").decode(errors="replace")
+def as_text(name: str | bytes) -> str:
+    """Spell a file's name as valid Unicode, in a way that no other name is spelled.
+
+    A byte that is not UTF-8 becomes U+FFFD and two hexadecimal digits. A real U+FFFD that happens to be
+    followed by such digits is spelled as its three bytes.
+    """
+
+    def spell(found: re.Match[str]) -> str:
+        return "".join(f"\ufffd{byte:02X}" for byte in found[0].encode(errors="surrogateescape"))
+
+    return _NEEDS_SPELLING.sub(
+        spell, name if isinstance(name, str) else name.decode(errors="surrogateescape")
+    )
+
+
+def from_text(text: str) -> str:
+    """Return the name that `as_text` spells so, in the form that Python's file functions take."""
+    name = _SPELLED_BYTE.sub(lambda found: bytes([int(found[1], 16)]), text.encode())
+    return name.decode(errors="surrogateescape")
+
+
+def holds_mount(path: str, mount_point: str) -> RefusalError:
+    where = "is a mount point" if path == mount_point else f"holds the mount point {as_text(mount_point)}"
+    return RefusalError(
+        "conflict",
+        "mount_point",
+        f"{as_text(path)} {where}, so it cannot be deleted. Nothing was changed.",
+        "Delete the entries in it one by one, or detach or unmount it first.",
+        mount_point=as_text(mount_point),
+    )
 
 
 def refusal_for(error: OSError, path: str | None) -> RefusalError:

@@ -18,6 +18,7 @@ from keyvm.errors import KeyvmError
 from keyvm.images.bases import ARCHIVE
 from keyvm.models.files import Change, Changes, FileInfo
 from keyvm.protocol.link import Stream
+from keyvm.protocol.paths import as_text, from_text
 from keyvm.runtimes import abilities
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.access import Access
@@ -113,7 +114,7 @@ async def _differences(
 
 async def _describe(agent: AgentConnection, kind: Kind, entry: _Entry, with_hash: bool) -> Change:
     change = Change(
-        path=entry.path.decode(errors="replace"),
+        path=as_text(entry.path),
         change=kind,
         type=entry.type,
         size_bytes=entry.size,
@@ -121,11 +122,11 @@ async def _describe(agent: AgentConnection, kind: Kind, entry: _Entry, with_hash
         uid=entry.uid,
         gid=entry.gid,
         modified_at=datetime.fromtimestamp(min(max(entry.modified, 0), _LATEST_TIME), UTC),
-        link_target=entry.target.decode(errors="replace") if entry.target else None,
+        link_target=as_text(entry.target) if entry.target else None,
     )
     if with_hash and entry.type == "file" and kind != "deleted":
         with contextlib.suppress(KeyvmError):
-            answer = await agent.call("files.stat", {"path": change.path, "revision": True})
+            answer = await agent.call("files.stat", {"path": from_text(change.path), "revision": True})
             change.sha256 = FileInfo.model_validate(answer.fields).revision
         change.hash_skipped = not change.sha256
     return change
@@ -142,6 +143,8 @@ async def list_changes(
     with_hash: bool,
     with_summary: bool,
 ) -> Changes:
+    prefix = from_text(prefix)
+
     async def question(agent: AgentConnection) -> Changes:
         abilities.require(workspace.record.runtime, "changes")
         manifest = await asyncio.to_thread(_manifest, images / str(workspace.record.base) / ARCHIVE)

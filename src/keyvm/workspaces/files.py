@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import posixpath
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import TypeVar
@@ -23,12 +24,16 @@ from keyvm.models.files import (
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import Stream, StreamClosedError
 from keyvm.protocol.messages import Fields, send
+from keyvm.protocol.paths import from_text, holds_mount
 from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.workspaces import attachments
 from keyvm.workspaces.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.workspace import Workspace
 
 M = TypeVar("M", bound=BaseModel)
 _CHUNK_BYTES = 256 * 1024
+# Saved machines keep their agent. Earlier ones list each stray byte as a bare U+FFFD, and empty mounts.
+_CAREFUL_SINCE = 3
 
 
 class FileHead(BaseModel):
@@ -52,6 +57,39 @@ def _once(method: str, fields: Fields, key: str | None, data: bytes = b"") -> Fi
     return fields | {"idempotency_key": key or str(uuid.uuid4()), "fingerprint": fingerprint}
 
 
+def guest_path(agent: AgentConnection, text: str) -> str:
+    """Return the path that a request spells, unless this agent lists other files under the same text."""
+    if agent.agent_version < _CAREFUL_SINCE and "\ufffd" in text:
+        raise KeyvmError(
+            "conflict",
+            f"This workspace's agent is too old to tell apart the files that it lists as {text}.",
+            reason="ambiguous_name",
+            hint="Reach the file with a command, or upgrade the workspace.",
+        )
+    return from_text(text)
+
+
+def _addressed(agent: AgentConnection, fields: Fields) -> Fields:
+    return fields | {"path": guest_path(agent, fields["path"])}
+
+
+async def _require_no_mount(agent: AgentConnection, workspace: Workspace, path: str) -> None:
+    """Refuse what an earlier agent would not. Unlike today's, this does not see through links."""
+    record = workspace.record
+    points = [one["guest_path"] for one in record.mounts]
+    points += [one["mount_path"] for one in attachments.attached(record)]
+    if points and agent.agent_version < _CAREFUL_SINCE:
+        try:
+            answer = await agent.call("files.stat", {"path": path, "revision": False})
+        except KeyvmError:
+            # The delete gives its own answer, which may be that of an earlier attempt.
+            return
+        folder = posixpath.normpath(FileInfo.model_validate(answer.fields).path)
+        for point in points:
+            if f"{point}/".startswith(f"{folder}/"):
+                raise KeyvmError(**holds_mount(folder, point).fields)
+
+
 def require_one_kind(request: PatchRequest) -> None:
     if (request.edits is None) == (request.content is None):
         raise KeyvmError(
@@ -70,7 +108,9 @@ class Files:
         self, workspace: Workspace, method: str, fields: Fields, reply: type[M], data: bytes = b""
     ) -> M:
         async def question(agent: AgentConnection) -> M:
-            return reply.model_validate((await agent.call(method, fields, data)).fields)
+            if fields.get("recursive"):
+                await _require_no_mount(agent, workspace, fields["path"])
+            return reply.model_validate((await agent.call(method, _addressed(agent, fields), data)).fields)
 
         return await self._access.ask(workspace, question, reads_only="idempotency_key" not in fields)
 
@@ -100,7 +140,7 @@ class Files:
         fields = {"path": path, "offset": offset, "length": length}
         async with (
             self._access.agent(workspace, reads_only=True, is_transfer=True) as agent,
-            agent.open_call("files.read", fields) as stream,
+            agent.open_call("files.read", _addressed(agent, fields)) as stream,
         ):
             async with asyncio.timeout(ANSWER_SECONDS):
                 head = FileHead.model_validate((await receive_answer(stream)).fields)
@@ -133,7 +173,7 @@ class Files:
         )
         async with (
             self._access.agent(workspace, is_transfer=True) as agent,
-            agent.open_call("files.write", fields) as stream,
+            agent.open_call("files.write", _addressed(agent, fields)) as stream,
         ):
             # If the guest refuses early, its answer says why.
             with contextlib.suppress(StreamClosedError):

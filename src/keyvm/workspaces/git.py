@@ -6,6 +6,7 @@ import uuid
 
 from keyvm.models.commands import MAX_READ_BYTES, Excerpt, RunReply, RunRequest
 from keyvm.models.git import CloneRequest, CommitRequest, GitEntry, GitResult, GitStatus
+from keyvm.protocol.paths import as_text, from_text
 from keyvm.workspaces.commands import Commands
 from keyvm.workspaces.workspace import Workspace
 
@@ -52,7 +53,7 @@ def _place(path: str) -> str:
 
 def parse_status(output: bytes) -> GitStatus:
     """What follows the last NUL was cut off."""
-    status, lines = GitStatus(exit_code=0), iter(output.decode(errors="replace").split("\0")[:-1])
+    status, lines = GitStatus(exit_code=0), map(as_text, output.split(b"\0")[:-1])
     for line in lines:
         if header := re.fullmatch(r"# branch\.(head|upstream) (.*)", line):
             setattr(status, "branch" if header[1] == "head" else "upstream", header[2])
@@ -80,6 +81,8 @@ class Git:
         request = RunRequest.model_validate(
             {"session_id": f"git-{identity[:32]}", "argv": argv} | defaults | fields
         )
+        # The model takes only valid Unicode, which a file's name need not be.
+        request.argv = list(map(from_text, argv))
         notices: list[str] = []
         while (reply := await self._commands.run(workspace, request, None)).session.active:
             notices += reply.notices

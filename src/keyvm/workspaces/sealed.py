@@ -14,6 +14,7 @@ from keyvm.models.files import (
 from keyvm.protocol.frames import ProtocolError
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.access import Access
+from keyvm.workspaces.files import guest_path
 from keyvm.workspaces.workspace import Workspace
 
 
@@ -34,7 +35,7 @@ def _generation(workspace: Workspace, wanted: str | None) -> str:
 
 async def _read(agent: AgentConnection, index: int, path: str, limit: int) -> SealedItem:
     try:
-        answer = await agent.call("files.read_whole", {"path": path, "limit": limit})
+        answer = await agent.call("files.read_whole", {"path": guest_path(agent, path), "limit": limit})
     except KeyvmError as error:
         return SealedItem(index=index, path=path, error=SealedFailure(code=error.code, message=error.message))
     if len(answer.data) > limit:

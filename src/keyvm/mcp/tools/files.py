@@ -106,7 +106,9 @@ async def list_files(call: Call, *, path: str, limit: int, offset: int) -> Field
         entries = text.fit_items(found)
         truncated, end = listing.truncated or len(entries) < len(found), offset + len(entries)
         unreadable = any("\ufffd" in entry["name"] for entry in entries)
-        note = "U+FFFD in a name stands for bytes that are not valid UTF-8. Reach such a file with exec."
+        note = (
+            "U+FFFD and two hex digits stand for a byte that is not UTF-8. File tools take the path as shown."
+        )
         return present(
             entries=entries,
             truncated=truncated,
