@@ -14,6 +14,9 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          # tests/releases runs earlier releases from the history.
+          fetch-depth: 0
       - name: Allow KVM and user namespaces
         run: |
           sudo chmod 666 /dev/kvm
