@@ -11,6 +11,7 @@ from keyvm.store.records import WorkspaceRecord, new_id
 from keyvm.store.sqlite import SqliteStore
 
 PLAN = """
+default = "unlimited"
 [plans.every_limit]
 allowances = { cpu_hours = 1e6, memory_gib_hours = 1e6 }
 overage_usd = { cpu_hours = 1 }

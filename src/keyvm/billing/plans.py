@@ -1,6 +1,7 @@
 """The operator's plans, from a TOML file."""
 
 import hashlib
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
@@ -50,26 +51,38 @@ class Plans(Request):
 
 
 def load_plans(path: Path) -> Plans:
+    """Without the file there are no limits. A file that is there, even as a broken link, must be whole."""
+    if not os.path.lexists(path):
+        return Plans(plans={UNLIMITED: Plan()})
     try:
-        loaded = Plans.model_validate(tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {})
+        loaded = Plans.model_validate(tomllib.loads(path.read_text("utf-8-sig")))
     except ValidationError as error:
         problems = "; ".join(
             f"{'.'.join(map(str, issue['loc']))}: {issue['msg']}" for issue in error.errors()
         )
-        raise invalid_setting(f"{path}: {problems}.", "Correct it. Names are in lower case.") from None
-    except (OSError, ValueError) as error:
+        hint = "Correct it. Names are in lower case, and `default` stands above the first [table]."
+        raise invalid_setting(f"{path}: {problems}.", hint) from None
+    except OSError as error:
+        hint = "Make it readable, or remove it to have no limits."
+        raise invalid_setting(f"{path} cannot be read: {error.strerror}.", hint) from None
+    except (ValueError, RecursionError) as error:
         raise invalid_setting(f"{path}: {error}.", "Save it as TOML, in UTF-8.") from None
     if loaded.plans.setdefault(UNLIMITED, Plan()) != Plan():
         raise invalid_setting(f"{path}: the plan {UNLIMITED} is built in.", "Give yours another name.")
+    for name, plan in loaded.plans.items():
+        if unbounded := plan.overage_usd.keys() - plan.allowances.keys():
+            raise invalid_setting(
+                f"{path}: {name} has a price for {min(unbounded)}, but no allowance.", "Add one. It may be 0."
+            )
+    if "default" not in loaded.model_fields_set:
+        raise invalid_setting(
+            f"{path} has no default, which is the plan of organizations that were given no other.",
+            f'Begin it with the line default = "NAME", choosing from: {", ".join(loaded.plans)}.',
+        )
     if len(meant := [name for name in loaded.plans if name.lower() == loaded.default.lower()]) == 1:
         loaded.default = meant[0]
     if loaded.default not in loaded.plans:
         raise invalid_setting(
             f"{path}: there is no plan {loaded.default!r}.", f"Choose from: {', '.join(loaded.plans)}."
         )
-    for name, plan in loaded.plans.items():
-        if unbounded := plan.overage_usd.keys() - plan.allowances.keys():
-            raise invalid_setting(
-                f"{path}: {name} has a price for {min(unbounded)}, but no allowance.", "Add one. It may be 0."
-            )
     return loaded
