@@ -7,8 +7,6 @@ import pytest
 from harness import HELD, Counter, kill_and_wait, wait_until
 from images.building import TOKEN_BASH, Image, file, layer, write_layout
 
-HOLD_DELETED = "cd {}; exec 3>held; rm held; sleep 999 >/dev/null 2>&1 &"
-
 
 @pytest.fixture
 def daemon(gvisor):
@@ -32,46 +30,6 @@ def test_unsynced_files_survive_a_killed_kernel(daemon):
     workspace.wait_for(observed_state="suspended")
     assert workspace.resume()["cold_boot_reason"] == "host_lost"
     assert workspace.sh("cat note /etc/note; test ! -e /etc/issue") == "kept\nroot"
-
-
-def test_a_deleted_open_file_keeps_it_frozen_and_a_suspend_keeps_every_file(daemon):
-    workspace, witness = daemon.open(), daemon.open()
-    counter = Counter(workspace)
-    workspace.sh("echo a >note; echo b >/tmp/note; " + HOLD_DELETED.format("~"))
-    workspace.wait_for(residency="frozen")
-    # It was used later, so it parks later.
-    witness.sh("true")
-    witness.wait_for(residency="hibernated")
-    assert (workspace.view()["residency"], counter.next()) == ("frozen", 1)
-
-    copy = workspace.fork()
-    assert copy.reply["operation"]["result"]["cold_boot_reason"] == "deleted_files_open"
-    assert counter.next() == 2
-    result = workspace.suspend(durable=True)
-    assert (result["cold_boot_reason"], result["durable"]) == ("deleted_files_open", True)
-    assert "qemu" in result["notice"]
-    assert workspace.resume()["cold_boot_reason"] == "deleted_files_open"
-    assert [one.sh("cat note /tmp/note") for one in (workspace, copy)] == ["a\nb"] * 2
-
-
-def test_a_deleted_open_file_in_tmp_is_saved(daemon):
-    workspace = daemon.open()
-    workspace.sh(HOLD_DELETED.format("/tmp"))
-    workspace.wait_for(residency="hibernated")
-    assert workspace.sh("pgrep -c sleep") == "1"
-
-
-def test_a_process_in_a_mounted_folder_keeps_it_frozen_since_the_host_may_delete_that(daemon, tmp_path):
-    (tmp_path / "sub").mkdir()
-    workspace, witness = daemon.open(mounts=[{"host_path": str(tmp_path), "guest_path": "/w"}]), daemon.open()
-    workspace.sh("echo a >note; cd /w/sub; sleep 999 >/dev/null 2>&1 &")
-    witness.sh("true")
-    witness.wait_for(residency="hibernated")
-    assert workspace.view()["residency"] == "frozen"
-    workspace.suspend()
-    (tmp_path / "sub").rmdir()
-    assert workspace.resume()["cold_boot_reason"] == "open_files_gone"
-    assert workspace.sh("cat note") == "a"
 
 
 def test_parking_leaves_a_stopped_process_stopped(daemon):
@@ -102,7 +60,10 @@ def test_sudo_passes_on_streams_folder_exit_code_and_signals(daemon):
 
 def test_what_it_cannot_do_is_refused_with_a_runtime_that_can(daemon, key, tmp_path):
     image = write_layout(tmp_path / "layout", a=Image(layer(TOKEN_BASH, file("far", uid=100_000))))
-    for fields, ability in (({"caps": {"disk_gib": 2}}, "disk_limit"), ({"image": image}, "large_ids")):
+    for fields, ability in (
+        ({"caps": {"allocation_mode": "elastic"}}, "hotplug"),
+        ({"image": image}, "large_ids"),
+    ):
         body = {"key": f"{key}/{ability}", **fields}
         operation = daemon.api.post("/v1/workspaces/open", json=body, headers=HELD).json()["operation"]
         details = operation["error"]["details"]
@@ -124,19 +85,3 @@ def test_a_workspace_keeps_its_runtime_and_a_stopped_home_can_be_deleted(new_dae
         ("gvisor", "user_space_kernel"),
     ]
     assert counter.next() == 1
-
-
-@pytest.mark.heavy
-def test_a_newer_runsc_on_the_path_is_preferred_if_it_works(daemon, new_daemon, tmp_path):
-    pinned = next((daemon.open().daemon.home / "images/v1").glob("tools-*/usr/bin/runsc"))
-    (tmp_path / "runsc").write_bytes(pinned.read_bytes().replace(b"20240729", b"20990101"))
-    (tmp_path / "runsc").chmod(0o755)
-
-    def version_used():
-        other = new_daemon(KEYVM_RUNTIME="gvisor", PATH=f"{tmp_path}:{os.environ['PATH']}")
-        assert other.open().sh("echo ok") == "ok"
-        return other.api.get("/v1/daemon").json()["accelerator_reason"]
-
-    assert "20990101" in version_used()
-    (tmp_path / "runsc").write_text("#!/bin/sh\necho runsc version release-20990102.0\n")
-    assert "20240729" in version_used()

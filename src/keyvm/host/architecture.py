@@ -27,6 +27,8 @@ class Architecture:
     unpack_kernel: bool
     # Those that the warden of mounted folders makes or judges.
     system_calls: dict[str, int]
+    # Those that the warden of a gVisor machine judges besides.
+    disk_calls: dict[str, int]
 
 
 ARCHITECTURES = {
@@ -48,6 +50,10 @@ ARCHITECTURES = {
             "unlinkat": 263, "renameat": 264, "renameat2": 316, "linkat": 265, "symlinkat": 266, "fchmod": 91,
             "fchmodat": 268, "setgroups": 116, "fchownat": 260,
         },
+        disk_calls={
+            "pwrite64": 18, "pwritev": 296, "pwritev2": 328, "ftruncate": 77, "fallocate": 285,
+            "fstatfs": 138, "statx": 332,
+        },
     ),
     "aarch64": Architecture(
         debian="arm64",
@@ -66,6 +72,10 @@ ARCHITECTURES = {
             "seccomp": 277, "syncfs": 267, "openat": 56, "openat2": 437, "mkdirat": 34, "mknodat": 33,
             "unlinkat": 35, "renameat": 38, "renameat2": 276, "linkat": 37, "symlinkat": 36, "fchmod": 52,
             "fchmodat": 53, "setgroups": 159, "fchownat": 54,
+        },
+        disk_calls={
+            "pwrite64": 68, "pwritev": 70, "pwritev2": 287, "ftruncate": 46, "fallocate": 47,
+            "fstatfs": 44, "statx": 291,
         },
     ),
 }  # fmt: skip

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from keyvm.errors import KeyvmError
 
 Ability = Literal[
-    "disk_limit",
+    "disk_growth",
     "large_ids",
     "saving_open_files",
     "offline_reads",
@@ -35,6 +35,7 @@ PROFILES = {
         "user_space_kernel",
         frozenset(
             {
+                "disk_growth",
                 "offline_reads",
                 "guarded_mounts",
                 "live_memory",
@@ -48,16 +49,16 @@ PROFILES = {
             }
         ),
     ),
-    "microsandbox": Profile("virtual_machine", frozenset({"disk_limit", "large_ids", "saving_open_files"})),
+    "microsandbox": Profile("virtual_machine", frozenset({"large_ids", "saving_open_files"})),
 }
 # What it is, and how to do without it.
 _MEANINGS: dict[Ability, tuple[str, str]] = {
-    "disk_limit": ("limit the size of a workspace's disk", "Leave the disk's size out"),
+    "disk_growth": ("grow a workspace's disk", "Choose the size for a new key"),
     "large_ids": ("hold files whose owner or group is above 65535", "Give the image's files smaller ids"),
     "saving_open_files": ("save processes that hold a deleted file open", "End such processes first"),
     "offline_reads": ("read a suspended workspace", "Resume it"),
     "live_memory": ("change the memory of a running workspace", "Upgrade it after the resize"),
-    "hotplug": ("give a workspace elastic memory or grow its disk", "Choose the sizes for a new key"),
+    "hotplug": ("give a workspace elastic memory", "Choose a fixed size"),
     "movable_home": ("find its workspaces in a home that was moved", "Move it back"),
     "separate_disk": ("boot a workspace whose saved memory is damaged", "Restore its folder from a backup"),
     "new_agent": ("give a workspace a newer agent", "Open a new key"),

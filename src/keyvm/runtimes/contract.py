@@ -148,7 +148,7 @@ class Machine(Protocol):
         """With `live_memory`, while it runs. Returns what it has when it will go no further."""
 
     async def grow_disk(self, gib: int) -> None:
-        """With `hotplug`."""
+        """With `disk_growth`."""
 
     async def kill(self) -> None:
         """End the process, if it lives, and wait for that."""

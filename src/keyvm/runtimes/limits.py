@@ -2,7 +2,7 @@
 
 from keyvm.host.cgroups import find_delegation
 from keyvm.host.findings import Finding
-from keyvm.runtimes.abilities import PROFILES, runtime_with
+from keyvm.runtimes.abilities import PROFILES
 
 _DELEGATE = "keyvm stop; systemd-run --user --scope keyvm serve"
 # What is left of each limit without the host's help, by kind of isolation.
@@ -30,9 +30,4 @@ def check_limits(runtime: str) -> list[Finding]:
         is_held = controller in delegation.controllers
         fix = _DELEGATE if delegation.can_be_delegated and controller == "pids" else None
         findings.append(Finding(subject) if is_held else Finding(subject, problem, fix))
-    if "disk_limit" in profile.abilities:
-        return [*findings, Finding("Disk limit")]
-    problem = (
-        f"not held: files go straight to the host's disk. The {runtime_with('disk_limit')} runtime has one."
-    )
-    return [*findings, Finding("Disk limit", problem)]
+    return [*findings, Finding("Disk limit")]

@@ -99,7 +99,9 @@ def resized(record: WorkspaceRecord, caps: CapsRequest | None, host_mib: int) ->
         )
         error.details["current_disk_gib"] = record.disk_gib
         raise error
-    if record.runtime in abilities.PROFILES and (size.disk_gib > record.disk_gib or size.memory_mib_held):
+    if record.runtime in abilities.PROFILES and size.disk_gib > record.disk_gib:
+        abilities.require(record.runtime, "disk_growth")
+    if record.runtime in abilities.PROFILES and size.memory_mib_held:
         abilities.require(record.runtime, "hotplug")
     return size
 
@@ -118,8 +120,6 @@ def shape_of(record: WorkspaceRecord) -> Shape:
 
 
 def require_abilities(record: WorkspaceRecord, private_to_host: list[Path]) -> None:
-    if record.disk_gib != Shape.disk_gib:
-        abilities.require(record.runtime, "disk_limit")
     if record.memory_mib_held:
         abilities.require(record.runtime, "hotplug")
     if record.attachments:

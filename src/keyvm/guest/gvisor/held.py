@@ -1,35 +1,46 @@
-"""gVisor saves an open file as its path, so that path must lead to it again at the restore."""
+"""Naming the processes that a restore would cost, if the host deleted a file in a mount meanwhile."""
 
 import contextlib
 import os
+import stat
 
+from keyvm.guest.mounts import SHARES
 from keyvm.guest.supervision import read
+from keyvm.protocol.held import files_to_copy
 from keyvm.protocol.messages import Fields
 
-_DELETED = " (deleted)"
-# Files in memory are saved whole.
-_IN_MEMORY = ("/tmp/", "/run/", "/dev/", "/proc/", "/memfd:", "/SYSV", "/[")
 
-
-def _paths_used_by(pid: str) -> set[str]:
+def _files_used_by(pid: str, roots: tuple[str, ...]) -> dict[str, os.stat_result]:
     paths = set()
-    for name in ("../cwd", *os.listdir(f"/proc/{pid}/fd")):
+    for number in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
-            paths.add(os.readlink(f"/proc/{pid}/fd/{name}"))
-    with open(f"/proc/{pid}/maps", errors="replace") as maps:
-        return paths | {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}
+            paths.add(os.readlink(f"/proc/{pid}/fd/{number}"))
+    with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
+        paths |= {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}
+    files = {}
+    for path in paths:
+        # One that is deleted already is saved whole.
+        with contextlib.suppress(OSError):
+            if path.startswith(roots) and stat.S_ISREG((status := os.stat(path)).st_mode):
+                files[path] = status
+    return files
 
 
-def at_risk(mount_roots: tuple[str, ...]) -> list[Fields]:
-    """Lists the files in use that are deleted already, or that the host could delete."""
-    held: list[Fields] = []
+def too_large_to_copy(mount_roots: tuple[str, ...]) -> list[Fields]:
+    """The host keeps a copy of the smaller files that are in use."""
+    if not mount_roots:
+        return []
+    # A private folder in a mount is on the guest's own disk.
+    device = os.stat(SHARES).st_dev
+    uses = []
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             command = read(f"/proc/{pid}/comm").decode(errors="replace").strip()
-            held += [
-                {"pid": int(pid), "command": command, "path": path.removesuffix(_DELETED)}
-                for path in sorted(_paths_used_by(pid))
-                if path.startswith(mount_roots)
-                or (path.startswith("/") and path.endswith(_DELETED) and not path.startswith(_IN_MEMORY))
-            ]
-    return held
+            files = _files_used_by(pid, mount_roots).items()
+            uses += [(int(pid), command, path, status) for path, status in files if status.st_dev == device]
+    copied = files_to_copy({status.st_ino: status.st_size for *_, status in uses})
+    return [
+        {"pid": pid, "command": command, "path": os.fsencode(path).decode(errors="replace")}
+        for pid, command, path, status in uses
+        if status.st_ino not in copied
+    ]

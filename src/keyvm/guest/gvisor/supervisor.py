@@ -62,6 +62,11 @@ def _used_bytes() -> int:
     return total_memory() - os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def _unreclaimable_bytes() -> int:
+    """This is slower than `_used_bytes`, which also counts the whole length of every mapped file."""
+    return 1024 * int(read("/proc/meminfo").partition(b"AnonPages:")[2].split()[0])
+
+
 def _ticks(pid: int) -> int:
     """Its own, and those of the children that it has waited for."""
     try:
@@ -98,6 +103,8 @@ class SignalSupervisor(Supervisor):
     def _limit_memory(self) -> None:
         """Each look slows the commands, so the next is when the room that is left could be full."""
         room = self._limit - _used_bytes()
+        if room < 0:
+            room = self._limit - _unreclaimable_bytes()
         delay = room / _FILLED_PER_SECOND / len(os.sched_getaffinity(0))
         delay = min(max(delay, _WATCH_SECONDS), _LONGEST_WATCH_SECONDS)
         if room < 0:

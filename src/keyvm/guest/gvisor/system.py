@@ -1,12 +1,10 @@
 """gVisor takes its clock and randomness from the host. The rest of a kernel's work falls to the agent."""
 
 import asyncio
-import contextlib
 import os
 import signal
 
-from keyvm.guest import libc
-from keyvm.guest.gvisor import held, scratch, stand_ins
+from keyvm.guest.gvisor import held, stand_ins, tmp
 from keyvm.guest.gvisor.sudo import Sudo
 from keyvm.guest.gvisor.sudo_client import SIGNALS
 from keyvm.guest.gvisor.supervisor import SignalSupervisor
@@ -46,7 +44,7 @@ class Gvisor:
         stand_ins.install("xterm", "xterm")
         os.makedirs("/run/lock", exist_ok=True)
         os.chmod("/run/lock", 0o1777)
-        scratch.bring_back()
+        tmp.move_to_disk()
 
     def wake(self, time_ns: int, entropy: bytes, network: Network) -> None:
         # A restore keeps sockets but not firewall rules.
@@ -56,11 +54,4 @@ class Gvisor:
         """Neither can change here."""
 
     async def prepare_to_save(self) -> list[Fields]:
-        await asyncio.to_thread(scratch.copy_to_disk)
-        paths = await asyncio.to_thread(held.at_risk, self.mounts.roots)
-        if not paths:
-            # A restore would fail if the host deleted their mount points. The next call mounts them again.
-            for folder in self.mounts.private_folders:
-                with contextlib.suppress(OSError):
-                    libc.unmount(folder)
-        return paths[:_MAX_NAMED]
+        return (await asyncio.to_thread(held.too_large_to_copy, self.mounts.roots))[:_MAX_NAMED]

@@ -10,12 +10,17 @@ from pathlib import Path
 from keyvm.host.jail import jail_command
 from keyvm.runtimes.contract import Blueprint, Shares
 from keyvm.runtimes.gvisor.folder import GvisorFolder
+from keyvm.runtimes.gvisor.paths import SHARES
 from keyvm.runtimes.sharing.binds import ROOT_IN_JAIL, bind_shares
 
-CONTROL_IN_JAIL = "/state/runsc-machine.sock"
-_SHARES = "/run/keyvm/shares"
-SHARES_IN_GOFER = "/root" + _SHARES
-OPTIONS = ["--platform=systrap", "--directfs=true"]
+OPTIONS = [
+    "--platform=systrap",
+    "--directfs=true",
+    # Its own overlay would keep the guest's files in one unlinked file, which a kill would lose.
+    "--overlay2=none",
+    # Otherwise it keeps a size, a mode and times of its own for each name of a file.
+    "--file-access=shared",
+]
 _AGENT = "/run/keyvm/agent"
 _CAPABILITIES = """CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE
     NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_CHROOT SYS_PTRACE SYS_ADMIN
@@ -32,7 +37,8 @@ class Launch:
     runsc: Path
     base_tree: Path
     shares: Shares
-    restores: bool
+    # The saved kernel to restore, or None for a boot.
+    state: Path | None
     # A borrower's changes go to memory.
     borrows: bool
 
@@ -43,13 +49,14 @@ def _container(blueprint: Blueprint) -> dict[str, object]:
         return {"destination": path, "type": "tmpfs", "options": [f"mode={mode}", f"size={size}"]}
 
     mounts = [
+        # runsc would mount one here in any case. The agent removes it, unless it is too old to.
         scratch("/tmp", "1777", 2),
         scratch("/run", "755", 8),
         scratch("/dev/shm", "1777", 4),
         {"destination": _AGENT, "type": "bind", "source": "/agent", "options": ["ro"]},
     ]
     if blueprint.shares_folders:
-        mounts.append({"destination": _SHARES, "type": "bind", "source": ROOT_IN_JAIL, "options": ["rbind"]})
+        mounts.append({"destination": SHARES, "type": "bind", "source": ROOT_IN_JAIL, "options": ["rbind"]})
     python = [f"{_AGENT}/loader", "--library-path", f"{_AGENT}/lib", f"{_AGENT}/usr/bin/agent"]
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     return {
@@ -71,8 +78,9 @@ def _container(blueprint: Blueprint) -> dict[str, object]:
 def machine_jail(launch: Launch) -> list[str]:
     blueprint, files = launch.blueprint, launch.files
     readable = {"/base": launch.base_tree, "/agent": launch.images / blueprint.boot, "/runsc": launch.runsc}
-    if launch.restores:
+    if launch.state:
         readable["/image"] = files.image_folder
+        readable[f"/image/{files.state.name}"] = launch.state
     disk = {"/disk": files.disk}
     jail = jail_command(
         launch.images / blueprint.tools,
@@ -92,9 +100,8 @@ def machine_command(launch: Launch) -> list[str]:
         layers = "lowerdir=/disk/upper:/base,upperdir=/tmp/upper,workdir=/tmp/work"
     allowed = sorted(os.sched_getaffinity(0))
     cpus = random.sample(allowed, min(blueprint.cpus, len(allowed)))
-    # Its own overlay would keep the guest's files in one unlinked file, which a kill would lose.
-    runsc = ["/runsc", "--root=/state", "--overlay2=none", "--ignore-cgroups", "--net-raw", *OPTIONS]
-    runsc += ["restore", "--image-path=/image"] if launch.restores else ["run"]
+    runsc = ["/runsc", "--root=/state", "--ignore-cgroups", "--net-raw", *OPTIONS]
+    runsc += ["restore", "--image-path=/image"] if launch.state else ["run"]
     steps = [
         "mkdir -p /tmp/upper /tmp/work" if launch.borrows else "mkdir -p /disk/work",
         f"mount -t overlay -o {layers},userxattr overlay /guest",

@@ -1,10 +1,12 @@
 """The files of a gVisor machine."""
 
 import os
+import zlib
 from pathlib import Path
 
 from keyvm.host.files import link_or_copy
 from keyvm.runtimes.folder import Folder, Seal, new_stamp
+from keyvm.runtimes.gvisor.patches import EPOCHS
 
 
 class GvisorFolder(Folder):
@@ -12,10 +14,36 @@ class GvisorFolder(Folder):
         super().__init__(path)
         # Holds the overlay's upper layer. At rest it may be an archive, which its owner can copy and delete.
         self.disk = path / "disk"
+        self.upper = self.disk / "upper"
+        self.disk_usage = self.disk / "usage"
         self.packed_disk = path / "disk.tar"
         self.disk_stamp = self.disk / "stamp", 0
+        # The numbers of the running machine's shares whose files never change.
+        self.fixed_shares = path / "runsc.fixed"
         self.image_folder = path / "image"
-        self.image = [self.image_folder / name for name in ("checkpoint.img", "pages_meta.img", "pages.img")]
+        self.state = self.image_folder / "checkpoint.img"
+        self._from_runsc = [self.state, self.image_folder / "pages_meta.img", self.image_folder / "pages.img"]
+        # An image has these two only if its processes hold deleted files, or files in host folders.
+        self.changed_state = self.image_folder / "changed.img"
+        self.held_records = self.image_folder / "held.json"
+        # These two are made for one restore.
+        self.repaired_state = self.image_folder / "repaired.img"
+        self.lost_dentries = self.image_folder / "lost.json"
+
+    @property
+    def image(self) -> list[Path]:
+        return [*self._from_runsc, *filter(Path.exists, (self.changed_state, self.held_records))]
+
+    def epoch(self) -> int:
+        """Returns a number that differs for each copy of the disk.
+
+        A copy's files have other inode numbers on the host, but those that are open keep the numbers that
+        the guest knows. The epoch is part of each new number, so that the two kinds cannot meet.
+        """
+        birth = self.disk / "birth"
+        if not birth.exists():
+            birth.touch()
+        return zlib.crc32(b"%d" % birth.stat().st_ctime_ns) % EPOCHS
 
     def drop_image(self) -> None:
         for path in self.image_folder.glob("*"):
@@ -25,11 +53,11 @@ class GvisorFolder(Folder):
         """Descriptors to write it to."""
         self.drop_image()
         self.image_folder.mkdir(exist_ok=True)
-        return [os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) for path in self.image]
+        return [os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) for path in self._from_runsc]
 
     def stamp_image(self) -> None:
         """After what runsc reads, so that the seal can tell each save's pages from another's."""
-        with self.image[-1].open("ab") as pages:
+        with self._from_runsc[-1].open("ab") as pages:
             pages.write(new_stamp())
 
     def take_image_of(self, source: "GvisorFolder", seal: Seal) -> list[Path]:

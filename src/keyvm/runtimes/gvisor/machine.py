@@ -9,16 +9,17 @@ import shutil
 import signal
 import socket
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from keyvm.host import cgroups
-from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import CannotSaveError, MachineError, Shares
 from keyvm.runtimes.gvisor import control
-from keyvm.runtimes.gvisor.command import CONTROL_IN_JAIL
 from keyvm.runtimes.gvisor.folder import GvisorFolder
+from keyvm.runtimes.gvisor.held.steps import HeldFiles
+from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL
 from keyvm.runtimes.gvisor.trees import Trees
 from keyvm.runtimes.process import JailedProcess, attach
 from keyvm.runtimes.sharing.binds import serves
@@ -53,12 +54,14 @@ class GvisorMachine:
         process: JailedProcess,
         link: socket.socket,
         trees: Trees,
+        held: HeldFiles,
         end_in_background: Callable[[Path, Coroutine[None, None, None]], None],
     ) -> None:
         self._files = files
         self._process = process
         self._link = link
         self._trees = trees
+        self._held = held
         self._end_in_background = end_in_background
         self._kernel: psutil.Process | None = None
         # gVisor counts pauses and dies of one resume too many, so the next daemon must know.
@@ -116,10 +119,15 @@ class GvisorMachine:
         try:
             await control.call(self._control, "Checkpoint", _CHECKPOINT, descriptors)
             target.stamp_image()
+            if not self._kernel or not (pid := self.pid):
+                raise MachineError("gVisor has ended")
+            await self._held.save(self._files, target, pid, self._kernel.pid)
         except (MachineError, OSError) as error:
             target.drop_image()
+            await self.release_stand_ins()
             if "no space left" in str(error):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            # A machine that an earlier keyvm started runs an unchanged runsc until its next restore.
             if "deleted and invalidated" in str(error):
                 raise CannotSaveError(str(error)) from error
             raise
@@ -127,6 +135,11 @@ class GvisorMachine:
             for descriptor in descriptors:
                 os.close(descriptor)
             self._signal_kernel(signal.SIGSTOP)
+
+    async def release_stand_ins(self) -> None:
+        """If this fails, they only take space until the next save or boot."""
+        with contextlib.suppress(MachineError, OSError):
+            await self._held.release(self._files, self.pid)
 
     async def save(self, *, or_disk_alone: bool = False) -> str | None:
         try:
@@ -149,7 +162,10 @@ class GvisorMachine:
         except CannotSaveError:
             image, loss = [], _LOSS
         shutil.copy(self._files.description, copy.description)
-        await self._trees.copy(copy.read_description()[0], self._files.disk, copy.disk)
+        try:
+            await self._trees.copy(copy.read_description()[0], self._files.disk, copy.disk)
+        finally:
+            await self.release_stand_ins()
         copy.seal(image, loss)
 
     async def is_quicker_saved(self) -> bool:
@@ -162,7 +178,11 @@ class GvisorMachine:
         return mib
 
     async def grow_disk(self, gib: int) -> None:
-        raise abilities.missing("gvisor", "disk_limit")
+        """The warden reads the size from the description."""
+        blueprint, hardware = self._files.read_description()
+        await asyncio.to_thread(
+            self._files.describe, replace(blueprint, disk_gib=gib), hardware, durable=True
+        )
 
     async def signal_guest(self, number: int, *, only_agent: bool = False) -> None:
         delivery = {"CID": "machine", "Signo": number, "PID": 0, "Mode": _TO_INIT if only_agent else _TO_ALL}

@@ -1,9 +1,8 @@
-"""Choosing a runsc, and finding out whether it can run on this host and this disk."""
+"""Preparing runsc, and finding out whether it can run on this host and this disk."""
 
 import asyncio
 import os
 import re
-import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +13,13 @@ from keyvm.errors import KeyvmError
 from keyvm.host.jail import jail_command, run_program
 from keyvm.images.shelf import Build, Recipe, Report, Shelf
 from keyvm.runtimes.contract import MachineError
+from keyvm.runtimes.gvisor import patches
 from keyvm.runtimes.gvisor.command import OPTIONS
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.trees import Trees
 
 _PROBE_SECONDS = 30
+_MISSED = "missed"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Runsc:
     path: Path
     # The date of its release, or empty.
     version: str
+    # The patches that did not fit this build.
+    missed: list[str]
 
 
 async def _version(path: Path) -> str:
@@ -38,17 +41,27 @@ async def _version(path: Path) -> str:
     return "".join(re.findall(r"version \D*(?:0\.0~)?(\d{8})", " ".join(lines))[:1])
 
 
-def _copy_recipe(path: Path) -> Recipe:
-    async def make(build: Build) -> None:
-        await asyncio.to_thread(shutil.copy, path, build.output / "runsc")
+async def patched_runsc(shelf: Shelf, original: Path, report: Report = lambda _: None) -> Path:
+    """Returns the executable that runs in place of one on the shelf. It restores the original's images."""
 
-    return Recipe("runsc", repr((path, path.stat().st_size, path.stat().st_mtime_ns)), make)
+    def write(folder: Path) -> None:
+        content, missed = patches.patch(original.read_bytes())
+        (folder / "runsc").write_bytes(content)
+        (folder / "runsc").chmod(0o755)
+        (folder / _MISSED).write_text("\n".join(missed))
+
+    async def make(build: Build) -> None:
+        await asyncio.to_thread(write, build.output)
+
+    inputs = repr((str(original.relative_to(shelf.folder)), patches.REVISION))
+    return await shelf.get(Recipe("runsc", inputs, make), report) / "runsc"
 
 
 async def _failure(runsc: Path, tools: Path, near: Path, namespaces: Namespaces) -> str | None:
     script = f"""mkdir /disk/upper /disk/work /guest
         mount -t overlay -o lowerdir=/usr,upperdir=/disk/upper,workdir=/disk/work,userxattr overlay /guest
-        /runsc --root=/tmp --network=none --ignore-cgroups {" ".join(OPTIONS)} do /usr/bin/busybox true"""
+        /runsc --root=/tmp --network=none --ignore-cgroups {" ".join(OPTIONS)} \\
+            do --force-overlay=false /usr/bin/busybox true"""
     try:
         for left in near.glob("probe-*-*"):
             if not psutil.pid_exists(int(left.name.split("-")[1])):
@@ -68,13 +81,10 @@ async def _failure(runsc: Path, tools: Path, near: Path, namespaces: Namespaces)
     return None
 
 
-async def choose_runsc(shelf: Shelf, tools: Path, namespaces: Namespaces, report: Report) -> Runsc:
-    """The host's own, if it is newer than the pinned one and works. Raises MachineError."""
+async def check_runsc(shelf: Shelf, tools: Path, namespaces: Namespaces, report: Report) -> Runsc:
+    """Raises MachineError."""
     pinned = tools / "usr/bin/runsc"
-    candidates = [Runsc(pinned, await _version(pinned))]
-    if (found := shutil.which("runsc")) and (version := await _version(Path(found))) > candidates[0].version:
-        candidates.insert(0, Runsc(await shelf.get(_copy_recipe(Path(found)), report) / "runsc", version))
-    for candidate in candidates:
-        if not (failure := await _failure(candidate.path, tools, shelf.folder, namespaces)):
-            return candidate
-    raise MachineError(f"gVisor does not run here: {failure}.")
+    patched = await patched_runsc(shelf, pinned, report)
+    if failure := await _failure(patched, tools, shelf.folder, namespaces):
+        raise MachineError(f"gVisor does not run here: {failure}.")
+    return Runsc(pinned, await _version(pinned), patched.with_name(_MISSED).read_text().splitlines())

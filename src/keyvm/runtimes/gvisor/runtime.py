@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import json
 import shutil
 import socket
 from dataclasses import replace
@@ -29,15 +30,19 @@ from keyvm.runtimes.contract import (
     plan,
 )
 from keyvm.runtimes.folder import Hardware
-from keyvm.runtimes.gvisor.command import SHARES_IN_GOFER, Launch, machine_command, machine_jail
+from keyvm.runtimes.gvisor.command import Launch, machine_command, machine_jail
 from keyvm.runtimes.gvisor.folder import GvisorFolder
+from keyvm.runtimes.gvisor.held.steps import HeldFiles
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.machine import GvisorMachine, link_record, take_link
-from keyvm.runtimes.gvisor.probe import Runsc, choose_runsc
+from keyvm.runtimes.gvisor.patches import epoch_address
+from keyvm.runtimes.gvisor.paths import ROOT_IN_GOFER, SHARES
+from keyvm.runtimes.gvisor.probe import Runsc, check_runsc, patched_runsc
 from keyvm.runtimes.gvisor.trees import Trees
+from keyvm.runtimes.gvisor.warden.launch import warden_command
 from keyvm.runtimes.process import JailedProcess
 from keyvm.runtimes.sealing import SealingRuntime
-from keyvm.runtimes.sharing.binds import warden_command
+from keyvm.runtimes.sharing import binds
 
 _OWNER = "runsc"
 _BORROWER = "borrower"
@@ -54,16 +59,23 @@ class GvisorRuntime(SealingRuntime):
         self._machines = machines
         self._namespaces = Namespaces()
         self._trees = Trees(shelf.folder, self._namespaces)
+        self._held = HeldFiles(self._namespaces)
         self._runsc: Runsc | None = None
 
     async def _chosen_runsc(self, report: Report = lambda _: None) -> Runsc:
         if not self._runsc:
             tools = await self.images.tools(report)
-            self._runsc = await choose_runsc(self._shelf, tools, self._namespaces, report)
+            self._runsc = await check_runsc(self._shelf, tools, self._namespaces, report)
         return self._runsc
 
     async def probe(self, report: Report) -> Accelerator:
-        return Accelerator("systrap", f"gVisor {(await self._chosen_runsc(report)).version} runs here.")
+        runsc = await self._chosen_runsc(report)
+        lacks = (
+            f" This build of it could not be corrected for: {', '.join(runsc.missed)}."
+            if runsc.missed
+            else ""
+        )
+        return Accelerator("systrap", f"gVisor {runsc.version} runs here.{lacks}")
 
     async def blueprint(self, base: Base, shape: Shape, report: Report) -> Blueprint:
         tools, agent = await self.images.tools(report), await self.images.agent(report)
@@ -138,6 +150,7 @@ class GvisorRuntime(SealingRuntime):
                 # Nothing changes the disk before the agent is woken.
                 await asyncio.to_thread(files.consume)
                 await asyncio.to_thread(files.drop_image)
+                await machine.release_stand_ins()
             except BaseException:
                 await machine.kill()
                 raise
@@ -172,12 +185,16 @@ class GvisorRuntime(SealingRuntime):
         blueprint, hardware = files.read_description()
         tree = await self._trees.base(blueprint)
         await self._unpack_disk(files)
-        launch = Launch(
-            images, files, blueprint, images / hardware["runsc"], tree, shares, restores, role == _BORROWER
-        )
+        state = None
+        if restores:
+            state = await self._held.state_to_restore(files, shares)
+        else:
+            await self._held.release(files)
+        runsc = await patched_runsc(self._shelf, images / hardware["runsc"])
+        launch = Launch(images, files, blueprint, runsc, tree, shares, state, role == _BORROWER)
         jail = await self._namespaces.as_root(blueprint.owner)
-        if blueprint.shares_folders:
-            jail += warden_command(shares, "runsc", SHARES_IN_GOFER, blueprint.owner)
+        if not launch.borrows:
+            jail += _warden(launch)
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as unless_started:
             unless_started.enter_context(ours)
@@ -192,7 +209,7 @@ class GvisorRuntime(SealingRuntime):
                 stdin=theirs.fileno(),
             )
             unless_started.pop_all()
-        return GvisorMachine(files, process, ours, self._trees, self._end_in_background)
+        return GvisorMachine(files, process, ours, self._trees, self._held, self._end_in_background)
 
     async def adopt(self, folder: Path) -> Machine | None:
         if borrower := await JailedProcess.find(folder / _BORROWER):
@@ -205,7 +222,7 @@ class GvisorRuntime(SealingRuntime):
             with contextlib.suppress(OSError):
                 link = take_link(folder / _OWNER, process.pid)
                 return GvisorMachine(
-                    GvisorFolder(folder), process, link, self._trees, self._end_in_background
+                    GvisorFolder(folder), process, link, self._trees, self._held, self._end_in_background
                 )
         await process.kill()
         return None
@@ -231,6 +248,23 @@ class GvisorRuntime(SealingRuntime):
             {GvisorFolder(one.parent).read_description()[0].base for one in descriptions}
         )
         self._namespaces.close()
+
+
+def _warden(launch: Launch) -> list[str]:
+    """Makes the files that go with a running machine, and returns what to put before its jail."""
+    files, blueprint = launch.files, launch.blueprint
+    files.disk_usage.touch()
+    settings = None
+    if blueprint.shares_folders:
+        settings = json.loads(
+            binds.warden_command(launch.shares, "runsc", ROOT_IN_GOFER + SHARES, blueprint.owner)[-1]
+        )
+        shares = enumerate(launch.shares.folders)
+        fixed = [
+            number for number, share in shares if share.is_own and share.read_only and not share.full_mark
+        ]
+        files.fixed_shares.write_text(json.dumps(fixed))
+    return warden_command(files, epoch_address(launch.runsc), settings)
 
 
 def _explain_failed_restore(log: str) -> Exception:

@@ -1,8 +1,10 @@
 """Unpacking, copying and deleting guests' files, in a jail that has their ids."""
 
 import asyncio
+import contextlib
 import errno
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -105,6 +107,9 @@ class Trees:
         target.mkdir()
         argv = ["cp", "--archive", "--reflink=auto", "/from/upper", "/to"]
         await self._run(blueprint, None, *argv, readable={"/from": disk}, writable={"/to": target})
+        # Without the warden's count, the copy's first write would wait for all of its files to be measured.
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(disk / "usage", target / "usage")
 
     async def sync(self, blueprint: Blueprint, disk: Path) -> None:
         """A few files one by one, since flushing the host's whole disk can take seconds."""

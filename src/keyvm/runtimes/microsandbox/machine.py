@@ -156,7 +156,7 @@ class SandboxMachine:
         raise abilities.missing("microsandbox", "live_memory")
 
     async def grow_disk(self, gib: int) -> None:
-        raise abilities.missing("microsandbox", "hotplug")
+        raise abilities.missing("microsandbox", "disk_growth")
 
     def _is_alive(self) -> bool:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,0 +1,71 @@
+"""What a save notes about the files that the guest's kernel holds."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+# In the guest's root, where the guest's own /dev covers it.
+STAND_INS = "/dev/held"
+_GET_GENERATION = 0x80087601
+
+
+def generation_of(path: str) -> int:
+    """Returns what tells a regular file from an earlier one with its inode number, or 0 if nothing does."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return int.from_bytes(fcntl.ioctl(descriptor, _GET_GENERATION, bytes(8)), "little")
+        finally:
+            os.close(descriptor)
+    return 0
+
+
+@dataclass
+class Record:
+    """One of the kernel's dentries, which is its object for one name of a file."""
+
+    dentry: int
+    # Where a restore finds the file, from the guest's root. Without a path, it opens the stand-in.
+    path: str | None
+    # Whether that path is the dentry's own name in its parent.
+    has_its_name: bool
+    mode: int
+    is_writable: bool
+    # False for a file that is only watched, whose content nobody will ask for.
+    is_in_use: bool
+    has_content: bool = False
+    inode: int = 0
+    generation: int = 0
+    size: int = 0
+    mtime_ns: int = 0
+
+    def is_lost(self, host_path: str) -> bool:
+        """Returns whether the host has deleted or replaced a file of one of its folders."""
+        try:
+            found = os.lstat(host_path)
+        except PermissionError:
+            return False
+        except OSError:
+            return True
+        if stat.S_IFMT(found.st_mode) != stat.S_IFMT(self.mode):
+            return True
+        # A writer goes on with the file that has the name, since its writes would be lost in a stand-in.
+        if not stat.S_ISREG(self.mode) or self.is_writable or not self.is_in_use:
+            return False
+        # The files of a volume get other numbers when the home is moved.
+        if (found.st_size, found.st_mtime_ns) == (self.size, self.mtime_ns):
+            return False
+        return (found.st_ino, generation_of(host_path)) != (self.inode, self.generation)
+
+
+def write_records(path: Path, records: list[Record]) -> None:
+    path.write_text(json.dumps([dataclasses.asdict(record) for record in records]))
+
+
+def read_records(path: Path) -> list[Record]:
+    return [Record(**fields) for fields in json.loads(path.read_text())]

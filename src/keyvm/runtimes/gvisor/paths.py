@@ -1,0 +1,20 @@
+"""Where things are in a gVisor machine's jail and in its guest."""
+
+from collections.abc import Sequence
+
+CONTROL_IN_JAIL = "/state/runsc-machine.sock"
+# The overlay that is the guest's root, and its two layers.
+ROOT_IN_JAIL = "/guest"
+BASE_IN_JAIL = "/base"
+UPPER_IN_JAIL = "/disk/upper"
+# What the descriptors of gVisor's processes show before a path of the guest.
+ROOT_IN_GOFER = "/root"
+# In the guest.
+SHARES = "/run/keyvm/shares"
+
+
+def on_host(path: str, shares: Sequence[str]) -> str:
+    """Returns the host's path for one below SHARES. It is empty if the machine has no such share now."""
+    number, _, inside = path.removeprefix(SHARES + "/").partition("/")
+    folder = shares[int(number)] if int(number) < len(shares) else ""
+    return folder and f"{folder}/{inside}"

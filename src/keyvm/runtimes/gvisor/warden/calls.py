@@ -1,0 +1,233 @@
+"""Answering the system calls that the filter holds."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import select
+import stat
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from keyvm.runtimes.gvisor.paths import ROOT_IN_JAIL
+from keyvm.runtimes.gvisor.warden.appends import Appends
+from keyvm.runtimes.gvisor.warden.base_files import BaseFiles
+from keyvm.runtimes.gvisor.warden.kernel import Kernel
+from keyvm.runtimes.gvisor.warden.quota import BLOCK, Quota
+from keyvm.runtimes.gvisor.warden.sparse import SparseFiles
+from keyvm.runtimes.sharing import seccomp
+
+_SET_LISTENER_FLAGS = 0x40082104
+_WAKE_ON_SAME_PROCESSOR = 1
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+# A name takes up to 264 bytes of its folder, whose blocks may be half empty.
+_NAME_BYTES = 528
+_STATFS = struct.Struct("7q2i3q32x")
+# A restore reads a deleted folder of a share by such a name, which the rules of shares would refuse.
+_STAND_IN = re.compile(r"(\.\./)+(dev/held/)?\d+/[^/]+")
+
+Arguments = tuple[int, ...]
+
+
+class DiskCalls:
+    """Each method takes the arguments of one of the kernel's calls, and returns a verdict."""
+
+    def __init__(self, kernel: Kernel, settings: dict[str, Any]) -> None:
+        self._kernel = kernel
+        self._device = os.stat(kernel.jail + ROOT_IN_JAIL).st_dev
+        self._quota = Quota(
+            kernel, self._device, settings["description"], settings["upper"], settings["usage"]
+        )
+        self.sparse = SparseFiles(kernel, self._quota)
+        self._appends = Appends(kernel)
+        # The daemon deletes this after a restore, before the guest runs.
+        self._state: str = settings["state"]
+        self._base = BaseFiles(kernel, self._quota)
+
+    def is_on_disk(self, descriptor: int) -> bool:
+        """AT_FDCWD arrives as a very large number."""
+        return descriptor < 1 << 31 and self._kernel.stat(descriptor).st_dev == self._device
+
+    def _write(self, descriptor: int, offset: int, size: int) -> int:
+        status = self._kernel.stat(descriptor)
+        self._appends.before_write(descriptor, offset, status)
+        return self._fill(descriptor, status, offset, size)
+
+    def _fill(self, descriptor: int, status: os.stat_result, offset: int, size: int) -> int:
+        if status.st_dev != self._device or not size:
+            return 0
+        first = offset // BLOCK
+        end = -(-(offset + size) // BLOCK)
+        # Every file is counted as one block at least.
+        filled = max(-(-status.st_size // BLOCK), 1)
+        if status.st_blocks * 512 < status.st_size or first > filled:
+            self.sparse.watch(self._kernel.path(descriptor), status)
+            return self._quota.take((end - first) * BLOCK)
+        return self._quota.take((end - filled) * BLOCK) if end > filled else 0
+
+    def pwrite64(self, arguments: Arguments) -> int:
+        return self._write(arguments[0], arguments[3], arguments[2])
+
+    def pwritev2(self, arguments: Arguments) -> int:
+        vectors = memoryview(self._kernel.read(arguments[1], 16 * arguments[2])).cast("Q")
+        return self._write(arguments[0], arguments[3], sum(vectors[1::2]))
+
+    pwritev = pwritev2
+
+    def statx(self, arguments: Arguments) -> int:
+        self._appends.announce(arguments[0])
+        return 0
+
+    def fallocate(self, arguments: Arguments) -> int:
+        return self._fill(arguments[0], self._kernel.stat(arguments[0]), arguments[2], arguments[3])
+
+    def ftruncate(self, arguments: Arguments) -> int:
+        status = self._kernel.stat(arguments[0])
+        if status.st_dev != self._device or arguments[1] <= status.st_size:
+            return 0
+        self.sparse.watch(self._kernel.path(arguments[0]), status)
+        return errno.ENOSPC if self.sparse.has_overrun() else 0
+
+    def fstatfs(self, arguments: Arguments) -> int:
+        if not self.is_on_disk(arguments[0]):
+            return 0
+        host = os.statvfs(self._kernel.path(arguments[0]))
+        total, free = self._quota.space()
+        free = min(free, host.f_bavail * host.f_frsize) // BLOCK
+        total //= BLOCK
+        answer = _STATFS.pack(0, BLOCK, total, free, free, total, free, 0, 0, host.f_namemax, BLOCK, 0)
+        self._kernel.write(arguments[1], answer)
+        return seccomp.PRETEND
+
+    def _create(self, folder: int) -> int:
+        return self._quota.take(BLOCK + _NAME_BYTES) if self.is_on_disk(folder) else 0
+
+    def mkdirat(self, arguments: Arguments) -> int:
+        return self._create(arguments[0])
+
+    mknodat = mkdirat
+
+    def symlinkat(self, arguments: Arguments) -> int:
+        return self._create(arguments[1])
+
+    def _named(self, arguments: Arguments) -> str:
+        return f"{self._kernel.path(arguments[0])}/{self._kernel.read_name(arguments[1])}"
+
+    def openat(self, arguments: Arguments) -> int:
+        flags = arguments[2]
+        if flags & os.O_CREAT:
+            return self._create(arguments[0])
+        if not flags & _WRITING or not self.is_on_disk(arguments[0]):
+            return 0
+        path = self._named(arguments)
+        if refusal := self._base.before_change(path, os.lstat(path), keeps_content=not flags & os.O_TRUNC):
+            return refusal
+        status = os.lstat(path)
+        if (
+            stat.S_ISREG(status.st_mode)
+            and status.st_blocks * 512 < status.st_size
+            and not flags & os.O_TRUNC
+        ):
+            self.sparse.watch(path, status, follows=False)
+            # Each boot would otherwise let the guest fill a little more. A restore must get its files.
+            if self.sparse.has_overrun() and not os.path.exists(self._state):
+                return errno.ENOSPC
+        return 0
+
+    def fchmod(self, arguments: Arguments) -> int:
+        status = self._kernel.stat(arguments[0])
+        if status.st_dev != self._device:
+            return 0
+        return self._base.before_change(self._kernel.path(arguments[0]), status)
+
+    fchownat = fchmod
+
+    def linkat(self, arguments: Arguments) -> int:
+        if not self.is_on_disk(arguments[0]):
+            return 0
+        path = self._named(arguments)
+        return self._base.before_change(path, os.lstat(path)) or self._quota.take(_NAME_BYTES)
+
+    def renameat(self, arguments: Arguments) -> int:
+        if not self.is_on_disk(arguments[0]):
+            return 0
+        path = self._named(arguments)
+        return self._base.before_change(path, os.lstat(path)) or self._quota.take(
+            _NAME_BYTES, from_reserve=True
+        )
+
+    renameat2 = renameat
+
+
+class _Server:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._names = {number: name for name, number in settings["numbers"].items()}
+        self._kernel: Kernel | None = None
+        self.disk: DiskCalls | None = None
+        self._judge_share: Callable[[str, seccomp.Held], int] | None = None
+        if settings["shares"]:
+            from keyvm.runtimes.sharing.warden import Caller, Warden
+
+            warden = Warden(settings["shares"])
+            self._judge_share = lambda name, call: warden.verdict(name, Caller(call, warden.root))
+
+    def _meet_kernel(self, thread: int) -> None:
+        """The kernel asks once whether it can have a listener of its own, before it looks at any file."""
+        self._kernel = Kernel(thread)
+        address, epoch = self._settings["epoch"]
+        if address:
+            self._kernel.write(address, struct.pack("I", epoch))
+        self.disk = DiskCalls(self._kernel, self._settings)
+
+    def _share_verdict(self, name: str, call: seccomp.Held, is_kernel: bool) -> int:
+        if not self._judge_share or name not in self._settings["held_for_shares"]:
+            return 0
+        try:
+            if not is_kernel and "runsc" not in os.readlink(f"/proc/{call.thread}/exe"):
+                return 0
+            if is_kernel and name == "openat" and self.disk and self.disk.is_on_disk(call.arguments[0]):
+                return 0
+            return self._judge_share(name, call)
+        except OSError as error:
+            is_read = self._kernel and is_kernel and name == "openat" and not call.arguments[2] & _WRITING
+            if is_read and self._kernel and _STAND_IN.fullmatch(self._kernel.read_name(call.arguments[1])):
+                return 0
+            return error.errno or errno.EPERM
+
+    def verdict(self, call: seccomp.Held) -> int:
+        name = self._names[call.number]
+        if name == "seccomp":
+            if not self._kernel:
+                self._meet_kernel(call.thread)
+            # A process can have one listener. Told that there is no such thing, gVisor does without.
+            return errno.EINVAL
+        is_kernel = bool(self._kernel and self._kernel.has_thread(call.thread))
+        if refusal := self._share_verdict(name, call, is_kernel):
+            return refusal
+        if is_kernel and (check := getattr(self.disk, name, None)):
+            # A file that is not there makes the call itself fail.
+            with contextlib.suppress(FileNotFoundError):
+                verdict: int = check(call.arguments)
+                return verdict
+        return 0
+
+
+def serve(listener: int, settings: str) -> None:
+    # Linux has had this since 6.6, and it makes a held call several times faster.
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(listener, _SET_LISTENER_FLAGS, _WAKE_ON_SAME_PROCESSOR)
+    server = _Server(json.loads(settings))
+    while True:
+        while server.disk and (seconds := server.disk.sparse.check()) is not None:
+            if select.select([listener], [], [], seconds)[0]:
+                break
+        call = seccomp.next_held(listener)
+        try:
+            verdict = server.verdict(call)
+        except OSError as error:
+            verdict = error.errno or errno.EIO
+        seccomp.release(listener, call, verdict)

@@ -1,0 +1,69 @@
+"""The warden's command line, and the seccomp filter that chooses which system calls wait for it."""
+
+import json
+import os
+import struct
+import sys
+from typing import Any
+
+from keyvm.host.architecture import this_architecture
+from keyvm.runtimes.gvisor.folder import GvisorFolder
+
+_LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
+_HOLD = (_RETURN, 0, 0, 0x7FC00000)
+_STATX_SIZE = 0x200
+_NEW_LISTENER = 8
+_ALWAYS_HELD = """pwrite64 pwritev pwritev2 ftruncate fstatfs mkdirat mknodat symlinkat linkat
+    renameat renameat2 fchmod fchownat"""
+
+Instruction = tuple[int, int, int, int]
+
+
+def _hold_if(argument: int, jump: int, value: int, *, negated: bool = False) -> list[Instruction]:
+    outcomes = [_ALLOW, _HOLD] if negated else [_HOLD, _ALLOW]
+    return [(_LOAD, 0, 0, 16 + 8 * argument), (jump, 0, 1, value), *outcomes]
+
+
+def _filter(numbers: dict[str, int], for_shares: list[str]) -> bytes:
+    """Each held call costs a switch to the warden and back, so most reads are let through here."""
+    rules = {name: [_HOLD] for name in (*_ALWAYS_HELD.split(), *for_shares)}
+    rules["openat"] = (
+        _hold_if(2, _JUMP_IF_ANY_BIT, os.O_PATH, negated=True)
+        if for_shares
+        else _hold_if(2, _JUMP_IF_ANY_BIT, os.O_WRONLY | os.O_RDWR | os.O_CREAT)
+    )
+    # gVisor asks for the size alone only just before it appends.
+    rules["statx"] = _hold_if(3, _JUMP_IF_EQUAL, _STATX_SIZE)
+    # It also punches holes into its own memory with this call.
+    rules["fallocate"] = _hold_if(1, _JUMP_IF_EQUAL, 0)
+    rules["seccomp"] = _hold_if(1, _JUMP_IF_ANY_BIT, _NEW_LISTENER)
+    program = [(_LOAD, 0, 0, 0)]
+    for name, rule in rules.items():
+        program += [(_JUMP_IF_EQUAL, 0, len(rule), numbers[name]), *rule]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in (*program, _ALLOW))
+
+
+def warden_command(files: GvisorFolder, epoch_address: int, shares: dict[str, Any] | None) -> list[str]:
+    """Returns what to put before the jail. `shares` are the settings of the warden of host folders."""
+    from keyvm.runtimes.sharing.warden import _ONLY_FOR
+
+    architecture = this_architecture()
+    numbers = architecture.system_calls | architecture.disk_calls
+    for_shares = (
+        [name for name in architecture.system_calls if _ONLY_FOR.get(name, "runsc") == "runsc"]
+        if shares
+        else []
+    )
+    settings = {
+        "numbers": numbers,
+        "description": str(files.description),
+        "state": str(files.state),
+        "upper": str(files.upper),
+        "usage": str(files.disk_usage),
+        "epoch": [epoch_address, files.epoch()],
+        "shares": shares,
+        "held_for_shares": for_shares,
+    }
+    arguments = [json.dumps(settings), _filter(numbers, for_shares).hex(), str(numbers["seccomp"])]
+    return [sys.executable, "-B", "-P", "-m", "keyvm.runtimes.gvisor.warden", *arguments]
