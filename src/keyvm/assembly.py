@@ -73,7 +73,7 @@ class Assembly:
         workspaces = Workspaces(home, settings, store, self.runtimes, accounts.directory.projects, seams)
         self.stack.push_async_callback(workspaces.close)
         await workspaces.load()
-        exposures = Exposures(store, listeners.ports.url_pattern)
+        exposures = Exposures(store, accounts, listeners.ports.url_pattern)
         await exposures.load()
         workspaces.idling.exposed_ports = exposures.ports_of
         workspaces.lifecycle.on_deleted.append(exposures.close_all)

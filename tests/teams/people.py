@@ -78,7 +78,9 @@ class KeyHolder(Daemon):
     def __init__(self, server, made):
         self.home, self._api, self.secret, self.record = server.home, None, made["secret"], made["api_key"]
         self.env = server.env | {"KEYVM_API_URL": server.url, "KEYVM_API_KEY": self.secret}
-        server.holders.append(self)
+        # A limited key may be refused the project's workspaces, so another has to delete them.
+        if not self.record.get("egress_ceiling") and self.record.get("secrets") is None:
+            server.holders.append(self)
 
     @property
     def api_key(self):

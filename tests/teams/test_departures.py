@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import refusal
+from ports.visiting import serve_site, visitor
 from teams.asking import SECRET, save_login
 from teams.people import succeeded
 
@@ -91,3 +92,35 @@ def test_nothing_that_is_made_during_a_removal_outlives_it(owner):
     assert len(keys) > 1
     assert [one["name"] for one in keys if not one["revoked_at"]] == ["First key"]
     assert owner.json("GET", "/v1/site-logins")["data"] == []
+
+
+def test_ways_into_a_port_end_with_whoever_made_them(owner):
+    workspace, member, key = owner.key.open(), owner.colleague(), owner.new_key()
+    url = serve_site(workspace)["url"]
+
+    def ways_in(token, **more):
+        """Returns a function that tries a token, a link, the link's cookie and the callback."""
+        port_token, link, callback = (
+            succeeded(owner.server.send("POST", f"{workspace.path}/ports/8000/{way}", token, json={}, **more))
+            for way in ("tokens", "links", "callback")
+        )
+        with visitor() as browser:
+            cookie = browser.get(link["url"]).headers["set-cookie"].partition(";")[0]
+        tries = [(url, {"X-Shardflux-Token": port_token["token"]}), (link["url"], {}), (url, {"Cookie": cookie})]
+
+        def admitted():
+            with visitor() as browser:
+                answers = (browser.get(to, headers=headers) for to, headers in (*tries, (callback["url"], {})))
+                return [answer.status_code != 401 for answer in answers]
+
+        assert admitted() == [True] * 4
+        return admitted
+
+    of_owner = ways_in(owner.key.secret)
+    of_key = ways_in(key.secret)
+    succeeded(owner.revoke(key))
+    assert of_key() == [False] * 4
+    of_member = ways_in(member.token, project=owner.project)
+    owner.json("DELETE", path_of(member))
+    assert (of_member(), of_owner()[:3]) == ([False] * 4, [True] * 3)
+    assert workspace.json("GET", "/ports")["ports"][0]["callback"] is None

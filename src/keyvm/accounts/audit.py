@@ -38,7 +38,7 @@ class Trail:
         self.organization_id, self.project_id = caller.key.organization_id, caller.project_id
         self.actor = (
             "user" if caller.person_id else "api_key",
-            caller.person_id or caller.key.id,
+            caller.actor_id,
             caller.name,
         )
 

@@ -12,7 +12,7 @@ from keyvm.accounts.directory import Directory
 from keyvm.accounts.keys import Caller, Keys
 from keyvm.accounts.tickets import Tickets
 from keyvm.accounts.tokens import Tokens
-from keyvm.models.teams import Consent, KeyRequest
+from keyvm.models.teams import Consent, Grantable, KeyRequest
 from keyvm.store.database import Store
 from keyvm.store.records import ApiKeyRecord, now
 from keyvm.store.team_records import OauthClientRecord
@@ -77,9 +77,8 @@ class Connectors:
 
     async def connect(self, code: str) -> Pair:
         asked, person_id, consent = self.codes.redeem(code)
-        request = KeyRequest(
-            name=f"{asked.client_name} (MCP connector)", tool_permissions=consent.tool_permissions
-        )
+        granted = consent.model_dump(include=set(Grantable.model_fields))
+        request = KeyRequest(name=f"{asked.client_name} (MCP connector)", **granted)
         async with self._directory.lock:
             if client := await self.client(asked.client_id):
                 await self._store.save(replace(client, is_used=True))

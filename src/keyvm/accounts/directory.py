@@ -2,9 +2,12 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from keyvm.accounts.credentials import require_room
 from keyvm.errors import KeyvmError, no_such
+from keyvm.models.egress import EgressPolicy
 from keyvm.models.teams import Organization, Role
 from keyvm.store.database import Store
 from keyvm.store.records import OrganizationRecord, ProjectRecord, Record
@@ -24,6 +27,11 @@ def require_role(member: MemberRecord, roles: tuple[Role, ...]) -> None:
         message = f"Your role, {member.role}, cannot do this."
         hint = f"Ask someone with one of these roles: {', '.join(roles)}."
         raise KeyvmError("forbidden", message, reason="role_required", hint=hint)
+
+
+def as_ceiling(policy: EgressPolicy | None) -> dict[str, Any] | None:
+    """Return a network ceiling as it is stored. One that allows everything is none."""
+    return policy.model_dump() if policy and policy.mode != "internet" else None
 
 
 class Directory:
@@ -112,6 +120,11 @@ class Directory:
                     "conflict", "A project has this name.", reason="name_taken", hint="Choose another."
                 )
             await self.save(project := ProjectRecord(organization_id=organization_id, name=name))
+        return project
+
+    async def update_project(self, project_id: str, **fields: Any) -> ProjectRecord:
+        async with self.lock:
+            await self.save(project := replace(self.projects[project_id], **fields))
         return project
 
     def require_may_change(self, actor: MemberRecord, person_id: str, role: Role | None) -> MemberRecord:

@@ -23,7 +23,7 @@ class Inbox:
         self._receiving = asyncio.Lock()
 
     async def receive(self, caller: Caller, request: FeedbackRequest) -> FeedbackReceipt:
-        sender, organization_id = caller.person_id or caller.key.id, caller.key.organization_id
+        sender, organization_id = caller.actor_id, caller.key.organization_id
         fingerprint = digest(" ".join([sender, *request.message.casefold().split()]))
         async with self._receiving:
             same = await self._store.page(FeedbackRecord, before=None, limit=1, fingerprint=fingerprint)

@@ -8,9 +8,10 @@ import secrets
 from dataclasses import dataclass, replace
 from datetime import UTC, timedelta
 from pathlib import Path
+from typing import Any
 
 from keyvm.accounts.credentials import Streams, digest, require_room, unauthenticated
-from keyvm.accounts.directory import WORKERS, Directory, Membership, require_role
+from keyvm.accounts.directory import WORKERS, Directory, Membership, as_ceiling, require_role
 from keyvm.errors import KeyvmError, no_such
 from keyvm.host.files import write_atomically
 from keyvm.models.accounts import PERMISSIONS, ApiKeyInfo
@@ -32,14 +33,30 @@ class Caller:
     # Whoever runs the daemon, who may do what reaches beyond a project.
     is_operator: bool
     person_id: str | None = None
+    # This is `key.egress_ceiling` as it is stored.
+    egress_ceiling: dict[str, Any] | None = None
 
     @property
     def project_id(self) -> str:
         return self.key.project_id
 
+    @property
+    def actor_id(self) -> str:
+        return self.person_id or self.key.id
+
+    @property
+    def issuer(self) -> str:
+        """Return the name of what the links that it makes end with: its key, or the person's membership."""
+        return issuer_of(self.key.organization_id, self.person_id) if self.person_id else self.key.key_id
+
+
+def issuer_of(organization_id: str, person_id: str) -> str:
+    return f"{organization_id}/{person_id}"
+
 
 def key_view(record: ApiKeyRecord) -> ApiKey:
-    return ApiKey.model_validate(vars(record) | {"is_connector": bool(record.oauth_client_id)})
+    derived = {"is_connector": bool(record.oauth_client_id), "host_folders": record.host_folders or record.is_operator}
+    return ApiKey.model_validate(vars(record) | derived)
 
 
 def _draft(project_id: str, request: KeyRequest) -> tuple[ApiKeyRecord, str]:
@@ -51,6 +68,9 @@ def _draft(project_id: str, request: KeyRequest) -> tuple[ApiKeyRecord, str]:
         secret_sha256=digest(secret),
         tool_permissions=[one for one in PERMISSIONS if one in request.tool_permissions],
         is_operator=False,
+        egress_ceiling=as_ceiling(request.egress_ceiling),
+        secrets=None if request.secrets is None else sorted({*request.secrets}),
+        host_folders=request.host_folders,
         expires_at=request.expires_at and request.expires_at.astimezone(UTC),
     )
     return record, f"sfk_{key_id}_{secret}"
@@ -81,14 +101,10 @@ class Keys:
         write_atomically(operators_file, f"{secret}\n")
 
     def _keep(self, record: ApiKeyRecord) -> None:
-        info = ApiKeyInfo(
-            id=record.id,
-            key_id=record.key_id,
-            organization_id=self._directory.projects[record.project_id].organization_id,
-            project_id=record.project_id,
-            tool_permissions=record.tool_permissions,
-        )
-        self._unrevoked[record.key_id] = record, Caller(info, record.name, record.is_operator)
+        organization_id = self._directory.projects[record.project_id].organization_id
+        info = ApiKeyInfo.model_validate(vars(key_view(record)) | {"organization_id": organization_id})
+        caller = Caller(info, record.name, record.is_operator, egress_ceiling=record.egress_ceiling)
+        self._unrevoked[record.key_id] = record, caller
 
     def follow(self, record: ApiKeyRecord) -> None:
         if record.revoked_at:
@@ -96,6 +112,9 @@ class Keys:
             self._streams.cut(record.key_id)
         else:
             self._keep(record)
+
+    def is_revoked(self, key_id: str) -> bool:
+        return key_id not in self._unrevoked
 
     def living(self, key_id: str) -> ApiKeyRecord | None:
         record = self._unrevoked[key_id][0] if key_id in self._unrevoked else None

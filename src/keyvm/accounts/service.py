@@ -9,7 +9,7 @@ from keyvm.accounts.credentials import Streams
 from keyvm.accounts.directory import WORKERS, Directory
 from keyvm.accounts.feedback import Inbox
 from keyvm.accounts.invitations import Invitations
-from keyvm.accounts.keys import Keys
+from keyvm.accounts.keys import Keys, issuer_of
 from keyvm.accounts.oidc import Oidc
 from keyvm.accounts.people import People
 from keyvm.accounts.replays import Replays
@@ -74,6 +74,15 @@ class Accounts:
     def cut_streams(self, member: MemberRecord) -> None:
         """End what the person has open. What they may still have, they can open again."""
         self.sessions.cut_streams(member.person_id)
+        self.streams.cut(issuer_of(member.organization_id, member.person_id))
+
+    def still_vouches(self, issuer: str) -> bool:
+        """Tell whether a `Caller.issuer` is still in place. A key that merely expired has ended nothing else."""
+        organization_id, is_person, person_id = issuer.partition("/")
+        if not is_person:
+            return not self.keys.is_revoked(issuer)
+        member = self.directory.members.get(organization_id, {}).get(person_id)
+        return bool(member and member.role in WORKERS)
 
     async def unseat(self, member: MemberRecord) -> None:
         """Take the member's seat, and end their connectors with it. The directory's lock must be held."""

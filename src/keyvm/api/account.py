@@ -30,6 +30,7 @@ def work_in(services: Services, session: Session, project_id: str) -> Caller:
         organization_id=member.organization_id,
         project_id=project_id,
         tool_permissions=list(PERMISSIONS),
+        host_folders=person.is_operator,
     )
     return Caller(info, person.email, person.is_operator, person.id)
 

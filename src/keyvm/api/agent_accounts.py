@@ -33,13 +33,13 @@ async def add_agent_account(
         account.services.consent.agent_accounts,
     )
     account.trail.target(None, body.label)
-    return await account.once(idempotency_key, lambda: catalog.add(reach.organization_id, body))
+    return await account.once(idempotency_key, lambda: catalog.add(reach.organization_id, body, by_operator=account.person.is_operator))
 
 
 @router.patch("/{agent_account_id}")
 async def change_agent_account(agent_account_id: str, body: AccountChange, account: Personal) -> AgentAccount:
     return await account.services.consent.agent_accounts.change(
-        await _managed(account, agent_account_id), body
+        await _managed(account, agent_account_id), body, by_operator=account.person.is_operator
     )
 
 

@@ -82,8 +82,9 @@ async def create_build(
     control.trail.target(None, body.template_slug)
     if any(name.strip().lower() == "image" and value for name, value in body.recipe.items()):
         control.require_operator("use images")
+        control.clearance.require_may_pull()
     mark = await control.mark(idempotency_key)
-    return (await control.services.builds.build(organization_id, control.project_id, body, mark)).view()
+    return (await control.services.builds.build(control.clearance, body, mark)).view()
 
 
 @router.post("/workspaces/{workspace_id}/save-as-template", status_code=202)
@@ -94,7 +95,7 @@ async def save_as_template(
     source, mark = await control.workspace(workspace_id), await control.mark(idempotency_key)
     control.require_tool("exec")
     control.require_tool("files")
-    job = await control.services.builds.save(control.organization_id, source, body, mark)
+    job = await control.services.builds.save(control.clearance, source, body, mark)
     capture = await control.workspaces.operations.get(job.record.request.get("capture_id", ""))
     return SaveReply(operation=operation_view(capture), build=job.view())
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Query, Request, Response
 from pydantic import Discriminator, Tag
 
-from keyvm.api.context import Hold, services_of, workspace_for_tool
+from keyvm.api.context import Hold, clearance_of, services_of, workspace_for_tool
 from keyvm.api.errors import UNION_TAGS, error_body
 from keyvm.api.streaming import GuestStream
 from keyvm.errors import KeyvmError
@@ -79,6 +79,7 @@ async def _stream(request: Request, events: AsyncGenerator[Event], status: int) 
 async def run_command(workspace_id: str, body: RunRequest, request: Request) -> RunReply:
     """Start a command and wait for the start and end of its output, in one request."""
     commands, workspace = await _target(request, workspace_id)
+    clearance_of(request).require_secrets(body.secret_refs)
     if burst := await services_of(request).workspaces.bursts.start(workspace, body):
         return await burst.run_reply(body.max_output_bytes, body.wait_ms)
     return await commands.run(workspace, body)
@@ -99,6 +100,7 @@ async def start_command(
     workspace = await workspace_for_tool(
         request, workspace_id, "exec", "file_first" if is_execution else "processful"
     )
+    clearance_of(request).require_secrets(body.secret_refs)
     if isinstance(body, ExecutionRequest):
         execution, is_new = await services.executions.run(workspace, body, hold or None)
         response.status_code = 202 if not execution.finished_at else 201 if is_new else 200

@@ -1,10 +1,12 @@
 """What routes get: the daemon's services, and who is calling."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated
+from urllib.parse import unquote
 
 from fastapi import Depends, Header, Query, Request, Response
 from starlette.requests import HTTPConnection
@@ -27,7 +29,9 @@ from keyvm.models.workspaces import Mode, WorkspaceView
 from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
 from keyvm.workspaces import refusals
+from keyvm.workspaces.clearance import Clearance
 from keyvm.workspaces.receipts import Attempt, Mark, Outcome
+from keyvm.workspaces.registry import no_workspace
 from keyvm.workspaces.service import Workspaces
 from keyvm.workspaces.views import workspace_view
 from keyvm.workspaces.workspace import Workspace
@@ -88,6 +92,38 @@ def _project_credential(request: HTTPConnection) -> Caller | Grant:
     return credential
 
 
+def _agent_secrets(request: HTTPConnection, caller: Caller) -> frozenset[str] | None:
+    """Read the header with which an MCP server says that a model is calling. It only ever takes rights away."""
+    if (header := request.headers.get("x-keyvm-agent")) is None:
+        return None
+    if template := unquote(header.removeprefix("template=")):
+        with contextlib.suppress(KeyvmError):
+            version = services_of(request).workspaces.catalog.resolve(caller.key.organization_id, template)
+            return frozenset(version.settings.secret_inputs)
+    return frozenset()
+
+
+def caller_of(request: HTTPConnection) -> Caller:
+    """Return who is calling. For a tool token, that is the key which asked for it."""
+    credential = _project_credential(request)
+    if isinstance(credential, Grant):
+        return services_of(request).accounts.keys.caller(credential.key_id)
+    return credential
+
+
+def clearance_of(request: HTTPConnection) -> Clearance:
+    caller = caller_of(request)
+    project = services_of(request).accounts.directory.projects[caller.project_id]
+    return Clearance(caller, project, _agent_secrets(request, caller))
+
+
+def _require_clearance(clearance: Clearance, workspace: Workspace, *, only_looks: bool = False) -> None:
+    if not clearance.sees(workspace.record):
+        raise no_workspace()
+    if not only_looks:
+        clearance.require_use(workspace.record)
+
+
 class Control:
     """A request in a project: with its key, or with a session that names it."""
 
@@ -100,17 +136,24 @@ class Control:
         self.endpoint: str = request.state.origin
         self.trail: Trail = request.state.trail
         self.trail.take_caller(caller)
+        self.clearance = clearance_of(request)
+
+    def require_clearance(self, workspace: Workspace) -> None:
+        """A GET of the control plane reaches into no guest, so it may look at a workspace that it cannot use."""
+        _require_clearance(self.clearance, workspace, only_looks=self._request.method == "GET")
 
     async def workspace(self, workspace_id: str, mode: Mode | None = "processful") -> Workspace:
         """A route that serves both modes says so with None."""
         workspace = await self.workspaces.registry.get(self.project_id, workspace_id)
         self.trail.target(workspace.id, workspace.record.key)
+        self.require_clearance(workspace)
         return _require_mode(self._request, workspace, mode)
 
     def view(self, workspace: Workspace) -> WorkspaceView:
         computer_use = self.workspaces.desktop.use_of(workspace)
+        egress = self.workspaces.egress.policy_of(workspace)
         return workspace_view(
-            workspace, self.workspaces.expiry, computer_use, self.organization_id, self.endpoint
+            workspace, self.workspaces.expiry, computer_use, egress, self.organization_id, self.endpoint
         )
 
     async def token(self, workspace: Workspace, request: TokenRequest) -> ToolToken:
@@ -194,15 +237,14 @@ async def workspace_for_tool(
     if isinstance(credential, Caller) and credential.person_id:
         request.state.trail.take_caller(credential)
         request.state.trail.target(workspace.id, workspace.record.key)
+    _require_clearance(clearance := clearance_of(request), workspace)
     if workspace.is_file_first:
         request.state.tree_of = workspace
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
     if tool == "computer":
         # A token also lacks it while it is off, which is then the thing to say.
-        keys = services_of(request).accounts.keys
-        holder = keys.caller(credential.key_id) if isinstance(credential, Grant) else credential
-        _require_tool(holder.key.tool_permissions, tool)
+        _require_tool(clearance.caller.key.tool_permissions, tool)
         services_of(request).workspaces.desktop.require_on(workspace)
     if tool:
         _require_tool(

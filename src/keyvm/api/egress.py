@@ -16,5 +16,6 @@ async def get_egress(workspace_id: str, control: Controller) -> EgressView:
 @router.put("")
 async def set_egress(workspace_id: str, body: EgressPolicy, control: Controller) -> EgressView:
     workspace = await control.workspace(workspace_id, None)
+    control.clearance.require_network(body)
     await control.workspaces.egress.set_policy(workspace, body)
     return await control.workspaces.egress.view(workspace)

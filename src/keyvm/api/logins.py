@@ -6,9 +6,8 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime
 
 from keyvm.accounts.directory import MANAGERS, WORKERS
-from keyvm.accounts.tokens import Grant
 from keyvm.api.account import Account, Personal
-from keyvm.api.context import Controller, Hold, services_of, workspace_for_tool
+from keyvm.api.context import Controller, Hold, caller_of, services_of, workspace_for_tool
 from keyvm.api.leaving import unless_abandoned
 from keyvm.api.reach import Reader, organizations_of, reach_of_person
 from keyvm.approvals.requests import Asker
@@ -122,11 +121,11 @@ async def reveal_login(login_id: str, account: Personal, response: Response) -> 
 @router.post("/workspaces/{workspace_id}/browser/fill")
 async def fill_login(workspace_id: str, body: FillRequest, request: Request, hold: Hold) -> FillOutcome:
     """Repeat it while its reason is `waiting`. Without `url` it takes the permission `computer` too."""
-    services, credential = services_of(request), request.state.credential
+    services = services_of(request)
     workspace = await workspace_for_tool(request, workspace_id, "browser")
     if not body.url:
         await workspace_for_tool(request, workspace_id, "computer")
-    caller = services.accounts.keys.caller(credential.key_id) if isinstance(credential, Grant) else credential
+    caller = caller_of(request)
     outcome = await unless_abandoned(
         request, services.consent.filling.fill(Asker.of(caller), workspace, body, hold)
     )

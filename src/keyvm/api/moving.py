@@ -19,7 +19,7 @@ async def export_workspace(workspace_id: str, body: PathRequest, control: Contro
 @router.post("/workspaces/import", status_code=201)
 async def import_workspace(body: ImportRequest, control: Controller) -> Imported:
     control.require_operator("import")
-    opener = Opener(control.organization_id, control.project_id)
+    opener = Opener(control.clearance)
     workspace, left_out = await control.services.moving.take_in(opener, body.path, body.key)
     return Imported(workspace=control.view(workspace), left_out=left_out)
 

@@ -16,8 +16,10 @@ router = APIRouter(prefix="/v1", tags=["operations"])
 async def _find(control: Control, operation_id: str) -> Outcome:
     operation = await control.workspaces.operations.get(operation_id)
     workspace = operation and await control.workspaces.registry.find(operation.record.workspace_id)
-    if not workspace or workspace.record.project_id != control.caller.project_id:
+    is_own = workspace and workspace.record.project_id == control.project_id
+    if not (workspace and is_own and control.clearance.sees(workspace.record)):
         raise KeyvmError("not_found", "There is no such operation.", hint="List the workspace's operations.")
+    control.require_clearance(workspace)
     # A node that has just taken the workspace on has taken up its operations too.
     return Outcome(workspace, await control.workspaces.operations.get(operation_id))
 

@@ -46,19 +46,20 @@ async def close_port(workspace_id: str, port: Number, control: Controller) -> No
 async def issue_port_token(
     workspace_id: str, port: Number, control: Controller, body: PortTokenRequest | None = None
 ) -> PortToken:
-    return (await _exposure(control, workspace_id, port)).token((body or PortTokenRequest()).ttl_seconds)
+    return (await _exposure(control, workspace_id, port)).token((body or PortTokenRequest()).ttl_seconds, control.caller.issuer)
 
 
 @router.post("/{port}/links", status_code=201)
 async def issue_link(
     workspace_id: str, port: Number, control: Controller, body: LinkRequest | None = None
 ) -> PortLink:
-    return (await _exposure(control, workspace_id, port)).link(body or LinkRequest())
+    return (await _exposure(control, workspace_id, port)).link(body or LinkRequest(), control.caller.issuer)
 
 
 @router.post("/{port}/callback", status_code=201)
 async def renew_callback(workspace_id: str, port: Number, control: Controller) -> Callback:
-    return await control.services.exposures.renew_callback(await _exposure(control, workspace_id, port))
+    exposure = await _exposure(control, workspace_id, port)
+    return await control.services.exposures.renew_callback(exposure, control.caller.issuer)
 
 
 @router.delete("/{port}/callback", status_code=204)

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from keyvm.api.context import Controller, Cursor, IdempotencyKey, Limit
+from keyvm.api.context import Control, Controller, Cursor, IdempotencyKey, Limit
 from keyvm.api.replies import page_of
 from keyvm.errors import KeyvmError
 from keyvm.models.base import Page
@@ -18,6 +18,7 @@ from keyvm.models.secrets import (
 )
 from keyvm.models.workspaces import InputsReply
 from keyvm.workspaces import refusals
+from keyvm.workspaces.clearance import host_folders_refusal
 
 router = APIRouter(prefix="/v1", tags=["secrets"])
 
@@ -26,12 +27,23 @@ def _view(record: object) -> Secret:
     return Secret.model_validate(record, from_attributes=True)
 
 
+async def _require_may_change(control: Control, secret_id: str) -> None:
+    secret = await control.workspaces.secrets.get(control.project_id, secret_id)
+    control.clearance.require_may_manage_secrets()
+    if not control.clearance.has_host_folders and any(
+        one.mounts for one in await control.workspaces.environment.holders_of(secret)
+    ):
+        message = "This secret is a variable of a workspace that has the operator's folders."
+        raise host_folders_refusal(message, "Ask the operator to change it.")
+
+
 @router.post("/projects/{project_id}/secrets", status_code=201)
 async def create_secret(
     project_id: str, body: SecretRequest, control: Controller, idempotency_key: IdempotencyKey = None
 ) -> Secret:
     control.require_own_project(project_id)
     control.trail.target(None, body.name)
+    control.clearance.require_may_manage_secrets()
     return _view(
         await control.workspaces.secrets.create(project_id, body, await control.mark(idempotency_key))
     )
@@ -58,11 +70,13 @@ async def get_secret(secret_id: str, control: Controller) -> Secret:
 @router.patch("/secrets/{secret_id}")
 async def change_secret(secret_id: str, body: SecretChange, control: Controller) -> Secret:
     """Only the fields that are given."""
+    await _require_may_change(control, secret_id)
     return _view(await control.workspaces.secrets.change(control.project_id, secret_id, body))
 
 
 @router.delete("/secrets/{secret_id}", status_code=204)
 async def delete_secret(secret_id: str, control: Controller) -> None:
+    await _require_may_change(control, secret_id)
     await control.workspaces.environment.delete_secret(control.project_id, secret_id)
 
 
@@ -70,6 +84,7 @@ async def delete_secret(secret_id: str, control: Controller) -> None:
 async def rotate_secret(
     secret_id: str, body: SecretValue, control: Controller, idempotency_key: IdempotencyKey = None
 ) -> Rotation:
+    await _require_may_change(control, secret_id)
     mark = await control.mark(idempotency_key)
     secret, version = await control.workspaces.secrets.rotate(control.project_id, secret_id, body.value, mark)
     return Rotation(secret=_view(secret), version=SecretVersion.model_validate(version, from_attributes=True))
@@ -100,7 +115,7 @@ async def get_binding(workspace_id: str, control: Controller) -> Binding:
 async def set_binding(workspace_id: str, body: BindingRequest, control: Controller) -> Binding:
     """For the commands and terminals that start from now on."""
     refusals.require_living(workspace := await control.workspace(workspace_id, None))
-    return await control.workspaces.environment.bind(workspace, body.names)
+    return await control.workspaces.environment.bind(workspace, body.names, control.clearance)
 
 
 @router.get("/workspaces/{workspace_id}/inputs")

@@ -4,16 +4,18 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from keyvm.accounts.directory import EVERYONE, MANAGERS, WORKERS, require_role
+from keyvm.accounts.directory import EVERYONE, MANAGERS, WORKERS, as_ceiling, require_role
 from keyvm.api.account import Account, Personal
 from keyvm.api.context import Cursor, IdempotencyKey, Limit
 from keyvm.api.replies import page_after, page_of
 from keyvm.models.base import Page
+from keyvm.models.egress import EgressPolicy
 from keyvm.models.logins import MemberCredentials
 from keyvm.models.teams import (
     ApiKey,
     ConnectionRequest,
     Consent,
+    Grantable,
     Invitation,
     InvitationRequest,
     KeyRequest,
@@ -28,6 +30,7 @@ from keyvm.models.teams import (
     TakenOver,
     TicketRequest,
 )
+from keyvm.workspaces.clearance import host_folders_refusal
 
 router = APIRouter(prefix="/v1", tags=["teams"])
 _ORGANIZATION = "/organizations/{organization_id}"
@@ -85,6 +88,22 @@ async def get_project(project_id: str, account: Personal) -> Project:
     return Project.model_validate(account.directory.projects[project_id], from_attributes=True)
 
 
+@router.put("/projects/{project_id}/egress-ceiling")
+async def set_egress_ceiling(project_id: str, body: EgressPolicy, account: Personal) -> Project:
+    """No machine of the project gets beyond it, from now on. The mode `internet` removes it."""
+    account.in_project(project_id, MANAGERS)
+    account.trail.target(project_id, " ".join([body.mode, *body.allow])[:500])
+    project = await account.directory.update_project(project_id, egress_ceiling=as_ceiling(body))
+    await account.services.workspaces.egress.on_ceiling_change(project_id)
+    return Project.model_validate(project, from_attributes=True)
+
+
+def _require_may_grant(account: Account, project_id: str, granted: Grantable) -> None:
+    account.services.billing.customers.require_seat(account.in_project(project_id, WORKERS))
+    if granted.host_folders and not account.person.is_operator:
+        raise host_folders_refusal("Only the operator may give a key the host's folders.", "Leave that out.")
+
+
 @router.get("/projects/{project_id}/api-keys", response_model=Page[ApiKey])
 async def list_keys(project_id: str, account: Personal, limit: Limit = 50, cursor: Cursor = None) -> object:
     """The newest first."""
@@ -96,7 +115,7 @@ async def list_keys(project_id: str, account: Personal, limit: Limit = 50, curso
 async def create_key(
     project_id: str, body: KeyRequest, account: Personal, idempotency_key: IdempotencyKey = None
 ) -> NewKey:
-    account.services.billing.customers.require_seat(account.in_project(project_id, WORKERS))
+    _require_may_grant(account, project_id, body)
 
     async def create() -> NewKey:
         async with account.directory.lock:
@@ -215,7 +234,7 @@ async def preview_connection(body: TicketRequest, account: Personal) -> Connecti
 
 @router.post("/connections/approve")
 async def approve_connection(body: Consent, account: Personal) -> Redirect:
-    account.services.billing.customers.require_seat(account.in_project(body.project_id, WORKERS))
+    _require_may_grant(account, body.project_id, body)
     account.trail.target(None, account.accounts.connectors.requests.peek(body.token).client_name)
     return Redirect(redirect_url=account.accounts.connectors.approve(account.person.id, body))
 

@@ -29,6 +29,13 @@ def _template(control: Control, slug: str, owner: Owner | None = None) -> Templa
     return view
 
 
+def _own_versions(control: Control, slug: str) -> list[Version]:
+    """Return the versions of a template that the caller may change."""
+    versions = control.workspaces.catalog.require_versions(control.organization_id, slug)
+    control.clearance.require_may_change(versions)
+    return versions
+
+
 def _version(control: Control, slug: str, number: int) -> Version:
     return control.workspaces.catalog.resolve(
         control.organization_id, f"{slug}@{number}", or_unpublished=True
@@ -64,6 +71,7 @@ async def set_template_computer_use(
 ) -> Template:
     """For each of its workspaces that has no setting of its own."""
     control.require_own_organization(organization_id)
+    _own_versions(control, slug)
     await control.workspaces.desktop.switch_template(control.organization_id, slug, bool(body.enabled))
     return _template(control, slug)
 
@@ -71,12 +79,12 @@ async def set_template_computer_use(
 @router.delete("/templates/{slug}", status_code=204)
 async def delete_template(slug: str, control: Controller) -> None:
     """Refused while a workspace that was made from it exists."""
-    catalog = control.workspaces.catalog
-    await catalog.delete(catalog.require_versions(control.organization_id, slug))
+    await control.workspaces.catalog.delete(_own_versions(control, slug))
 
 
 @router.delete("/templates/{slug}/versions/{number}", status_code=204)
 async def delete_version(slug: str, number: int, control: Controller) -> None:
+    _own_versions(control, slug)
     await control.workspaces.catalog.delete([_version(control, slug, number)])
 
 
@@ -90,6 +98,7 @@ async def get_recipe(
 
 @router.post("/templates/{slug}/versions/{number}/publish")
 async def publish_version(slug: str, number: int, control: Controller) -> Template:
+    _own_versions(control, slug)
     await control.workspaces.catalog.publish(_version(control, slug, number))
     return _template(control, slug)
 
@@ -107,7 +116,7 @@ async def open_test_instance(
     """A session on one version, published or not."""
     version, opener = (
         _version(control, slug, number),
-        Opener(control.organization_id, control.project_id, "template_test"),
+        Opener(control.clearance, "template_test"),
     )
     key = body.key or f"sf:test:{version.slug}:{os.urandom(6).hex()}"
     request = OpenRequest(

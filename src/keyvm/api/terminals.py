@@ -9,7 +9,7 @@ from fastapi import APIRouter, Path, Query, Request, WebSocket, WebSocketDisconn
 from starlette.requests import HTTPConnection
 
 from keyvm.api.commands import Offset
-from keyvm.api.context import IdempotencyKey, services_of, workspace_for_tool
+from keyvm.api.context import IdempotencyKey, clearance_of, services_of, workspace_for_tool
 from keyvm.api.errors import close_with
 from keyvm.errors import KeyvmError
 from keyvm.models.commands import MAX_READ_BYTES, MAX_WAIT_MS, HeartbeatEvent, OutputEvent
@@ -56,6 +56,7 @@ async def signal_process(
 async def open_terminal(workspace_id: str, body: TerminalRequest, request: Request) -> Terminal:
     """A known session_id returns that terminal."""
     terminals, workspace = await _target(request, workspace_id)
+    clearance_of(request).require_secrets(body.secret_refs)
     return await terminals.open(workspace, body)
 
 

@@ -54,12 +54,16 @@ async def open_workspace(
     control.require_own_project(body.project_id)
     opening, project_id = control.workspaces.opening, control.caller.project_id
     model = await opening.find_model(project_id, body.like) if body.like else None
+    if model:
+        control.require_clearance(model)
     if body.image or body.mounts or (model and (model.record.image or model.record.mounts)):
         control.require_operator("use images and host folders")
+    if body.image:
+        control.clearance.require_may_pull()
     granted_tools(control.caller, body)
     outcome = await control.once(
         idempotency_key,
-        lambda attempt: opening.open(Opener(control.organization_id, project_id), body, model, attempt),
+        lambda attempt: opening.open(Opener(control.clearance), body, model, attempt),
     )
     return await reply_to(control, response, outcome, hold, body)
 
@@ -104,6 +108,7 @@ async def list_workspaces(
         state=state,
         labels=wanted_labels,
         newest_first=newest_first,
+        is_visible=control.clearance.sees,
         **equal,
     )
     return page_of([control.view(workspace) for workspace in found], limit, lambda view: view.id)

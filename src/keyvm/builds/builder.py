@@ -13,7 +13,9 @@ from keyvm.builds.job import Job
 from keyvm.errors import KeyvmError
 from keyvm.images.bases import Base, Layers, read_base
 from keyvm.models.commands import ExecRequest, StreamName
+from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import FileEntry, Recipe, Settings
+from keyvm.network import ceilings
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Runtime
 from keyvm.store.database import Store
@@ -42,6 +44,10 @@ class Builder:
         self._job = job
         self._request = job.record.request
         self._settings = Settings.model_validate(self._request["settings"])
+
+    def _within_ceiling(self, policy: EgressPolicy) -> EgressPolicy:
+        """Narrow the policy to the ceiling of the key that asked. The project's applies to every machine."""
+        return ceilings.narrowed(policy.model_dump(), self._request.get("egress_ceiling"))
 
     async def _stack(self, runtime: Runtime, base: Base, blobs: list[str], *, is_whole: bool = False) -> Base:
         paths = tuple(self._request["immutable_paths"])
@@ -86,7 +92,7 @@ class Builder:
         workspaces, host_mib = self._workspaces, self._workspaces.admission.budget_mib
         size = default_size(self._settings, host_mib).changed(recipe.build.caps, host_mib)
         record = blank(self._job.record.project_id, "", workspaces.runtimes.wanted, version, size)
-        record = replace(record, image=recipe.image)
+        record = replace(record, image=recipe.image, egress=self._within_ceiling(EgressPolicy()).model_dump())
         machine = await stack.enter_async_context(workspaces.scratch.machine(record, report=self._job.say))
         async with workspaces.access.agent(machine) as agent:
             for blob in cached:
@@ -98,7 +104,7 @@ class Builder:
         if step.file:
             await self._put_files(machine, step.name, step.file)
         else:
-            await self._workspaces.set_egress_now(machine, step.egress(recipe.build.network))
+            await self._workspaces.set_egress_now(machine, self._within_ceiling(step.egress(recipe.build.network)))
             await self._run_script(machine, step)
         async with self._workspaces.access.agent(machine) as agent:
             return (await layers.export(agent, self._blobs, _NOT_KEPT)).blob

@@ -14,6 +14,7 @@ from keyvm.builds.uploads import Uploads
 from keyvm.errors import KeyvmError
 from keyvm.host.usage import measure_plainly
 from keyvm.images.bases import IMMUTABLE, Base
+from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import Recipe, Settings, parse, refuse
 from keyvm.models.templates import BuildRequest, SaveRequest
 from keyvm.runtimes import abilities
@@ -26,6 +27,7 @@ from keyvm.templates import languages
 from keyvm.templates.catalog import Version
 from keyvm.templates.services import StepError
 from keyvm.workspaces import refusals
+from keyvm.workspaces.clearance import Clearance
 from keyvm.workspaces.service import Workspaces
 from keyvm.workspaces.shapes import default_size
 from keyvm.workspaces.workspace import Workspace
@@ -72,12 +74,15 @@ class Builds:
         jobs = map(self._job_of, await self._store.page(BuildRecord, before=before, limit=limit, **equal))
         return [job for job in jobs if state in (None, job.record.state)]
 
-    async def build(
-        self, organization_id: str, project_id: str, request: BuildRequest, mark: Mark | None
-    ) -> Job:
+    async def build(self, clearance: Clearance, request: BuildRequest, mark: Mark | None) -> Job:
+        organization_id = clearance.project.organization_id
         abilities.require(self._workspaces.runtimes.likely, "layers")
         recipe = parse(Recipe, request.recipe)
         base = checking.base_of(self._catalog, organization_id, recipe.base)
+        network = recipe.build.network
+        # The mode auto takes whatever the ceilings leave.
+        asked = EgressPolicy(mode="allowlist" if network.mode == "auto" else network.mode, allow=network.allow)
+        clearance.require_network(asked)
         offers = languages.choose(recipe.build.languages, base.languages is not None)
         settings = checking.carried_forward(base, recipe.settings)
         settings["env"] = base.settings.env | recipe.settings.env
@@ -90,18 +95,19 @@ class Builds:
                 "recipe": checking.in_request_form(recipe, base),
                 "languages": has,
                 "no_cache": request.no_cache,
+                "egress_ceiling": clearance.caller.egress_ceiling,
+                "is_operators": clearance.has_host_folders and base.is_operators_choice(recipe.base),
             }
-            record = await self._record(
-                organization_id, project_id, request, given, settings, recipe.immutable
-            )
+            record = await self._record(clearance, request, given, settings, recipe.immutable)
             record.mark = marks.stored(mark)
             await self._store.save(record)
             return self._begin(record)
 
     async def save(
-        self, organization_id: str, source: Workspace, request: SaveRequest, mark: Mark | None
+        self, clearance: Clearance, source: Workspace, request: SaveRequest, mark: Mark | None
     ) -> Job:
         """The workspace is captured now, however long the build waits for its turn."""
+        organization_id = clearance.project.organization_id
         refusals.require_living(source)
         if not source.has_disk:
             raise refusals.not_running()
@@ -116,10 +122,13 @@ class Builds:
         async with self._store.locked(f"builds of {organization_id}"):
             if earlier := await self._store.find_repeat(BuildRecord, mark):
                 return self._job_of(earlier)
-            given = {"recipe": None, "languages": base.languages, "workspace_id": source.id}
-            record = await self._record(
-                organization_id, source.record.project_id, request, given, settings, None
-            )
+            given = {
+                "recipe": None,
+                "languages": base.languages,
+                "workspace_id": source.id,
+                "is_operators": clearance.has_host_folders,
+            }
+            record = await self._record(clearance, request, given, settings, None)
             if request.checkpoint_id:
                 checkpoint_id = (await self._workspaces.checkpoints.find(source, request.checkpoint_id)).id
             else:
@@ -132,16 +141,21 @@ class Builds:
 
     async def _record(
         self,
-        organization_id: str,
-        project_id: str,
+        clearance: Clearance,
         request: BuildRequest | SaveRequest,
         given: dict[str, Any],
         settings: dict[str, Any],
         immutable: list[str] | None,
     ) -> BuildRecord:
+        organization_id = clearance.project.organization_id
+        project_id = clearance.project.id
         slug = request.template_slug
         checking.require_own_slug(slug)
-        default_size(parse(Settings, settings, "recipe.settings"), self._workspaces.admission.budget_mib)
+        clearance.require_may_change(self._catalog.versions(organization_id, slug))
+        parsed = parse(Settings, settings, "recipe.settings")
+        # Whoever opens the template would bind these, in a workspace that this caller may be able to use.
+        clearance.require_secrets(parsed.secret_inputs)
+        default_size(parsed, self._workspaces.admission.budget_mib)
         self._workspaces.lifecycle.refuse_while_stopping()
         self._workspaces.lifecycle.limits.require_standing(project_id)
         if len(self._jobs) >= _MAX_UNFINISHED:
@@ -153,6 +167,7 @@ class Builds:
         taken = [one.target_version for one in earlier if one.state not in ("failed", "canceled")]
         taken += [one.number for one in self._catalog.versions(organization_id, slug)]
         fields = request.model_dump(include={"display_name", "description", "auto_publish"})
+        fields["built_by"] = clearance.caller.actor_id
         record = BuildRecord(
             organization_id=organization_id,
             project_id=project_id,
@@ -251,6 +266,9 @@ class Builds:
             template_id=template.id,
             version=build.target_version,
             base=base.folder.name,
+            project_id=build.project_id,
+            built_by=build.request.get("built_by"),
+            is_operators=build.request.get("is_operators", False),
             immutable_bytes=await asyncio.to_thread(measure_plainly, base.folder / IMMUTABLE),
             **{
                 name: build.request[name]

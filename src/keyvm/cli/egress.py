@@ -71,4 +71,6 @@ def _apply(key: str, change: Change, as_json: bool) -> "EgressView":
         for name, hosts in (("registries", view.registries), ("allow", view.allow)):
             if hosts:
                 print(f"{name}: {' '.join(hosts)}")
+        if view.ceiling:
+            print(f"the project's ceiling: {' '.join([view.ceiling.mode, *view.ceiling.allow])}")
     return view

@@ -10,6 +10,7 @@ from keyvm.cli.scopes import InProject, all_projects, as_person, choose_project,
 
 if TYPE_CHECKING:
     from keyvm.client.people import PersonClient
+    from keyvm.models.egress import EgressPolicy
     from keyvm.models.logins import SiteLogin
     from keyvm.models.teams import ApiKey
 
@@ -24,7 +25,26 @@ TakeOver = Annotated[
         help="Keep this key or login, from `keyvm members credentials`, as yours. May be repeated.",
     ),
 ]
+Network = Annotated[
+    str | None, typer.Option(metavar="MODE", help="The network ceiling: none, registries, allowlist or internet.")
+]
+Allow = Annotated[
+    list[str] | None, typer.Option(metavar="HOST", help="A host that the ceiling allows. May be repeated.")
+]
 _ROLES = "owner, admin, member or billing."
+
+
+def _network(policy: "EgressPolicy | None") -> str:
+    return " ".join([policy.mode, *policy.allow]) if policy else "internet"
+
+
+def _limits(key: "ApiKey") -> str:
+    parts = {
+        f"network: {_network(key.egress_ceiling)}": key.egress_ceiling,
+        f"secrets: {' '.join(key.secrets or ['none'])}": key.secrets is not None,
+        "host folders": key.host_folders,
+    }
+    return "; ".join(text for text, applies in parts.items() if applies) or "-"
 
 
 @keys.command("ls")
@@ -42,9 +62,9 @@ def list_keys(project: InProject = None, as_json: Json = False) -> None:
             "revoked" if key.revoked_at else f"until {when(key.expires_at)}" if key.expires_at else "active"
         )
         rows.append(
-            (key.name, key.key_id, " ".join(key.tool_permissions) or "-", when(key.created_at), state)
+            (key.name, key.key_id, " ".join(key.tool_permissions) or "-", _limits(key), when(key.created_at), state)
         )
-    return print_table(("NAME", "ID", "TOOLS", "CREATED", "STATE"), rows)
+    return print_table(("NAME", "ID", "TOOLS", "REACH", "CREATED", "STATE"), rows)
 
 
 @keys.command("create")
@@ -52,19 +72,33 @@ def create_key(
     name: str,
     tools: Annotated[str | None, typer.Option(help="Such as exec,files. By default, all.")] = None,
     days: Annotated[int | None, typer.Option(min=1, max=3650, help="After which it expires.")] = None,
+    network: Network = None,
+    allow: Allow = None,
+    secrets: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="The only secrets that it may use, such as A,B, or none.")
+    ] = None,
+    host_folders: Annotated[
+        bool, typer.Option("--host-folders", help="Let it work where the operator has mounted folders.")
+    ] = False,
     project: InProject = None,
     as_json: Json = False,
 ) -> None:
     """Make a key and print its secret, this once."""
     from keyvm.models.accounts import PERMISSIONS
     from keyvm.models.teams import NewKey
+    from keyvm.shell.flags import parse_egress
 
-    body = {
+    body: dict[str, object] = {
         "name": name,
         "tool_permissions": PERMISSIONS if tools is None else tools.lower().replace(",", " ").split(),
         "expires_at": days and (datetime.now(UTC) + timedelta(days)).isoformat(),
+        "host_folders": host_folders,
     }
+    if secrets is not None:
+        body["secrets"] = [] if secrets.strip() == "none" else secrets.replace(",", " ").split()
     with as_person(as_json) as client:
+        if ceiling := parse_egress(network, allow or []):
+            body["egress_ceiling"] = ceiling.model_dump()
         made = client.call(
             NewKey, "POST", f"/v1/projects/{choose_project(client, project).id}/api-keys", body
         )
@@ -108,6 +142,23 @@ def create_project(name: str, as_json: Json = False) -> None:
     with as_person(as_json) as client:
         made = client.call(Project, "POST", f"{organization_path(client, None)}/projects", {"name": name})
     return print_json(made.model_dump(mode="json")) if as_json else print(f"Created {made.name}")
+
+
+@projects.command("ceiling")
+def network_ceiling(
+    network: Network = None, allow: Allow = None, project: InProject = None, as_json: Json = False
+) -> None:
+    """Show or replace the widest network that the project's machines may have. It applies at once."""
+    from keyvm.models.teams import Project
+    from keyvm.shell.flags import parse_egress
+
+    with as_person(as_json) as client:
+        chosen = choose_project(client, project)
+        if ceiling := parse_egress(network, allow or []):
+            chosen = client.call(Project, "PUT", f"/v1/projects/{chosen.id}/egress-ceiling", ceiling.model_dump())
+    if as_json:
+        return print_json(chosen.model_dump(mode="json"))
+    return print(printable(f"Network ceiling of {chosen.name}: {_network(chosen.egress_ceiling)}"))
 
 
 @projects.command("use")

@@ -30,6 +30,7 @@ from keyvm.models.egress import EgressPolicy
 from keyvm.models.feedback import FeedbackReceipt, FeedbackRequest
 from keyvm.models.mounts import Mount
 from keyvm.models.storage import Imported, ImportRequest, Pruned, StorageUse, Written
+from keyvm.models.teams import Project
 from keyvm.models.usage import Grouping, Seats, UsageReport, UsageSummary
 from keyvm.models.workspaces import (
     CancelReply,
@@ -210,6 +211,12 @@ class AsyncClient:
 
     async def me(self) -> Me:
         return parse(Me, await self._transport.send(Exchange("GET", "/v1/me")))
+
+    async def set_egress_ceiling(self, session_token: str, mode: str, allow: Sequence[str] = ()) -> Project:
+        """Hold every machine of the project to this network, as one of its admins. `internet` lifts that."""
+        path = f"/v1/projects/{(await self._transport.me()).api_key.project_id}/egress-ceiling"
+        exchange = Exchange("PUT", path, body=checked(EgressPolicy, mode=mode, allow=allow))
+        return parse(Project, await self._transport.send(exchange, session_token))
 
     async def usage_summary(self) -> UsageSummary:
         """The organization's month so far, against its plan."""

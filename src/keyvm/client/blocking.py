@@ -309,6 +309,7 @@ class Client(_Twin[AsyncClient]):
     suspend_progress = _blocking(AsyncClient.suspend_progress)
     cancel_suspend = _blocking(AsyncClient.cancel_suspend)
     me = _blocking(AsyncClient.me)
+    set_egress_ceiling = _blocking(AsyncClient.set_egress_ceiling)
     usage_summary = _blocking(AsyncClient.usage_summary)
     usage = _blocking(AsyncClient.usage)
     seats = _blocking(AsyncClient.seats)

@@ -32,6 +32,9 @@ class ClientConfig:
     wake: bool = True
     wake_timeout: float = 120
     keepalive: bool = True
+    # A model chooses the calls. It may then bind only the secrets that its key or `given_template` names.
+    is_agent: bool = False
+    given_template: str | None = None
     daemon_env: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod

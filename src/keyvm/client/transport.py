@@ -1,6 +1,7 @@
 """Getting a request to the daemon, through dropped connections and restarts."""
 
 from typing import NamedTuple
+from urllib.parse import quote
 
 import anyio
 import httpx
@@ -137,6 +138,8 @@ class Transport:
             address = httpx.URL(url + exchange.path, params=exchange.query)
             return await open_socket(address, credential, uses_proxy=not self.config.on_loopback)
         content, headers = exchange.encode()
+        if self.config.is_agent:
+            headers = headers | {"X-Keyvm-Agent": f"template={quote(self.config.given_template or '')}"}
         request = self._http.build_request(
             exchange.method,
             url + exchange.path,

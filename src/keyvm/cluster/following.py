@@ -57,6 +57,7 @@ class Following:
                 services.billing.customers.follow(record)
             case records.ProjectRecord():
                 services.accounts.directory.follow(record, is_gone)
+                await workspaces.egress.on_ceiling_change(record.id)
             case team_records.MemberRecord():
                 services.accounts.follow_member(record, is_gone)
             case team_records.PersonRecord():

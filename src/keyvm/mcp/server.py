@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import anyio
@@ -51,7 +52,8 @@ def create_server(config: Config) -> Server[Connection]:
 
     @asynccontextmanager
     async def lifespan(_: Server[Connection]) -> AsyncIterator[Connection]:
-        async with AsyncClient(config.client) as client, anyio.create_task_group() as tasks:
+        as_agent = replace(config.client, is_agent=True, given_template=config.template)
+        async with AsyncClient(as_agent) as client, anyio.create_task_group() as tasks:
             if config.check_for_updates:
                 tasks.start_soon(check_for_update, client)
             yield Connection(config, client)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field
 
 from keyvm.models.base import Reply, Request
+from keyvm.models.egress import EgressPolicy
 
 Permission = Literal["exec", "files", "pty", "process", "git", "browser", "computer"]
 PERMISSIONS: tuple[Permission, ...] = get_args(Permission)
@@ -37,7 +38,13 @@ class AgentSession(Reply):
     created_at: datetime
 
 
-class ApiKeyInfo(Reply):
+class KeyLimits(Reply):
+    egress_ceiling: EgressPolicy | None = None
+    secrets: list[str] | None = None
+    host_folders: bool = False
+
+
+class ApiKeyInfo(KeyLimits):
     id: str
     key_id: str
     organization_id: str

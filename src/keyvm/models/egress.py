@@ -83,4 +83,5 @@ class EgressView(Reply):
     mode: Mode
     allow: list[str]
     registries: list[str] = Field(description="The hosts that the mode registries adds; empty in other modes")
+    ceiling: EgressPolicy | None = Field(None, description="The project's, which mode and allow are within")
     denials: list[Denial] = Field(description="The latest first, since the daemon started")

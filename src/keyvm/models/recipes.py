@@ -229,6 +229,10 @@ class Settings(Part):
     )
     defaults: Defaults = Field(default_factory=Defaults)
 
+    @property
+    def secret_inputs(self) -> dict[str, Input]:
+        return {name: one for name, one in self.inputs.items() if one.kind == "secret"}
+
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         if both := self.env.keys() & self.inputs.keys():

@@ -6,8 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, AwareDatetime, Field, StringConstraints
 
-from keyvm.models.accounts import Permission
+from keyvm.models.accounts import KeyLimits, Permission
 from keyvm.models.base import Id, Reply, Request, printable
+from keyvm.models.egress import EgressPolicy
+from keyvm.models.secrets import SecretName
 
 Role = Literal["owner", "admin", "member", "billing"]
 
@@ -53,6 +55,7 @@ class Project(Reply):
     id: str
     organization_id: str
     name: str
+    egress_ceiling: EgressPolicy | None = None
     created_at: datetime
 
 
@@ -120,13 +123,18 @@ class Link(Reply):
 
 class Grantable(Request):
     tool_permissions: list[Permission] = Field(max_length=32)
+    egress_ceiling: EgressPolicy | None = Field(None, description="The widest network that it may work with")
+    secrets: Annotated[list[SecretName], Field(max_length=1000)] | None = Field(
+        None, description="The only secrets that it may use. It then cannot change any"
+    )
+    host_folders: bool = Field(False, description="Whether it may work where the operator has mounted folders")
 
 
 class KeyRequest(Grantable, NameRequest):
     expires_at: AwareDatetime | None = None
 
 
-class ApiKey(Reply):
+class ApiKey(KeyLimits):
     id: str
     key_id: str
     project_id: str

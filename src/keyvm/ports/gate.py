@@ -30,6 +30,8 @@ class Redirect:
 @dataclass(frozen=True)
 class Admitted:
     target: bytes
+    # The visit is cut when this issuer's credentials end.
+    issuer: str | None
     # Added to the guest's answer.
     headers: Headers = field(default_factory=list)
 
@@ -54,10 +56,10 @@ def _cookie_name(exposure: Exposure, in_frame: bool) -> str:
 
 
 def _start_session(exposure: Exposure, query: str) -> Redirect:
-    link = passes.verify(exposure.record.secret, parse_qs(query).get("token", [""])[0], "link")
+    link = exposure.verify(parse_qs(query).get("token", [""])[0], "link")
     if not link:
         raise private()
-    session = passes.Pass(kind="session", expires=link.expires, origins=link.origins)
+    session = passes.Pass(kind="session", expires=link.expires, origins=link.origins, issuer=link.issuer)
     name = _cookie_name(exposure, bool(link.origins))
     cookie = f"{name}={session.sign(exposure.record.secret)}; Path=/; HttpOnly"
     cookie += f"; Max-Age={link.expires - int(time.time())}"
@@ -71,7 +73,7 @@ def _sessions(exposure: Exposure, request: h11.Request) -> list[passes.Pass]:
     cookies = (cookie.strip().partition("=") for cookie in header(request, b"cookie").split(";"))
     names = (_cookie_name(exposure, False), _cookie_name(exposure, True))
     found = (
-        passes.verify(exposure.record.secret, value, "session") for name, _, value in cookies if name in names
+        exposure.verify(value, "session") for name, _, value in cookies if name in names
     )
     return [session for session in found if session]
 
@@ -95,7 +97,7 @@ def _admit_browser(exposure: Exposure, request: h11.Request) -> Admitted:
     if header(request, b"service-worker"):
         # It would see the next link that this browser opens.
         raise KeyvmError("forbidden", "A port cannot have a service worker.", hint="Use `keyvm ws forward`.")
-    return Admitted(request.target, [(_POLICY, " ".join(["frame-ancestors 'self'", *origins]).encode())])
+    return Admitted(request.target, sessions[0].issuer, [(_POLICY, " ".join(["frame-ancestors 'self'", *origins]).encode())])
 
 
 def admit(exposure: Exposure, request: h11.Request) -> Admitted | Redirect:
@@ -105,18 +107,21 @@ def admit(exposure: Exposure, request: h11.Request) -> Admitted | Redirect:
     if path == LINK_PATH:
         return _start_session(exposure, query)
     if called := re.fullmatch(rf"{CALLBACK_PATH}([^/?]+)/?(.*)", target):
-        if not hmac.compare_digest(digest(called[1]), exposure.record.callback_sha256 or ""):
+        issuer = exposure.record.callback_issuer
+        is_right = hmac.compare_digest(digest(called[1]), exposure.record.callback_sha256 or "")
+        if not (is_right and exposure.honours(issuer)):
             raise private()
         # In a browser, the answer could otherwise read the secret from its own address.
         return Admitted(
-            f"/{called[2]}".encode("latin-1"), [(_POLICY, b"sandbox; default-src 'none'"), _NO_REFERRER]
+            f"/{called[2]}".encode("latin-1"), issuer, [(_POLICY, b"sandbox; default-src 'none'"), _NO_REFERRER]
         )
     if path.startswith(RESERVED_PATH) or not path.startswith("/"):
         raise private()
     bearer = _OUR_BEARER.fullmatch(header(request, b"authorization").encode("latin-1"))
     tokens = (header(request, _TOKEN_HEADER), bearer[1].decode("latin-1") if bearer else "")
-    if any(passes.verify(exposure.record.secret, token, "token") for token in tokens if token):
-        return Admitted(request.target)
+    for token in tokens:
+        if token and (found := exposure.verify(token, "token")):
+            return Admitted(request.target, found.issuer)
     return _admit_browser(exposure, request)
 
 

@@ -22,6 +22,8 @@ class Pass(BaseModel):
     path: str = "/"
     # Those that may show the port in a frame.
     origins: list[str] = []
+    # The `Caller.issuer` that it ends with.
+    issuer: str | None = None
 
     def sign(self, secret: str) -> str:
         claims = (

@@ -128,9 +128,12 @@ class PortServer:
             if isinstance(admitted := gate.admit(exposure, request), gate.Redirect):
                 await _answer(visitor, 303, "", admitted.headers)
             else:
-                await self._visit(
-                    exposure, visitor, gate.for_guest(exposure, request, admitted, address), admitted
-                )
+                task = asyncio.current_task()
+                assert task
+                with exposure.visit(task, admitted.issuer):
+                    await self._visit(
+                        exposure, visitor, gate.for_guest(exposure, request, admitted, address), admitted
+                    )
         except KeyvmError as error:
             if visitor.http.our_state is h11.SEND_RESPONSE:
                 status = 502 if error.reason == "port_not_listening" else error.status or 500
@@ -156,9 +159,6 @@ class PortServer:
     async def _visit(
         self, exposure: Exposure, visitor: Peer, request: h11.Request, admitted: gate.Admitted
     ) -> None:
-        task = asyncio.current_task()
-        assert task
-        exposure.visits.add(task)
         try:
             record, resumes = exposure.record, gate.header(request, b"x-keyvm-wake") != "no"
             async with self.reach(record.workspace_id, record.port, resumes) as way:
@@ -169,5 +169,3 @@ class PortServer:
                     raise _bad_gateway("gave no whole HTTP answer") from None
         except LinkDownError:
             raise _bad_gateway("was cut off, as by a suspend") from None
-        finally:
-            exposure.visits.discard(task)

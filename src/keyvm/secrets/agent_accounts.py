@@ -3,13 +3,14 @@
 import contextlib
 import json
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import replace
 
 from keyvm.errors import KeyvmError, no_such
 from keyvm.models.agent_accounts import AccountChange, AccountRequest, AgentAccount, AgentAccounts
 from keyvm.secrets.vault import Vault
 from keyvm.store.consent_records import AgentAccountRecord
 from keyvm.store.database import Store
-from keyvm.store.records import ProjectRecord, now
+from keyvm.store.records import ProjectRecord, WorkspaceRecord, now
 
 StoredAccount = AgentAccountRecord
 _MOST_IN_AN_ORGANIZATION = 100
@@ -49,24 +50,24 @@ class AgentAccountCatalog:
     def follow(self, account: AgentAccountRecord) -> None:
         self._have_none.discard(account.organization_id)
 
-    def _seal(self, account: AgentAccountRecord, variables: dict[str, str]) -> None:
+    def _seal(self, account: AgentAccountRecord, variables: dict[str, str], by_operator: bool) -> AgentAccountRecord:
         if sum(len(name) + len(value.encode()) for name, value in variables.items()) > _MAX_BYTES:
             message = f"An account's variables may have {_MAX_BYTES >> 10} KiB together."
             raise KeyvmError("validation_failed", message, hint="Keep large values as secrets.")
-        account.sealed, account.variable_names = (
-            self._vault.seal(json.dumps(variables), account.id),
-            sorted(variables),
-        )
+        sealed = self._vault.seal(json.dumps(variables), account.id)
+        return replace(account, sealed=sealed, variable_names=sorted(variables), is_operators=by_operator)
 
-    async def variables(self, project_id: str) -> dict[str, str]:
-        owner = self._projects[project_id].organization_id
+    async def variables(self, workspace: WorkspaceRecord) -> dict[str, str]:
+        """A variable such as BASH_ENV runs code, so a workspace with host folders gets only the operator's."""
+        owner = self._projects[workspace.project_id].organization_id
         variables: dict[str, str] = {}
         if owner in self._have_none:
             return variables
         if not (active := await self._store.find(AgentAccountRecord, organization_id=owner, active=True)):
             self._have_none.add(owner)
         for account in active:
-            variables |= json.loads(self._vault.open(account.sealed, account.id))
+            if account.is_operators or not workspace.mounts:
+                variables |= json.loads(self._vault.open(account.sealed, account.id))
         return variables
 
     async def listing(self, organization_id: str, provider: str | None = None) -> AgentAccounts:
@@ -80,7 +81,7 @@ class AgentAccountCatalog:
             raise no_such("agent account")
         return account
 
-    async def add(self, organization_id: str, request: AccountRequest) -> AgentAccount:
+    async def add(self, organization_id: str, request: AccountRequest, *, by_operator: bool) -> AgentAccount:
         """A provider's first is active at once."""
         async with self._store.locked(f"agent accounts {organization_id}"):
             others = await self._store.find(AgentAccountRecord, organization_id=organization_id)
@@ -93,7 +94,7 @@ class AgentAccountCatalog:
                 label=request.label,
                 active=all(other.provider != request.provider for other in others),
             )
-            self._seal(account, request.variables)
+            account = self._seal(account, request.variables, by_operator)
             _require_fit(account, others)
             await self._store.save(account)
             self.follow(account)
@@ -108,11 +109,11 @@ class AgentAccountCatalog:
             account = await self.get(known.id, [known.organization_id])
             yield account, [other for other in found if other.id != known.id]
 
-    async def change(self, known: AgentAccountRecord, change: AccountChange) -> AgentAccount:
+    async def change(self, known: AgentAccountRecord, change: AccountChange, *, by_operator: bool) -> AgentAccount:
         async with self._among_others(known) as (account, others):
-            account.label, account.updated_at = change.label or account.label, now()
+            account = replace(account, label=change.label or account.label, updated_at=now())
             if change.variables:
-                self._seal(account, change.variables)
+                account = self._seal(account, change.variables, by_operator)
             _require_fit(account, others)
             await self._store.save(account)
         return _view(account)
@@ -120,9 +121,7 @@ class AgentAccountCatalog:
     async def activate(self, known: AgentAccountRecord) -> None:
         async with self._among_others(known) as (account, others):
             rivals = [account, *(other for other in others if other.provider == account.provider)]
-            for rival in rivals:
-                rival.active = rival is account
-            await self._store.save(*rivals)
+            await self._store.save(*(replace(rival, active=rival is account) for rival in rivals))
 
     async def remove(self, known: AgentAccountRecord) -> None:
         async with self._among_others(known) as (account, others):

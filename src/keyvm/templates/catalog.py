@@ -41,6 +41,13 @@ class Version:
             return self.record.languages if self.record else None
         return [offer.key for offer in builtin.languages_of(self.slug)]
 
+    def is_operators_choice(self, name: str | None) -> bool:
+        """Tell whether the operator, who asked for `name`, can be sure of what is in this version.
+
+        Anyone in the organization can publish under a slug, but a numbered version never changes.
+        """
+        return not self.record or self.record.is_operators or "@" in (name or "")
+
     def applied_to(self, workspace: WorkspaceRecord) -> WorkspaceRecord:
         reference: dict[str, object] = {}
         if record := self.record:
@@ -124,10 +131,15 @@ class Catalog:
             return found
         raise _no_version("The workspace's template has been deleted.", "Open a new key.")
 
-    def newest_like(self, version: Version) -> Version:
-        """The one that its workspaces have their immutable paths from. An unpublished one is being tried."""
+    def newest_like(self, version: Version, workspace: WorkspaceRecord | None = None) -> Version:
+        """Return the version that a workspace takes its immutable paths from. An unpublished one is being tried."""
         assert version.template
-        newest = self.open_version(version.template.organization_id, version.slug)
+        versions = self.versions(version.template.organization_id, version.slug)
+        if workspace and workspace.mounts:
+            # Nobody else's newer files may run beside the host's folders.
+            has = workspace.template_version.get("immutable_version", version.number)
+            versions = [one for one in versions if one.number == has or one.is_operators_choice(None)]
+        newest = next((one for one in versions if one.is_published), None)
         return newest if newest and version.is_published else version
 
     async def publish(self, version: Version) -> None:

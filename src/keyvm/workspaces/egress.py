@@ -3,10 +3,12 @@
 import asyncio
 import functools
 import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from keyvm.images.bases import SUITE
 from keyvm.models.egress import Denial, EgressPolicy, EgressView
+from keyvm.network import ceilings
 from keyvm.network.authority import Authority
 from keyvm.network.gateway import MAX_STREAMS, Gateway, Uplink
 from keyvm.network.policy import Host, parse_host
@@ -14,10 +16,10 @@ from keyvm.network.refusals import DeniedError, UnreachableError
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
 from keyvm.secrets.catalog import Secrets
-from keyvm.store.records import now
+from keyvm.store.records import ProjectRecord, Record, WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.tasks import Tasks
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.workspace import Change, Workspace
 
 _MAX_DENIALS = 50
 _TOO_MANY = (
@@ -29,12 +31,23 @@ _Denials = dict[tuple[Host, int | None], Denial]
 
 
 class Egress:
-    def __init__(self, tasks: Tasks, secrets: Secrets, authority: Authority) -> None:
+    def __init__(self, tasks: Tasks, secrets: Secrets, authority: Authority, projects: Mapping[str, ProjectRecord]) -> None:
+        self._projects = projects
         self._secrets = secrets
         self._tasks = tasks
         self._uplink = Uplink(SUITE, authority)
         self._gateways: weakref.WeakKeyDictionary[Workspace, Gateway] = weakref.WeakKeyDictionary()
         self._denials: weakref.WeakKeyDictionary[Workspace, _Denials] = weakref.WeakKeyDictionary()
+
+    def _ceiling_of(self, workspace: Workspace) -> ceilings.Stored | None:
+        return self._projects[workspace.record.project_id].egress_ceiling
+
+    def policy_of(self, workspace: Workspace) -> EgressPolicy:
+        """Return the policy in force: the workspace's own, as far as its project's ceiling allows.
+
+        Every machine's gateway gets its policy here, whichever way the machine was made.
+        """
+        return ceilings.narrowed(workspace.principal.record.egress, self._ceiling_of(workspace))
 
     def _gateway(self, workspace: Workspace) -> Gateway:
         if workspace not in self._gateways:
@@ -42,7 +55,7 @@ class Egress:
             principal = weakref.proxy(workspace.principal)
             self._gateways[workspace] = Gateway(
                 self._uplink,
-                _policy_of(workspace),
+                self.policy_of(workspace),
                 lambda host, port: self._secrets.replacements(principal.record, host, port),
             )
         return self._gateways[workspace]
@@ -68,18 +81,34 @@ class Egress:
         """The record has a new policy."""
         self._apply_policy(workspace)
 
+    async def on_ceiling_change(self, project_id: str) -> None:
+        """Apply the project's new ceiling, and return once the connections that it denies are cut."""
+        affected = [one for one in self._gateways if one.record.project_id == project_id]
+        await asyncio.shield(asyncio.gather(*map(self._apply_policy, affected)))
+
     def _apply_policy(self, workspace: Workspace) -> asyncio.Task[None]:
         gateway = self._gateway(workspace)
-        gateway.set_policy(_policy_of(workspace))
+        gateway.set_policy(self.policy_of(workspace))
         if stand_in := workspace.stand_in:
             self._apply_policy(stand_in)
         return self._tasks.spawn(gateway.cut_denied())
 
     async def set_policy(self, workspace: Workspace, policy: EgressPolicy) -> None:
-        """Returns once it is stored, and the connections that it denies are cut."""
-        refusals.require_living(workspace)
-        await workspace.update(lambda record: replace(record, egress=policy.model_dump()))
-        await asyncio.shield(self._apply_policy(workspace))
+        await self.change_policy(workspace, lambda _: policy)
+
+    async def change_policy(
+        self, workspace: Workspace, edit: Callable[[EgressPolicy], EgressPolicy], *others: Record
+    ) -> None:
+        """Return once the edited policy is stored with `others`, and the connections that it denies are cut."""
+        cutting: list[asyncio.Task[None]] = []
+
+        def decide(record: WorkspaceRecord) -> Change:
+            refusals.require_living(workspace)
+            edited = replace(record, egress=edit(EgressPolicy.model_validate(record.egress)).model_dump())
+            return Change(edited, others, on_stored=lambda: cutting.append(self._apply_policy(workspace)))
+
+        await workspace.commit(decide)
+        await asyncio.wait(cutting)
 
     async def _registries_for(self, mode: str) -> set[Host]:
         return await self._uplink.registries.hosts() if mode == "registries" else set()
@@ -89,11 +118,12 @@ class Egress:
         return allowed.admits(parse_host(host), await self._registries_for(allowed.mode))
 
     async def view(self, workspace: Workspace) -> EgressView:
-        policy = _policy_of(workspace)
+        policy = self.policy_of(workspace)
         return EgressView(
             mode=policy.mode,
             allow=policy.allow,
             registries=sorted(map(str, await self._registries_for(policy.mode))),
+            ceiling=self._ceiling_of(workspace),
             denials=list(reversed(self._denials.get(workspace, {}).values())),
         )
 
@@ -106,7 +136,13 @@ class Egress:
             return
         message = failure.explain(workspace.principal.record.key, self._gateway(workspace).allowed.mode)
         if workspace.principal.record.purpose == "scratch":
-            message = f"The build may not connect to {host}. See build.network in its recipe."
+            message = f"The build may not connect to {host}. See build.network in its recipe, and the key's ceiling."
+        only_host = {"mode": "allowlist", "allow": [str(host)]}
+        if failure.reason == "not_allowed" and ceilings.excess(only_host, self._ceiling_of(workspace)):
+            message = (
+                f"Network access to {host} was denied by the project's network ceiling. "
+                "An admin can raise that with `keyvm projects ceiling`."
+            )
         workspace.notify(message)
         denials = self._denials.setdefault(workspace.principal, {})
         earlier = denials.pop((host, port), None)
@@ -116,7 +152,3 @@ class Egress:
         )
         if len(denials) > _MAX_DENIALS:
             del denials[next(iter(denials))]
-
-
-def _policy_of(workspace: Workspace) -> EgressPolicy:
-    return EgressPolicy.model_validate(workspace.principal.record.egress)

@@ -11,9 +11,10 @@ from keyvm.models.secrets import Binding, Tool
 from keyvm.protocol import desktop
 from keyvm.secrets.catalog import Secrets
 from keyvm.store.database import Store
-from keyvm.store.records import WorkspaceRecord
+from keyvm.store.records import SecretRecord, WorkspaceRecord
 from keyvm.templates.catalog import Catalog
 from keyvm.workspaces import computer_use
+from keyvm.workspaces.clearance import Clearance
 from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.workspace import Workspace
 
@@ -51,35 +52,41 @@ class Environment:
         self._registry = registry
         self._catalog = catalog
         self._secrets = secrets
-        # Gets a project's id.
-        self.account_variables: Callable[[str], Awaitable[dict[str, str]]]
+        self.account_variables: Callable[[WorkspaceRecord], Awaitable[dict[str, str]]]
 
     def chosen(
-        self, record: WorkspaceRecord, inputs: Mapping[str, str] | None, names: list[str] | None
+        self, record: WorkspaceRecord, inputs: Mapping[str, str] | None, names: list[str] | None, clearance: Clearance
     ) -> WorkspaceRecord:
         """Return the record with these inputs and secrets. None keeps those that it has."""
         settings = self._catalog.version_of(record).settings
         values = _inputs(settings, record.inputs if inputs is None else inputs)
+        clearance.require_secrets({*(names or ())} - {*record.secrets})
         self._secrets.require_available(record, names or ())
-        wanted = {name: one for name, one in settings.inputs.items() if one.kind == "secret"}
+        wanted = settings.secret_inputs
         found = [name for name in wanted if self._secrets.is_available(record, name)]
         if record.observed_state == "creating":
             missing = (name for name, one in wanted.items() if one.required and name not in found)
             _refuse(missing, "input_required", "the template needs this secret", "Run `keyvm secret set`.")
+            clearance.require_secrets({*found} - {*record.secrets})
+        # A secret that was made after the workspace waits for a caller who may bind it.
+        found = [name for name in found if name in record.secrets or clearance.may_bind(name)]
         bound = list(dict.fromkeys([*(record.secrets if names is None else names), *found]))
         both = set(bound) & {*settings.env, *values}
         _refuse(both, "env_collision", "the template sets this variable too", "Give the secret another name.")
         return replace(record, inputs=values, secrets=bound)
 
-    async def bind(self, workspace: Workspace, names: list[str]) -> Binding:
-        await workspace.update(lambda record: self.chosen(record, None, names))
+    async def bind(self, workspace: Workspace, names: list[str], clearance: Clearance) -> Binding:
+        await workspace.update(lambda record: self.chosen(record, None, names, clearance))
         return self._secrets.binding(workspace.record)
+
+    async def holders_of(self, secret: SecretRecord) -> list[WorkspaceRecord]:
+        stored = await self._store.living_workspaces_that_mention("secrets", f'"{secret.name}"')
+        return [one for one in stored if one.project_id == secret.project_id]
 
     async def delete_secret(self, project_id: str, secret_id: str) -> None:
         if (secret := await self._secrets.get(project_id, secret_id)).deleted_at:
             return
-        stored = await self._store.living_workspaces_that_mention("secrets", f'"{secret.name}"')
-        bound = [one for one in stored if one.project_id == project_id]
+        bound = await self.holders_of(secret)
         await self._secrets.delete(secret, partial(self._registry.deprive, bound, Loss(secret=secret.name)))
 
     def variables(
@@ -96,4 +103,4 @@ class Environment:
     async def of_accounts(self, workspace: Workspace) -> dict[str, str]:
         """A build gets none, since what it leaves behind is shared."""
         record = workspace.principal.record
-        return {} if record.purpose == "scratch" else await self.account_variables(record.project_id)
+        return {} if record.purpose == "scratch" else await self.account_variables(record)

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from keyvm.errors import KeyvmError, not_for_mode
 from keyvm.models.trees import ROOT
 from keyvm.models.workspaces import OpenRequest
+from keyvm.network import ceilings
 from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import WorkspaceRecord
 from keyvm.templates.catalog import FROM_IMAGE, Catalog, Version
 from keyvm.workspaces import attachments, computer_use, mounts, shapes
 from keyvm.workspaces.attachments import Stored
+from keyvm.workspaces.clearance import Clearance, host_folders_refusal
 from keyvm.workspaces.egress import Egress
 from keyvm.workspaces.environment import Environment
 from keyvm.workspaces.lifecycle import Lifecycle
@@ -25,10 +27,17 @@ from keyvm.workspaces.workspace import Workspace
 
 @dataclass(frozen=True)
 class Opener:
-    organization_id: str
-    project_id: str
+    clearance: Clearance
     # `template_test` may open a version that is not published.
     purpose: str = "standard"
+
+    @property
+    def organization_id(self) -> str:
+        return self.clearance.project.organization_id
+
+    @property
+    def project_id(self) -> str:
+        return self.clearance.project.id
 
 
 @dataclass
@@ -55,6 +64,8 @@ class Opening:
         if not (is_test and request.key.startswith("sf:test:")):
             shapes.check_keys(request.key)
         shapes.check_request(request)
+        if request.egress:
+            opener.clearance.require_network(request.egress)
         self.lifecycle.limits.require_standing(opener.project_id)
         version = FROM_IMAGE
         if not request.image:
@@ -62,11 +73,12 @@ class Opening:
         volumes = self.attaching.entries(opener.organization_id, opener.project_id, request.volumes or {})
         async with self.lifecycle.lock((opener.project_id, request.key)):
             if workspace := await self.lifecycle.find_living(opener.project_id, request.key):
+                opener.clearance.require_use(workspace.record)
                 if is_test:
                     raise shapes.key_in_use(request.key)
                 if workspace.state != "running" and not workspace.is_file_first:
                     self.lifecycle.limits.require_slot(workspace)
-                return await self._reopen(workspace, request, version, volumes, attempt)
+                return await self._reopen(opener.clearance, workspace, request, version, volumes, attempt)
             record = self._new(opener, request, model, version, volumes)
             if record.mode == "processful":
                 self.lifecycle.limits.require_slots(opener.project_id)
@@ -83,6 +95,9 @@ class Opening:
         volumes: list[Stored],
     ) -> WorkspaceRecord:
         if model:
+            if model.record.deleted_at:
+                # Its secrets are no longer bound to anything that the caller could use.
+                opener.clearance.require_secrets(model.record.secrets)
             record = configured_like(model.record, request.key)
             record = replace(
                 record,
@@ -103,6 +118,7 @@ class Opening:
             purpose=opener.purpose,
             lifetime=request.lifetime or record.lifetime,
             mode=request.mode or record.mode,
+            egress=ceilings.narrowed(record.egress, opener.clearance.caller.egress_ceiling).model_dump(),
         )
         for path in self.catalog.version_of(record).immutable_paths:
             if covered := [one for one in volumes if attachments.overlap(one["mount_path"], path)]:
@@ -113,7 +129,8 @@ class Opening:
             self._require_file_first(record, request)
         if request.computer_use:
             computer_use.require_available(record, self.catalog)
-        return _with_policies(self.environment.chosen(record, request.inputs, request.secrets), request)
+        record = self.environment.chosen(record, request.inputs, request.secrets, opener.clearance)
+        return _with_policies(record, request)
 
     def _require_file_first(self, record: WorkspaceRecord, request: OpenRequest) -> None:
         if "volumes" not in PROFILES[self.runtimes.likely].abilities:
@@ -142,10 +159,16 @@ class Opening:
         if request.template or request.image:
             volumes = attachments.attached(record, "volume")
             record = replace(version.applied_to(record), image=request.image, attachments=volumes)
+            if record.mounts and not version.is_operators_choice(request.template):
+                raise host_folders_refusal(
+                    f"{version} was not built by the operator, and its code would reach the host's folders.",
+                    f"If you trust it, name it as {version}. Otherwise build a version yourself.",
+                )
         return record
 
     async def _reopen(
         self,
+        clearance: Clearance,
         workspace: Workspace,
         request: OpenRequest,
         version: Version,
@@ -153,7 +176,8 @@ class Opening:
         attempt: Attempt | None,
     ) -> Outcome:
         def edit(record: WorkspaceRecord) -> WorkspaceRecord:
-            return self._reopened(workspace, record, request, version)
+            record = self._reopened(workspace, record, request, version)
+            return self.environment.chosen(record, request.inputs, request.secrets, clearance)
 
         # Every refusal comes before the volumes are attached.
         edit(workspace.record)
@@ -175,6 +199,9 @@ class Opening:
             self._require_file_first(record, request)
         elif workspace.state == "failed" and not workspace.has_disk:
             # It never had a disk, so the request that failed can be corrected.
+            if not record.mounts:
+                # Anyone in the project may have set it up, so it does not gain the host's folders.
+                mounts.require_same_mounts(request.mounts, record)
             record = self._with_machine(record, request, version)
         if request.computer_use:
             computer_use.require_available(record, self.catalog)
@@ -187,7 +214,7 @@ class Opening:
                     "conflict", message, reason="operation_in_progress", hint="Resize it once it runs."
                 )
             record = shapes.resized(record, request.caps, self.host_mib).applied_to(record)
-        return _with_policies(self.environment.chosen(record, request.inputs, request.secrets), request)
+        return _with_policies(record, request)
 
 
 def _with_policies(record: WorkspaceRecord, request: OpenRequest) -> WorkspaceRecord:

@@ -1,6 +1,7 @@
 """Finding workspaces, so that each has one object in memory."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,11 @@ from keyvm.store.records import Record, WorkspaceRecord
 from keyvm.workspaces import attachments
 from keyvm.workspaces.keeping import Keeping
 from keyvm.workspaces.workspace import Workspace
+
+
+def no_workspace() -> KeyvmError:
+    hint = "List the project's workspaces."
+    return KeyvmError("not_found", "There is no such workspace.", reason="workspace_not_found", hint=hint)
 
 
 class Loss(NamedTuple):
@@ -98,12 +104,7 @@ class Registry:
             or workspace.record.project_id != project_id
             or workspace.record.purpose == "scratch"
         ):
-            raise KeyvmError(
-                "not_found",
-                "There is no such workspace.",
-                reason="workspace_not_found",
-                hint="List the project's workspaces.",
-            )
+            raise no_workspace()
         return workspace
 
     async def look_at_key(self, project_id: str, key: str) -> Workspace | None:
@@ -122,6 +123,7 @@ class Registry:
         state: str | None,
         labels: dict[str, str],
         newest_first: bool,
+        is_visible: Callable[[WorkspaceRecord], bool],
         **equal: object,
     ) -> list[Workspace]:
         """State and labels are matched here, since a state in transition exists only in memory."""
@@ -133,8 +135,9 @@ class Registry:
             )
             for workspace in await self._as_they_are(batch):
                 has_just_gone = "deleted_at" in equal and workspace.record.deleted_at
+                is_shown = is_visible(workspace.record) and not has_just_gone
                 has_labels = labels.items() <= workspace.record.labels.items()
-                if state in (None, workspace.state) and has_labels and not has_just_gone:
+                if state in (None, workspace.state) and has_labels and is_shown:
                     found.append(workspace)
             if len(batch) < batch_size:
                 break

@@ -105,7 +105,7 @@ class Workspaces:
         self.sources = Sources(
             home.root, runtimes.images_folder, cache_folder(), seams.registry.keeping.bring_images
         )
-        self.egress = Egress(tasks, secrets, Authority(home.authority))
+        self.egress = Egress(tasks, secrets, Authority(home.authority), projects)
         self.admission = admission = seams.admission
         self.power = power = Power(tasks, self.egress, admission, [home.root, cache_folder()])
         self.registry = registry = seams.registry

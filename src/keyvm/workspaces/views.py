@@ -81,7 +81,7 @@ def _origin(record: WorkspaceRecord) -> Origin | None:
 
 
 def workspace_view(
-    workspace: Workspace, expiry: Expiry, computer_use: ComputerUse, organization_id: str, endpoint: str
+    workspace: Workspace, expiry: Expiry, computer_use: ComputerUse, egress: EgressPolicy, organization_id: str, endpoint: str
 ) -> WorkspaceView:
     record, size, upgrade = workspace.record, Size.of(workspace.record), upgrade_target(workspace)
     profile, is_session = PROFILES.get(record.runtime), record.lifetime == "session"
@@ -107,7 +107,7 @@ def workspace_view(
         volumes=attachments.volume_views(record),
         image=record.image,
         mounts=mounts_of(record),
-        egress=EgressPolicy.model_validate(record.egress),
+        egress=egress,
         default_cwd=record.defaults["cwd"],
         runtime=record.runtime if profile else None,
         isolation=profile.isolation if profile else None,

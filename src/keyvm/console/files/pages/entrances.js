@@ -1,7 +1,7 @@
 // The pages outside the frame: signing in, and those that a link leads to.
 import { account, session } from "../api.js";
 import { h } from "../dom.js";
-import { field, form, toolChoice } from "../forms.js";
+import { field, form, grantFields, grantOf } from "../forms.js";
 import { button, door, faint, notice } from "../parts.js";
 import { go, signInFirst } from "../routing.js";
 import { saveLogin } from "./logins.js";
@@ -158,11 +158,11 @@ async function connect(token) {
   const { protocol, host } = new URL(asked.redirect_uri);
   const fields = [
     field("Project", "project_id", { options, value: localStorage.getItem("keyvm.project") }),
-    toolChoice(),
+    grantFields(me),
   ];
   return door(
     `Connect ${asked.client_name}?`,
-    faint("It will be able to open, use and change every workspace of the project. Revoke its key to disconnect it."),
+    faint("It can open, use and change the project's workspaces, within these limits. Revoke its key to disconnect it."),
     notice(
       "warn",
       "The client chose this name itself. Go on only if you began this, and trust ",
@@ -170,7 +170,7 @@ async function connect(token) {
       ".",
     ),
     projects.length
-      ? form(fields, "Connect", ({ project_id, tools }) => answer("approve", { project_id, tool_permissions: tools }))
+      ? form(fields, "Connect", (values) => answer("approve", { project_id: values.project_id, ...grantOf(values) }))
       : notice("bad", "You work in no project."),
     button("Deny", () => answer("deny")),
     faint(`Signed in as ${me.user.email}`),

@@ -1,13 +1,38 @@
 // The project's API keys, and with them its MCP connectors.
 import { account } from "../api.js";
 import { h, when } from "../dom.js";
-import { ask, dangerous, field, show, toolChoice, TOOLS } from "../forms.js";
-import { badge, button, chips, empty, heading, notice, snippet } from "../parts.js";
+import { ask, dangerous, field, grantFields, grantOf, networkFields, networkOf, networkText, show, TOOLS } from "../forms.js";
+import { badge, button, chips, empty, facts, faint, heading, notice, section, snippet } from "../parts.js";
 import { listing } from "../tables.js";
 
 const DAY_MILLISECONDS = 86_400_000;
 const stateOf = (key) =>
   key.revoked_at ? "revoked" : key.expires_at && new Date(key.expires_at) < Date.now() ? "expired" : "active";
+
+const reachOf = ({ egress_ceiling, secrets, host_folders }) =>
+  [
+    egress_ceiling && `Network: ${networkText(egress_ceiling)}`,
+    secrets && `Secrets: ${secrets.join(", ") || "none"}`,
+    host_folders && "Host folders",
+  ].filter(Boolean);
+
+async function ceiling(project, manages) {
+  const path = `/projects/${project.id}`;
+  const shown = await listing({
+    load: async () => ({ data: [await account.get(path)] }),
+    draw: ([one]) => facts({ "At most, workspaces and builds may reach": networkText(one.egress_ceiling) }),
+  });
+  async function edit() {
+    const fields = [
+      faint("It holds for every key and person, and at once for the workspaces that exist."),
+      networkFields("At most, they may reach", (await account.get(path)).egress_ceiling),
+    ];
+    ask(`The network ceiling of ${project.name}`, fields, "Save", (values) =>
+      account.send("PUT", `${path}/egress-ceiling`, networkOf(values)).then(shown.reload),
+    );
+  }
+  return [section("The project's network ceiling", manages && button("Change", edit)), shown];
+}
 
 export async function keys({ project, me, manages }) {
   const path = `/projects/${project.id}/api-keys`;
@@ -19,6 +44,7 @@ export async function keys({ project, me, manages }) {
       Key: (one) => h("code", {}, `sfk_${one.key_id.slice(0, 6)}…`),
       Tools: ({ tool_permissions: tools }) =>
         tools.length === Object.keys(TOOLS).length ? "All" : chips(tools.map((tool) => TOOLS[tool])),
+      Reach: (one) => chips(reachOf(one)),
       State: (one) => badge(stateOf(one)),
       Created: (one) => when(one.created_at),
       Expires: (one) => when(one.expires_at),
@@ -31,16 +57,17 @@ export async function keys({ project, me, manages }) {
     empty: () =>
       empty("keys", "No keys yet", "Make one for each program or agent, so that you can revoke them one by one."),
   });
-  async function create({ name, tools, days }) {
+  async function create(values) {
+    const { name, days } = values;
     const expires_at = Number(days) ? new Date(Date.now() + days * DAY_MILLISECONDS) : null;
-    const { secret } = await account.send("POST", path, { name, tool_permissions: tools, expires_at });
+    const { secret } = await account.send("POST", path, { name, expires_at, ...grantOf(values) });
     await rows.restart();
     // After the form has closed and given the keyboard back.
     setTimeout(() => show("Your new key", snippet(secret), notice("warn", "Copy it now. It cannot be shown again.")));
   }
   const fields = () => [
     field("Name", "name", { required: true, maxlength: 100, placeholder: "production" }),
-    toolChoice(),
+    grantFields(me),
     field("Expires", "days", { options: { 0: "Never", 7: "In 7 days", 30: "In 30 days", 365: "In a year" } }),
   ];
   return [
@@ -50,5 +77,6 @@ export async function keys({ project, me, manages }) {
       button("Create a key", () => ask("Create a key", fields(), "Create", create), "primary"),
     ),
     rows,
+    await ceiling(project, manages),
   ];
 }

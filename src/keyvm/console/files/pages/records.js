@@ -1,15 +1,9 @@
 // The tabs that show what the daemon knows of a workspace.
-import { bytes, duration, h, list, when, words } from "../dom.js";
-import { ask, dangerous, field, show } from "../forms.js";
+import { bytes, duration, h, when, words } from "../dom.js";
+import { ask, dangerous, field, networkFields, networkOf, NETWORKS, networkText, show } from "../forms.js";
 import { badge, button, chips, empty, facts, faint, section, snippet, toast } from "../parts.js";
 import { listing, table } from "../tables.js";
 
-const MODES = {
-  internet: "The public internet",
-  registries: "Package registries and the hosts below",
-  allowlist: "Only the hosts below",
-  none: "Nothing",
-};
 const between = (start, end) => (start && end ? new Date(end) - new Date(start) : null);
 
 function operationsTable(operations) {
@@ -168,20 +162,16 @@ export async function checkpoints({ api, path, signal }) {
 export async function network({ api, path, signal }) {
   const policy = await listing({
     load: async () => ({ data: [await api.get(`${path}/egress`)] }),
-    draw: ([{ mode, allow }]) => facts({ "It may reach": MODES[mode], "Allowed hosts": chips(allow) }),
+    draw: ([{ mode, allow, ceiling }]) =>
+      facts({
+        "It may reach": NETWORKS[mode],
+        "Allowed hosts": chips(allow),
+        ...(ceiling && { "The project's ceiling": networkText(ceiling) }),
+      }),
   });
   async function edit() {
-    const { mode, allow } = await api.get(`${path}/egress`);
-    const fields = [
-      field("It may reach", "mode", { options: MODES, value: mode }),
-      field("Hosts", "allow", {
-        multiline: true,
-        value: allow.join("\n"),
-        about: "One on each line: a domain, *.domain or an address range.",
-      }),
-    ];
-    ask("Network policy", fields, "Save", (values) =>
-      api.send("PUT", `${path}/egress`, { mode: values.mode, allow: list(values.allow) }).then(policy.reload),
+    ask("Network policy", networkFields("It may reach", await api.get(`${path}/egress`)), "Save", (values) =>
+      api.send("PUT", `${path}/egress`, networkOf(values)).then(policy.reload),
     );
   }
   const denials = await listing({
