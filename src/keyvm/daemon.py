@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import filelock
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from keyvm.api.app import create_app
 from keyvm.assembly import Assembly
@@ -22,7 +22,7 @@ from keyvm.errors import KeyvmError
 from keyvm.home import Home
 from keyvm.host.files import write_atomically
 from keyvm.hosted import Hosted
-from keyvm.listening import Listeners, open_listeners
+from keyvm.listening import Channel, Listeners, open_channel, open_listeners
 from keyvm.logs import log_to_stderr
 from keyvm.models.accounts import DaemonAddress
 from keyvm.settings import DaemonSettings, load_daemon_settings
@@ -59,8 +59,9 @@ def serve(home: Home, *, allows_plain_http: bool = False, kind: type[Assembly] =
             hint="See `keyvm status`, or run `keyvm stop`.",
         ) from None
     log_to_stderr("keyvm", settings.log_level)
-    with lock:
-        serving = _serve(home, settings, plans, open_listeners(home, settings, allows_plain_http), kind)
+    with lock, open_channel(home) as channel:
+        listeners = open_listeners(home, settings, allows_plain_http)
+        serving = _serve(home, settings, plans, listeners, channel, kind)
         if sys.platform == "win32":
             asyncio.run(serving)
         else:
@@ -92,16 +93,40 @@ def _server(app: ASGIApp, settings: DaemonSettings, tls: ssl.SSLContext | None =
 
 
 async def _serve(
-    home: Home, settings: DaemonSettings, plans: Plans, listeners: Listeners, kind: type[Assembly]
+    home: Home,
+    settings: DaemonSettings,
+    plans: Plans,
+    listeners: Listeners,
+    channel: Channel,
+    kind: type[Assembly],
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         assembly = kind(stack, home, settings, lambda: setattr(server, "should_exit", True))
         await assembly.start(plans, listeners)
         services = assembly.services
         hosted = await stack.enter_async_context(contextlib.aclosing(Hosted(services.accounts, services.url)))
-        app, ports = await assembly.front(create_app(services, Console(), hosted)), listeners.ports
+        app, ports = (
+            await assembly.front(create_app(services, Console(), hosted, listeners.former_ports)),
+            listeners.ports,
+        )
+        tls_port = channel.listener.getsockname()[1] if channel.tls else None
+        app = _as_from_loopback(app, services.url, tls_port)
         server = _server(app, settings)
-        address = DaemonAddress(pid=os.getpid(), url=services.url, ports_port=ports.port)
+        sockets = [listeners.local]
+        others = [(_server(app, settings, listeners.tls), listeners.public)] if listeners.public else []
+        if channel.tls:
+            others.append((_server(app, settings, channel.tls), channel.listener))
+        else:
+            sockets.append(channel.listener)
+        address = DaemonAddress(
+            pid=os.getpid(),
+            url=services.url,
+            ports_port=ports.port,
+            channel="tls" if channel.tls else "socket",
+            tls_port=tls_port,
+            certificate=channel.certificate,
+            former_ports=listeners.former_ports,
+        )
         write_atomically(home.daemon_address, address.model_dump_json())
         # The command line put collections off. From here they skip what is loaded, and can be frequent.
         gc.freeze()
@@ -111,21 +136,35 @@ async def _serve(
             extra={"fields": {"url": services.url, "public_url": settings.public_url, "pid": os.getpid()}},
         )
         async with assembly.port_server().serving(ports.sockets, ports.tls):
-            if listeners.public:
-                await _serve_both(
-                    server, _server(app, settings, listeners.tls), listeners.local, listeners.public
-                )
-            else:
-                await server.serve([listeners.local])
+            await _serve_all(server, sockets, others)
         await assembly.stop()
         _log.info("stopped")
 
 
-async def _serve_both(first: _Server, second: _Server, local: socket.socket, public: socket.socket) -> None:
-    """The first takes the signals."""
-    serving = asyncio.create_task(second._serve([public]))
+async def _serve_all(
+    first: _Server, sockets: list[socket.socket], others: list[tuple[_Server, socket.socket]]
+) -> None:
+    """The first server takes the signals, and the others end with it."""
+    serving = [asyncio.create_task(server._serve([listener])) for server, listener in others]
     try:
-        await first.serve([local])
+        await first.serve(sockets)
     finally:
-        second.should_exit = True
-        await serving
+        for server, _ in others:
+            server.should_exit = True
+        await asyncio.gather(*serving)
+
+
+def _as_from_loopback(app: ASGIApp, url: str, tls_port: int | None) -> ASGIApp:
+    """Show the channel's requests as sent to the daemon's URL, so that the links in their answers work."""
+    host = url.removeprefix("http://").encode()
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if not scope["server"] or scope["server"][1] in (None, tls_port):
+            scope["scheme"] = "http" if scope["type"] == "http" else "ws"
+            scope["client"] = ("127.0.0.1", 0)
+            scope["headers"] = [
+                (name, host if name == b"host" else value) for name, value in scope["headers"]
+            ]
+        await app(scope, receive, send)
+
+    return serve

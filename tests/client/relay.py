@@ -12,9 +12,10 @@ _REQUEST_LINE = re.compile(rb"(GET|POST|PUT|DELETE) (/v1/[^ ?]*)\S* HTTP/1\.1\r\
 
 class Relay(socketserver.ThreadingTCPServer):
     daemon_threads = True
+    allow_reuse_address = True
 
-    def __init__(self, daemon):
-        super().__init__(("127.0.0.1", 0), _Connection)
+    def __init__(self, daemon, port=0):
+        super().__init__(("127.0.0.1", port), _Connection)
         self.target = ("127.0.0.1", urlsplit(daemon.url).port)
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.requests = []
@@ -47,6 +48,8 @@ class _Connection(socketserver.BaseRequestHandler):
             upstream.shutdown(socket.SHUT_RDWR)
 
     def note(self, request):
+        if request == "GET /v1/proof":
+            return
         self.server.requests.append(request)
         if self.server.cuts and re.search(self.server.cuts[0][0], request):
             self.cut = self.server.cuts.pop(0)

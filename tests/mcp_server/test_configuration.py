@@ -1,3 +1,4 @@
+import hashlib
 import http.server
 import json
 import signal
@@ -5,6 +6,7 @@ import socket
 import subprocess
 import threading
 
+import httpx
 import pytest
 from client.relay import Relay
 from client.support import KEYVM, eventually
@@ -12,6 +14,7 @@ from mcp_server.driver import OnKey, connect
 
 from keyvm import KeyvmError
 from keyvm.mcp import load_config
+from keyvm.models.proofs import sign_challenge
 
 KEY = "sfk_" + "a" * 16 + "_TopSecret"
 
@@ -154,6 +157,8 @@ def test_an_exec_is_one_request(daemon, configured, workspace, keepalive, new_co
 
 
 class NewerDaemonWithFilesOnlyKey(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
     def do_GET(self):
         key = dict.fromkeys(("id", "key_id", "organization_id", "project_id"), "x")
         version = {"package": "keyvm", "ecosystem": "pypi", "upgrade_command": "upgrade"}
@@ -163,9 +168,14 @@ class NewerDaemonWithFilesOnlyKey(http.server.BaseHTTPRequestHandler):
                 "clients": [version | {"latest": "99.0.0", "minimum_supported": "0.0.1"}]
             },
         }
+        if nonce := httpx.URL(self.path).params.get("nonce"):
+            proof = sign_challenge(hashlib.sha256(b"TopSecret").hexdigest(), nonce, self.server.server_port)
+            answers[self.path] = {"proof": proof}
+        body = json.dumps(answers.get(self.path, "not keyvm")).encode()
         self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(json.dumps(answers.get(self.path, "not keyvm")).encode())
+        self.wfile.write(body)
 
 
 def test_permissions_filter_the_list_and_an_update_is_logged():

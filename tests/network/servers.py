@@ -8,9 +8,13 @@ import threading
 HOST = "host.keyvm.internal"
 
 
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+
+
 @contextlib.contextmanager
 def serving(handler, address="127.0.0.1", port=0, tls=None):
-    with socketserver.ThreadingTCPServer((address, port), handler) as server:
+    with _Server((address, port), handler) as server:
         server.daemon_threads, server.seen, server.port = True, [], server.server_address[1]
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)

@@ -208,7 +208,8 @@ def check_team(server, team):
     key = KeyHolder(server, {"secret": team.owner.key.secret, "api_key": team.owner.key.record})
     assert ask(key, summary="Deploy staging")["state"] == "allowed"
     assert ask(key, "publish", "Publish the docs of version 2")["state"] == "allowed"
-    assert ask(key, summary="Deploy elsewhere")["state"] == "pending"
+    for unlike in ("Deploy elsewhere", "Deploy staging and production"):
+        assert ask(key, summary=unlike)["state"] == "pending"
     assert owner.json("GET", "/v1/approval-policy")["spend_limit_usd"] == 20
     succeeded(answer(member, team.waiting["id"], "allow_once"))
     assert state_of(key, team.waiting) == "allowed"

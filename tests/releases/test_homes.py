@@ -10,6 +10,7 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+from client.support import eventually, keyvm
 from harness import Counter, refusal, wait_until
 from network.servers import HOST, Pages, serving
 from releases import contents
@@ -66,6 +67,18 @@ def test_templates_volumes_trees_and_people_are_kept(upgraded):
     contents.check_cached_steps(server)
     contents.check_tree(contents.find(server, "earlier/tree"))
     contents.check_team(server, written.team)
+
+
+@pytest.mark.heavy
+def test_a_daemon_of_the_release_that_still_runs_is_named_and_stopped(release, new_daemon):
+    daemon = new_daemon(**release)
+    counter = Counter(daemon.open("earlier"))
+    del daemon.env["PYTHONPATH"]
+    assert b"Run `keyvm stop`" in keyvm(daemon, "ws", "ls", code=1).stderr
+    keyvm(daemon, "stop")
+    eventually(lambda: not daemon.is_alive())
+    keyvm(daemon, "ws", "resume", "earlier")
+    assert counter.next() == 1
 
 
 @pytest.fixture

@@ -1,24 +1,17 @@
 """Every route and every tool, with each credential that must not open it. Nothing here lists them."""
 
-import importlib
-import json
-import pkgutil
-import re
 import uuid
 
 import pytest
-from fastapi.routing import APIWebSocketRoute
 from teams.people import hosted, succeeded
 from teams.walking import Walk, requests_in, simplest
-from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
 from keyvm.mcp import load_config
 from keyvm.mcp.listing import callable_tools
 from keyvm.models.accounts import PERMISSIONS
 
 PUBLIC = {
-    *("/v1/health", "/v1/client-versions", "/v1/template-recipe.schema.json"),
+    *("/v1/health", "/v1/proof", "/v1/client-versions", "/v1/template-recipe.schema.json"),
     *(f"/v1/auth/{name}" for name in ("options", "signup", "login", "invitation", "links/redeem")),
     *(f"/v1/auth/{name}" for name in ("password/reset/confirm", "oidc/start", "oidc/finish")),
 }

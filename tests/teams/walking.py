@@ -31,6 +31,7 @@ VALUES = {
     "recipe": {"base": "minimal"},
     "base": "minimal",
     "operation_id": "0",
+    "nonce": "0" * 32,
     "site": "https://example.com",
     "host": "example.com",
     "variables": {"NAME": "a"},
@@ -116,4 +117,3 @@ class Walk:
                 ):
                     wrong.append((*request[:2], text))
         assert wrong == []
-

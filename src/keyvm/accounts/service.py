@@ -54,6 +54,11 @@ class Accounts:
             await part.load()
         await self.keys.load(operators_key_file)
 
+    def secret_hash_of(self, name: str) -> str | None:
+        """Return the stored hash of the living key or session that has this public name."""
+        credential = self.keys.living(name) or self.sessions.named(name)
+        return credential.secret_sha256 if credential else None
+
     def member_view(self, member: MemberRecord) -> Member:
         person = self.people.by_id[member.person_id]
         return Member(
@@ -77,7 +82,7 @@ class Accounts:
         self.streams.cut(issuer_of(member.organization_id, member.person_id))
 
     def still_vouches(self, issuer: str) -> bool:
-        """Tell whether a `Caller.issuer` is still in place. A key that merely expired has ended nothing else."""
+        """Tell whether a `Caller.issuer` is still in place. A key that has merely expired still counts."""
         organization_id, is_person, person_id = issuer.partition("/")
         if not is_person:
             return not self.keys.is_revoked(issuer)

@@ -36,6 +36,13 @@ def _wrong_password() -> KeyvmError:
     )
 
 
+@dataclass(frozen=True)
+class Visitor:
+    address: str
+    # A browser cannot tell the daemon from a program that takes its port on loopback once it has ended.
+    is_local_browser: bool = False
+
+
 @dataclass
 class SigningIn:
     is_open: bool
@@ -50,18 +57,18 @@ class SigningIn:
     links: Tickets[PersonRecord] = field(default_factory=lambda: Tickets(minutes=5))
     resets: Tickets[PersonRecord] = field(default_factory=lambda: Tickets(minutes=1440))
 
-    async def _note(self, person: PersonRecord, action: str, address: str, outcome: str = "success") -> None:
+    async def _note(self, person: PersonRecord, action: str, visitor: Visitor, outcome: str = "success") -> None:
         for organization in self.directory.memberships(person.id):
             trail = Trail(organization.id, actor=("user", person.id, person.email))
-            self.audit.add(trail.event(action, outcome, address))
+            self.audit.add(trail.event(action, outcome, visitor.address))
         if outcome == "success":
             await self.audit.flush()
 
     async def _admit(
-        self, person: PersonRecord, action: str, address: str, first_key: NewKey | None = None
+        self, person: PersonRecord, action: str, visitor: Visitor, first_key: NewKey | None = None
     ) -> SignedIn:
-        session, token = await self.sessions.start(person.id)
-        await self._note(person, action, address)
+        session, token = await self.sessions.start(person.id, ends_with_daemon=visitor.is_local_browser)
+        await self._note(person, action, visitor)
         return SignedIn(
             user=person_view(person),
             session_token=token,
@@ -107,12 +114,12 @@ class SigningIn:
             project.id, KeyRequest(name="First key", tool_permissions=list(PERMISSIONS)), person.id
         )
 
-    async def sign_up(self, request: SignupRequest, address: str) -> SignedIn:
+    async def sign_up(self, request: SignupRequest, visitor: Visitor) -> SignedIn:
         if request.invitation:
             await self.invitations.find(request.invitation)
         else:
             self.require_open()
-            self.throttle.admit("sign-ups", (("sign-up", address), _SIGN_UPS))
+            self.throttle.admit("sign-ups", (("sign-up", visitor.address), _SIGN_UPS))
         password_hash = await self.people.hash(request.password)
         person = PersonRecord(
             email=request.email, display_name=request.display_name, password_hash=password_hash
@@ -120,13 +127,13 @@ class SigningIn:
         async with self.directory.lock:
             invitations = [await self.invitations.find(request.invitation)] if request.invitation else []
             first_key = await self._enrol(person, invitations)
-        return await self._admit(person, "sign_up", address, first_key)
+        return await self._admit(person, "sign_up", visitor, first_key)
 
-    async def with_password(self, request: LoginRequest, address: str) -> SignedIn:
-        if person := await self.people.verify(request.email, request.password, address):
-            return await self._admit(person, "sign_in", address)
+    async def with_password(self, request: LoginRequest, visitor: Visitor) -> SignedIn:
+        if person := await self.people.verify(request.email, request.password, visitor.address):
+            return await self._admit(person, "sign_in", visitor)
         if person := self.people.by_email.get(request.email):
-            await self._note(person, "sign_in", address, "denied")
+            await self._note(person, "sign_in", visitor, "denied")
         raise _wrong_password()
 
     def _redeem(self, tickets: Tickets[PersonRecord], token: str) -> PersonRecord:
@@ -136,10 +143,10 @@ class SigningIn:
             raise dead_link()
         return person
 
-    async def with_link(self, token: str, address: str) -> SignedIn:
-        return await self._admit(self._redeem(self.links, token), "sign_in", address)
+    async def with_link(self, token: str, visitor: Visitor) -> SignedIn:
+        return await self._admit(self._redeem(self.links, token), "sign_in", visitor)
 
-    async def with_identity(self, identity: Identity, address: str) -> SignedIn:
+    async def with_identity(self, identity: Identity, visitor: Visitor) -> SignedIn:
         """Never joined to an account by its address, which nobody has verified."""
         async with self.directory.lock:
             known = next((one for one in self.people.by_id.values() if one.identity == identity.id), None)
@@ -149,24 +156,24 @@ class SigningIn:
                     raise KeyvmError("forbidden", message, reason="email_unverified", hint=hint)
                 person = PersonRecord(email=identity.email, display_name=identity.name, identity=identity.id)
                 first_key = await self._enrol(person, await self.invitations.pending(email=identity.email))
-                return await self._admit(person, "sign_up", address, first_key)
-        return await self._admit(known, "sign_in", address)
+                return await self._admit(person, "sign_up", visitor, first_key)
+        return await self._admit(known, "sign_in", visitor)
 
-    async def change_password(self, session: SessionRecord, change: PasswordChange, address: str) -> None:
+    async def change_password(self, session: SessionRecord, change: PasswordChange, visitor: Visitor) -> None:
         """The person's other sessions end."""
         person = self.people.by_id[session.person_id]
         if person.password_hash and not await self.people.verify(
-            person.email, change.current_password, address
+            person.email, change.current_password, visitor.address
         ):
             raise KeyvmError(
                 "forbidden", "The current password is wrong.", reason="invalid_credentials", hint="Try again."
             )
         await self.people.set_password(person, change.new_password)
         await self.sessions.end(*(one for one in self.sessions.of(person.id) if one is not session))
-        await self._note(person, "change_password", address)
+        await self._note(person, "change_password", visitor)
 
-    async def reset_password(self, request: ResetRequest, address: str) -> SignedIn:
+    async def reset_password(self, request: ResetRequest, visitor: Visitor) -> SignedIn:
         person = self._redeem(self.resets, request.token)
         await self.people.set_password(person, request.new_password)
         await self.sessions.end(*self.sessions.of(person.id))
-        return await self._admit(self.people.by_id[person.id], "reset_password", address)
+        return await self._admit(self.people.by_id[person.id], "reset_password", visitor)

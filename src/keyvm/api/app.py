@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+from collections.abc import Collection
 from typing import Any
 
 from fastapi import FastAPI
@@ -44,7 +45,7 @@ from keyvm.models.base import ErrorBody
 from keyvm.version import VERSION
 
 _PUBLIC_PATHS = {
-    *("/v1/health", "/v1/client-versions", "/v1/template-recipe.schema.json"),
+    *("/v1/health", "/v1/proof", "/v1/client-versions", "/v1/template-recipe.schema.json"),
     *(route.path for route in auth.public_router.routes if isinstance(route, Route)),
 }
 
@@ -61,7 +62,9 @@ class _Api(FastAPI):
         return document
 
 
-def create_app(services: Services, console: ASGIApp, hosted: ASGIApp) -> FastAPI:
+def create_app(
+    services: Services, console: ASGIApp, hosted: ASGIApp, former_ports: Collection[int]
+) -> FastAPI:
     app = _Api(
         title="keyvm",
         version=VERSION,
@@ -72,6 +75,7 @@ def create_app(services: Services, console: ASGIApp, hosted: ASGIApp) -> FastAPI
         responses={"default": {"model": ErrorBody, "description": "A refusal or failure"}},
     )
     app.state.services = services
+    app.state.former_ports = former_ports
     for module in (
         commands,
         files,

@@ -1,5 +1,6 @@
 """Routes for signing up, signing in, and a person's sessions."""
 
+import re
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request
@@ -7,6 +8,7 @@ from fastapi import APIRouter, Depends, Request
 from keyvm.accounts.oidc import Oidc
 from keyvm.accounts.people import person_view
 from keyvm.accounts.service import Accounts
+from keyvm.accounts.signing_in import Visitor
 from keyvm.accounts.throttle import Rate
 from keyvm.api.account import Account, Personal
 from keyvm.api.auditing import address_of
@@ -40,6 +42,8 @@ class _Visit:
         self.accounts: Accounts = services_of(request).accounts
         self.address = address_of(request.scope)
         self.origin: str = request.state.origin
+        is_loopback = re.match(r"http://(localhost|127\.|\[::1\])", request.headers.get("origin", "").lower())
+        self.visitor = Visitor(self.address, is_local_browser=bool(is_loopback))
 
     @property
     def oidc(self) -> Oidc:
@@ -66,22 +70,22 @@ async def get_sign_in_options(visit: Visit) -> SignInOptions:
 @public_router.post("/signup", status_code=201)
 async def sign_up(body: SignupRequest, visit: Visit) -> SignedIn:
     """Without an invitation, it makes an organization, a project and a key too."""
-    return await visit.accounts.signing_in.sign_up(body, visit.address)
+    return await visit.accounts.signing_in.sign_up(body, visit.visitor)
 
 
 @public_router.post("/login")
 async def sign_in(body: LoginRequest, visit: Visit) -> SignedIn:
-    return await visit.accounts.signing_in.with_password(body, visit.address)
+    return await visit.accounts.signing_in.with_password(body, visit.visitor)
 
 
 @public_router.post("/links/redeem")
 async def sign_in_with_link(body: TicketRequest, visit: Visit) -> SignedIn:
-    return await visit.accounts.signing_in.with_link(body.token, visit.address)
+    return await visit.accounts.signing_in.with_link(body.token, visit.visitor)
 
 
 @public_router.post("/password/reset/confirm")
 async def reset_password(body: ResetRequest, visit: Visit) -> SignedIn:
-    return await visit.accounts.signing_in.reset_password(body, visit.address)
+    return await visit.accounts.signing_in.reset_password(body, visit.visitor)
 
 
 @public_router.post("/invitation")
@@ -99,7 +103,7 @@ async def start_oidc(visit: Visit) -> OidcStart:
 
 @public_router.post("/oidc/finish")
 async def finish_oidc(body: OidcFinish, visit: Visit) -> SignedIn:
-    return await visit.accounts.signing_in.with_identity(await visit.oidc.finish(body), visit.address)
+    return await visit.accounts.signing_in.with_identity(await visit.oidc.finish(body), visit.visitor)
 
 
 def _sessions(account: Account) -> list[SessionInfo]:
@@ -144,7 +148,7 @@ async def sign_out_everywhere(account: Personal) -> None:
 
 @router.post("/password/change")
 async def change_password(body: PasswordChange, account: Personal) -> SessionState:
-    await account.accounts.signing_in.change_password(account.session, body, account.address)
+    await account.accounts.signing_in.change_password(account.session, body, Visitor(account.address))
     account.person = account.accounts.people.by_id[account.person.id]
     return await get_session(account)
 

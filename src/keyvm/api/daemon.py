@@ -1,13 +1,18 @@
 """Routes about the daemon and the caller."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from keyvm import metrics
+from keyvm.accounts.credentials import unauthenticated
 from keyvm.accounts.people import person_view
 from keyvm.api.account import account_of
-from keyvm.api.context import Controller, control_of
+from keyvm.api.context import Controller, control_of, services_of
+from keyvm.errors import KeyvmError
 from keyvm.models.accounts import ClientVersion, ClientVersions, DaemonStatus, Health, Me
+from keyvm.models.proofs import Proof, sign_challenge
 from keyvm.models.storage import Pruned, PruneRequest, StorageUse
 from keyvm.models.teams import PersonalMe
 from keyvm.version import VERSION
@@ -21,6 +26,23 @@ _OLDEST_CLIENT = "0.1.0"
 @router.get("/health")
 async def health() -> Health:
     return Health()
+
+
+@router.get("/proof")
+async def prove_identity(
+    credential: Annotated[
+        str, Query(max_length=64, description="A key's id, or the start of a session's hash")
+    ],
+    nonce: Annotated[str, Query(pattern=r"^[0-9a-f]{32}$")],
+    port: Annotated[int, Query(ge=1, le=65535, description="The one that the client has dialled")],
+    request: Request,
+) -> Proof:
+    """A client on plain HTTP asks this before it sends its credential, on the same connection."""
+    known = services_of(request).accounts.secret_hash_of(credential)
+    # Whatever listens on a port that this home has lost is not a tunnel of the user's.
+    if not known or port in request.app.state.former_ports:
+        raise unauthenticated()
+    return Proof(proof=sign_challenge(known, nonce, port))
 
 
 @router.get("/client-versions")
@@ -55,8 +77,15 @@ async def daemon_status(control: Controller) -> DaemonStatus:
 async def stop_daemon(control: Controller) -> None:
     """Suspend every workspace durably, then exit."""
     control.require_operator("stop the daemon")
-    await control.workspaces.suspend_everything()
+    failures = await control.workspaces.suspend_everything()
     control.services.exit()
+    if failures:
+        raise KeyvmError(
+            "conflict",
+            f"The daemon stops, but could not save every workspace. {' '.join(failures)}",
+            reason="workspaces_not_saved",
+            hint="Their machines are left for the next daemon. Remove the cause, and start it.",
+        )
 
 
 @router.get("/storage")

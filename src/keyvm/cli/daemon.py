@@ -45,7 +45,13 @@ def stop() -> None:
     """Suspend every workspace and stop the local daemon."""
     import anyio
 
-    local, client = _find()
+    from keyvm.client.local_daemon import LocalDaemon
+
+    if (local := LocalDaemon({})).stop_earlier_release():
+        anyio.run(local.wait_until_gone)
+        print("The daemon of an earlier keyvm has stopped.")
+        return
+    _, client = _find()
     if not client:
         print("The daemon is not running.")
         return

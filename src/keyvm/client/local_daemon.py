@@ -1,21 +1,27 @@
 """Finding the daemon of a KEYVM_HOME, and starting it."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 import filelock
 import httpx
 from pydantic import ValidationError
 
+from keyvm.client.routes import local_route
 from keyvm.errors import KeyvmError
 from keyvm.home import Home, cache_folder
 from keyvm.logs import redact
 from keyvm.models.accounts import DaemonAddress
+
+if TYPE_CHECKING:
+    import psutil
 
 _START_SECONDS = 180
 _POLL_SECONDS = 0.02
@@ -56,11 +62,65 @@ class LocalDaemon:
         """The address of the daemon, or None if there is none. One that is starting is waited for."""
         with anyio.move_on_after(_START_SECONDS):
             while self.is_alive():
-                if (address := self._read_address()) and await _answers(address):
+                if address := await self._answering():
                     return address
+                if self._earlier_release():
+                    raise KeyvmError(
+                        "conflict",
+                        f"The daemon of {self.home.root} is that of an earlier keyvm.",
+                        reason="daemon_outdated",
+                        hint="Run `keyvm stop`, which suspends its workspaces, and try again.",
+                    )
                 await anyio.sleep(_POLL_SECONDS)
             return None
         raise self._silent()
+
+    def serving(self, url: str) -> DaemonAddress | None:
+        """Return the daemon's address if it lives and this is its URL, as after `keyvm env`."""
+        with contextlib.suppress(OSError):
+            address = self._read_address()
+            if address and address.channel and address.url == url.rstrip("/") and self.is_alive():
+                return address
+        return None
+
+    def has_had(self, url: str) -> bool:
+        """Tell whether a daemon of this home has listened at this URL."""
+        with contextlib.suppress(OSError):
+            if address := self._read_address():
+                return url in (address.url, *(f"http://127.0.0.1:{port}" for port in address.former_ports))
+        return False
+
+    async def _answering(self) -> DaemonAddress | None:
+        if not (address := self._read_address()) or not address.channel:
+            return None
+        with local_route(self.home, address) as route:
+            async with httpx.AsyncClient(**route.http_options(httpx.AsyncHTTPTransport)) as http:
+                try:
+                    await http.get(f"{route.url}/v1/health")
+                except httpx.TransportError:
+                    return None
+        # The address may have been the last daemon's. A new one writes its own before it answers.
+        return self._read_address()
+
+    def _earlier_release(self) -> "psutil.Process | None":
+        """Return the daemon's process if it is from before the socket, and so can only be told to stop."""
+        if not (address := self._read_address()) or address.channel or not self.is_alive():
+            return None
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            # A later process may have got the same id.
+            if (
+                process := psutil.Process(address.pid)
+            ).create_time() < self.home.daemon_address.stat().st_mtime + 1:
+                return process
+        return None
+
+    def stop_earlier_release(self) -> bool:
+        """Tell such a daemon to suspend its workspaces and end, and say whether there is one."""
+        if process := self._earlier_release():
+            process.terminate()
+        return bool(process)
 
     async def find_or_start(self) -> DaemonAddress:
         start_lock = filelock.FileLock(self.home.start_lock)
@@ -77,7 +137,6 @@ class LocalDaemon:
         raise self._silent()
 
     async def _start(self) -> DaemonAddress:
-        stale = self._read_address()
         with self.home.daemon_log.open("ab") as log:
             log_start = log.tell()
             process = subprocess.Popen(
@@ -94,8 +153,7 @@ class LocalDaemon:
         threading.Thread(target=process.wait, name="keyvm-reaper", daemon=True).start()
         # If ours exits while the lock is held, it lost a race with a `keyvm serve`, which does as well.
         while process.returncode is None or self.is_alive():
-            address = self._read_address()
-            if address and (address != stale or address.pid == process.pid) and await _answers(address):
+            if address := await self._answering():
                 return address
             await anyio.sleep(_POLL_SECONDS)
         raise _not_started(
@@ -128,12 +186,3 @@ def _not_started(why: str, hint: str) -> KeyvmError:
     return KeyvmError(
         "service_unavailable", f"The daemon could not start. {why}", reason="daemon_start_failed", hint=hint
     )
-
-
-async def _answers(address: DaemonAddress) -> bool:
-    # The address is plain HTTP on loopback: loading certificates would only cost time.
-    async with httpx.AsyncClient(trust_env=False, verify=False) as http:
-        try:
-            return (await http.get(f"{address.url}/v1/health")).is_success
-        except httpx.TransportError:
-            return False

@@ -11,9 +11,11 @@ import anyio
 import httpx
 from pydantic import Field, ValidationError
 
-from keyvm.client.config import check_url, is_loopback
+from keyvm.client.challenge import on_blocking_connect
+from keyvm.client.config import check_url
 from keyvm.client.environment import Environment
 from keyvm.client.local_daemon import LocalDaemon
+from keyvm.client.routes import local_route, route_to
 from keyvm.client.transport import unreachable
 from keyvm.client.wire import M, RefusedError, parse
 from keyvm.errors import KeyvmError
@@ -45,15 +47,25 @@ class PersonClient:
     def __init__(self, env: Mapping[str, str]) -> None:
         settings, self._local = Environment(env), LocalDaemon(env)
         self._given_token, url = settings.text("SESSION_TOKEN"), settings.text("API_URL", "BASE_URL")
-        address = anyio.run(self._local.find if url else self._local.find_or_start)
-        check_url(url := (url or (address.url if address else "")).rstrip("/"))
-        self.url, self._server = url, _LOCAL if address and address.url == url else url
-        self._operators_key = self._local.read_key() if self._server == _LOCAL else settings.text("API_KEY")
-        self._http = httpx.Client(timeout=60, trust_env=not is_loopback(httpx.URL(url).host))
+        if url:
+            check_url(url)
+        address = self._local.serving(url) if url else anyio.run(self._local.find_or_start)
+        self.url = address.url if address else (url or "").rstrip("/")
+        self._server = _LOCAL if address else self.url
+        self._operators_key = self._local.read_key() if address else settings.text("API_KEY")
+        self._held = contextlib.ExitStack()
+        self._route = (
+            self._held.enter_context(local_route(self._local.home, address))
+            if address
+            else route_to(self.url)
+        )
+        self._http = self._held.enter_context(
+            httpx.Client(timeout=60, **self._route.http_options(httpx.HTTPTransport))
+        )
         self._file = self._local.home.sign_ins
 
     def close(self) -> None:
-        self._http.close()
+        self._held.close()
 
     def _read(self) -> _SignIns:
         try:
@@ -91,10 +103,18 @@ class PersonClient:
         headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {token}"} if token else {}
         )
+        extensions = None
+        if self._route.needs_proof and token:
+            extensions = on_blocking_connect(self._route.url, token)
+        elif self._route.needs_proof:
+            self._require_not_abandoned()
+            # Nothing can be checked before a sign-in, so no credential may follow on this connection.
+            headers["Connection"] = "close"
         given: dict[str, Any] = {name: value for name, value in query.items() if value is not None}
         request = self._http.build_request(
             method,
-            self.url + path,
+            self._route.url + path,
+            extensions=extensions,
             params=given,
             headers=headers,
             content=None if body is None else json.dumps(body),
@@ -107,6 +127,14 @@ class PersonClient:
         except httpx.TransportError as error:
             raise unreachable(self.url, error) from error
         raise RefusedError.from_response(response)
+
+    def _require_not_abandoned(self) -> None:
+        if self._local.has_had(self.url):
+            raise KeyvmError(
+                "network_error",
+                f"Your daemon no longer listens at {self.url}.",
+                hint="Unset KEYVM_API_URL, or run `keyvm env` again.",
+            )
 
     def enter(self, path: str, body: dict[str, Any], *, is_automatic: bool = False) -> SignedIn:
         """Sign in at one of the routes under /v1/auth, and keep the session."""

@@ -1,13 +1,17 @@
 """Getting a request to the daemon, through dropped connections and restarts."""
 
+import contextlib
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 from urllib.parse import quote
 
 import anyio
 import httpx
 
+from keyvm.client.challenge import on_connect
 from keyvm.client.config import ClientConfig
 from keyvm.client.local_daemon import LocalDaemon
+from keyvm.client.routes import Route, local_route, route_to
 from keyvm.client.tracing import begin_wait
 from keyvm.client.wire import Exchange, M, RefusedError, parse
 from keyvm.errors import KeyvmError
@@ -23,18 +27,28 @@ _ANSWER_SECONDS, _CONNECT_SECONDS = 180, 10
 
 
 class Endpoint(NamedTuple):
-    url: str
+    route: Route
+    http: httpx.AsyncClient
     api_key: str
 
 
-def _open_http(config: ClientConfig) -> httpx.AsyncClient:
-    return httpx.AsyncClient(
-        headers={"User-Agent": f"keyvm/{VERSION}"} | ({} if config.keepalive else {"Connection": "close"}),
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=300),
-        trust_env=not config.on_loopback,
-        # Loading certificates takes longer than many requests, and plain HTTP has no use for them.
-        verify=httpx.URL(config.api_url or "").scheme == "https",
-    )
+class _Pools:
+    """The connections to each daemon that has been met. Requests to an earlier one may still be under way."""
+
+    def __init__(self, keepalive: bool) -> None:
+        self._headers = {"User-Agent": f"keyvm/{VERSION}"} | ({} if keepalive else {"Connection": "close"})
+        self._open: dict[object, tuple[Route, httpx.AsyncClient]] = {}
+        self.held = contextlib.AsyncExitStack()
+
+    def get(self, name: object, route: AbstractContextManager[Route]) -> tuple[Route, httpx.AsyncClient]:
+        if name not in self._open:
+            taken = self.held.enter_context(route)
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=300)
+            options = taken.http_options(httpx.AsyncHTTPTransport, limits=limits)
+            http = httpx.AsyncClient(headers=self._headers, **options)
+            self.held.push_async_callback(http.aclose)
+            self._open[name] = taken, http
+        return self._open[name]
 
 
 def _must_wait_its_turn(error: RefusedError) -> bool:
@@ -51,21 +65,25 @@ class Transport:
         self._endpoint: Endpoint | None = None
         self._me: Me | None = None
         self._finding = anyio.Lock()
-        self._http: httpx.AsyncClient = sharing._http if sharing else _open_http(config)
+        self._pools: _Pools = sharing._pools if sharing else _Pools(config.keepalive)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._pools.held.aclose()
 
     async def endpoint(self) -> Endpoint:
-        if self.config.api_url and self.config.api_key:
-            return Endpoint(self.config.api_url.rstrip("/"), self.config.api_key)
         if self._endpoint:
             return self._endpoint
         async with self._finding:
-            if not self._endpoint:
-                address = await self._daemon.find_or_start()
-                self._endpoint = Endpoint(address.url, self.config.api_key or self._daemon.read_key())
+            self._endpoint = self._endpoint or await self._find()
             return self._endpoint
+
+    async def _find(self) -> Endpoint:
+        url = self.config.api_url
+        if address := self._daemon.serving(url) if url else await self._daemon.find_or_start():
+            route, http = self._pools.get(address.pid, local_route(self._daemon.home, address))
+        else:
+            route, http = self._pools.get(url, contextlib.nullcontext(route_to(url or "")))
+        return Endpoint(route, http, self.config.api_key or self._daemon.read_key())
 
     async def send(self, exchange: Exchange, token: str | None = None) -> httpx.Response:
         """A successful answer. Without a tool token, the request carries the API key."""
@@ -92,14 +110,14 @@ class Transport:
         while True:
             endpoint, delay = await self.endpoint(), next(delays, None)
             try:
-                return await self._attempt(exchange, endpoint.url, token or endpoint.api_key)
+                return await self._attempt(exchange, endpoint, token or endpoint.api_key)
             except httpx.TransportError as error:
                 # A local daemon may have died, and the next may listen elsewhere.
                 self._endpoint = None
                 arrived = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
                 exchange.may_have_arrived |= arrived
                 if delay is None or (arrived and not exchange.repeatable):
-                    raise unreachable(endpoint.url, error) from error
+                    raise unreachable(endpoint.route.url, error) from error
             except RefusedError as error:
                 error.source = "cell" if token and exchange.path.startswith("/v1/workspaces/") else "api"
                 # The wait for memory is as long as that for a wake, so it is left to the caller.
@@ -131,24 +149,26 @@ class Transport:
                 return items
             query["cursor"] = page.next_cursor
 
-    async def _attempt(self, exchange: Exchange, url: str, credential: str) -> httpx.Response:
+    async def _attempt(self, exchange: Exchange, endpoint: Endpoint, credential: str) -> httpx.Response:
+        route, http, api_key = endpoint
         if exchange.is_socket:
             from keyvm.client.sockets import open_socket
 
-            address = httpx.URL(url + exchange.path, params=exchange.query)
-            return await open_socket(address, credential, uses_proxy=not self.config.on_loopback)
+            address = httpx.URL(route.url + exchange.path, params=exchange.query)
+            return await open_socket(route, address, api_key, credential)
         content, headers = exchange.encode()
         if self.config.is_agent:
             headers = headers | {"X-Keyvm-Agent": f"template={quote(self.config.given_template or '')}"}
-        request = self._http.build_request(
+        request = http.build_request(
             exchange.method,
-            url + exchange.path,
+            route.url + exchange.path,
             params=exchange.query,
             content=content,
             timeout=httpx.Timeout(_ANSWER_SECONDS + exchange.waits, connect=_CONNECT_SECONDS),
             headers=headers | {"Authorization": f"Bearer {credential}"},
+            extensions=on_connect(route.url, api_key) if route.needs_proof else None,
         )
-        response = await self._http.send(request, stream=True)
+        response = await http.send(request, stream=True)
         try:
             if exchange.consume and response.is_success:
                 await exchange.consume(response)

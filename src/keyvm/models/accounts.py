@@ -84,6 +84,12 @@ class DaemonAddress(Reply):
     url: str
     # Where workspaces' ports are served. The next daemon takes it too, so that links stay good.
     ports_port: int | None = None
+    # How local clients reach it. A daemon of an earlier keyvm has neither way.
+    channel: Literal["socket", "tls"] | None = None
+    tls_port: int | None = None
+    certificate: str | None = None
+    # Ports that earlier daemons of this home had, to which clients may still be pointed.
+    former_ports: list[int] = Field(default_factory=list)
 
 
 class DaemonStatus(Reply):
