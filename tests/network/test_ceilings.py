@@ -10,10 +10,23 @@ from keyvm.network.policy import Allowed, parse_host
 ENTRIES = ["a.test", "*.a.test", "b.a.test", "*.b.a.test", "aa.test", "*.test", "192.0.2.1", "192.0.2.0/25"]
 ENTRIES += ["192.0.2.0/24", "0.0.0.0/0", "2001:db8::1", "2001:db8::/32", "::/0"]
 REGISTRY = "registry.example"
-HOSTS = ["a.test", "b.a.test", "c.a.test", "c.b.a.test", "aa.test", "z.test", "test", "other.example", REGISTRY]
+HOSTS = [
+    "a.test",
+    "b.a.test",
+    "c.a.test",
+    "c.b.a.test",
+    "aa.test",
+    "z.test",
+    "test",
+    "other.example",
+    REGISTRY,
+]
 HOSTS += ["192.0.2.1", "192.0.2.2", "192.0.2.200", "198.51.100.1", "2001:db8::1", "2001:db8::2", "2001:db9::"]
 POLICIES = st.sampled_from([{"mode": "none"}, {"mode": "internet"}, {}]) | st.fixed_dictionaries(
-    {"mode": st.sampled_from(["allowlist", "registries"]), "allow": st.lists(st.sampled_from(ENTRIES), unique=True)}
+    {
+        "mode": st.sampled_from(["allowlist", "registries"]),
+        "allow": st.lists(st.sampled_from(ENTRIES), unique=True),
+    }
 )
 
 

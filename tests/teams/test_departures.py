@@ -106,11 +106,17 @@ def test_ways_into_a_port_end_with_whoever_made_them(owner):
         )
         with visitor() as browser:
             cookie = browser.get(link["url"]).headers["set-cookie"].partition(";")[0]
-        tries = [(url, {"X-Shardflux-Token": port_token["token"]}), (link["url"], {}), (url, {"Cookie": cookie})]
+        tries = [
+            (url, {"X-Shardflux-Token": port_token["token"]}),
+            (link["url"], {}),
+            (url, {"Cookie": cookie}),
+        ]
 
         def admitted():
             with visitor() as browser:
-                answers = (browser.get(to, headers=headers) for to, headers in (*tries, (callback["url"], {})))
+                answers = (
+                    browser.get(to, headers=headers) for to, headers in (*tries, (callback["url"], {}))
+                )
                 return [answer.status_code != 401 for answer in answers]
 
         assert admitted() == [True] * 4

@@ -42,7 +42,10 @@ def test_an_agent_has_only_the_secrets_that_a_person_bound(server, owner, person
         ):
             assert agent.error(name, **arguments)["reason"] == NOT_GIVEN, arguments
         agent.call("workspace_open", workspace_key="given")
-        assert agent.call("exec", workspace_key="given", command="echo $PROD/$TEST/$LATER")["stdout"] == "prod-value//\n"
+        assert (
+            agent.call("exec", workspace_key="given", command="echo $PROD/$TEST/$LATER")["stdout"]
+            == "prod-value//\n"
+        )
 
     elsewhere = owner.json("POST", f"{owner.path}/projects", json={"name": "b"})["id"]
     with hosted(server, owner.new_key("exec", project=elsewhere).secret) as agent:

@@ -58,7 +58,10 @@ def test_no_route_leads_a_member_into_the_operators_folders(server, operator, mo
     with hosted(server, key.secret) as agent:
         assert agent.error("read_file", workspace_key="mounted", path="/w/diary")["code"] == "not_found"
     wish = {"name": "a", "tool_permissions": [], "host_folders": True}
-    assert refusal(admin.send("POST", f"/v1/projects/{operator.project}/api-keys", json=wish))[2] == "host_folders"
+    assert (
+        refusal(admin.send("POST", f"/v1/projects/{operator.project}/api-keys", json=wish))[2]
+        == "host_folders"
+    )
 
     read = f"{workspace.path}/files?path=/w/diary"
     assert operator.send("GET", read, project=operator.project).text == "private"
@@ -91,7 +94,11 @@ def test_nothing_that_a_member_sets_runs_beside_the_operators_folders(server, op
             theirs.secrets.set(secret, "member")
 
     accounts = [
-        person.json("POST", "/v1/agent-accounts", json={"label": name, "provider": who, "variables": {who.upper(): who}})
+        person.json(
+            "POST",
+            "/v1/agent-accounts",
+            json={"label": name, "provider": who, "variables": {who.upper(): who}},
+        )
         for person, who in ((operator, "ours"), (admin, "theirs"))
     ]
     workspace.suspend()

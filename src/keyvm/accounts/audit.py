@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from keyvm.accounts.keys import Caller
@@ -68,8 +68,7 @@ class Audit:
         self._has_events = asyncio.Event()
 
     def add(self, event: AuditRecord) -> None:
-        event.request_id = REQUEST_ID.get()
-        self._waiting.append(event)
+        self._waiting.append(replace(event, request_id=REQUEST_ID.get()))
         self._has_events.set()
 
     async def flush(self) -> None:

@@ -76,14 +76,14 @@ class Connectors:
         return asked.answer(code=self.codes.issue(Approved(asked, person_id, consent)))
 
     async def connect(self, code: str) -> Pair:
-        asked, person_id, consent = self.codes.redeem(code)
-        granted = consent.model_dump(include=set(Grantable.model_fields))
-        request = KeyRequest(name=f"{asked.client_name} (MCP connector)", **granted)
-        async with self._directory.lock:
-            if client := await self.client(asked.client_id):
-                await self._store.save(replace(client, is_used=True))
-            made = await self._keys.create(consent.project_id, request, person_id, asked.client_id)
-            return await self._issue(self._keys.living(made.api_key.key_id))
+        with self.codes.redeeming(code) as (asked, person_id, consent):
+            granted = consent.model_dump(include=set(Grantable.model_fields))
+            request = KeyRequest(name=f"{asked.client_name} (MCP connector)", **granted)
+            async with self._directory.lock:
+                if client := await self.client(asked.client_id):
+                    await self._store.save(replace(client, is_used=True))
+                made = await self._keys.create(consent.project_id, request, person_id, asked.client_id)
+                return await self._issue(self._keys.living(made.api_key.key_id))
 
     async def renew(self, refresh_token: str) -> Pair:
         """Exchange a refresh token, which then stops working."""

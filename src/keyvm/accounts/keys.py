@@ -55,7 +55,10 @@ def issuer_of(organization_id: str, person_id: str) -> str:
 
 
 def key_view(record: ApiKeyRecord) -> ApiKey:
-    derived = {"is_connector": bool(record.oauth_client_id), "host_folders": record.host_folders or record.is_operator}
+    derived = {
+        "is_connector": bool(record.oauth_client_id),
+        "host_folders": record.host_folders or record.is_operator,
+    }
     return ApiKey.model_validate(vars(record) | derived)
 
 

@@ -87,13 +87,11 @@ class People:
             self._throttle.take(name, rate, -1)
         return person
 
-    async def set_password(self, person: PersonRecord, password: str) -> None:
+    async def with_password(self, person: PersonRecord, password: str) -> PersonRecord:
+        """Return the person with this password, to be stored and then kept."""
         if person.identity:
             hint = "Change it with your OpenID provider."
             raise KeyvmError(
                 "conflict", "This account has no password here.", reason="oidc_account", hint=hint
             )
-        await self._store.save(
-            changed := dataclasses.replace(person, password_hash=await self.hash(password))
-        )
-        self.keep(changed)
+        return dataclasses.replace(person, password_hash=await self.hash(password))

@@ -57,7 +57,9 @@ class SigningIn:
     links: Tickets[PersonRecord] = field(default_factory=lambda: Tickets(minutes=5))
     resets: Tickets[PersonRecord] = field(default_factory=lambda: Tickets(minutes=1440))
 
-    async def _note(self, person: PersonRecord, action: str, visitor: Visitor, outcome: str = "success") -> None:
+    async def _note(
+        self, person: PersonRecord, action: str, visitor: Visitor, outcome: str = "success"
+    ) -> None:
         for organization in self.directory.memberships(person.id):
             trail = Trail(organization.id, actor=("user", person.id, person.email))
             self.audit.add(trail.event(action, outcome, visitor.address))
@@ -136,15 +138,15 @@ class SigningIn:
             await self._note(person, "sign_in", visitor, "denied")
         raise _wrong_password()
 
-    def _redeem(self, tickets: Tickets[PersonRecord], token: str) -> PersonRecord:
-        """A new password voids those from before it."""
-        person = tickets.redeem(token)
+    def _require_current(self, person: PersonRecord) -> None:
+        """Refuse a link from before the person's present password."""
         if self.people.by_id[person.id] is not person:
             raise dead_link()
-        return person
 
     async def with_link(self, token: str, visitor: Visitor) -> SignedIn:
-        return await self._admit(self._redeem(self.links, token), "sign_in", visitor)
+        with self.links.redeeming(token) as person:
+            self._require_current(person)
+            return await self._admit(person, "sign_in", visitor)
 
     async def with_identity(self, identity: Identity, visitor: Visitor) -> SignedIn:
         """Never joined to an account by its address, which nobody has verified."""
@@ -168,12 +170,19 @@ class SigningIn:
             raise KeyvmError(
                 "forbidden", "The current password is wrong.", reason="invalid_credentials", hint="Try again."
             )
-        await self.people.set_password(person, change.new_password)
-        await self.sessions.end(*(one for one in self.sessions.of(person.id) if one is not session))
+        await self._set_password(person, change.new_password, keeping=session)
         await self._note(person, "change_password", visitor)
 
+    async def _set_password(self, person: PersonRecord, password: str, keeping: SessionRecord | None) -> None:
+        """Store the password and end the person's other sessions, in one transaction."""
+        changed = await self.people.with_password(person, password)
+        async with self.directory.lock:
+            others = [one for one in self.sessions.of(person.id) if one != keeping]
+            await self.sessions.end(*others, with_it=[changed])
+            self.people.keep(changed)
+
     async def reset_password(self, request: ResetRequest, visitor: Visitor) -> SignedIn:
-        person = self._redeem(self.resets, request.token)
-        await self.people.set_password(person, request.new_password)
-        await self.sessions.end(*self.sessions.of(person.id))
+        with self.resets.redeeming(request.token) as person:
+            self._require_current(person)
+            await self._set_password(person, request.new_password, keeping=None)
         return await self._admit(self.people.by_id[person.id], "reset_password", visitor)

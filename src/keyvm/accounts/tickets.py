@@ -1,11 +1,14 @@
 """Short-lived secrets that each stand for a value. A restart of the daemon ends them."""
 
+import contextlib
 import secrets
 from collections import OrderedDict
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Generic, TypeVar
 
 from keyvm.accounts.credentials import dead_link, digest
+from keyvm.errors import KeyvmError
 from keyvm.store.records import now
 
 T = TypeVar("T")
@@ -44,3 +47,15 @@ class Tickets(Generic[T]):
         value = self.peek(token)
         del self._values[digest(token)]
         return value
+
+    @contextlib.contextmanager
+    def redeeming(self, token: str) -> Iterator[T]:
+        """Use the ticket up, unless the block fails in a way that is worth another try."""
+        self.peek(token)
+        taken = self._values.pop(digest(token))
+        try:
+            yield taken[1]
+        except KeyvmError as error:
+            if error.retryable:
+                self._values[digest(token)] = taken
+            raise

@@ -33,7 +33,10 @@ async def add_agent_account(
         account.services.consent.agent_accounts,
     )
     account.trail.target(None, body.label)
-    return await account.once(idempotency_key, lambda: catalog.add(reach.organization_id, body, by_operator=account.person.is_operator))
+    return await account.once(
+        idempotency_key,
+        lambda: catalog.add(reach.organization_id, body, by_operator=account.person.is_operator),
+    )
 
 
 @router.patch("/{agent_account_id}")

@@ -93,7 +93,7 @@ def _project_credential(request: HTTPConnection) -> Caller | Grant:
 
 
 def _agent_secrets(request: HTTPConnection, caller: Caller) -> frozenset[str] | None:
-    """Read the header with which an MCP server says that a model is calling. It only ever takes rights away."""
+    """Read the header with which an MCP server says that a model is calling. It only takes rights away."""
     if (header := request.headers.get("x-keyvm-agent")) is None:
         return None
     if template := unquote(header.removeprefix("template=")):
@@ -139,7 +139,7 @@ class Control:
         self.clearance = clearance_of(request)
 
     def require_clearance(self, workspace: Workspace) -> None:
-        """A GET of the control plane reaches into no guest, so it may look at a workspace that it cannot use."""
+        """A GET here reaches into no guest, so the caller may look at a workspace that it cannot use."""
         _require_clearance(self.clearance, workspace, only_looks=self._request.method == "GET")
 
     async def workspace(self, workspace_id: str, mode: Mode | None = "processful") -> Workspace:

@@ -14,6 +14,7 @@ from keyvm.models.policies import (
     ProjectRetention,
 )
 from keyvm.models.workspaces import RetentionPolicy, WakeHint, WorkspaceView
+from keyvm.workspaces.expiry import stored_policy
 from keyvm.workspaces.views import idle_view
 
 router = APIRouter(prefix="/v1", tags=["policies"])
@@ -54,7 +55,7 @@ async def set_project_retention(
     project_id: str, control: Controller, body: Annotated[ProjectRetention | None, Body()] = None
 ) -> ProjectRetention | None:
     control.require_own_project(project_id)
-    await control.workspaces.expiry.set_project_policy(project_id, body)
+    await control.services.accounts.directory.update_project(project_id, retention=stored_policy(body))
     return body
 
 

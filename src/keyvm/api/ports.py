@@ -46,7 +46,9 @@ async def close_port(workspace_id: str, port: Number, control: Controller) -> No
 async def issue_port_token(
     workspace_id: str, port: Number, control: Controller, body: PortTokenRequest | None = None
 ) -> PortToken:
-    return (await _exposure(control, workspace_id, port)).token((body or PortTokenRequest()).ttl_seconds, control.caller.issuer)
+    return (await _exposure(control, workspace_id, port)).token(
+        (body or PortTokenRequest()).ttl_seconds, control.caller.issuer
+    )
 
 
 @router.post("/{port}/links", status_code=201)

@@ -24,7 +24,8 @@ def page_of(items: list[T], limit: int, cursor_of: Callable[[T], str]) -> dict[s
 
 
 class _Identified(Protocol):
-    id: str
+    @property
+    def id(self) -> str: ...
 
 
 def page_after(items: Iterable[_Identified], cursor: str | None, limit: int) -> dict[str, object]:

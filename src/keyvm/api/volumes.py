@@ -70,8 +70,7 @@ async def get_volume(project_id: str, volume_id: str, control: Controller) -> Vo
     """Its use is measured now."""
     control.require_own_project(project_id)
     volume = control.workspaces.volumes.get(control.organization_id, project_id, volume_id)
-    await control.workspaces.volumes.measure(volume)
-    return volume_view(volume)
+    return volume_view(await control.workspaces.volumes.measure(volume.id))
 
 
 @router.delete(_VOLUMES + "/{volume_id}")
@@ -88,7 +87,7 @@ async def delete_volume(
             "validation_failed", "That is not confirmed.", reason="confirm_name_mismatch", hint=hint
         )
     await control.workspaces.attaching.delete(volume, force)
-    return VolumeReply(volume=volume_view(volume))
+    return VolumeReply(volume=volume_view(control.workspaces.volumes.by_id[volume.id]))
 
 
 @router.get(_VOLUMES + "/{volume_id}/attachments", response_model=Page[Attachment])

@@ -18,11 +18,18 @@ def _with_host(policy: EgressPolicy, host: str) -> EgressPolicy:
     if policy.mode == "internet":
         return policy
     require_room(len(policy.allow), MAX_ALLOWED, "allowed hosts in a workspace")
-    return EgressPolicy(mode="allowlist" if policy.mode == "none" else policy.mode, allow=[*policy.allow, host])
+    return EgressPolicy(
+        mode="allowlist" if policy.mode == "none" else policy.mode, allow=[*policy.allow, host]
+    )
 
 
 async def open_host(
-    requests: Requests, egress: Egress, clearance: Clearance, workspace: Workspace, ask: EgressAsk, seconds: float
+    requests: Requests,
+    egress: Egress,
+    clearance: Clearance,
+    workspace: Workspace,
+    ask: EgressAsk,
+    seconds: float,
 ) -> EgressOutcome:
     refusals.require_living(workspace)
     if await egress.admits(workspace, ask.host):

@@ -4,7 +4,9 @@ import collections
 import hashlib
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, date, datetime, time, timedelta
+from typing import Any
 
 from keyvm.accounts.directory import Directory
 from keyvm.errors import KeyvmError
@@ -80,11 +82,12 @@ class Ledger:
                     id=hashlib.sha256(identity.encode()).hexdigest()[:32], day=str(day), **about, **parts
                 )
                 self._keep(row)
-                _add_to(self._totals[subject.organization_id, f"{day:%Y-%m}"], row)
+                month = subject.organization_id, f"{day:%Y-%m}"
+                self._totals[month] = Meters(**_sums(self._totals[month], row))
 
     def _keep(self, row: UsageRecord) -> None:
-        if (kept := self._unstored.setdefault(row.id, row)) is not row:
-            _add_to(kept, row)
+        kept = self._unstored.get(row.id)
+        self._unstored[row.id] = replace(kept, **_sums(kept, row)) if kept else row
 
     def note_gauge(self, gauge: Record, *, is_over: bool = False) -> None:
         self._gauges[type(gauge), gauge.id] = gauge, is_over
@@ -105,6 +108,5 @@ class Ledger:
                 self._keep(row)
 
 
-def _add_to(total: Meters | UsageRecord, row: UsageRecord) -> None:
-    for name in METERS:
-        setattr(total, name, getattr(total, name) + getattr(row, name))
+def _sums(total: Meters | UsageRecord, row: UsageRecord) -> dict[str, Any]:
+    return {name: getattr(total, name) + getattr(row, name) for name in METERS}

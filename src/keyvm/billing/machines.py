@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keyvm.billing.ledger import GIB, HOUR, Ledger
 from keyvm.host import processes
@@ -65,11 +65,12 @@ class MachineMeter:
             )
             if not workspace.is_spare:
                 self._ledger.add(self._ledger.subject_of(workspace), gauge.counted_until, until, amounts)
-            gauge.cpu_seconds, gauge.counted_until, workspace.egress_bytes = reading, until, 0
+            metered.gauge = replace(gauge, cpu_seconds=reading, counted_until=until)
+            workspace.egress_bytes = 0
             metered.held_mib = self._admission.promised.get(workspace, 0)
         else:
             del self._metered[workspace]
-        self._ledger.note_gauge(gauge, is_over=workspace not in self._metered)
+        self._ledger.note_gauge(metered.gauge, is_over=workspace not in self._metered)
 
     async def count_all(self, project_ids: Collection[str] | None = None) -> None:
         for workspace, metered in list(self._metered.items()):

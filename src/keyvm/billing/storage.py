@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Collection
+from dataclasses import replace
 from datetime import timedelta
 
 from keyvm.billing.ledger import GIB, HOUR, Ledger
@@ -40,12 +41,12 @@ class StorageMeter:
         )
 
     def _count(self, gauge: StorageGaugeRecord) -> None:
-        start, gauge.counted_until = gauge.counted_until, max(gauge.counted_until, now())
-        hours = (gauge.counted_until - start).total_seconds() / HOUR
-        self._ledger.add(
-            gauge, start, gauge.counted_until, Meters(storage_gib_hours=gauge.stored_bytes / GIB * hours)
-        )
-        self._ledger.note_gauge(gauge)
+        start = gauge.counted_until
+        end = max(start, now())
+        hours = (end - start).total_seconds() / HOUR
+        self._ledger.add(gauge, start, end, Meters(storage_gib_hours=gauge.stored_bytes / GIB * hours))
+        self._gauges[gauge.id] = replace(gauge, counted_until=end)
+        self._ledger.note_gauge(self._gauges[gauge.id])
 
     def _set(self, subject: SubjectRecord, stored_bytes: int) -> None:
         self.end(subject.id)
@@ -56,9 +57,9 @@ class StorageMeter:
         self._ledger.note_gauge(gauge)
 
     def end(self, subject_id: str) -> None:
-        if gauge := self._gauges.pop(subject_id, None):
+        if gauge := self._gauges.get(subject_id):
             self._count(gauge)
-            self._ledger.note_gauge(gauge, is_over=True)
+            self._ledger.note_gauge(self._gauges.pop(subject_id), is_over=True)
 
     def _is_stale(self, workspace: Workspace) -> bool:
         record, gauge = workspace.record, self._gauges.get(workspace.id)
@@ -108,7 +109,7 @@ class StorageMeter:
         living = await self._store.values(WorkspaceRecord, "id", deleted_at=None)
         for subject_id in known.difference(living):
             self.end(subject_id)
-        for gauge in self._gauges.values():
+        for gauge in list(self._gauges.values()):
             self._count(gauge)
         for workspace_id in living:
             gauge_now = self._gauges.get(workspace_id)

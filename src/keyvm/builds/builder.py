@@ -61,11 +61,11 @@ class Builder:
         job = self._job
         base = await self._workspaces.sources.files(runtime, version, recipe.image, job.say)
         steps = plan.steps_of(recipe, version, self._settings.env)
-        job.record.steps = [{"name": step.name, "state": "pending"} for step in steps]
+        job.observe(steps=[{"name": step.name, "state": "pending"} for step in steps])
         key, made = _chain(job.record.organization_id, base.folder.name, version.settings.env), list[str]()
         async with contextlib.AsyncExitStack() as stack:
             machine = None
-            for step, shown in zip(steps, job.record.steps, strict=True):
+            for index, step in enumerate(steps):
                 # A step that is run again may have another result, so the next follows from that result.
                 key = _chain(key, made[-1:], step.identity)
                 cached = not (machine or self._request["no_cache"]) and await self._store.find_one(
@@ -74,14 +74,14 @@ class Builder:
                 if cached and self._blobs.use(cached.layer):
                     job.say(f"{step.name} (cached)")
                     made.append(cached.layer)
-                    shown["state"] = "cached"
+                    job.observe_step(index, "cached")
                     continue
                 machine = machine or await self._start(stack, recipe, version, made)
                 job.say(step.name)
-                shown["state"] = "running"
+                job.observe_step(index, "running")
                 made.append(await self._run(machine, step, recipe))
                 await self._store.save(StepRecord(id=key, layer=made[-1]))
-                shown["state"] = "built"
+                job.observe_step(index, "built")
         if machine:
             job.say("Putting the layers together")
         return await self._stack(runtime, base, made)
@@ -104,7 +104,9 @@ class Builder:
         if step.file:
             await self._put_files(machine, step.name, step.file)
         else:
-            await self._workspaces.set_egress_now(machine, self._within_ceiling(step.egress(recipe.build.network)))
+            await self._workspaces.set_egress_now(
+                machine, self._within_ceiling(step.egress(recipe.build.network))
+            )
             await self._run_script(machine, step)
         async with self._workspaces.access.agent(machine) as agent:
             return (await layers.export(agent, self._blobs, _NOT_KEPT)).blob

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from keyvm.models.templates import Build
-from keyvm.store.records import BuildRecord
+from keyvm.store.database import Store
+from keyvm.store.records import BuildRecord, Record
 
 MAX_LOG_BYTES = 16 << 20
 
@@ -17,15 +20,30 @@ class Job:
         self.record = record
         self.log_file = logs / f"{record.id}.v1.log"
         self.task: asyncio.Task[None] | None = None
+        # Its outcome is decided, so a cancellation comes too late.
+        self.is_ending = False
+        self._writing = asyncio.Lock()
         self._changed = asyncio.Event()
 
     def announce(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def enter(self, state: str) -> None:
-        self.record.state = state
+    def observe(self, **progress: Any) -> None:
+        """Show how far the build is. That need not be stored, since a restart works it out again."""
+        self.record = replace(self.record, **progress)
         self.announce()
+
+    def observe_step(self, index: int, state: str) -> None:
+        steps = list(self.record.steps)
+        steps[index] = steps[index] | {"state": state}
+        self.observe(steps=steps)
+
+    async def commit(self, store: Store, *others: Record, **fields: Any) -> None:
+        """Store these fields together with `others`, and only then show them."""
+        async with self._writing:
+            await store.save(*others, replace(self.record, **fields))
+            self.observe(**fields)
 
     @property
     def log_size(self) -> int:

@@ -34,6 +34,7 @@ from keyvm.workspaces.workspace import Workspace
 
 _AT_ONCE = 2
 _MAX_UNFINISHED = 100
+_STORE_AGAIN_SECONDS = 1
 _log = logging.getLogger(__name__)
 
 
@@ -51,9 +52,9 @@ class Builds:
     async def go_on(self) -> None:
         """With those that the last daemon left. The steps that they had finished are cached."""
         for record in await self._store.find(BuildRecord, completed_at=None):
-            if record.id not in self._jobs and self._keeping.take_build(record):
-                await self._store.save(record)
-                self._begin(record)
+            if record.id not in self._jobs and (taken := self._keeping.take_build(record)):
+                await self._store.save(taken)
+                self._begin(taken)
 
     async def get(self, organization_id: str, build_id: str) -> Job:
         if record := await self._store.find_one(BuildRecord, id=build_id, organization_id=organization_id):
@@ -81,7 +82,9 @@ class Builds:
         base = checking.base_of(self._catalog, organization_id, recipe.base)
         network = recipe.build.network
         # The mode auto takes whatever the ceilings leave.
-        asked = EgressPolicy(mode="allowlist" if network.mode == "auto" else network.mode, allow=network.allow)
+        asked = EgressPolicy(
+            mode="allowlist" if network.mode == "auto" else network.mode, allow=network.allow
+        )
         clearance.require_network(asked)
         offers = languages.choose(recipe.build.languages, base.languages is not None)
         settings = checking.carried_forward(base, recipe.settings)
@@ -99,7 +102,7 @@ class Builds:
                 "is_operators": clearance.has_host_folders and base.is_operators_choice(recipe.base),
             }
             record = await self._record(clearance, request, given, settings, recipe.immutable)
-            record.mark = marks.stored(mark)
+            record = replace(record, mark=marks.stored(mark))
             await self._store.save(record)
             return self._begin(record)
 
@@ -130,12 +133,13 @@ class Builds:
             }
             record = await self._record(clearance, request, given, settings, None)
             if request.checkpoint_id:
-                checkpoint_id = (await self._workspaces.checkpoints.find(source, request.checkpoint_id)).id
+                found = await self._workspaces.checkpoints.find(source, request.checkpoint_id)
+                ids = {"checkpoint_id": found.id}
             else:
                 capture = (await self._workspaces.lifecycle.add(source, "snapshot", None, forks=[])).operation
                 assert capture
-                checkpoint_id = record.request["capture_id"] = capture.id
-            record.request["checkpoint_id"], record.mark = checkpoint_id, marks.stored(mark)
+                ids = {"checkpoint_id": capture.id, "capture_id": capture.id}
+            record = replace(record, request=record.request | ids, mark=marks.stored(mark))
             await self._store.save(record)
             return self._begin(record)
 
@@ -151,7 +155,9 @@ class Builds:
         project_id = clearance.project.id
         slug = request.template_slug
         checking.require_own_slug(slug)
-        clearance.require_may_change(self._catalog.versions(organization_id, slug))
+        earlier = await self._store.find(BuildRecord, organization_id=organization_id, slug=slug)
+        unfinished = [one for one in earlier if not one.completed_at]
+        clearance.require_may_change(self._catalog.versions(organization_id, slug), unfinished)
         parsed = parse(Settings, settings, "recipe.settings")
         # Whoever opens the template would bind these, in a workspace that this caller may be able to use.
         clearance.require_secrets(parsed.secret_inputs)
@@ -163,7 +169,6 @@ class Builds:
             raise KeyvmError("rate_limited", message, hint="Try again later.", retryable=True)
         paths = checking.immutable_paths(immutable, self._catalog.open_version(organization_id, slug))
         # The number of a version that was deleted is never used again.
-        earlier = await self._store.find(BuildRecord, organization_id=organization_id, slug=slug)
         taken = [one.target_version for one in earlier if one.state not in ("failed", "canceled")]
         taken += [one.number for one in self._catalog.versions(organization_id, slug)]
         fields = request.model_dump(include={"display_name", "description", "auto_publish"})
@@ -175,16 +180,16 @@ class Builds:
             target_version=max(taken, default=0) + 1,
             request=given | fields | {"settings": settings, "immutable_paths": paths},
         )
-        self._keeping.take_build(record)
-        return record
+        return self._keeping.take_build(record) or record
 
     async def cancel(self, job: Job) -> None:
-        """Too late once it is publishing."""
-        record = job.record
-        if job.task and not record.cancel_requested_at and record.state in ("queued", "building", "testing"):
-            record.cancel_requested_at, was_queued = now(), record.state == "queued"
+        """Cancel the build, unless it has begun to publish by the time that the request is stored."""
+        if not job.task or job.is_ending or job.record.cancel_requested_at:
+            return
+        await job.commit(self._store, cancel_requested_at=now())
+        if not job.is_ending:
+            was_queued = job.record.state == "queued"
             job.task.cancel()
-            await self._store.save(record)
             if was_queued:
                 await asyncio.wait([job.task])
 
@@ -194,10 +199,8 @@ class Builds:
         return job
 
     async def _run(self, job: Job) -> None:
-        record, turn = (
-            job.record,
-            self._workspaces.lifecycle.lock((job.record.organization_id, "build", job.record.slug)),
-        )
+        record = job.record
+        turn = self._workspaces.lifecycle.lock((record.organization_id, "build", record.slug))
         try:
             if record.cancel_requested_at:
                 raise asyncio.CancelledError
@@ -206,7 +209,7 @@ class Builds:
                     await self._make_version(job)
         except asyncio.CancelledError:
             # Unless it was asked for, the daemon is stopping, and the next one goes on.
-            if not record.cancel_requested_at:
+            if not job.record.cancel_requested_at:
                 raise
             await self._end(job, "canceled", "The build was canceled.")
         except Exception as cause:
@@ -214,21 +217,25 @@ class Builds:
             if error.code == "internal_error":
                 _log.error("a build failed", exc_info=cause)
             code = "step_failed" if isinstance(error, StepError) else error.reason or error.code
-            record.failure = {"code": code, "message": error.message, "details": error.details}
-            await self._end(job, "failed", error.message)
+            failure = {"code": code, "message": error.message, "details": error.details}
+            await self._end(job, "failed", error.message, failure)
         del self._jobs[record.id]
         await self._keeping.publish_log(job.log_file)
         await self._drop_capture(record)
 
-    async def _end(self, job: Job, state: str, last_line: str) -> None:
-        for step in job.record.steps:
-            if step["state"] == "running":
-                step["state"] = "failed"
+    async def _end(self, job: Job, state: str, last_line: str, failure: dict[str, Any] | None = None) -> None:
+        """Store the build's end before it shows, however long that takes. A restart would run it again."""
+        job.is_ending = True
+        steps = [one | {"state": "failed"} if one["state"] == "running" else one for one in job.record.steps]
         with contextlib.suppress(OSError):
             job.say(last_line)
-        job.record.completed_at = now()
-        job.enter(state)
-        await self._store.save(job.record)
+        while not job.record.completed_at:
+            try:
+                await job.commit(self._store, state=state, steps=steps, failure=failure, completed_at=now())
+            except KeyvmError as error:
+                if not error.retryable:
+                    raise
+                await asyncio.sleep(_STORE_AGAIN_SECONDS)
 
     async def _drop_capture(self, record: BuildRecord) -> None:
         if "capture_id" in record.request:
@@ -237,8 +244,7 @@ class Builds:
 
     async def _make_version(self, job: Job) -> None:
         record, builder = job.record, Builder(self._store, self._workspaces, job)
-        record.started_at = now()
-        job.enter("building")
+        job.observe(state="building", started_at=now())
         if document := record.request["recipe"]:
             recipe, runtime = (
                 parse(Recipe, document),
@@ -249,19 +255,18 @@ class Builds:
         else:
             runtime, base = await builder.from_workspace()
         version = await self._draft(record, base)
-        job.enter("testing")
+        job.observe(state="testing")
         await self._boot_once(job, runtime, version)
-        job.enter("publishing")
+        job.is_ending = True
+        job.observe(state="publishing")
         await self._keeping.publish_image(base.folder.name)
         await self._register(job, version)
 
     async def _draft(self, build: BuildRecord, base: Base) -> Version:
         identity = {"organization_id": build.organization_id, "slug": build.slug}
-        template = await self._store.find_one(TemplateRecord, **identity)
-        template = template or TemplateRecord(
+        template = await self._store.find_one(TemplateRecord, **identity) or TemplateRecord(
             organization_id=build.organization_id, slug=build.slug, name=build.slug
         )
-        template.name = build.request["display_name"] or template.name
         record = TemplateVersionRecord(
             template_id=template.id,
             version=build.target_version,
@@ -293,15 +298,17 @@ class Builds:
         """The version and the build's end are stored together, so a crash leaves both or neither."""
         assert version.template
         assert version.record
-        record = job.record
-        if record.request["auto_publish"]:
-            open_version = self._catalog.open_version(record.organization_id, record.slug)
-            checking.immutable_paths(version.immutable_paths, open_version)
-            version.record.published_at = now()
-        done = replace(record, state="published", completed_at=now())
-        await self._store.save(version.template, version.record, done)
-        self._catalog.note(version.template, version.record)
-        with contextlib.suppress(OSError):
-            job.say(f"Built {version}" + ("" if version.is_published else ", which is not published"))
-        record.completed_at = done.completed_at
-        job.enter("published")
+        build = job.record
+        async with self._catalog.locked(build.organization_id):
+            record = version.record
+            if build.request["auto_publish"]:
+                open_version = self._catalog.open_version(build.organization_id, build.slug)
+                checking.immutable_paths(version.immutable_paths, open_version)
+                record = replace(record, published_at=now())
+            # The template's own settings may have changed while the version was tried.
+            template = await self._store.find_one(TemplateRecord, id=record.template_id) or version.template
+            template = replace(template, name=build.request["display_name"] or template.name)
+            await job.commit(self._store, template, record, state="published", completed_at=now())
+            self._catalog.note(template, record)
+            with contextlib.suppress(OSError):
+                job.say(f"Built {version}" + ("" if record.published_at else ", which is not published"))

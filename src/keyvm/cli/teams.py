@@ -26,7 +26,8 @@ TakeOver = Annotated[
     ),
 ]
 Network = Annotated[
-    str | None, typer.Option(metavar="MODE", help="The network ceiling: none, registries, allowlist or internet.")
+    str | None,
+    typer.Option(metavar="MODE", help="The network ceiling: none, registries, allowlist or internet."),
 ]
 Allow = Annotated[
     list[str] | None, typer.Option(metavar="HOST", help="A host that the ceiling allows. May be repeated.")
@@ -62,7 +63,14 @@ def list_keys(project: InProject = None, as_json: Json = False) -> None:
             "revoked" if key.revoked_at else f"until {when(key.expires_at)}" if key.expires_at else "active"
         )
         rows.append(
-            (key.name, key.key_id, " ".join(key.tool_permissions) or "-", _limits(key), when(key.created_at), state)
+            (
+                key.name,
+                key.key_id,
+                " ".join(key.tool_permissions) or "-",
+                _limits(key),
+                when(key.created_at),
+                state,
+            )
         )
     return print_table(("NAME", "ID", "TOOLS", "REACH", "CREATED", "STATE"), rows)
 
@@ -75,7 +83,8 @@ def create_key(
     network: Network = None,
     allow: Allow = None,
     secrets: Annotated[
-        str | None, typer.Option(metavar="NAMES", help="The only secrets that it may use, such as A,B, or none.")
+        str | None,
+        typer.Option(metavar="NAMES", help="The only secrets that it may use, such as A,B, or none."),
     ] = None,
     host_folders: Annotated[
         bool, typer.Option("--host-folders", help="Let it work where the operator has mounted folders.")
@@ -155,7 +164,9 @@ def network_ceiling(
     with as_person(as_json) as client:
         chosen = choose_project(client, project)
         if ceiling := parse_egress(network, allow or []):
-            chosen = client.call(Project, "PUT", f"/v1/projects/{chosen.id}/egress-ceiling", ceiling.model_dump())
+            chosen = client.call(
+                Project, "PUT", f"/v1/projects/{chosen.id}/egress-ceiling", ceiling.model_dump()
+            )
     if as_json:
         return print_json(chosen.model_dump(mode="json"))
     return print(printable(f"Network ceiling of {chosen.name}: {_network(chosen.egress_ceiling)}"))

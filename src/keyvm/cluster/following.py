@@ -73,10 +73,9 @@ class Following:
             case records.PortRecord():
                 services.exposures.follow(record, is_gone)
             case records.VolumeRecord():
-                # In place, since its quota may be being watched.
-                vars(workspaces.volumes.by_id.setdefault(record.id, record)).update(vars(record))
+                workspaces.volumes.by_id[record.id] = record
                 if record.id in self._parts.volumes:
-                    self._parts.tasks.spawn(workspaces.volumes.measure(workspaces.volumes.by_id[record.id]))
+                    self._parts.tasks.spawn(workspaces.volumes.measure(record.id))
             case records.TemplateVersionRecord() if is_gone:
                 workspaces.catalog.by_id.pop(record.id, None)
             case records.TemplateRecord() | records.TemplateVersionRecord():

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from keyvm.cluster import bringing, commands, saving
@@ -96,12 +97,12 @@ class NodeKeeping(Keeping):
         if workspace.record.purpose != "scratch":
             await commands.note(self._parts, self._parts.stay_of(workspace), session_id)
 
-    def take_build(self, build: BuildRecord) -> bool:
+    def take_build(self, build: BuildRecord) -> BuildRecord | None:
         members, me = self._parts.members, self._parts.me
         node_id = build.request.get("node", me)
         if node_id == me or (node_id not in members.nodes and members.keeper == me):
-            build.request = build.request | {"node": me}
-        return build.request.get("node") == me
+            return replace(build, request=build.request | {"node": me})
+        return None
 
     async def bring_log(self, build: BuildRecord, log: Path) -> None:
         node_id = build.request.get("node")

@@ -77,7 +77,7 @@ async def hold(parts: Parts, placement: Placement, user: Workspace | None = None
     parts.placements.held[placement.id] = placement
     await parts.placements.change(placement, last_node=parts.me, is_current=False, lost_at=None)
     parts.volumes[placement.id] = VolumeStay(placement)
-    await catalog.measure(volume)
+    await catalog.measure(volume.id)
 
 
 async def _try_to_gather(parts: Parts, workspace: Workspace, ids: list[str]) -> list[str]:

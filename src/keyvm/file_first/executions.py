@@ -40,7 +40,8 @@ def _lost(message: str) -> KeyvmError:
     return KeyvmError("service_unavailable", message, reason="lease_expired", hint=hint, retryable=True)
 
 
-def _end(record: RunRecord, result: Execution, error: KeyvmError | None = None) -> None:
+def _end(record: RunRecord, result: Execution, error: KeyvmError | None = None) -> RunRecord:
+    """Finish the result, and return the record that has it."""
     result.state, result.finished_at = "succeeded", now()
     if error:
         result.state = "lost" if error.reason == "lease_expired" else "failed"
@@ -49,10 +50,8 @@ def _end(record: RunRecord, result: Execution, error: KeyvmError | None = None) 
             code=error.code, message=error.message, retryable=error.retryable, details=error.details
         )
     result.timings["total_ms"] = round((result.finished_at - result.created_at).total_seconds() * 1000)
-    record.result, record.completed_at = (
-        result.model_dump(mode="json", exclude={"stdout", "stderr"}),
-        result.finished_at,
-    )
+    stored = result.model_dump(mode="json", exclude={"stdout", "stderr"})
+    return replace(record, result=stored, completed_at=result.finished_at)
 
 
 class Executions:
@@ -67,8 +66,8 @@ class Executions:
 
     async def load(self, **equal: object) -> None:
         for record in await self._store.find(RunRecord, kind="execution", completed_at=None, **equal):
-            _end(record, Execution.model_validate(record.result), _lost("The daemon stopped while it ran."))
-            await self._store.save(record)
+            lost = _lost("The daemon stopped while it ran.")
+            await self._store.save(_end(record, Execution.model_validate(record.result), lost))
 
     async def get(self, workspace: Workspace, execution_id: str) -> Execution:
         if not (
@@ -149,7 +148,10 @@ class Executions:
         checkout = checkout or Checkout(self._revisions.trees, self.folder / workspace.id)
         try:
             with self._blobs.lease():
-                await self._attempt(workspace, request, record, result, checkout)
+                base = await self._check_out(workspace, checkout)
+                output = await self._run_in_machine(workspace, request, result, checkout.folder)
+                record = replace(record, blobs=output)
+                await self._publish(workspace, record, result, checkout, base)
         except NoRoomError:
             await self._store.delete(record)
             raise KeyvmError(
@@ -165,26 +167,23 @@ class Executions:
             if error.code == "internal_error":
                 _log.error("an execution failed", exc_info=cause)
             is_lost = error.code == "workspace_not_running" or error.reason == "guest_unresponsive"
-            _end(record, result, _lost("Its machine stopped.") if is_lost else error)
-            await self._store.save(record)
+            await self._store.save(_end(record, result, _lost("Its machine stopped.") if is_lost else error))
         else:
             self._checkouts[workspace.id] = checkout
             if len(self._checkouts) > _KEPT_CHECKOUTS:
                 self._checkouts.popitem(last=False)
 
-    async def _attempt(
-        self,
-        workspace: Workspace,
-        request: ExecutionRequest,
-        record: RunRecord,
-        result: Execution,
-        checkout: Checkout,
-    ) -> None:
+    async def _check_out(self, workspace: Workspace, checkout: Checkout) -> str:
+        """Bring the checkout to the workspace's tree, and return that tree's root."""
         base = await self._revisions.root(workspace)
         if checkout.root is None:
             await usage.remove(checkout.folder)
         await _in_thread(checkout.bring_to, base)
-        await self._run_in_machine(workspace, request, record, result, checkout.folder)
+        return base
+
+    async def _publish(
+        self, workspace: Workspace, record: RunRecord, result: Execution, checkout: Checkout, base: str
+    ) -> None:
         began = time.monotonic()
         root = await _in_thread(checkout.take_in, workspace.record.disk_gib)
         changed = await self._revisions.changes(base, root, 0, MAX_CHANGES + 1)
@@ -193,7 +192,7 @@ class Executions:
         result.changed, result.changed_truncated = changed[:MAX_CHANGES], len(changed) > MAX_CHANGES
         result.tree_revision = result.base_revision + bool(changed)
         result.timings["publish_ms"] = round((time.monotonic() - began) * 1000)
-        _end(record, result)
+        record = _end(record, result)
         # From here it has succeeded: a write that is queued goes through even if this task is cancelled.
         with contextlib.suppress(asyncio.CancelledError):
             if changed:
@@ -202,13 +201,9 @@ class Executions:
                 await self._store.save(record)
 
     async def _run_in_machine(
-        self,
-        workspace: Workspace,
-        request: ExecutionRequest,
-        record: RunRecord,
-        result: Execution,
-        folder: Path,
-    ) -> None:
+        self, workspace: Workspace, request: ExecutionRequest, result: Execution, folder: Path
+    ) -> dict[str, str]:
+        """Run the command, and return the blobs of its output."""
         kept, scratch = {name: bytearray() for name in _STREAMS}, self._workspaces.scratch
 
         def on_output(name: StreamName, data: bytes) -> None:
@@ -239,7 +234,7 @@ class Executions:
         for name, output in kept.items():
             setattr(result, f"{name}_truncated", getattr(session, f"{name}_size") > len(output))
         written = {name: bytes(output) for name, output in kept.items() if output}
-        record.blobs = dict(zip(written, await _in_thread(self._blobs.put, *written.values()), strict=True))
+        return dict(zip(written, await _in_thread(self._blobs.put, *written.values()), strict=True))
 
     def idle_checkouts(self) -> list[Path]:
         return [folder for folder in self.folder.glob("*") if folder.name not in self._running]

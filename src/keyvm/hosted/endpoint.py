@@ -34,7 +34,9 @@ _HANDSHAKES, _OAUTH_STARTS = Rate(120, 600), Rate(100, 600)
 class Endpoint:
     def __init__(self, accounts: Accounts, daemon_url: str) -> None:
         self._accounts = accounts
-        self._config = Config(ClientConfig(daemon_url, accounts.keys.lend("a" * 16), is_agent=True), is_hosted=True)
+        self._config = Config(
+            ClientConfig(daemon_url, accounts.keys.lend("a" * 16), is_agent=True), is_hosted=True
+        )
         # It only lends its sockets to the others.
         self._client = AsyncClient(self._config.client)
         self._connection = functools.lru_cache(_KEPT_CONNECTIONS)(self._connect)

@@ -117,6 +117,8 @@ class _Provider(
         try:
             return _token(await self._connectors.connect(authorization_code.code))
         except KeyvmError as error:
+            if error.retryable:
+                raise
             raise provider.TokenError("invalid_grant", error.message) from None
 
     async def load_refresh_token(self, client: Client, refresh_token: str) -> provider.RefreshToken | None:

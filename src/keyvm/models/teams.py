@@ -127,7 +127,9 @@ class Grantable(Request):
     secrets: Annotated[list[SecretName], Field(max_length=1000)] | None = Field(
         None, description="The only secrets that it may use. It then cannot change any"
     )
-    host_folders: bool = Field(False, description="Whether it may work where the operator has mounted folders")
+    host_folders: bool = Field(
+        False, description="Whether it may work where the operator has mounted folders"
+    )
 
 
 class KeyRequest(Grantable, NameRequest):

@@ -63,7 +63,9 @@ def _narrowed(policy: _Policy, ceiling: _Policy) -> _Policy:
         return ceiling
     # Two entries either have nothing in common, or one contains the other.
     both = dict.fromkeys(_covered(policy.allow, ceiling.allow) + _covered(ceiling.allow, policy.allow))
-    mode: Mode = "registries" if policy.mode == ceiling.mode == "registries" else "allowlist" if both else "none"
+    mode: Mode = (
+        "registries" if policy.mode == ceiling.mode == "registries" else "allowlist" if both else "none"
+    )
     return _Policy(mode, tuple(both)[:MAX_ALLOWED])
 
 

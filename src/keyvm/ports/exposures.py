@@ -50,7 +50,7 @@ class Exposure:
         return f"{self.record.port}-{self.record.handle}"
 
     def honours(self, issuer: str | None) -> bool:
-        """Tell whether the credentials that this issuer made still work. Those of a release before have none."""
+        """Tell whether this issuer's credentials still work. An earlier keyvm's name no issuer."""
         return not issuer or self.accounts.still_vouches(issuer)
 
     def verify(self, text: str, kind: passes.Kind) -> Pass | None:
@@ -80,13 +80,21 @@ class Exposure:
 
     def token(self, ttl_seconds: int, issuer: str) -> PortToken:
         expires_at = now().replace(microsecond=0) + timedelta(seconds=ttl_seconds)
-        token = Pass(kind="token", expires=int(expires_at.timestamp()), issuer=issuer).sign(self.record.secret)
+        token = Pass(kind="token", expires=int(expires_at.timestamp()), issuer=issuer).sign(
+            self.record.secret
+        )
         return PortToken(token=token, url=self.url, expires_at=expires_at)
 
     def link(self, request: LinkRequest, issuer: str) -> PortLink:
         expires_at = now().replace(microsecond=0) + timedelta(seconds=request.ttl_seconds)
         origins = checked_origins(request.embed.origins) if request.embed else []
-        link = Pass(kind="link", expires=int(expires_at.timestamp()), path=request.path, origins=origins, issuer=issuer)
+        link = Pass(
+            kind="link",
+            expires=int(expires_at.timestamp()),
+            path=request.path,
+            origins=origins,
+            issuer=issuer,
+        )
         return PortLink(
             url=f"{self.url}{LINK_PATH}?token={link.sign(self.record.secret)}", expires_at=expires_at
         )
@@ -106,7 +114,9 @@ class Exposures:
             self._add(record)
 
     def _add(self, record: PortRecord) -> Exposure:
-        exposure = Exposure(record, self._url_pattern.format(f"{record.port}-{record.handle}"), self._accounts)
+        exposure = Exposure(
+            record, self._url_pattern.format(f"{record.port}-{record.handle}"), self._accounts
+        )
         self._by_label[exposure.label] = exposure
         self._by_workspace.setdefault(record.workspace_id, {})[record.port] = exposure
         return exposure
@@ -149,7 +159,9 @@ class Exposures:
                     "conflict", message, reason="port_limit", hint="Close one.", details={"limit": MAX_PORTS}
                 )
             handle = base64.b32encode(os.urandom(10)).decode().lower()
-            record = PortRecord(workspace_id=workspace.id, port=port, handle=handle, secret=secrets.token_hex(32))
+            record = PortRecord(
+                workspace_id=workspace.id, port=port, handle=handle, secret=secrets.token_hex(32)
+            )
             await self._store.save(record)
             exposure = self._add(record)
         if workspace.state == "deleted":
@@ -169,7 +181,7 @@ class Exposures:
                 self.follow(exposure.record, is_gone=True)
 
     def close_all(self, workspace: Workspace) -> None:
-        """Forget the ports of a workspace that is stored as deleted. A row that stays behind opens nothing."""
+        """Forget the ports of a deleted workspace. A row that stays behind opens nothing."""
         for exposure in self._by_workspace.pop(workspace.id, {}).values():
             self._forget(exposure)
             self._store.delete(exposure.record)
@@ -190,7 +202,9 @@ class Exposures:
     async def renew_callback(self, exposure: Exposure, issuer: str) -> Callback:
         secret = f"sfcb_{secrets.token_hex(24)}"
         await self._set_callback(exposure, secret, issuer)
-        return Callback(url=f"{exposure.url}{CALLBACK_PATH}{secret}/", created_at=exposure.record.callback_created_at)
+        return Callback(
+            url=f"{exposure.url}{CALLBACK_PATH}{secret}/", created_at=exposure.record.callback_created_at
+        )
 
     async def revoke_callback(self, exposure: Exposure) -> None:
         await self._set_callback(exposure, None, None)

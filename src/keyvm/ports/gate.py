@@ -72,9 +72,7 @@ def _start_session(exposure: Exposure, query: str) -> Redirect:
 def _sessions(exposure: Exposure, request: h11.Request) -> list[passes.Pass]:
     cookies = (cookie.strip().partition("=") for cookie in header(request, b"cookie").split(";"))
     names = (_cookie_name(exposure, False), _cookie_name(exposure, True))
-    found = (
-        exposure.verify(value, "session") for name, _, value in cookies if name in names
-    )
+    found = (exposure.verify(value, "session") for name, _, value in cookies if name in names)
     return [session for session in found if session]
 
 
@@ -97,7 +95,11 @@ def _admit_browser(exposure: Exposure, request: h11.Request) -> Admitted:
     if header(request, b"service-worker"):
         # It would see the next link that this browser opens.
         raise KeyvmError("forbidden", "A port cannot have a service worker.", hint="Use `keyvm ws forward`.")
-    return Admitted(request.target, sessions[0].issuer, [(_POLICY, " ".join(["frame-ancestors 'self'", *origins]).encode())])
+    return Admitted(
+        request.target,
+        sessions[0].issuer,
+        [(_POLICY, " ".join(["frame-ancestors 'self'", *origins]).encode())],
+    )
 
 
 def admit(exposure: Exposure, request: h11.Request) -> Admitted | Redirect:
@@ -113,7 +115,9 @@ def admit(exposure: Exposure, request: h11.Request) -> Admitted | Redirect:
             raise private()
         # In a browser, the answer could otherwise read the secret from its own address.
         return Admitted(
-            f"/{called[2]}".encode("latin-1"), issuer, [(_POLICY, b"sandbox; default-src 'none'"), _NO_REFERRER]
+            f"/{called[2]}".encode("latin-1"),
+            issuer,
+            [(_POLICY, b"sandbox; default-src 'none'"), _NO_REFERRER],
         )
     if path.startswith(RESERVED_PATH) or not path.startswith("/"):
         raise private()

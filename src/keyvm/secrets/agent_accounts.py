@@ -50,7 +50,9 @@ class AgentAccountCatalog:
     def follow(self, account: AgentAccountRecord) -> None:
         self._have_none.discard(account.organization_id)
 
-    def _seal(self, account: AgentAccountRecord, variables: dict[str, str], by_operator: bool) -> AgentAccountRecord:
+    def _seal(
+        self, account: AgentAccountRecord, variables: dict[str, str], by_operator: bool
+    ) -> AgentAccountRecord:
         if sum(len(name) + len(value.encode()) for name, value in variables.items()) > _MAX_BYTES:
             message = f"An account's variables may have {_MAX_BYTES >> 10} KiB together."
             raise KeyvmError("validation_failed", message, hint="Keep large values as secrets.")
@@ -58,7 +60,7 @@ class AgentAccountCatalog:
         return replace(account, sealed=sealed, variable_names=sorted(variables), is_operators=by_operator)
 
     async def variables(self, workspace: WorkspaceRecord) -> dict[str, str]:
-        """A variable such as BASH_ENV runs code, so a workspace with host folders gets only the operator's."""
+        """A variable can run code, so a workspace with host folders gets only the operator's."""
         owner = self._projects[workspace.project_id].organization_id
         variables: dict[str, str] = {}
         if owner in self._have_none:
@@ -109,7 +111,9 @@ class AgentAccountCatalog:
             account = await self.get(known.id, [known.organization_id])
             yield account, [other for other in found if other.id != known.id]
 
-    async def change(self, known: AgentAccountRecord, change: AccountChange, *, by_operator: bool) -> AgentAccount:
+    async def change(
+        self, known: AgentAccountRecord, change: AccountChange, *, by_operator: bool
+    ) -> AgentAccount:
         async with self._among_others(known) as (account, others):
             account = replace(account, label=change.label or account.label, updated_at=now())
             if change.variables:

@@ -1,6 +1,6 @@
 """A project's secrets, and which of them a workspace may have."""
 
-import asyncio
+import contextlib
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -46,7 +46,9 @@ class Secrets:
         self._store = store
         self._vault = vault
         self._living: dict[tuple[str, str], SecretRecord] = {}
-        self._changing = asyncio.Lock()
+
+    def _locked(self, project_id: str) -> contextlib.AbstractAsyncContextManager[object]:
+        return self._store.locked(f"secrets of {project_id}")
 
     async def load(self) -> None:
         self._living = {
@@ -94,14 +96,14 @@ class Secrets:
         return Mark(mark.key, self._vault.digest(mark.request)) if mark else None
 
     async def _save(self, secret: SecretRecord, *versions: SecretVersionRecord) -> SecretRecord:
-        secret.updated_at = now()
+        secret = replace(secret, updated_at=now())
         await self._store.save(secret, *versions)
         self._living[secret.project_id, secret.name] = secret
         return secret
 
     async def create(self, project_id: str, request: SecretRequest, mark: Mark | None) -> SecretRecord:
         _require_fit_for_header(request.value, request.allowed_hosts)
-        async with self._changing:
+        async with self._locked(project_id):
             if earlier := await self._store.find_repeat(SecretRecord, mark := self._disguised(mark)):
                 return earlier
             if (project_id, request.name) in self._living:
@@ -116,27 +118,25 @@ class Secrets:
                 placeholder=f"keyvm-secret-{os.urandom(16).hex()}",
                 **request.model_dump(exclude={"value"}),
             )
-            secret.sealed = self._vault.seal(request.value, secret.id)
+            secret = replace(secret, sealed=self._vault.seal(request.value, secret.id))
             return await self._save(secret, SecretVersionRecord(secret_id=secret.id, version=1))
 
     async def change(self, project_id: str, secret_id: str, change: SecretChange) -> SecretRecord:
-        async with self._changing:
+        async with self._locked(project_id):
             secret = await self._get_living(project_id, secret_id)
             if change.allowed_hosts:
                 _require_fit_for_header(self._value(secret), change.allowed_hosts)
-            for name, value in change.model_dump(exclude_unset=True).items():
-                setattr(secret, name, value)
-            return await self._save(secret)
+            return await self._save(replace(secret, **change.model_dump(exclude_unset=True)))
 
     async def rotate(
         self, project_id: str, secret_id: str, value: str, mark: Mark | None
     ) -> tuple[SecretRecord, SecretVersionRecord]:
-        async with self._changing:
+        async with self._locked(project_id):
             secret = await self._get_living(project_id, secret_id)
             if earlier := await self._store.find_repeat(SecretVersionRecord, mark := self._disguised(mark)):
                 return secret, earlier
             _require_fit_for_header(value, secret.allowed_hosts)
-            secret.sealed, secret.version = self._vault.seal(value, secret.id), secret.version + 1
+            secret = replace(secret, sealed=self._vault.seal(value, secret.id), version=secret.version + 1)
             version = SecretVersionRecord(
                 secret_id=secret.id, version=secret.version, mark=marks.stored(mark)
             )
@@ -144,7 +144,7 @@ class Secrets:
 
     async def delete(self, secret: SecretRecord, store: Callable[[SecretRecord], Awaitable[None]]) -> None:
         """`store` saves the deleted secret together with the workspaces that lose it."""
-        async with self._changing:
+        async with self._locked(secret.project_id):
             if not (secret := await self.get(secret.project_id, secret.id)).deleted_at:
                 await store(replace(secret, sealed=None, deleted_at=now()))
                 del self._living[secret.project_id, secret.name]

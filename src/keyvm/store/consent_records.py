@@ -8,7 +8,7 @@ from keyvm.models.approvals import Action, Decision, EventKind, Mode, State
 from keyvm.store.records import MarkedRecord, Record, now
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PolicyRecord(Record):
     """Its id is its organization's."""
 
@@ -22,7 +22,7 @@ class PolicyRecord(Record):
     spent_cents: int = 0
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RequestRecord(MarkedRecord):
     organization_id: str
     project_id: str
@@ -46,7 +46,7 @@ class RequestRecord(MarkedRecord):
     expires_at: datetime
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ActivityRecord(Record):
     organization_id: str
     project_id: str | None = None
@@ -57,7 +57,7 @@ class ActivityRecord(Record):
     amount_cents: int = 0
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class LoginRecord(Record):
     organization_id: str
     # Null for every project.
@@ -80,7 +80,7 @@ class LoginRecord(Record):
     last_used_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class LoginLinkRecord(Record):
     """Its id is the hash of its token."""
 
@@ -92,7 +92,7 @@ class LoginLinkRecord(Record):
     expires_at: datetime
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class AgentAccountRecord(Record):
     organization_id: str
     provider: str

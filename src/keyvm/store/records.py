@@ -1,4 +1,8 @@
-"""One dataclass for each table. The event loop owns them; the store saves a snapshot."""
+"""One frozen dataclass for each table.
+
+A change makes a new record, stores it, and only then puts it in the old one's place. The lists and
+dictionaries in a record are shared between its versions, so they are never changed either.
+"""
 
 import os
 import time
@@ -21,20 +25,20 @@ def new_id() -> str:
     return str(uuid.UUID(int=high << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2))
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Record:
     id: str = field(default_factory=new_id)
     created_at: datetime = field(default_factory=now)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class OrganizationRecord(Record):
     name: str
     # A `BillingState`.
     billing: dict[str, Any] | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ProjectRecord(Record):
     organization_id: str
     name: str
@@ -44,7 +48,7 @@ class ProjectRecord(Record):
     egress_ceiling: dict[str, Any] | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ApiKeyRecord(Record):
     project_id: str
     name: str
@@ -64,12 +68,12 @@ class ApiKeyRecord(Record):
     refresh_sha256: str | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SigningKeyRecord(Record):
     secret: str = field(repr=False)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class WorkspaceRecord(Record):
     project_id: str
     key: str
@@ -123,7 +127,7 @@ class WorkspaceRecord(Record):
     deleted_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class OperationRecord(Record):
     workspace_id: str
     kind: OperationKind
@@ -138,7 +142,7 @@ class OperationRecord(Record):
     completed_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckpointRecord(Record):
     """Its id is that of the operation that made it, and names its folder."""
 
@@ -149,7 +153,7 @@ class CheckpointRecord(Record):
     expires_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PortRecord(Record):
     workspace_id: str
     port: int
@@ -162,13 +166,13 @@ class PortRecord(Record):
     callback_issuer: str | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class AgentSessionRecord(Record):
     workspace_id: str
     agent_label: str
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ReceiptRecord(Record):
     """What a request with an Idempotency-Key did. Its id is a hash of that key and the project."""
 
@@ -178,13 +182,13 @@ class ReceiptRecord(Record):
     created_workspace: bool
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MarkedRecord(Record):
     # Of the request that made it, if that had an Idempotency-Key. See `marks`.
     mark: str | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SecretRecord(MarkedRecord):
     project_id: str
     name: str
@@ -200,13 +204,13 @@ class SecretRecord(MarkedRecord):
     deleted_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SecretVersionRecord(MarkedRecord):
     secret_id: str
     version: int
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class VolumeRecord(MarkedRecord):
     organization_id: str
     project_id: str
@@ -218,7 +222,7 @@ class VolumeRecord(MarkedRecord):
     deleted_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TemplateRecord(Record):
     organization_id: str
     slug: str
@@ -226,7 +230,7 @@ class TemplateRecord(Record):
     computer_use: bool | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TemplateVersionRecord(Record):
     """Only `published_at` ever changes."""
 
@@ -250,7 +254,7 @@ class TemplateVersionRecord(Record):
     published_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class BuildRecord(MarkedRecord):
     organization_id: str
     project_id: str
@@ -266,7 +270,7 @@ class BuildRecord(MarkedRecord):
     completed_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class UploadRecord(Record):
     organization_id: str
     sha256: str
@@ -274,14 +278,14 @@ class UploadRecord(Record):
     size: int
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class StepRecord(Record):
     """What a build step changed. Its id is a hash of the base and of every step up to this one."""
 
     layer: str
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RevisionRecord(MarkedRecord):
     """One state of a file-first workspace's tree."""
 
@@ -293,7 +297,7 @@ class RevisionRecord(MarkedRecord):
     reply: dict[str, Any] | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RunRecord(Record):
     """A command that ran in a machine of its own: an execution, or a burst."""
 

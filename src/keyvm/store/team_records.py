@@ -8,7 +8,7 @@ from keyvm.models.teams import Role
 from keyvm.store.records import Record
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PersonRecord(Record):
     email: str
     display_name: str | None = None
@@ -18,7 +18,7 @@ class PersonRecord(Record):
     is_operator: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SessionRecord(Record):
     person_id: str
     secret_sha256: str
@@ -27,7 +27,7 @@ class SessionRecord(Record):
     ends_with_daemon: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MemberRecord(Record):
     organization_id: str
     person_id: str
@@ -35,7 +35,7 @@ class MemberRecord(Record):
     seated_at: datetime | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class InvitationRecord(Record):
     organization_id: str
     email: str
@@ -45,14 +45,14 @@ class InvitationRecord(Record):
     expires_at: datetime
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class OauthClientRecord(Record):
     # As it registered itself, without a secret.
     registration: dict[str, Any]
     is_used: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class AuditRecord(Record):
     organization_id: str
     project_id: str | None = None
@@ -67,7 +67,7 @@ class AuditRecord(Record):
     address: str | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class FeedbackRecord(Record):
     organization_id: str
     sender_id: str
@@ -79,7 +79,7 @@ class FeedbackRecord(Record):
     fingerprint: str
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SubjectRecord(Record):
     """About something that is charged for: a workspace, a volume or a project's builds."""
 
@@ -90,7 +90,7 @@ class SubjectRecord(Record):
     labels: dict[str, str]
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class UsageRecord(SubjectRecord):
     """One day in UTC. Its id is a hash of the day, the subject and its labels."""
 
@@ -102,7 +102,7 @@ class UsageRecord(SubjectRecord):
     egress_gib: float = 0
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class StorageGaugeRecord(SubjectRecord):
     """Its id is its subject's."""
 
@@ -111,7 +111,7 @@ class StorageGaugeRecord(SubjectRecord):
     counted_until: datetime
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MachineGaugeRecord(Record):
     """How far a running machine has been counted. Its id is its workspace's."""
 

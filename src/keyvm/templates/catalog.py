@@ -1,5 +1,6 @@
 """An organization's templates and their versions, beside keyvm's own."""
 
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 
@@ -77,6 +78,7 @@ class Catalog:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.by_id: dict[str, Version] = {}
+        self._templates: dict[str, TemplateRecord] = {}
 
     async def load(self) -> None:
         templates = {one.id: one for one in await self._store.find(TemplateRecord)}
@@ -84,8 +86,20 @@ class Catalog:
             self.note(templates[record.template_id], record)
 
     def note(self, template: TemplateRecord, record: TemplateVersionRecord) -> None:
-        """Once both are stored."""
+        """Take in a version and its template, once both are stored."""
+        if self._templates.setdefault(template.id, template) != template:
+            self._note_template(template)
         self.by_id[record.id] = Version(template.slug, template, record)
+
+    def _note_template(self, template: TemplateRecord) -> None:
+        self._templates[template.id] = template
+        for version_id, version in self.by_id.items():
+            if version.template and version.template.id == template.id:
+                self.by_id[version_id] = replace(version, template=template)
+
+    def locked(self, organization_id: str) -> contextlib.AbstractAsyncContextManager[object]:
+        """Return the lock that is held for every change to the organization's templates and versions."""
+        return self._store.locked(f"templates of {organization_id}")
 
     def slugs(self, organization_id: str) -> list[str]:
         ours = (
@@ -132,7 +146,7 @@ class Catalog:
         raise _no_version("The workspace's template has been deleted.", "Open a new key.")
 
     def newest_like(self, version: Version, workspace: WorkspaceRecord | None = None) -> Version:
-        """Return the version that a workspace takes its immutable paths from. An unpublished one is being tried."""
+        """Return the version to take immutable paths from. An unpublished one is being tried, and stays."""
         assert version.template
         versions = self.versions(version.template.organization_id, version.slug)
         if workspace and workspace.mounts:
@@ -143,42 +157,50 @@ class Catalog:
         return newest if newest and version.is_published else version
 
     async def publish(self, version: Version) -> None:
-        if not (version.record and version.template) or version.is_published:
+        if not version.template:
             return
-        newest = self.open_version(version.template.organization_id, version.slug)
-        older, newer = sorted((newest or version, version), key=lambda one: one.number)
-        if dropped := [path for path in older.immutable_paths if path not in newer.immutable_paths]:
-            raise KeyvmError(
-                "conflict",
-                f"{newer} lacks {', '.join(dropped)}, which is immutable in {older}.",
-                reason="immutable_path_removed",
-                hint="Build a new version that has it.",
-                details={"removed": dropped},
-            )
-        version.record.published_at = now()
-        await self._store.save(version.record)
+        organization_id = version.template.organization_id
+        async with self.locked(organization_id):
+            version = self.resolve(organization_id, str(version), or_unpublished=True)
+            if not (version.record and version.template) or version.is_published:
+                return
+            newest = self.open_version(organization_id, version.slug)
+            older, newer = sorted((newest or version, version), key=lambda one: one.number)
+            if dropped := [path for path in older.immutable_paths if path not in newer.immutable_paths]:
+                raise KeyvmError(
+                    "conflict",
+                    f"{newer} lacks {', '.join(dropped)}, which is immutable in {older}.",
+                    reason="immutable_path_removed",
+                    hint="Build a new version that has it.",
+                    details={"removed": dropped},
+                )
+            published = replace(version.record, published_at=now())
+            await self._store.save(published)
+            self.note(version.template, published)
 
     async def set_computer_use(self, versions: list[Version], enabled: bool) -> None:
-        if not (templates := [one.template for one in versions if one.template]):
+        if not (known := versions[0].template):
             hint = "Switch it on for a workspace instead."
             raise KeyvmError("forbidden", "keyvm's own templates do not change.", hint=hint)
-        for template in templates:
-            template.computer_use = enabled
-        await self._store.save(templates[0])
+        async with self.locked(known.organization_id):
+            template = replace(self._templates[known.id], computer_use=enabled)
+            await self._store.save(template)
+            self._note_template(template)
 
     async def delete(self, versions: list[Version]) -> None:
         """Their files go with the next prune."""
-        records = [one.record for one in versions if one.record]
-        if len(records) < len(versions):
+        if not (template := versions[0].template):
             raise KeyvmError("forbidden", "keyvm's own templates stay.", hint="Name one of yours.")
-        for record in records:
-            if users := await self._store.living_workspaces_that_mention("template_version", record.id):
-                raise KeyvmError(
-                    "conflict",
-                    f"The workspace {users[0].key!r} was made from {self.by_id[record.id]}.",
-                    reason="template_in_use",
-                    hint=f"Delete the {len(users)} that were, first.",
-                )
-        await self._store.delete(*records)
-        for record in records:
-            self.by_id.pop(record.id, None)
+        records = [one.record for one in versions if one.record]
+        async with self.locked(template.organization_id):
+            for record in records:
+                if users := await self._store.living_workspaces_that_mention("template_version", record.id):
+                    raise KeyvmError(
+                        "conflict",
+                        f"The workspace {users[0].key!r} was made from {template.slug}@{record.version}.",
+                        reason="template_in_use",
+                        hint=f"Delete the {len(users)} that were, first.",
+                    )
+            await self._store.delete(*records)
+            for record in records:
+                self.by_id.pop(record.id, None)

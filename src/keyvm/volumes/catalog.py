@@ -1,6 +1,7 @@
 """A project's volumes, their folders and their measured use."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -48,9 +49,14 @@ class Volumes:
         self._store = store
         self.folder = folder / "v1"
         self.by_id: dict[str, VolumeRecord] = {}
-        self._changing = asyncio.Lock()
+        # The store lacks the latest measurement of these.
+        self._unstored: set[str] = set()
         # In a cluster, whether this node has its files.
         self.is_here: Callable[[str], bool] = lambda _: True
+
+    def _locked(self, volume_id: str) -> contextlib.AbstractAsyncContextManager[object]:
+        """Return the lock that is held from reading a volume's record until the next one is in its place."""
+        return self._store.locked(f"volume {volume_id}")
 
     async def load(self) -> None:
         self.by_id = {volume.id: volume for volume in await self._store.find(VolumeRecord)}
@@ -91,7 +97,7 @@ class Volumes:
         mark: Mark | None,
     ) -> VolumeRecord:
         """A `VolumeRequest` wants a new one."""
-        async with self._changing:
+        async with self._store.locked(f"volumes of {project_id}"):
             if earlier := await self._store.find_repeat(VolumeRecord, mark):
                 return self.by_id[earlier.id]
             own = {one.name: one for one in self.visible("", project_id) if not one.deleted_at}
@@ -99,9 +105,9 @@ class Volumes:
                 if isinstance(request, VolumeRequest):
                     message = f"There is a volume {request.name} already."
                     raise KeyvmError("conflict", message, reason="volume_exists", hint="Open it instead.")
-                volume.quota_gib = request.quota_gib or volume.quota_gib
-                await self.measure(volume, always_save=True)
-                return volume
+                if request.quota_gib and request.quota_gib != volume.quota_gib:
+                    await self._set_quota(volume.id, request.quota_gib)
+                return await self.measure(volume.id)
             if len(own) >= MAX_IN_PROJECT:
                 message = f"A project may have {MAX_IN_PROJECT} volumes."
                 raise KeyvmError("conflict", message, reason="volume_limit", hint="Delete one.")
@@ -111,33 +117,52 @@ class Volumes:
             )
             self.files_of(volume).mkdir(0o755, parents=True)
             await asyncio.to_thread(fsync, *self.files_of(volume).parents[:4])
-            await self._store.save(volume)
+            try:
+                await self._store.save(volume)
+            except KeyvmError:
+                await usage.remove(self.folder / volume.id)
+                raise
             self.by_id[volume.id] = volume
             return volume
 
-    async def measure(self, volume: VolumeRecord, *, always_save: bool = False) -> None:
-        if not self.is_here(volume.id):
-            if always_save:
-                await self._store.save(volume)
-            return
-        used = await usage.measure(self.files_of(volume))
-        if volume.deleted_at:
-            return
-        has_changed, volume.used_bytes, volume.measured_at = used != volume.used_bytes, used, now()
-        mark = self.files_of(volume).with_name(FULL_MARK)
-        if is_full(volume):
-            mark.touch()
-        else:
-            mark.unlink(missing_ok=True)
-        if has_changed or always_save:
+    async def _set_quota(self, volume_id: str, quota_gib: int) -> None:
+        async with self._locked(volume_id):
+            volume = replace(self.by_id[volume_id], quota_gib=quota_gib)
             await self._store.save(volume)
+            self.by_id[volume_id] = volume
+
+    async def measure(self, volume_id: str) -> VolumeRecord:
+        """Return the volume with what it uses now.
+
+        Nobody asked for that change and the quota depends on it, so it holds even while it cannot be stored.
+        """
+        if not self.is_here(volume_id):
+            return self.by_id[volume_id]
+        used = await usage.measure(self.files_of(self.by_id[volume_id]))
+        async with self._locked(volume_id):
+            if (before := self.by_id[volume_id]).deleted_at:
+                return before
+            volume = self.by_id[volume_id] = replace(before, used_bytes=used, measured_at=now())
+            mark = self.files_of(volume).with_name(FULL_MARK)
+            if is_full(volume):
+                mark.touch()
+            else:
+                mark.unlink(missing_ok=True)
+            if used != before.used_bytes or volume_id in self._unstored:
+                self._unstored.add(volume_id)
+                with contextlib.suppress(KeyvmError):
+                    await self._store.save(volume)
+                    self._unstored.remove(volume_id)
+        return volume
 
     async def delete(self, volume: VolumeRecord, store: Callable[[VolumeRecord], Awaitable[None]]) -> None:
         """`store` saves the deleted volume together with the workspaces that lose it.
 
         If the daemon dies halfway, a prune removes the rest of its files.
         """
-        deleted_at = volume.deleted_at or now()
-        await store(replace(volume, deleted_at=deleted_at, used_bytes=0))
-        volume.deleted_at, volume.used_bytes = deleted_at, 0
+        async with self._locked(volume.id):
+            current = self.by_id[volume.id]
+            deleted = replace(current, deleted_at=current.deleted_at or now(), used_bytes=0)
+            await store(deleted)
+            self.by_id[volume.id] = deleted
         await usage.remove(self.folder / volume.id)

@@ -1,6 +1,7 @@
 """Which bursts can run, how large, and what a failed one tells its caller."""
 
 import os
+from dataclasses import replace
 
 from keyvm.errors import KeyvmError
 from keyvm.models.base import ErrorDetail
@@ -51,14 +52,15 @@ def size_of(workspace: Workspace, request: ExecRequest, host_mib: int) -> Burst:
     )
 
 
-def note_failure(record: RunRecord, session: Session, cause: KeyvmError) -> None:
+def note_failure(record: RunRecord, session: Session, cause: KeyvmError) -> RunRecord:
+    """Put the failure into the session, and return the record with how far its changes were applied."""
     summary = session.burst
     assert summary
     is_ours = cause.code == "burst_unavailable"
     if "layer" in record.blobs:
         applied = cause.details.get("applied_entries")
         if isinstance(applied, int):
-            record.result["applied_entries"] = applied
+            record = replace(record, result=record.result | {"applied_entries": applied})
         applied = record.result.get("applied_entries", 0)
         total = summary.written_files + summary.written_dirs + summary.removed
         error = KeyvmError(
@@ -84,3 +86,4 @@ def note_failure(record: RunRecord, session: Session, cause: KeyvmError) -> None
     summary.error = ErrorDetail(
         code=error.code, message=error.message, retryable=error.retryable, details=error.details
     )
+    return record

@@ -61,12 +61,9 @@ class Bursts:
             self._known.add((record.workspace_id, record.name))
             if not record.completed_at:
                 session = Session.model_validate(record.result["session"])
-                note_failure(record, session, interrupted())
-                record.result, record.completed_at = (
-                    record.result | {"session": session.model_dump(mode="json")},
-                    now(),
-                )
-                await self.store.save(record)
+                failed = note_failure(record, session, interrupted())
+                result = failed.result | {"session": session.model_dump(mode="json")}
+                await self.store.save(replace(failed, result=result, completed_at=now()))
 
     async def find(self, workspace: Workspace, session_id: str) -> BurstSession | None:
         if (key := (workspace.id, session_id)) not in self._known or key in self._live:
@@ -146,14 +143,14 @@ class Bursts:
         try:
             await self._run_unless_deleted(workspace, burst)
         except Exception as error:
-            note_failure(burst.record, burst.session, refusals.explain(error))
+            burst.record = note_failure(burst.record, burst.session, refusals.explain(error))
         finally:
             workspace.is_fenced, timings = False, burst.burst.timings
             burst.burst.overhead_ms += round((time.monotonic() - began) * 1000) - timings.get(
                 "exec_ms", 0
             ) * bool(burst.request)
         try:
-            burst.record.completed_at = now()
+            burst.record = replace(burst.record, completed_at=now())
             await self._save(burst)
             if workspace.state == "running" and workspace.record.desired_state != "deleted":
                 await self.power.wake(workspace)
@@ -164,10 +161,12 @@ class Bursts:
             burst.announce()
         return OperationResult()
 
-    async def _save(self, burst: BurstSession) -> None:
-        burst.record.blobs |= await asyncio.to_thread(burst.store_output, self.blobs)
-        burst.record.result["session"] = burst.session.model_dump(mode="json")
-        await self.store.save(burst.record)
+    async def _save(self, burst: BurstSession, **blobs: str) -> None:
+        blobs |= await asyncio.to_thread(burst.store_output, self.blobs)
+        result = burst.record.result | {"session": burst.session.model_dump(mode="json")}
+        record = replace(burst.record, blobs=burst.record.blobs | blobs, result=result)
+        await self.store.save(record)
+        burst.record = record
 
     async def _run_unless_deleted(self, workspace: Workspace, burst: BurstSession) -> None:
         work = self.scratch.spawn(self._run(workspace, burst))
@@ -223,8 +222,7 @@ class Bursts:
                 with _timed(summary, "export_ms"):
                     layer = await layers.export(agent, self.blobs)
                 burst.session.burst = summary.model_copy(update=layer.model_dump(exclude={"blob"}))
-                burst.record.blobs["layer"] = layer.blob
-                await self._save(burst)
+                await self._save(burst, layer=layer.blob)
 
     async def _apply(self, workspace: Workspace, burst: BurstSession) -> None:
         agent = await self.power.hold_still(workspace)
@@ -232,7 +230,8 @@ class Bursts:
         archive = layers.chunks_of(self.blobs.path(record.blobs["layer"]))
         with _timed(burst.burst, "apply_ms"):
             await layers.apply(agent, archive, {"skip": record.result.get("applied_entries", 0)})
-        del record.blobs["layer"]
+        blobs = {name: blob for name, blob in record.blobs.items() if name != "layer"}
+        burst.record = replace(record, blobs=blobs)
         burst.burst.applied, burst.burst.error = True, None
 
 

@@ -31,7 +31,9 @@ _Denials = dict[tuple[Host, int | None], Denial]
 
 
 class Egress:
-    def __init__(self, tasks: Tasks, secrets: Secrets, authority: Authority, projects: Mapping[str, ProjectRecord]) -> None:
+    def __init__(
+        self, tasks: Tasks, secrets: Secrets, authority: Authority, projects: Mapping[str, ProjectRecord]
+    ) -> None:
         self._projects = projects
         self._secrets = secrets
         self._tasks = tasks
@@ -99,7 +101,7 @@ class Egress:
     async def change_policy(
         self, workspace: Workspace, edit: Callable[[EgressPolicy], EgressPolicy], *others: Record
     ) -> None:
-        """Return once the edited policy is stored with `others`, and the connections that it denies are cut."""
+        """Store the edited policy with `others`, and then cut the connections that it denies."""
         cutting: list[asyncio.Task[None]] = []
 
         def decide(record: WorkspaceRecord) -> Change:
@@ -136,7 +138,7 @@ class Egress:
             return
         message = failure.explain(workspace.principal.record.key, self._gateway(workspace).allowed.mode)
         if workspace.principal.record.purpose == "scratch":
-            message = f"The build may not connect to {host}. See build.network in its recipe, and the key's ceiling."
+            message = f"The build may not connect to {host}. See build.network, and its key's ceiling."
         only_host = {"mode": "allowlist", "allow": [str(host)]}
         if failure.reason == "not_allowed" and ceilings.excess(only_host, self._ceiling_of(workspace)):
             message = (

@@ -55,7 +55,11 @@ class Environment:
         self.account_variables: Callable[[WorkspaceRecord], Awaitable[dict[str, str]]]
 
     def chosen(
-        self, record: WorkspaceRecord, inputs: Mapping[str, str] | None, names: list[str] | None, clearance: Clearance
+        self,
+        record: WorkspaceRecord,
+        inputs: Mapping[str, str] | None,
+        names: list[str] | None,
+        clearance: Clearance,
     ) -> WorkspaceRecord:
         """Return the record with these inputs and secrets. None keeps those that it has."""
         settings = self._catalog.version_of(record).settings

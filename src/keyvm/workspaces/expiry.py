@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
+from typing import Any
 
 from keyvm.models.policies import ProjectRetention
 from keyvm.models.workspaces import Retention
@@ -24,6 +24,11 @@ from keyvm.workspaces.workspace import Workspace
 _SWEEP_SECONDS = 60
 _PATIENCE_SECONDS = 2
 _RUN_RETENTION = timedelta(days=7)
+
+
+def stored_policy(policy: ProjectRetention | None) -> dict[str, Any] | None:
+    """Return a project's retention policy as it is stored, counting from now."""
+    return {"policy": policy.model_dump(), "since": now().isoformat()} if policy else None
 
 
 class Expiry:
@@ -55,12 +60,6 @@ class Expiry:
     def project_policy(self, project_id: str) -> ProjectRetention | None:
         stored = self._projects[project_id].retention
         return ProjectRetention(**stored["policy"]) if stored else None
-
-    async def set_project_policy(self, project_id: str, policy: ProjectRetention | None) -> None:
-        project = self._projects[project_id]
-        retention = {"policy": policy.model_dump(), "since": now().isoformat()} if policy else None
-        await self._store.save(replace(project, retention=retention))
-        project.retention = retention
 
     def retention_of(self, record: WorkspaceRecord) -> Retention | None:
         """Days before a policy was set do not count, so setting one deletes nothing at once."""

@@ -59,9 +59,9 @@ class Keeping:
     async def note_command(self, workspace: "Workspace", session_id: str) -> None:
         """Before its machine hears of it."""
 
-    def take_build(self, build: BuildRecord) -> bool:
-        """Whether this daemon is the one to run it."""
-        return True
+    def take_build(self, build: BuildRecord) -> BuildRecord | None:
+        """Return the record to store if this daemon is the one to run the build."""
+        return build
 
     async def bring_log(self, build: BuildRecord, log: Path) -> None:
         """Raises MovedError if the build is another daemon's."""

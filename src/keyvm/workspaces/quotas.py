@@ -49,11 +49,9 @@ class Quotas:
             for parked in [one for one in writers if one.residency != "resident"]:
                 del writers[parked]
             started = time.monotonic()
-            before = self._volumes.by_id[volume_id]
-            used_before = before.used_bytes
-            await self._volumes.measure(before)
+            used_before = self._volumes.by_id[volume_id].used_bytes
+            volume = await self._volumes.measure(volume_id)
             pause = pause_after(started)
-            volume = self._volumes.by_id[volume_id]
             grew = volume.used_bytes > used_before
             await asyncio.gather(*(self._hold_to_quota(*writer, volume, grew) for writer in writers.items()))
         del self._writers[volume_id]

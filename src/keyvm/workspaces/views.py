@@ -81,7 +81,12 @@ def _origin(record: WorkspaceRecord) -> Origin | None:
 
 
 def workspace_view(
-    workspace: Workspace, expiry: Expiry, computer_use: ComputerUse, egress: EgressPolicy, organization_id: str, endpoint: str
+    workspace: Workspace,
+    expiry: Expiry,
+    computer_use: ComputerUse,
+    egress: EgressPolicy,
+    organization_id: str,
+    endpoint: str,
 ) -> WorkspaceView:
     record, size, upgrade = workspace.record, Size.of(workspace.record), upgrade_target(workspace)
     profile, is_session = PROFILES.get(record.runtime), record.lifetime == "session"
