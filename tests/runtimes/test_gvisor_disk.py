@@ -1,9 +1,11 @@
 """On gVisor, disk_gib holds however a guest writes, and the guest can delete files and go on."""
 
+import asyncio
+
 import pytest
 from harness import Counter
 
-from keyvm.host.usage import measure_plainly
+from keyvm.host import usage
 
 GIB = 1 << 30
 MARGIN = 256 << 20
@@ -24,7 +26,8 @@ def workspace(gvisor):
 
 
 def taken(workspace):
-    return measure_plainly(workspace.folder / "disk/upper")
+    """The large files of these tests belong to the main user, who is the host's."""
+    return asyncio.run(usage.measure(workspace.folder / "disk"))
 
 
 def test_a_full_disk_refuses_writes_until_files_are_deleted_or_it_grows(workspace):

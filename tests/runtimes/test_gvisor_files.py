@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 from harness import Counter, kill_and_wait
@@ -124,6 +125,14 @@ def test_a_refused_change_fails_and_a_rename_can_decline_to_replace(daemon):
     assert workspace.sh(f'touch a b; python3 -c "{program}"') == "-1 0"
 
 
+def test_the_host_can_run_a_new_script_of_a_mount_but_cannot_enter_the_disk(mounted, project):
+    mounted.sh("printf '#!/bin/sh\\necho hi\\n' >/w/script; chmod +x /w/script; touch ~/own")
+    assert subprocess.check_output([project / "script"]) == b"hi\n"
+    for workspace in (mounted, mounted.fork()):
+        with pytest.raises(PermissionError):
+            (workspace.folder / "disk/upper/home/user/own").stat()
+
+
 def test_tmp_is_as_durable_and_as_large_as_the_disk(daemon):
     workspace = daemon.open(idle_policy="never", caps={"memory_mib": 256})
     workspace.write("/tmp/note", b"answered")
@@ -173,7 +182,7 @@ def test_processes_that_hold_deleted_files_are_saved(mounted, folder):
         assert ask(mounted) == f"{turn} []"
     assert ask(copy) == "2 []"
     assert mounted.sh(f"ls {folder}") == "config"
-    assert not (mounted.folder / "disk/upper/dev/held").exists()
+    assert mounted.sh("mkdir /tmp/root; mount --bind / /tmp/root; ls /tmp/root/dev", user="root") == ""
 
 
 def test_a_deleted_program_and_a_replaced_library_run_on_after_hibernating(daemon):

@@ -10,7 +10,7 @@ from pathlib import Path
 from keyvm.host.jail import jail_command
 from keyvm.runtimes.contract import Blueprint, Shares
 from keyvm.runtimes.gvisor.folder import GvisorFolder
-from keyvm.runtimes.gvisor.paths import SHARES
+from keyvm.runtimes.gvisor.paths import SHARES, STAND_INS
 from keyvm.runtimes.sharing.binds import ROOT_IN_JAIL, bind_shares
 
 OPTIONS = [
@@ -104,6 +104,8 @@ def machine_command(launch: Launch) -> list[str]:
     runsc += ["restore", "--image-path=/image"] if launch.state else ["run"]
     steps = [
         "mkdir -p /tmp/upper /tmp/work" if launch.borrows else "mkdir -p /disk/work",
+        # A boot has no use for the stand-ins of a save.
+        ":" if launch.state else f"[ -L /disk/upper/dev ] || rm -rf /disk/upper{STAND_INS}",
         f"mount -t overlay -o {layers},userxattr overlay /guest",
         f"ip address add {_GUEST_ADDRESS} dev lo",
         # runsc takes a file in there for a sign of the host's network, but new kernels show it everywhere.

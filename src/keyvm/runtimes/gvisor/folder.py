@@ -1,5 +1,6 @@
 """The files of a gVisor machine."""
 
+import contextlib
 import os
 import zlib
 from pathlib import Path
@@ -8,6 +9,11 @@ from keyvm.host.files import link_or_copy
 from keyvm.runtimes.folder import Folder, Seal, new_stamp
 from keyvm.runtimes.gvisor.patches import EPOCHS
 
+_STAMP = "user.keyvm.stamp"
+# The guest's main user is the host's user. If the host's programs could enter the disk, a link in a mounted
+# project could lead the host's git to a repository of the guest's, and make it run that one's hooks.
+_CLOSED = 0o600
+
 
 class GvisorFolder(Folder):
     def __init__(self, path: Path) -> None:
@@ -15,8 +21,10 @@ class GvisorFolder(Folder):
         # Holds the overlay's upper layer. At rest it may be an archive, which its owner can copy and delete.
         self.disk = path / "disk"
         self.upper = self.disk / "upper"
-        self.disk_usage = self.disk / "usage"
+        self.disk_usage = path / "disk.usage"
+        self.disk_birth = path / "disk.birth"
         self.packed_disk = path / "disk.tar"
+        # This is where earlier releases put the stamp.
         self.disk_stamp = self.disk / "stamp", 0
         # The numbers of the running machine's shares whose files never change.
         self.fixed_shares = path / "runsc.fixed"
@@ -40,10 +48,32 @@ class GvisorFolder(Folder):
         A copy's files have other inode numbers on the host, but those that are open keep the numbers that
         the guest knows. The epoch is part of each new number, so that the two kinds cannot meet.
         """
-        birth = self.disk / "birth"
-        if not birth.exists():
-            birth.touch()
-        return zlib.crc32(b"%d" % birth.stat().st_ctime_ns) % EPOCHS
+        if not self.disk_birth.exists():
+            self.disk_birth.touch()
+        return zlib.crc32(b"%d" % self.disk_birth.stat().st_ctime_ns) % EPOCHS
+
+    def _stamp_disk(self, stamp: bytes) -> None:
+        if self.disk.exists():
+            os.setxattr(self.disk, _STAMP, stamp)
+            self.close_disk()
+
+    def close_disk(self) -> None:
+        self.disk.chmod(_CLOSED)
+
+    def _disk_fits(self, seal: Seal) -> bool:
+        if not self.disk.exists():
+            return True
+        if _STAMP in os.listxattr(self.disk):
+            return os.getxattr(self.disk, _STAMP) == seal.generation.encode()
+        # A copy of the home may have lost the attribute.
+        with contextlib.suppress(PermissionError):
+            return super()._disk_fits(seal)
+        return True
+
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether the save of this image left stand-ins for held files on the disk."""
+        return self.changed_state.exists() or self.held_records.exists()
 
     def drop_image(self) -> None:
         for path in self.image_folder.glob("*"):

@@ -123,8 +123,9 @@ class GvisorMachine:
                 raise MachineError("gVisor has ended")
             await self._held.save(self._files, target, pid, self._kernel.pid)
         except (MachineError, OSError) as error:
+            if target.has_stand_ins:
+                await self.release_stand_ins()
             target.drop_image()
-            await self.release_stand_ins()
             if "no space left" in str(error):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             # A machine that an earlier keyvm started runs an unchanged runsc until its next restore.
@@ -139,7 +140,8 @@ class GvisorMachine:
     async def release_stand_ins(self) -> None:
         """If this fails, they only take space until the next save or boot."""
         with contextlib.suppress(MachineError, OSError):
-            await self._held.release(self._files, self.pid)
+            if pid := self.pid:
+                await self._held.release(self._files, pid)
 
     async def save(self, *, or_disk_alone: bool = False) -> str | None:
         try:
@@ -163,9 +165,10 @@ class GvisorMachine:
             image, loss = [], _LOSS
         shutil.copy(self._files.description, copy.description)
         try:
-            await self._trees.copy(copy.read_description()[0], self._files.disk, copy.disk)
+            await self._trees.copy(copy.read_description()[0], self._files, copy)
         finally:
-            await self.release_stand_ins()
+            if copy.has_stand_ins:
+                await self.release_stand_ins()
         copy.seal(image, loss)
 
     async def is_quicker_saved(self) -> bool:

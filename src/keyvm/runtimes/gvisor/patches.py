@@ -1,4 +1,4 @@
-"""Four small changes to Debian's runsc 20240729, made in a copy of its executable.
+"""Five small changes to Debian's runsc 20240729, made in a copy of its executable.
 
 That release has no option for any of them, and no newer one is packaged. A change is made only where the
 function has exactly the instructions that are expected, and none touches a permission check or a filter.
@@ -24,7 +24,7 @@ _GO_TABLE = re.compile(rb"\xf1\xff\xff\xff\0\0[\x01\x04]\x08")
 _HEADER_BYTES = 4096
 EPOCHS = 1 << 20
 # Raise it with any change to this file, so that the copy is made again.
-REVISION = 1
+REVISION = 2
 _RELEASE = b"20240729"
 
 
@@ -175,11 +175,38 @@ def _rename_without_replacing(program: _Program) -> None:
     program.write(place.start, b"\xeb")  # jne becomes jmp
 
 
+def _close_written_files(program: _Program) -> None:
+    """gVisor caches a closed file's descriptor, and the host cannot run a file that is open for writing.
+
+    Here such a file of a share leaves the cache at once. Only the root has the option overlayfsStaleRead.
+    """
+    program.find("(*dentry).refreshSizeLocked", "", "83b8 4c020000 00 0f8c")  # d.writeFD is at 0x24c
+    program.find("(*dentry).ensureSharedHandle", "", "488b7028 0fb6766a")  # the option is at d.fs+0x6a
+    place = program.find(
+        "(*dentry).checkCachingLocked",
+        "5dc3 488b8424 18010000 e8........",  # mov rax, d; call IsEvictable
+        "0f1f4000 84c0",  # nop; test al, al
+        "74.. 488b8424 18010000 4883c05c",
+    )
+    code = (
+        "488b8c24 18010000",  # mov rcx, d
+        "83b9 4c020000 00",  # cmp dword [rcx+writeFD], 0
+        "7c0c",  # jl done
+        "488b4928",  # mov rcx, [rcx+fs]
+        "80796a00",  # cmp byte [rcx+overlayfsStaleRead], 0
+        "7502",  # jne done
+        "b001",  # mov al, 1
+        "84c0",  # done: test al, al
+    )
+    program.replace(place, bytes.fromhex("".join(code)))
+
+
 _PATCHES: dict[str, Callable[[_Program], None]] = {
     "saving deleted files": _save_deleted_files,
     "keeping inode numbers": _keep_inode_numbers,
     "reporting a refused chmod": _report_failed_changes,
     "RENAME_NOREPLACE": _rename_without_replacing,
+    "closing written files": _close_written_files,
 }
 
 

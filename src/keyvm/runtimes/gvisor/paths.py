@@ -11,6 +11,8 @@ UPPER_IN_JAIL = "/disk/upper"
 ROOT_IN_GOFER = "/root"
 # In the guest.
 SHARES = "/run/keyvm/shares"
+# The guest's own /dev covers it.
+STAND_INS = "/dev/held"
 
 
 def on_host(path: str, shares: Sequence[str]) -> str:

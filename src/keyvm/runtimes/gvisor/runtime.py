@@ -109,13 +109,15 @@ class GvisorRuntime(SealingRuntime):
             if not files.packed_disk.exists():
                 await self._trees.pack(files.read_description()[0], files.disk, files.packed_disk)
                 await self._trees.remove(files.disk)
-            (folder / _OWNER).with_suffix(".log").unlink(missing_ok=True)
+            for path in ((folder / _OWNER).with_suffix(".log"), files.disk_usage, files.disk_birth):
+                path.unlink(missing_ok=True)
 
     async def _unpack_disk(self, files: GvisorFolder) -> None:
         """The archive counts for as long as it exists."""
         if files.packed_disk.exists():
             await self._trees.remove(files.disk)
             await self._trees.unpack(blueprint := files.read_description()[0], files.packed_disk, files.disk)
+            files.close_disk()
             await self._trees.sync(blueprint, files.disk)
             files.packed_disk.unlink()
             await asyncio.to_thread(fsync, files.path)
@@ -127,7 +129,7 @@ class GvisorRuntime(SealingRuntime):
         if original.packed_disk.exists():
             await self._trees.unpack(blueprint, original.packed_disk, copy.disk)
         else:
-            await self._trees.copy(blueprint, original.disk, copy.disk)
+            await self._trees.copy(blueprint, original, copy)
         async with self._seal_lock(source):
             if seal := self._intact_seal(source):
                 copy.seal(await asyncio.to_thread(copy.take_image_of, original, seal), seal.loss)
@@ -149,8 +151,10 @@ class GvisorRuntime(SealingRuntime):
                 faults.reach("image.loaded")
                 # Nothing changes the disk before the agent is woken.
                 await asyncio.to_thread(files.consume)
+                has_stand_ins = files.has_stand_ins
                 await asyncio.to_thread(files.drop_image)
-                await machine.release_stand_ins()
+                if has_stand_ins:
+                    await machine.release_stand_ins()
             except BaseException:
                 await machine.kill()
                 raise
@@ -185,11 +189,7 @@ class GvisorRuntime(SealingRuntime):
         blueprint, hardware = files.read_description()
         tree = await self._trees.base(blueprint)
         await self._unpack_disk(files)
-        state = None
-        if restores:
-            state = await self._held.state_to_restore(files, shares)
-        else:
-            await self._held.release(files)
+        state = await self._held.state_to_restore(files, shares) if restores else None
         runsc = await patched_runsc(self._shelf, images / hardware["runsc"])
         launch = Launch(images, files, blueprint, runsc, tree, shares, state, role == _BORROWER)
         jail = await self._namespaces.as_root(blueprint.owner)

@@ -16,6 +16,7 @@ from keyvm.host.usage import REPEATABLE_TAR
 from keyvm.images.bases import ARCHIVE
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Blueprint, MachineError
+from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.gvisor.ids import Namespaces, Owner
 
 _TAR = [
@@ -103,13 +104,15 @@ class Trees:
             blueprint, blueprint.owner, *argv, readable={"/tree": disk}, writable={"/archive": archive}
         )
 
-    async def copy(self, blueprint: Blueprint, disk: Path, target: Path) -> None:
-        target.mkdir()
+    async def copy(self, blueprint: Blueprint, source: GvisorFolder, target: GvisorFolder) -> None:
+        target.disk.mkdir()
         argv = ["cp", "--archive", "--reflink=auto", "/from/upper", "/to"]
-        await self._run(blueprint, None, *argv, readable={"/from": disk}, writable={"/to": target})
+        await self._run(
+            blueprint, None, *argv, readable={"/from": source.disk}, writable={"/to": target.disk}
+        )
         # Without the warden's count, the copy's first write would wait for all of its files to be measured.
         with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(disk / "usage", target / "usage")
+            shutil.copyfile(source.disk_usage, target.disk_usage)
 
     async def sync(self, blueprint: Blueprint, disk: Path) -> None:
         """A few files one by one, since flushing the host's whole disk can take seconds."""

@@ -9,8 +9,6 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-# In the guest's root, where the guest's own /dev covers it.
-STAND_INS = "/dev/held"
 _GET_GENERATION = 0x80087601
 
 

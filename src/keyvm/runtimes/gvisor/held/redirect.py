@@ -5,10 +5,11 @@ import stat
 from collections.abc import Callable
 
 from keyvm.runtimes.gvisor.held.dentries import Dentries, Dentry
-from keyvm.runtimes.gvisor.held.records import STAND_INS, Record
+from keyvm.runtimes.gvisor.held.records import Record
 from keyvm.runtimes.gvisor.held.stand_ins import StandIns
 from keyvm.runtimes.gvisor.held.survey import stand_in_name
 from keyvm.runtimes.gvisor.patches import inode_number
+from keyvm.runtimes.gvisor.paths import STAND_INS
 
 
 def redirect(

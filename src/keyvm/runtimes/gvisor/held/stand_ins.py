@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 
-from keyvm.runtimes.gvisor.held.records import STAND_INS
+from keyvm.runtimes.gvisor.paths import STAND_INS
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _PARENT, _NAME = STAND_INS.strip("/").split("/")

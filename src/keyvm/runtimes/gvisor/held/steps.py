@@ -13,7 +13,7 @@ from keyvm.errors import KeyvmError
 from keyvm.host.jail import run_program
 from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Shares
 from keyvm.runtimes.gvisor.folder import GvisorFolder
-from keyvm.runtimes.gvisor.held.records import STAND_INS, read_records
+from keyvm.runtimes.gvisor.held.records import read_records
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.paths import ROOT_IN_JAIL, on_host
 
@@ -105,8 +105,6 @@ class HeldFiles:
             raise CannotRestoreError("open_files_gone") from error
         return files.repaired_state
 
-    async def release(self, files: GvisorFolder, jail_pid: int | None = None) -> None:
+    async def release(self, files: GvisorFolder, jail_pid: int) -> None:
         """Unlinks the stand-ins, so that their space is freed when the guest closes them."""
-        if os.path.lexists(f"{files.upper}{STAND_INS}"):
-            root = f"/proc/{jail_pid}/root{ROOT_IN_JAIL}" if jail_pid else files.upper
-            await self._run(files, jail_pid, "release", root=root)
+        await self._run(files, jail_pid, "release", root=f"/proc/{jail_pid}/root{ROOT_IN_JAIL}")
