@@ -66,6 +66,15 @@ def test_deleted_files_that_are_open_and_scattered_bytes_count(workspace):
     assert taken(workspace) < GIB + (1 << 20)
 
 
+def test_many_large_writes_at_once_share_the_room(workspace):
+    program = """import os, threading
+data = bytes(50 << 20)
+for name in range(24):
+    threading.Thread(target=os.write, args=(os.open(f'{name}', os.O_WRONLY | os.O_CREAT), data)).start()"""
+    assert workspace.run(f'python3 -c "{program}"').stderr.count(FULL) == 23
+    assert taken(workspace) <= GIB
+
+
 def test_a_process_that_fills_the_disk_through_a_mapping_is_ended_alone(workspace):
     counter = Counter(workspace)
     assert workspace.sh(MAP_AND_FILL.format("sparse") + "|| kill -l $?") == "BUS"

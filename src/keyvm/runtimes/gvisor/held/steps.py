@@ -13,6 +13,9 @@ from keyvm.errors import KeyvmError
 from keyvm.host.jail import run_program
 from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Shares
 from keyvm.runtimes.gvisor.folder import GvisorFolder
+
+# The steps may not write compiled modules, and would otherwise compile their own each time.
+from keyvm.runtimes.gvisor.held import redirect  # noqa: F401
 from keyvm.runtimes.gvisor.held.records import read_records
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.paths import ROOT_IN_JAIL, on_host

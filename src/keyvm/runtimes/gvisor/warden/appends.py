@@ -23,10 +23,11 @@ class Appends:
         status = self._kernel.stat(descriptor)
         self._announced[descriptor] = status.st_ino, status.st_size
 
-    def before_write(self, descriptor: int, offset: int, status: os.stat_result) -> None:
+    def before_write(self, descriptor: int, offset: int, status: os.stat_result) -> bool:
+        """Returns whether the write is an append."""
         inode, size = self._announced.pop(descriptor, (None, 0))
         # An append of nothing is announced too, and the write that follows it may be any other.
-        appends = inode == status.st_ino and size <= offset <= status.st_size
+        appends = inode == status.st_ino and size <= offset <= max(size, status.st_size)
         if appends or descriptor in self._flagged:
             copy = self._kernel.borrow(descriptor)
             try:
@@ -35,3 +36,4 @@ class Appends:
             finally:
                 os.close(copy)
             (self._flagged.add if appends else self._flagged.discard)(descriptor)
+        return appends

@@ -12,12 +12,12 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from keyvm.runtimes.gvisor.paths import ROOT_IN_JAIL
 from keyvm.runtimes.gvisor.warden.appends import Appends
 from keyvm.runtimes.gvisor.warden.base_files import BaseFiles
 from keyvm.runtimes.gvisor.warden.kernel import Kernel
-from keyvm.runtimes.gvisor.warden.quota import BLOCK, Quota
+from keyvm.runtimes.gvisor.warden.quota import Quota
 from keyvm.runtimes.gvisor.warden.sparse import SparseFiles
+from keyvm.runtimes.gvisor.warden.usage import BLOCK
 from keyvm.runtimes.sharing import seccomp
 
 _SET_LISTENER_FLAGS = 0x40082104
@@ -33,19 +33,27 @@ Arguments = tuple[int, ...]
 
 
 class DiskCalls:
-    """Each method takes the arguments of one of the kernel's calls, and returns a verdict."""
+    """A method with the name of a call takes its arguments, and returns a verdict."""
 
     def __init__(self, kernel: Kernel, settings: dict[str, Any]) -> None:
         self._kernel = kernel
-        self._device = os.stat(kernel.jail + ROOT_IN_JAIL).st_dev
+        self._device = kernel.disk_device
         self._quota = Quota(
-            kernel, self._device, settings["description"], settings["upper"], settings["usage"]
+            kernel, settings["description"], settings["usage"], lambda: self.sparse.forget_closed()
         )
-        self.sparse = SparseFiles(kernel, self._quota)
+        self.sparse: SparseFiles = SparseFiles(kernel, self._quota)
         self._appends = Appends(kernel)
         # The daemon deletes this after a restore, before the guest runs.
         self._state: str = settings["state"]
         self._base = BaseFiles(kernel, self._quota)
+
+    def verdict(self, name: str, call: seccomp.Held) -> int:
+        self._quota.begin(call)
+        try:
+            return int(check(call.arguments)) if (check := getattr(self, name, None)) else 0
+        except FileNotFoundError:
+            # The call itself will fail.
+            return 0
 
     def is_on_disk(self, descriptor: int) -> bool:
         """AT_FDCWD arrives as a very large number."""
@@ -53,10 +61,12 @@ class DiskCalls:
 
     def _write(self, descriptor: int, offset: int, size: int) -> int:
         status = self._kernel.stat(descriptor)
-        self._appends.before_write(descriptor, offset, status)
+        if self._appends.before_write(descriptor, offset, status):
+            # Another name's append may come first, so it counts even if it seems to fit into the last block.
+            return self._fill(descriptor, status, status.st_size, size, least=size)
         return self._fill(descriptor, status, offset, size)
 
-    def _fill(self, descriptor: int, status: os.stat_result, offset: int, size: int) -> int:
+    def _fill(self, descriptor: int, status: os.stat_result, offset: int, size: int, least: int = 0) -> int:
         if status.st_dev != self._device or not size:
             return 0
         first = offset // BLOCK
@@ -65,8 +75,9 @@ class DiskCalls:
         filled = max(-(-status.st_size // BLOCK), 1)
         if status.st_blocks * 512 < status.st_size or first > filled:
             self.sparse.watch(self._kernel.path(descriptor), status)
-            return self._quota.take((end - first) * BLOCK)
-        return self._quota.take((end - filled) * BLOCK) if end > filled else 0
+            filled = first
+        growth = max((end - filled) * BLOCK, least)
+        return growth and self._quota.take(growth)
 
     def pwrite64(self, arguments: Arguments) -> int:
         return self._write(arguments[0], arguments[3], arguments[2])
@@ -208,12 +219,7 @@ class _Server:
         is_kernel = bool(self._kernel and self._kernel.has_thread(call.thread))
         if refusal := self._share_verdict(name, call, is_kernel):
             return refusal
-        if is_kernel and (check := getattr(self.disk, name, None)):
-            # A file that is not there makes the call itself fail.
-            with contextlib.suppress(FileNotFoundError):
-                verdict: int = check(call.arguments)
-                return verdict
-        return 0
+        return self.disk.verdict(name, call) if is_kernel and self.disk else 0
 
 
 def serve(listener: int, settings: str) -> None:

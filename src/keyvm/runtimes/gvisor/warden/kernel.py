@@ -9,7 +9,8 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
-from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL
+from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL, ROOT_IN_JAIL
+from keyvm.runtimes.sharing.seccomp import Held
 
 _PIDFD_GETFD = 438
 _NAME_BYTES = 4096
@@ -38,6 +39,7 @@ class Kernel:
         self._jail_pid = int(status["PPid"])
         # The root of the jail, whose first process is the kernel's parent.
         self.jail = f"/proc/{self._jail_pid}/root"
+        self.disk_device = os.stat(self.jail + ROOT_IN_JAIL).st_dev
         self._process = os.pidfd_open(self._pid)
         self._memory = os.open(f"/proc/{self._pid}/mem", os.O_RDWR)
         self._descriptors = os.open(f"/proc/{self._pid}/fd", os.O_RDONLY)
@@ -47,6 +49,13 @@ class Kernel:
         if thread not in self._threads and os.path.exists(f"/proc/{self._pid}/task/{thread}"):
             self._threads.add(thread)
         return thread in self._threads
+
+    def may_be_inside(self, call: Held) -> bool:
+        """Returns False once the call has certainly returned. Linux says nothing of a thread that runs."""
+        with contextlib.suppress(OSError), open(f"/proc/{call.thread}/syscall") as file:
+            words = file.read().split()
+            return words == ["running"] or words[:5] == [str(call.number), *map(hex, call.arguments[:4])]
+        return False
 
     def read(self, address: int, size: int) -> bytes:
         return os.pread(self._memory, size, address)

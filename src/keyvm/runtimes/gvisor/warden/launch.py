@@ -9,6 +9,9 @@ from typing import Any
 from keyvm.host.architecture import this_architecture
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 
+# The warden may not write compiled modules, and would otherwise compile its own at each wake.
+from keyvm.runtimes.gvisor.warden import calls  # noqa: F401
+
 _LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
 _HOLD = (_RETURN, 0, 0, 0x7FC00000)
@@ -59,7 +62,6 @@ def warden_command(files: GvisorFolder, epoch_address: int, shares: dict[str, An
         "numbers": numbers,
         "description": str(files.description),
         "state": str(files.state),
-        "upper": str(files.upper),
         "usage": str(files.disk_usage),
         "epoch": [epoch_address, files.epoch()],
         "shares": shares,

@@ -36,14 +36,13 @@ class SparseFiles:
         self._next_forgetting = 0.0
         self._kept = 0
         self._ending_writers: threading.Thread | None = None
-        quota.before_measuring = self._forget_closed
 
     def watch(self, path: str, status: os.stat_result, *, follows: bool = True) -> None:
         """Call before the file gains a hole, or is opened for writing with one."""
         if status.st_ino not in self._files:
             self._quota.require_count()
             if len(self._files) > self._kept + _MANY_FILES:
-                self._forget_closed()
+                self.forget_closed()
             descriptor = os.open(path, os.O_PATH if follows else os.O_PATH | os.O_NOFOLLOW)
             self._files[status.st_ino] = _Watched(descriptor, status.st_blocks)
             self._next_forgetting = max(self._next_forgetting, time.monotonic() + _SHORTEST_SECONDS)
@@ -63,7 +62,7 @@ class SparseFiles:
             file.blocks = blocks
         return grown
 
-    def _forget_closed(self) -> None:
+    def forget_closed(self) -> None:
         """The warden's own descriptor must not keep a deleted file's space."""
         held = {status.st_ino for _, status in self._kernel.open_files()} if self._files else set()
         self._count_growth()
@@ -82,7 +81,7 @@ class SparseFiles:
             if grown and self._quota.overrun > _TOLERATED_BYTES:
                 self._stop_growth(grown)
             if now >= self._next_forgetting:
-                self._forget_closed()
+                self.forget_closed()
             seconds = self._quota.room / _FILLED_PER_SECOND / len(os.sched_getaffinity(0))
             self._next_check = now + min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
         return self._next_check - now
