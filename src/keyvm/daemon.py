@@ -15,6 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from keyvm.api.app import create_app
+from keyvm.api.limits import BoundedHttp
 from keyvm.assembly import Assembly
 from keyvm.billing.plans import Plans, load_plans
 from keyvm.console import Console
@@ -74,6 +75,7 @@ def _server(app: ASGIApp, settings: DaemonSettings, tls: ssl.SSLContext | None =
     config = uvicorn.Config(
         app,
         lifespan="off",
+        http=BoundedHttp,
         ws="websockets-sansio",
         ws_per_message_deflate=False,
         ws_max_size=2 << 20,

@@ -31,7 +31,7 @@ def test_a_token_opens_only_its_tools_in_its_workspace(daemon, ws):
         ({"key": "k", "project_id": "another"}, 403),
         (b"{", 422),
         (b"\xff", 400),
-        pytest.param(b"[" * 100_000, 400, id="nested"),
+        pytest.param(b"[" * 100_000, 413, id="nested"),
         pytest.param(b" " * (9 << 20), 413, id="huge"),
     ],
 )

@@ -19,7 +19,6 @@ UNION_TAGS = ("<session>", "<execution>")
 _HTTP_PROBLEMS = {
     404: ("not_found", "See /v1/openapi.json for the routes."),
     405: ("bad_request", "See /v1/openapi.json for the routes."),
-    413: ("payload_too_large", "Put large content in a file with PUT /files."),
 }
 
 

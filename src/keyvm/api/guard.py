@@ -9,7 +9,6 @@ import uuid
 from urllib.parse import quote, unquote_to_bytes
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
@@ -21,6 +20,7 @@ from keyvm.api.auditing import note_change
 from keyvm.api.context import Services
 from keyvm.api.errors import error_response
 from keyvm.api.identifying import MCP_PATH, SUBPROTOCOL, identify
+from keyvm.api.limits import MAX_JSON_BYTES, with_checked_body
 from keyvm.api.origins import own_origin, require_no_other_site
 from keyvm.errors import KeyvmError
 from keyvm.logs import REQUEST_ID
@@ -34,8 +34,9 @@ OAUTH_PATHS = (
     *("/authorize", "/token", "/register", "/revoke"),
 )
 _ANSWERS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
-MAX_JSON_BYTES = 8 << 20
 _MAX_STRANGERS_BYTES = 16 << 10
+# The routes that take a body of any size, and pass it on as it arrives.
+_UPLOADS = re.compile(f"/v1/workspaces/[^/]+/files|{SIGNED_PATH}uploads/[^/]+")
 _NOT_ASCII = re.compile(rb"(?:%[89a-fA-F][0-9a-fA-F]|[\x80-\xff])+")
 _log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Guard:
         try:
             with exchange.watch:
                 async with exchange.life:
-                    await self._app(scope, self._admit(exchange, scope, receive), exchange.send)
+                    await self._app(scope, await self._admit(exchange, scope, receive), exchange.send)
         except (ClientDisconnect, WebSocketDisconnect):
             pass
         except Exception as error:
@@ -63,19 +64,20 @@ class Guard:
                     scope, receive, exchange.send
                 )
 
-    def _admit(self, exchange: "_Exchange", scope: Scope, receive: Receive) -> Receive:
+    async def _admit(self, exchange: "_Exchange", scope: Scope, receive: Receive) -> Receive:
         path, state, headers = scope["path"], scope["state"], exchange.headers
         scope["query_string"] = _NOT_ASCII.sub(_as_utf8, scope["query_string"])
         state["origin"] = own_origin(scope, headers, self._services.public_url)
         if path not in OAUTH_PATHS:
             require_no_other_site(headers, state["origin"])
-        if path.startswith(SIGNED_PATH):
-            return receive if scope.get("method") == "PUT" else _limited(receive, 0)
-        if path in self._public_paths or path.startswith("/console/"):
-            return _limited(receive, _MAX_STRANGERS_BYTES)
-        _, state["credential"], state["session"] = identify(self._services, scope, headers)
-        is_upload = scope.get("method") == "PUT" and path.endswith("/files")
-        return receive if is_upload else _limited(receive, MAX_JSON_BYTES)
+        is_public = path in self._public_paths or path.startswith((SIGNED_PATH, "/console/"))
+        if not is_public:
+            _, state["credential"], state["session"] = identify(self._services, scope, headers)
+        if scope["type"] != "http" or (scope["method"] == "PUT" and _UPLOADS.fullmatch(path)):
+            return receive
+        return await with_checked_body(
+            headers, receive, _MAX_STRANGERS_BYTES if is_public else MAX_JSON_BYTES
+        )
 
 
 class _Exchange:
@@ -141,17 +143,3 @@ def _note_answer(scope: Scope, status: int, seconds: float) -> None:
 def _as_utf8(found: re.Match[bytes]) -> bytes:
     """Starlette would turn each byte that is not UTF-8 into U+FFFD, and so one name into another."""
     return quote(spell_bytes(unquote_to_bytes(found[0]).decode(errors="surrogateescape"))).encode()
-
-
-def _limited(receive: Receive, most: int) -> Receive:
-    size = 0
-
-    async def limited() -> Message:
-        nonlocal size
-        message = await receive()
-        size += len(message.get("body", b""))
-        if size > most:
-            raise HTTPException(413, f"This request may have {most >> 10:,} KiB.")
-        return message
-
-    return limited

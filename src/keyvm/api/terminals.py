@@ -11,6 +11,7 @@ from starlette.requests import HTTPConnection
 from keyvm.api.commands import Offset
 from keyvm.api.context import IdempotencyKey, clearance_of, services_of, workspace_for_tool
 from keyvm.api.errors import close_with
+from keyvm.api.limits import require_modest_json
 from keyvm.errors import KeyvmError
 from keyvm.models.commands import MAX_READ_BYTES, MAX_WAIT_MS, HeartbeatEvent, OutputEvent
 from keyvm.models.terminals import (
@@ -124,6 +125,7 @@ async def _show(socket: WebSocket, events: Events, as_binary: bool) -> None:
 
 
 def _parse(text: str) -> TerminalInput | TerminalSize:
+    require_modest_json(text.encode())
     try:
         fields = dict(json.loads(text))
         return TerminalSize(**fields) if fields.pop("type") == "resize" else TerminalInput(**fields)

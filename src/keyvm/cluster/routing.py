@@ -14,7 +14,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from keyvm.api.errors import error_response
-from keyvm.api.guard import MAX_JSON_BYTES
+from keyvm.api.limits import MAX_JSON_BYTES
 from keyvm.cluster import relaying
 from keyvm.cluster.members import Members
 from keyvm.cluster.owning import Owning

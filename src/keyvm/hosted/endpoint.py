@@ -19,8 +19,8 @@ from keyvm.accounts.keys import Caller
 from keyvm.accounts.service import Accounts
 from keyvm.accounts.throttle import Rate
 from keyvm.api.auditing import address_of
-from keyvm.api.guard import MAX_JSON_BYTES
 from keyvm.api.identifying import MCP_PATH
+from keyvm.api.limits import MAX_JSON_BYTES
 from keyvm.client import AsyncClient, ClientConfig
 from keyvm.hosted.oauth import oauth_routes
 from keyvm.mcp.call import Connection

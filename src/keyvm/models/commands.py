@@ -17,7 +17,7 @@ MAX_WAIT_MS = 60_000
 MAX_READ_BYTES = 1 << 20
 
 
-Argv = Annotated[list[Argument], Field(min_length=1, max_length=65_536)]
+Argv = Annotated[list[Argument], Field(min_length=1, max_length=65_536, fail_fast=True)]
 
 
 class Surroundings(Request):

@@ -22,7 +22,7 @@ class PortTokenRequest(Request):
 
 class Embed(Request):
     origins: list[Annotated[str, Field(max_length=200)]] = Field(
-        description="1 to 10, such as https://app.example.com"
+        max_length=1000, description="1 to 10, such as https://app.example.com"
     )
 
 
