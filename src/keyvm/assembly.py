@@ -22,6 +22,7 @@ from keyvm.file_first.executions import Executions
 from keyvm.file_first.nodes import Trees
 from keyvm.file_first.revisions import Revisions
 from keyvm.home import Home
+from keyvm.housekeeping.leftovers import remove_leftovers
 from keyvm.housekeeping.pruning import Housekeeping
 from keyvm.listening import Listeners
 from keyvm.moving.service import Moving
@@ -90,6 +91,7 @@ class Assembly:
         housekeeping = Housekeeping(home, store, workspaces, executions, self.is_alone)
         moving = Moving(home, store, workspaces, housekeeping.lock)
         await moving.staging.clear()
+        await remove_leftovers(home, self.runtimes, workspaces.blobs)
         consent = Consent(store, workspaces.vault, accounts, workspaces.browser)
         workspaces.environment.account_variables = consent.agent_accounts.variables
         decider = Decider(settings, accounts.throttle)

@@ -64,32 +64,29 @@ def walk(name: str, path: Path) -> Iterator[tuple[str, Path]]:
             yield from walk(f"{name}/{inner.name}", inner)
 
 
-def write(target: Path, manifest: Manifest, trees: dict[str, Path]) -> None:
-    """It appears whole or not at all, and only its owner can read it."""
-    draft, first_names = target.with_name(f".{target.name}.{os.getpid()}.draft"), dict[int, str]()
-    try:
-        draft.touch(0o600, exist_ok=False)
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, path in (one for tree in trees.items() for one in walk(*tree)):
-                status = path.lstat()
-                entry = Entry(name=name, kind="file", mode=stat.S_IMODE(status.st_mode))
-                if path.is_symlink():
-                    entry.kind, entry.target = "link", os.readlink(path)
-                elif path.is_dir():
-                    entry.kind = "folder"
-                elif (first := first_names.setdefault(status.st_ino, name)) != name:
-                    entry.kind, entry.target = "same", first
-                else:
-                    runs = pages.differences(path, None, status.st_size, _HOLE_BYTES)
-                    with archive.open(name, "w", force_zip64=True) as member:
-                        pages.compress(member, status.st_size, runs)
-                manifest.entries.append(entry)
-            archive.writestr(_MANIFEST, manifest.model_dump_json(), zipfile.ZIP_DEFLATED)
-        fsync(draft)
-        draft.rename(target)
-        fsync(target.parent)
-    finally:
-        draft.unlink(missing_ok=True)
+def write(target: Path, draft: Path, manifest: Manifest, trees: dict[str, Path]) -> None:
+    """It appears whole or not at all, and only its owner can read it. The caller removes a failed draft."""
+    first_names: dict[int, str] = {}
+    draft.touch(0o600, exist_ok=False)
+    with zipfile.ZipFile(draft, "w") as archive:
+        for name, path in (one for tree in trees.items() for one in walk(*tree)):
+            status = path.lstat()
+            entry = Entry(name=name, kind="file", mode=stat.S_IMODE(status.st_mode))
+            if path.is_symlink():
+                entry.kind, entry.target = "link", os.readlink(path)
+            elif path.is_dir():
+                entry.kind = "folder"
+            elif (first := first_names.setdefault(status.st_ino, name)) != name:
+                entry.kind, entry.target = "same", first
+            else:
+                runs = pages.differences(path, None, status.st_size, _HOLE_BYTES)
+                with archive.open(name, "w", force_zip64=True) as member:
+                    pages.compress(member, status.st_size, runs)
+            manifest.entries.append(entry)
+        archive.writestr(_MANIFEST, manifest.model_dump_json(), zipfile.ZIP_DEFLATED)
+    fsync(draft)
+    draft.rename(target)
+    fsync(target.parent)
 
 
 def not_an_export(source: Path) -> KeyvmError:

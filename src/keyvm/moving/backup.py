@@ -60,15 +60,12 @@ class Backups:
         """No prune may run meanwhile."""
         with failures_explained(path):
             target = new_place(path, self._home.root)
-            (draft := target.with_name(f".{target.name}.{os.getpid()}.draft")).mkdir(0o700)
-            try:
+            async with self._staging.draft_beside(target) as draft:
+                draft.mkdir(0o700)
                 await self._fill(Home(draft), _Copier(draft))
                 if sys.platform != "win32":
                     await asyncio.to_thread(os.sync)
                 draft.rename(target)
-            except BaseException:
-                await usage.remove(draft)
-                raise
             await asyncio.to_thread(fsync, target.parent)
             return Written(path=str(target), bytes=await usage.measure(target))
 

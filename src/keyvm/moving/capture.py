@@ -3,19 +3,26 @@
 import asyncio
 import contextlib
 import copy
+import json
+import logging
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
-from keyvm.host.files import remove_tree
+from keyvm.host import usage
+from keyvm.host.files import fsync, remove_tree, write_atomically
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import CheckpointRecord, WorkspaceRecord
 from keyvm.workspaces import refusals
 from keyvm.workspaces.service import Workspaces
 from keyvm.workspaces.workspace import Workspace
+
+# In a stage, this file has the path of a draft outside the home.
+_DRAFT_NOTE = "draft-path"
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Staging:
         self._workspaces = workspaces
 
     async def _remove(self, stage: Path) -> None:
+        if (note := stage / _DRAFT_NOTE).exists():
+            await _remove_draft(Path(json.loads(note.read_text())))
         for machine in stage.glob("*/"):
             if (machine / "disk").is_dir():
                 await self._workspaces.runtimes.able_to_remove(machine).remove(machine)
@@ -50,6 +59,15 @@ class Staging:
             yield stage
         finally:
             await self._remove(stage)
+
+    @contextlib.asynccontextmanager
+    async def draft_beside(self, target: Path) -> AsyncIterator[Path]:
+        """Yield a free name beside the target. What has it at the end, or after a crash, is removed."""
+        async with self.stage() as stage:
+            draft = target.with_name(f".keyvm-{stage.name}.draft")
+            await asyncio.to_thread(write_atomically, stage / _DRAFT_NOTE, json.dumps(str(draft)))
+            await asyncio.to_thread(fsync, self._folder, self._folder.parent)
+            yield draft
 
     async def capture(self, workspace: Workspace, stage: Path) -> Capture:
         """It pauses as for a checkpoint. There are no folders if it has no machine."""
@@ -76,6 +94,14 @@ class Staging:
             await workspace.runtime.make_portable(folder)
             await workspace.runtime.make_durable(folder)
         return Capture(record, checkpoints, folders)
+
+
+async def _remove_draft(draft: Path) -> None:
+    """A disk that has become read-only or unreachable must not keep the daemon from starting."""
+    try:
+        await (usage.remove(draft) if draft.is_dir() else asyncio.to_thread(draft.unlink, missing_ok=True))
+    except (OSError, KeyvmError) as error:
+        _log.warning("the unfinished %s could not be removed: %s", draft, error)
 
 
 def new_place(text: str, home: Path) -> Path:

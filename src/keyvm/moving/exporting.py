@@ -31,7 +31,7 @@ async def export(
     version = workspaces.catalog.version_of(workspace.record)
     with failures_explained(path):
         target = new_place(path, workspace.home)
-        async with staging.stage() as stage:
+        async with staging.stage() as stage, staging.draft_beside(target) as draft:
             captured = await staging.capture(workspace, stage)
             if not captured.folders and not workspace.is_file_first:
                 raise refusals.not_running()
@@ -50,5 +50,5 @@ async def export(
                 f"images/{name}": workspaces.runtimes.images_folder / name for name in images
             }
             trees |= {f"blobs/{name}": workspaces.blobs.path(name) for name in blobs - {EMPTY}}
-            await asyncio.to_thread(archive.write, target, manifest, captured.folders | trees)
+            await asyncio.to_thread(archive.write, target, draft, manifest, captured.folders | trees)
     return Written(path=str(target), bytes=target.stat().st_size)

@@ -97,7 +97,7 @@ class SandboxImages:
         if image.transport != "oci":
             return await self._load(image.path, identity, report)
         self._shelf.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._shelf.folder) as scratch:
+        with tempfile.TemporaryDirectory(prefix="layout.building-", dir=self._shelf.folder) as scratch:
             archive = await asyncio.to_thread(shutil.make_archive, f"{scratch}/layout", "tar", image.path)
             return await self._load(Path(archive), identity, report)
 
