@@ -57,7 +57,7 @@ def test_an_apply_that_fails_is_finished_later_even_by_another_daemon(new_daemon
     with client_of(daemon) as client:
         workspace = client.open("a", template="minimal")
         sh(workspace, "mkdir /opt/z; mount -t tmpfs -o size=1M tmpfs /opt/z", user="root")
-        script = "echo a >a; sudo dd if=/dev/zero of=/opt/z/large bs=1M count=2; echo out"
+        script = "echo a >a; sudo dd if=/dev/urandom of=/opt/z/large bs=1M count=2; echo out"
         with refused("burst_size_exceeds_plan"):
             workspace.commands.run(script, burst="always", burst_memory_mib=4096)
         with refused("disk_full") as failed:

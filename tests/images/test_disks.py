@@ -20,6 +20,8 @@ from images.building import (
 )
 from images.registry import program
 
+from keyvm.protocol import layers
+
 ACCOUNTS = [
     file("etc/passwd", b"root:x:0:0::/root:/bin/bash\r\napp:x:1234:100::/home/app:/bin/bash\r\n"),
     file("etc/group", b"users:x:100:\nstaff:x:50:\n"),
@@ -65,6 +67,28 @@ def test_the_disk_is_sound_and_has_every_kind_of_entry(importer, layout):
     assert "inside" in ask("ls /closed")
     assert ask("cat /lost+found/kept") == "kept"
     assert {"\\xc3\\xa9", "e\\xcc\\x81", "\\xff", "A", "a"} <= set(ask("ls /names").split())
+
+
+def test_the_disk_has_exact_times_and_holes_past_4_gib(importer, tmp_path):
+    sparse, _ = file("sparse")
+    sparse.size = 5 << 30
+    holes = layers.encode_header(sparse, [(4608 << 20, 3)]) + b"far" + layers.padding(3)
+    entries = []
+    for number, time in enumerate(("1700000000.123456789", "4102444800.5", "-1.25")):
+        name = f'd\udcff\n/"<{number}>'
+        entries += [file(name, pax_headers={"mtime": time}), hard_link(str(number), name)]
+    base = importer(write_layout(tmp_path / "layout", a=Image(holes + layer(TOKEN_BASH, *entries))))
+
+    def ask(request):
+        return " ".join(importer.examine(base, "debugfs", "-R", request).split())
+
+    importer.examine(base, "e2fsck", "-fn")
+    # The second number is four times the nanoseconds, plus the overflows of the first.
+    for number, expected in enumerate(("6553f100:1d6f3454", "f4865700:77359401", "fffffffe:b2d05e00")):
+        assert f"mtime: 0x{expected}" in ask(f"stat /{number}")
+    for expected in (f"Size: {5 << 30}", "Blockcount: 8 ", f"({(4608 << 20) // 4096}):"):
+        assert expected in ask("stat /sparse")
+    assert (base.folder / "root.tar").stat().st_size < 1 << 20
 
 
 def test_no_entry_is_written_outside_the_root(importer, layout, tmp_path):

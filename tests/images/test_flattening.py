@@ -12,13 +12,14 @@ from images.building import entry, file, folder, hard_link, layer, symlink
 from keyvm.errors import KeyvmError
 from keyvm.images.oci import limits
 from keyvm.images.oci.flatten import Flattener
+from keyvm.protocol.layers import IS_DELETION, encode_header, runs_of
 
 FOLDER = ("folder", 0)
 
 
-def flattened(*layers):
+def flattened(*layers, from_guests=False):
     """Each path's kind and content, or owner for a folder; and the groups of names that share a file."""
-    flattener, output = Flattener(io.BytesIO()), io.BytesIO()
+    flattener, output = Flattener(io.BytesIO(), from_guests=from_guests), io.BytesIO()
     for one in layers:
         flattener.add_layer(io.BytesIO(one))
     count = flattener.write(output)
@@ -168,6 +169,35 @@ def test_an_opaque_folder_keeps_its_own_layer_whatever_the_order():
         assert set(flattened(lower, layer(*upper))[0]) == {"beside", "d", "d/sub", "d/sub/new"}
 
 
+def test_in_a_guests_layer_only_a_marked_entry_deletes():
+    names = ["a", "b", ".wh.a", ".wh..wh..opq", ".wh.folder/inside", ".wh..opq"]
+    deletions = [file(f".wh.{name}", pax_headers={IS_DELETION: "1"}) for name in ("b", ".wh..opq")]
+    found, _ = flattened(layer(*map(file, names)), layer(*deletions), from_guests=True)
+    assert set(found) == {"a", ".wh.a", ".wh..wh..opq", ".wh.folder", ".wh.folder/inside"}
+
+
+def sparse(size, *runs):
+    header, _ = file("sparse")
+    header.size = size
+    return encode_header(header, runs)
+
+
+def test_a_sparse_file_keeps_its_content_and_what_follows_it():
+    content = sparse(9, (2, 1), (5, 2)) + b"abc".ljust(512, b"\0") + layer(file("next", b"n"))
+    assert flattened(content)[0] == {"sparse": ("file", b"\0\0a\0\0bc\0\0"), "next": ("file", b"n")}
+
+
+def test_the_entry_after_a_sparse_file_of_over_8_gib_is_found(tmp_path):
+    with (tmp_path / "layer").open("w+b") as stored:
+        stored.write(sparse(20 << 30, (1 << 30, 9 << 30)))
+        stored.seek(9 << 30, io.SEEK_CUR)
+        stored.write(layer(file("next")))
+        stored.seek(0)
+        with tarfile.open(fileobj=stored) as archive:
+            assert runs_of(archive, archive.next()) == [(1 << 30, 9 << 30)]
+            assert archive.next().name == "next"
+
+
 def test_names_and_links_stay_inside_the_root():
     links = layer(symlink("up", "../../.."), symlink("absolute", "/etc"))
     found, _ = flattened(links, layer(file("up/a"), file("absolute/b"), file("../../c"), file("/d")))
@@ -200,6 +230,9 @@ def test_depth_and_repeated_whiteouts_are_no_obstacle():
         pytest.param(layer(file("a", uid=2**32)), id="owner"),
         pytest.param(layer(entry("a", tarfile.CHRTYPE, devmajor=5000)), id="device"),
         pytest.param(layer(entry("a", b"Z")), id="type"),
+        pytest.param(sparse(9, (2, 3), (4, 1)) + bytes(2048), id="overlapping parts"),
+        pytest.param(sparse(9, (8, 2)) + bytes(2048), id="part past the end"),
+        pytest.param(layer(file("a", pax_headers={"mtime": "nan"})), id="time"),
     ],
 )
 def test_a_malformed_layer_is_refused(content):
@@ -212,7 +245,7 @@ def test_size_and_count_are_limited(monkeypatch):
     monkeypatch.setattr(limits, "MAX_ENTRIES", 3)
     monkeypatch.setattr(limits, "MAX_BYTES", 10)
     assert len(flattened(layer(file("a/b/c", bytes(10))))[0]) == 3
-    for layers in ([layer(file("a/b/c/d"))], [layer(file("a", bytes(6)))] * 2):
+    for layers in ([layer(file("a/b/c/d"))], [layer(file("a", bytes(6)))] * 2, [sparse(1 << 50)]):
         with pytest.raises(KeyvmError) as caught:
             flattened(*layers)
         assert caught.value.reason == "image_too_large"

@@ -169,6 +169,7 @@ class Builder:
             workspaces.scratch.machine(record, copy=copy) as machine,
             workspaces.access.agent(machine) as agent,
         ):
+            await layers.make_pipes(agent, self._request.get("pipes", []))
             everything = await layers.export(agent, self._blobs, _NOT_KEPT, through=immutable)
         base = read_base(workspaces.runtimes.images_folder / str(source.record.base))
         return source.runtime, await self._stack(source.runtime, base, [everything.blob], is_whole=True)

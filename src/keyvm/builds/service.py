@@ -17,6 +17,7 @@ from keyvm.images.bases import IMMUTABLE, Base
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import Recipe, Settings, parse, refuse
 from keyvm.models.templates import BuildRequest, SaveRequest
+from keyvm.protocol.messages import Fields
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Runtime, Shape
 from keyvm.store import marks
@@ -26,7 +27,7 @@ from keyvm.store.records import BuildRecord, TemplateRecord, TemplateVersionReco
 from keyvm.templates import languages
 from keyvm.templates.catalog import Version
 from keyvm.templates.services import StepError
-from keyvm.workspaces import refusals
+from keyvm.workspaces import layers, refusals
 from keyvm.workspaces.clearance import Clearance
 from keyvm.workspaces.service import Workspaces
 from keyvm.workspaces.shapes import default_size
@@ -122,6 +123,7 @@ class Builds:
         ):
             raise refuse("defaults", "invalid_settings", "it is in settings too", "Give it once.")
         settings = checking.carried_forward(base, parse(Settings, changes, "settings"))
+        pipes = [] if request.checkpoint_id else await self._pipes_in_memory(source)
         async with self._store.locked(f"builds of {organization_id}"):
             if earlier := await self._store.find_repeat(BuildRecord, mark):
                 return self._job_of(earlier)
@@ -129,6 +131,7 @@ class Builds:
                 "recipe": None,
                 "languages": base.languages,
                 "workspace_id": source.id,
+                "pipes": pipes,
                 "is_operators": clearance.has_host_folders,
             }
             record = await self._record(clearance, request, given, settings, None)
@@ -142,6 +145,17 @@ class Builds:
             record = replace(record, request=record.request | ids, mark=marks.stored(mark))
             await self._store.save(record)
             return self._begin(record)
+
+    async def _pipes_in_memory(self, source: Workspace) -> list[Fields]:
+        """A suspended workspace that has mounts cannot be asked, and is saved without them."""
+        if source.can("pipes_on_disk"):
+            return []
+        try:
+            return await self._workspaces.access.ask(source, layers.find_pipes, reads_only=True)
+        except KeyvmError as error:
+            if error.code != "workspace_not_running":
+                raise
+            return []
 
     async def _record(
         self,

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 
+from keyvm.guest import pipes
 from keyvm.guest.agent import Agent
 from keyvm.guest.port import Port
 from keyvm.guest.system import System
@@ -27,6 +28,7 @@ def _on_gvisor() -> Callable[[], Prepared]:
     from keyvm.guest.gvisor.system import Gvisor
 
     os.set_blocking(0, False)
+    pipes.replace_those_of_the_base()
     return lambda: (Gvisor(), lambda port: port.serve(0))
 
 

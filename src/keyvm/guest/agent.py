@@ -6,7 +6,7 @@ import os
 import traceback
 from collections.abc import Awaitable, Callable
 
-from keyvm.guest import identity, process_table, volumes, walking
+from keyvm.guest import identity, pipes, process_table, volumes, walking
 from keyvm.guest.activity import Activity
 from keyvm.guest.commands import Commands
 from keyvm.guest.defaults import Defaults
@@ -83,6 +83,8 @@ class Agent:
             "volumes.in_use": volumes.in_use,
             "volumes.stop_writers": volumes.stop_writers,
             "layers": self._layers,
+            "pipes.find": pipes.find,
+            "pipes.make": pipes.make,
             "helpers.call": self._helpers.call,
             "helpers.stop": self._helpers.stop,
         }

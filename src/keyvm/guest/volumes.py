@@ -17,7 +17,8 @@ async def in_use(request: Message, _: Stream) -> Message:
     return Message({"count": sum(f"{path}/".startswith(root) for path in paths_in_use())})
 
 
-def _sizes_of_written(root: str) -> dict[tuple[int, str], int]:
+def sizes_of_written(root: str) -> dict[tuple[int, str], int]:
+    """The size of each file below the root that a process has open for writing, by its pid and path."""
     sizes = {}
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):
@@ -38,9 +39,9 @@ def _is_writable(pid: str, number: str) -> bool:
 async def stop_writers(request: Message, _: Stream) -> Message:
     """A full volume refuses new files, but cannot refuse writes to those that are open."""
     root = os.path.join(os.path.realpath(request.fields["mount_path"]), "")
-    before = _sizes_of_written(root)
+    before = sizes_of_written(root)
     await asyncio.sleep(_SAMPLE_SECONDS if before else 0)
-    growing = {file[0] for file, size in _sizes_of_written(root).items() if size > before.get(file, size)}
+    growing = {file[0] for file, size in sizes_of_written(root).items() if size > before.get(file, size)}
     for pid in growing:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

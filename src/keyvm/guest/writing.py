@@ -133,7 +133,7 @@ class Draft:
         self.file.seek(0)
         with open(self.target, "ab" if append else "r+b") as target:
             if size:
-                _reserve(target.fileno(), target.tell(), size)
+                require_room(target.fileno(), target.tell() + size - os.fstat(target.fileno()).st_size)
             shutil.copyfileobj(self.file, target)
             target.flush()
             if not append:
@@ -143,8 +143,8 @@ class Draft:
             os.fsync(target.fileno())
 
 
-def _reserve(descriptor: int, offset: int, size: int) -> None:
+def require_room(descriptor: int, size: int) -> None:
     """Fail before the first byte if the disk has no room for the last."""
     space = os.fstatvfs(descriptor)
-    if offset + size - os.fstat(descriptor).st_size > space.f_bavail * space.f_frsize:
+    if size > space.f_bavail * space.f_frsize:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,15 +1,17 @@
 """ext4 images, made without root."""
 
 import asyncio
+import collections
 import errno
 import os
 import re
-import tarfile
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
 from keyvm.host.jail import run_jailed
+from keyvm.images import inodes
 from keyvm.images.bases import ARCHIVE, STACKED
+from keyvm.images.oci.apart import run_apart
 from keyvm.images.shelf import Build, Recipe
 
 ROOT_DISK = "root.ext4"
@@ -23,21 +25,21 @@ def root_disk_recipe(tools: Path, base: Path) -> Recipe:
         build.output.chmod(base.stat().st_mode)
         archive = base / ARCHIVE
         # Each entry takes an inode and a whole block, however small it is.
-        entries = await asyncio.to_thread(_count_entries, archive)
+        entries, incomplete = await asyncio.to_thread(_count_entries, archive)
         size = ((archive.stat().st_size * 3 // 2 + entries * 6144 >> 30) + 1) << 30
         options = ["-J", "size=64", "-N", str(max(size // 16384, entries * 5 // 4))]
         await make_file_system(tools, archive, build.output / ROOT_DISK, size, *options)
+        if incomplete:
+            paths = tools, archive, build.output / ROOT_DISK, build.scratch
+            await run_apart(inodes.__name__, list(map(str, paths)), build.report)
 
     return Recipe("disk", base.name, make, is_private=base.name.startswith(STACKED))
 
 
-def _count_entries(archive: Path) -> int:
-    count = 0
-    with tarfile.open(archive, "r:") as entries:
-        while entries.next():
-            count += 1
-            entries.members.clear()  # type: ignore[attr-defined]
-    return count
+def _count_entries(archive: Path) -> tuple[int, int]:
+    """Count all entries, and those that mke2fs would leave incomplete."""
+    counts = collections.Counter(map(inodes.needs_more, inodes.members_of(archive)))
+    return counts.total(), counts[True]
 
 
 async def make_file_system(tools: Path, source: Path, image: Path, size: int, *options: str) -> None:

@@ -12,8 +12,12 @@ from keyvm.images.bases import ARCHIVE, IMMUTABLE, STACKED, Base, Layers, write_
 from keyvm.images.oci.adapt import make_mount_points
 from keyvm.images.oci.apart import run_apart, serve
 from keyvm.images.oci.flatten import Flattener
-from keyvm.images.oci.tree import Folder, split
+from keyvm.images.oci.tree import File, Folder, split
 from keyvm.images.shelf import Build, Recipe
+from keyvm.protocol.paths import PIPES_FILE
+
+# Raise it when the same layers would give different files.
+_FORMAT = 2
 
 
 def stack_recipe(base: Base, layers: Layers) -> Recipe:
@@ -25,6 +29,7 @@ def stack_recipe(base: Base, layers: Layers) -> Recipe:
         write_defaults(build.output, base.defaults)
 
     inputs = (
+        _FORMAT,
         base.folder.name,
         [one.name for one in layers.archives],
         layers.immutable_paths,
@@ -44,28 +49,48 @@ def _unpack(files: Flattener, path: str, target: Path) -> None:
             details={"path": path},
         )
     target.mkdir(parents=True)
+    first_names: dict[File, Path] = {}
+    times = {target: top.attributes.mtime_ns}
     for name, node in files.tree.walk(top):
         inside = target / os.fsdecode(name)
         if isinstance(node, Folder):
             inside.mkdir()
+        elif node.kind not in (tarfile.SYMTYPE, tarfile.REGTYPE):
+            continue
+        elif first_names.setdefault(node, inside) != inside:
+            os.link(first_names[node], inside, follow_symlinks=False)
         elif node.kind == tarfile.SYMTYPE:
             os.symlink(node.target, inside)
-        elif node.kind == tarfile.REGTYPE:
+        else:
             with inside.open("xb") as output:
-                files.write_content(node, output)
+                for offset, chunk in files.chunks_of(node):
+                    output.seek(offset)
+                    output.write(chunk)
+                output.truncate(node.size)
             inside.chmod(node.attributes.mode & 0o777 | 0o400)
-            os.utime(inside, (node.attributes.mtime, node.attributes.mtime))
+        times[inside] = node.attributes.mtime_ns
+    for inside, mtime_ns in times.items():
+        os.utime(inside, ns=(mtime_ns, mtime_ns), follow_symlinks=False)
+
+
+def _list_pipes(files: Flattener) -> None:
+    """Under gVisor the agent has to make them anew, and a search would slow every boot."""
+    nodes = files.tree.walk()
+    pipes = [path for path, node in nodes if isinstance(node, File) and node.kind == tarfile.FIFOTYPE]
+    if pipes or files.read_file(PIPES_FILE.encode(), 1):
+        files.add_file(PIPES_FILE.encode(), b"".join(b"/%s\0" % path for path in pipes))
 
 
 def _stack(given_json: str, folder: str) -> dict[str, Any]:
     given, output = json.loads(given_json), Path(folder)
     os.umask(0o022)
     with tempfile.TemporaryFile(dir=output) as spool:
-        files = Flattener(spool)
+        files = Flattener(spool, from_guests=True)
         for archive in given["archives"]:
             with open(archive, "rb") as layer:
                 files.add_layer(layer)
         make_mount_points(files.tree)
+        _list_pipes(files)
         for number, path in enumerate(given["immutable"]):
             _unpack(files, path, output / IMMUTABLE / str(number))
         with (output / ARCHIVE).open("wb") as result:

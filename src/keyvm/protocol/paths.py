@@ -6,6 +6,8 @@ import re
 
 from keyvm.protocol.messages import RefusalError
 
+# A base that has named pipes lists their paths in this file, each followed by a NUL.
+PIPES_FILE = "/var/lib/keyvm/pipes"
 _FULL = ("workspace_disk_full", "disk_full", "Delete files in the workspace and try again.")
 _READ_ONLY = ("conflict", "read_only_path", "Write somewhere else.")
 _REFUSALS = {

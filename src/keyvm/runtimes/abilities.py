@@ -20,6 +20,7 @@ Ability = Literal[
     "separate_disk",
     "layers",
     "volumes",
+    "pipes_on_disk",
 ]
 
 
@@ -49,7 +50,9 @@ PROFILES = {
             }
         ),
     ),
-    "microsandbox": Profile("virtual_machine", frozenset({"large_ids", "saving_open_files"})),
+    "microsandbox": Profile(
+        "virtual_machine", frozenset({"large_ids", "saving_open_files", "pipes_on_disk"})
+    ),
 }
 # What it is, and how to do without it.
 _MEANINGS: dict[Ability, tuple[str, str]] = {
@@ -64,6 +67,7 @@ _MEANINGS: dict[Ability, tuple[str, str]] = {
     "new_agent": ("give a workspace a newer agent", "Open a new key"),
     "layers": ("build templates or run a burst", "Open a workspace from an image, or resize it"),
     "volumes": ("mount volumes or run a file-first workspace's commands", "Mount a host folder"),
+    "pipes_on_disk": ("keep named pipes through a cold boot", "Make them again"),
     "changes": ("compare a workspace with its template", "Use git"),
     "any_folder_name": ("mount a folder whose path has a comma, colon or semicolon", "Rename the folder"),
     "guarded_mounts": (

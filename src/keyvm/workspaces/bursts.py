@@ -13,6 +13,7 @@ from pathlib import Path
 from keyvm.errors import KeyvmError
 from keyvm.models.commands import Burst, ExecRequest, Session
 from keyvm.models.workspaces import OperationResult
+from keyvm.protocol.messages import Fields
 from keyvm.runtimes.abilities import runtime_with
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
@@ -199,9 +200,12 @@ class Bursts:
     async def _run_on_a_copy(self, workspace: Workspace, burst: BurstSession, request: ExecRequest) -> None:
         async def copy(draft: Path) -> None:
             await self.power.copy(workspace, draft)
-            await self.power.hold_still(workspace)
+            source = await self.power.hold_still(workspace)
             workspace.is_fenced = True
+            if not workspace.can("pipes_on_disk"):
+                pipes.extend(await layers.find_pipes(source))
 
+        pipes: list[Fields] = []
         summary = burst.burst
         record = replace(record_like(workspace.record), cpus=summary.vcpus, memory_mib=summary.memory_mib)
         request = request.model_copy(update={"timeout_ms": request.timeout_ms or _USUAL_TIMEOUT_MS})
@@ -209,6 +213,7 @@ class Bursts:
             self.scratch.machine(record, works_for=workspace, copy=copy) as machine,
             self.access.agent(machine) as agent,
         ):
+            await layers.make_pipes(agent, pipes)
             await layers.mark(agent)
             with _timed(summary, "exec_ms"):
                 ended = await self.commands.run_to_end(machine, request, burst.take_output)

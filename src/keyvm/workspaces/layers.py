@@ -19,6 +19,19 @@ _CHUNK_BYTES = 256 * 1024
 _MAX_BYTES = 64 << 30
 # A guest says nothing while it looks at every file.
 _SILENCE_SECONDS = 1800
+_FINDS_PIPES_SINCE = 3
+
+
+class _Pipe(BaseModel):
+    path: str = Field(max_length=8192)
+    mode: int
+    uid: int
+    gid: int
+    mtime_ns: int
+
+
+class _Pipes(BaseModel):
+    pipes: list[_Pipe] = Field(max_length=100_000)
 
 
 class Layer(BaseModel):
@@ -29,6 +42,21 @@ class Layer(BaseModel):
     written_bytes: int = 0
     leftover_killed: int = 0
     excluded_paths: list[str] = Field([], max_length=10_000)
+
+
+async def find_pipes(agent: AgentConnection) -> list[Fields]:
+    """Return the named pipes that a copy of the disk would lack, on a runtime without `pipes_on_disk`."""
+    if agent.agent_version < _FINDS_PIPES_SINCE:
+        return []
+    async with asyncio.timeout(_SILENCE_SECONDS):
+        found = _Pipes.model_validate((await agent.call("pipes.find", {})).fields)
+    return [pipe.model_dump() for pipe in found.pipes]
+
+
+async def make_pipes(agent: AgentConnection, pipes: Sequence[Fields]) -> None:
+    if pipes:
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            await agent.call("pipes.make", {"pipes": pipes})
 
 
 async def mark(agent: AgentConnection, without: Sequence[str] = ()) -> None:

@@ -1,1 +1,1 @@
-"""Changes to the root disk as tar files, in which `.wh.NAME` says that NAME is gone, as in OCI images."""
+"""Writing and applying layers, whose format is in keyvm.protocol.layers."""

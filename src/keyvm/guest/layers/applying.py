@@ -4,19 +4,23 @@ import asyncio
 import contextlib
 import errno
 import os
-import shutil
+import stat
 import tarfile
+from collections.abc import Iterable, Sequence
 from typing import IO, cast
 
-from keyvm.guest.layers.format import CAPABILITIES, CHUNK_BYTES, IS_DELETION, WHITEOUT, XATTR, Pipe
+from keyvm.guest.layers.channel import Channel
 from keyvm.guest.users import User, find_user
-from keyvm.guest.writing import make_folders
+from keyvm.guest.volumes import sizes_of_written
+from keyvm.guest.writing import make_folders, remove_tree, require_room
+from keyvm.protocol import layers
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, RefusalError
 from keyvm.protocol.paths import refusal_for
 
 # One name for all, so that an interrupted attempt leaves nothing that the next does not replace.
 _DRAFT = ".keyvm-layer"
+_NODE_TYPES = {tarfile.FIFOTYPE: stat.S_IFIFO, tarfile.CHRTYPE: stat.S_IFCHR, tarfile.BLKTYPE: stat.S_IFBLK}
 
 
 def _is_folder(path: str) -> bool:
@@ -25,65 +29,143 @@ def _is_folder(path: str) -> bool:
 
 def _remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        (shutil.rmtree if _is_folder(path) else os.unlink)(path)
+        (remove_tree if _is_folder(path) else os.unlink)(path)
+
+
+def _times(member: tarfile.TarInfo) -> tuple[int, int]:
+    return layers.time_of(member, "atime"), layers.time_of(member)
+
+
+def _set_xattrs(path: str, member: tarfile.TarInfo) -> None:
+    wanted = layers.xattrs_of(member)
+    try:
+        if layers.HAS_ALL_XATTRS in member.pax_headers:
+            # A folder may have lost one, and a new file may have inherited its folder's default ACL.
+            for name in set(os.listxattr(path, follow_symlinks=False)) - wanted.keys():
+                os.removexattr(path, name, follow_symlinks=False)
+        else:
+            # An upload from a Mac has attributes of that system's own, which Linux would refuse.
+            wanted = {name: value for name, value in wanted.items() if name == layers.CAPABILITIES}
+        for name, value in wanted.items():
+            os.setxattr(path, name, value, follow_symlinks=False)
+    except OSError as error:
+        # Under gVisor no program can set one.
+        if error.errno != errno.ENOTSUP:
+            raise
 
 
 def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
+    """A change of owner clears the setuid bit and the capabilities, so it comes first."""
     os.lchown(path, member.uid, member.gid)
     if not member.issym():
         os.chmod(path, member.mode)
-    if capabilities := member.pax_headers.get(XATTR + CAPABILITIES):
-        with contextlib.suppress(OSError):
-            os.setxattr(path, CAPABILITIES, os.fsencode(capabilities))
-    os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
+    _set_xattrs(path, member)
+    os.utime(path, ns=_times(member), follow_symlinks=False)
 
 
-def _put(archive: tarfile.TarFile, member: tarfile.TarInfo, root: str, path: str) -> None:
-    draft = os.path.join(os.path.dirname(path), _DRAFT)
-    _remove(draft)
-    try:
-        if member.islnk():
-            os.link(os.path.join(root, member.linkname), draft, follow_symlinks=False)
-        else:
-            if member.issym():
-                os.symlink(member.linkname, draft)
-            elif member.isfifo():
-                os.mkfifo(draft)
-            elif content := archive.extractfile(member):
-                with open(draft, "xb") as file:
-                    shutil.copyfileobj(content, file, CHUNK_BYTES)
-            _set_attributes(draft, member)
-        if _is_folder(path):
-            shutil.rmtree(path)
-        os.rename(draft, path)
-    finally:
-        _remove(draft)
+def _fill(path: str, size: int, chunks: Iterable[tuple[int, bytes]]) -> None:
+    with open(path, "wb") as file:
+        for offset, chunk in chunks:
+            file.seek(offset)
+            file.write(chunk)
+        if file.tell() < size:
+            file.truncate(size)
 
 
-def _apply_entry(archive: tarfile.TarFile, member: tarfile.TarInfo, root: str, owner: User | None) -> None:
+def _copy_into(draft: str, path: str, size: int, runs: Sequence[layers.Run]) -> None:
+    with open(draft, "rb", buffering=0) as source:
+        require_room(source.fileno(), sum(length for _, length in runs) - os.stat(path).st_blocks * 512)
+        chunks = (
+            (start, os.pread(source.fileno(), min(layers.CHUNK_BYTES, offset + length - start), start))
+            for offset, length in runs
+            for start in range(offset, offset + length, layers.CHUNK_BYTES)
+        )
+        _fill(path, size, chunks)
+
+
+class _Unpacker:
     """With an owner it is an upload, which deletes nothing and follows the links to folders that it meets."""
-    path = os.path.normpath(os.path.join(root, member.name))
-    folder, name = os.path.split(path)
-    if owner:
-        member.uid, member.gid = owner.uid, owner.gid
-        make_folders(folder, owner)
-        if os.path.isdir(path) and (member.isdir() or member.isreg()):
-            if member.isdir():
+
+    def __init__(self, archive: tarfile.TarFile, root: str, owner: User | None) -> None:
+        self._archive = archive
+        self._root = root
+        self._owner = owner
+        self._being_written = {path for _, path in sizes_of_written("/")}
+        self._folder_times: dict[str, tuple[int, int]] = {}
+
+    def _path_of(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self._root, name))
+
+    def skip(self, member: tarfile.TarInfo) -> None:
+        """An earlier attempt has applied it."""
+        if member.isdir():
+            self._folder_times[self._path_of(member.name)] = _times(member)
+
+    def apply(self, member: tarfile.TarInfo) -> None:
+        path = self._path_of(member.name)
+        folder, name = os.path.split(path)
+        if self._owner:
+            member.uid = self._owner.uid
+            member.gid = self._owner.gid
+            make_folders(folder, self._owner)
+            if os.path.isdir(path) and member.isdir():
                 return
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if IS_DELETION in member.pax_headers and not owner:
-        _remove(os.path.join(folder, name.removeprefix(WHITEOUT)))
-    elif not member.isdir():
-        _put(archive, member, root, path)
-    else:
-        if not _is_folder(path):
-            _remove(path)
-            os.mkdir(path)
-        _set_attributes(path, member)
+            if os.path.isdir(path) and member.isreg():
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if layers.IS_DELETION in member.pax_headers and not self._owner:
+            _remove(os.path.join(folder, name.removeprefix(layers.WHITEOUT)))
+        elif not member.isdir():
+            self._put(member, path)
+        else:
+            if not _is_folder(path):
+                _remove(path)
+                os.mkdir(path)
+            _set_attributes(path, member)
+            self._folder_times[path] = _times(member)
+
+    def finish(self) -> None:
+        """A folder's times moved with each entry that was put into it."""
+        for path, times in self._folder_times.items():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.utime(path, ns=times, follow_symlinks=False)
+
+    def _put(self, member: tarfile.TarInfo, path: str) -> None:
+        draft = os.path.join(os.path.dirname(path), _DRAFT)
+        _remove(draft)
+        try:
+            if member.islnk():
+                os.link(self._path_of(member.linkname), draft, follow_symlinks=False)
+            elif member.issym():
+                os.symlink(member.linkname, draft)
+            elif member.type in _NODE_TYPES:
+                os.mknod(draft, _NODE_TYPES[member.type], os.makedev(member.devmajor, member.devminor))
+            else:
+                runs = layers.runs_of(self._archive, member)
+                _fill(draft, member.size, layers.read_runs(self._archive, runs))
+                if self._must_keep_inode(path):
+                    _copy_into(draft, path, member.size, runs)
+                    _set_attributes(path, member)
+                    return
+            if not member.islnk():
+                _set_attributes(draft, member)
+            if _is_folder(path):
+                remove_tree(path)
+            os.rename(draft, path)
+        finally:
+            _remove(draft)
+
+    def _must_keep_inode(self, path: str) -> bool:
+        """If a log or a database were replaced, the process that has it open would write to a lost file."""
+        if path not in self._being_written or not os.path.lexists(path):
+            return False
+        status = os.lstat(path)
+        # Another name of the file may have become a file of its own, which must not change with this one.
+        return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
 
 
-def _apply(pipe: Pipe, fields: Fields) -> None:
-    root, owner = fields.get("root", "/"), find_user(fields["owner"]) if "owner" in fields else None
+def _apply(channel: Channel, fields: Fields) -> None:
+    root = fields.get("root", "/")
+    owner = find_user(fields["owner"]) if "owner" in fields else None
     if "owner" in fields and not owner:
         message = f"There is no user {fields['owner']}."
         raise RefusalError("not_found", "user_not_found", message, "Give one that the base has.")
@@ -92,20 +174,22 @@ def _apply(pipe: Pipe, fields: Fields) -> None:
     if fields.get("root_mode"):
         os.chmod(root, int(fields["root_mode"], 8))
     done = 0
-    with tarfile.open(fileobj=cast(IO[bytes], pipe), mode="r|", bufsize=CHUNK_BYTES) as archive:
+    with tarfile.open(fileobj=cast(IO[bytes], channel), mode="r|", bufsize=layers.CHUNK_BYTES) as archive:
+        unpacker = _Unpacker(archive, root, owner)
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             try:
-                if done >= fields.get("skip", 0):
-                    _apply_entry(archive, member, root, owner)
-            except OSError as error:
-                refusal = refusal_for(error, os.path.join(root, member.name))
+                (unpacker.skip if done < fields.get("skip", 0) else unpacker.apply)(member)
+            except (OSError, RefusalError) as error:
+                path = os.path.join(root, member.name)
+                refusal = error if isinstance(error, RefusalError) else refusal_for(error, path)
                 refusal.fields["details"]["applied_entries"] = done
-                raise refusal from error
+                raise refusal from None
             done += 1
+        unpacker.finish()
     os.sync()
 
 
 async def apply(request: Message, stream: Stream) -> Message:
-    await asyncio.to_thread(_apply, Pipe(stream), request.fields)
+    await asyncio.to_thread(_apply, Channel(stream), request.fields)
     return Message({})

@@ -2,17 +2,19 @@
 
 import asyncio
 import collections
-import contextlib
+import errno
 import os
 import stat
 import tarfile
 from collections.abc import Iterator
-from typing import IO, cast
 
-from keyvm.guest.layers.format import CAPABILITIES, CHUNK_BYTES, IS_DELETION, WHITEOUT, XATTR, Pipe
+from keyvm.guest.layers.channel import Channel
+from keyvm.guest.layers.holes import data_runs
 from keyvm.guest.walking import mount_points
+from keyvm.protocol import layers
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.paths import as_text
 
 # Each machine has its own.
 _OWN = ("/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf", "/var/lib/keyvm")
@@ -21,18 +23,25 @@ _TYPES = {
     stat.S_IFDIR: tarfile.DIRTYPE,
     stat.S_IFLNK: tarfile.SYMTYPE,
     stat.S_IFIFO: tarfile.FIFOTYPE,
+    stat.S_IFCHR: tarfile.CHRTYPE,
+    stat.S_IFBLK: tarfile.BLKTYPE,
 }
 Stamp = tuple[int, ...]
+Found = dict[str, os.stat_result]
 
 
 def _stamp(status: os.stat_result) -> Stamp:
     """With the inode, since renaming a folder can put another file of the same size and times at a path."""
-    content = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return status.st_mode, status.st_uid, status.st_gid, *(() if stat.S_ISDIR(status.st_mode) else content)
+    owner = status.st_uid, status.st_gid
+    return status.st_mode, *owner, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _inode(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
 
 
 def _walk(left_out: set[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """Every folder comes before its content. Sockets and devices mean nothing elsewhere."""
+    """Every folder comes before its content. A socket means nothing without its process."""
     folders = ["/"]
     while folders:
         with os.scandir(folders.pop()) as entries:
@@ -45,23 +54,54 @@ def _walk(left_out: set[str]) -> Iterator[tuple[str, os.stat_result]]:
                         folders.append(entry.path)
 
 
+def _xattrs(path: str) -> dict[str, bytes]:
+    try:
+        names = os.listxattr(path, follow_symlinks=False)
+        return {name: os.getxattr(path, name, follow_symlinks=False) for name in names}
+    except OSError as error:
+        if error.errno == errno.ENOTSUP:
+            return {}
+        raise
+
+
 def _header(path: str, status: os.stat_result) -> tarfile.TarInfo:
     header = tarfile.TarInfo(path[1:])
-    header.type, header.mode = _TYPES[stat.S_IFMT(status.st_mode)], stat.S_IMODE(status.st_mode)
-    header.uid, header.gid, header.mtime = status.st_uid, status.st_gid, status.st_mtime
+    header.type = _TYPES[stat.S_IFMT(status.st_mode)]
+    header.mode = stat.S_IMODE(status.st_mode)
+    header.uid = status.st_uid
+    header.gid = status.st_gid
+    header.pax_headers = {"atime": layers.time_header(status.st_atime_ns), layers.HAS_ALL_XATTRS: "1"}
+    layers.set_mtime(header, status.st_mtime_ns)
+    layers.set_xattrs(header, _xattrs(path))
     if header.issym():
         header.linkname = os.readlink(path)
-    elif header.isreg() and status.st_mode & 0o111:
-        with contextlib.suppress(OSError):
-            header.pax_headers = {XATTR + CAPABILITIES: os.fsdecode(os.getxattr(path, CAPABILITIES))}
+    elif header.ischr() or header.isblk():
+        header.devmajor = os.major(status.st_rdev)
+        header.devminor = os.minor(status.st_rdev)
     return header
 
 
 def _deletion(path: str) -> tarfile.TarInfo:
     folder, name = os.path.split(path[1:])
-    header = tarfile.TarInfo(os.path.join(folder, WHITEOUT + name))
-    header.pax_headers = {IS_DELETION: "1"}
+    header = tarfile.TarInfo(os.path.join(folder, layers.WHITEOUT + name))
+    header.pax_headers = {layers.IS_DELETION: "1"}
     return header
+
+
+def _send_file(channel: Channel, path: str, header: tarfile.TarInfo) -> int:
+    """Return the number of bytes that were sent, which leaves out the holes."""
+    with open(path, "rb", buffering=0) as file:
+        runs = data_runs(file.fileno(), header.size)
+        channel.write(layers.encode_header(header, runs))
+        for offset, length in runs:
+            for start in range(offset, offset + length, layers.CHUNK_BYTES):
+                wanted = min(layers.CHUNK_BYTES, offset + length - start)
+                if len(chunk := os.pread(file.fileno(), wanted, start)) < wanted:
+                    raise OSError(errno.EIO, "The file shrank while it was read", path)
+                channel.write(chunk)
+    stored = sum(length for _, length in runs)
+    channel.write(layers.padding(stored))
+    return stored
 
 
 class Exporter:
@@ -80,37 +120,51 @@ class Exporter:
     async def export(self, request: Message, stream: Stream) -> Message:
         """The tar file in chunks, then its counts. It moves the mark; without one, everything is new."""
         left_out = self._left_out(request.fields)
-        counts = await asyncio.to_thread(self._write, Pipe(stream), left_out)
+        counts = await asyncio.to_thread(self._write, Channel(stream), left_out)
         outermost = (path for path in left_out if not path.startswith(tuple(f"{one}/" for one in left_out)))
-        return Message(counts | {"excluded_paths": sorted(outermost)})
+        return Message(counts | {"excluded_paths": sorted(map(as_text, outermost))})
 
-    def _write(self, pipe: Pipe, left_out: set[str]) -> Fields:
-        found, counts = dict(_walk(left_out)), collections.Counter[str]()
+    def _deleted(self, found: Found) -> list[str]:
+        """What was below a deleted folder goes with it."""
+        folders = {"/", *(path for path, status in found.items() if stat.S_ISDIR(status.st_mode))}
+        return sorted(path for path in self._marked.keys() - found.keys() if os.path.dirname(path) in folders)
+
+    def _changed(self, found: Found, deleted: list[str]) -> set[str]:
+        inodes = {
+            _inode(status) for path, status in found.items() if self._marked.get(path) != _stamp(status)
+        }
+        # A file is applied as a new one, so each of its names has to be linked to it again.
+        changed = {path for path, status in found.items() if _inode(status) in inodes}
+        # Applying an entry moves the times of its folder, which are then set back.
+        return changed | set(map(os.path.dirname, [*changed, *deleted]))
+
+    def _write(self, channel: Channel, left_out: set[str]) -> Fields:
+        found = dict(_walk(left_out))
+        deleted = self._deleted(found)
+        changed = self._changed(found, deleted)
+        counts = collections.Counter(removed=len(deleted))
         first_names: dict[tuple[int, int], str] = {}
-        with tarfile.open(fileobj=cast(IO[bytes], pipe), mode="w|", bufsize=CHUNK_BYTES) as archive:
-            archive.copybufsize = CHUNK_BYTES  # type: ignore[attr-defined]
-            for path in sorted(self._marked.keys() - found.keys()):
-                folder = os.path.dirname(path)
-                if folder == "/" or (folder in found and stat.S_ISDIR(found[folder].st_mode)):
-                    archive.addfile(_deletion(path))
-                    counts["removed"] += 1
-            for path, status in found.items():
-                if self._marked.get(path) == _stamp(status):
-                    continue
-                header = _header(path, status)
-                counts["written_dirs" if header.isdir() else "written_files"] += 1
-                if header.isreg() and status.st_nlink > 1:
-                    first = first_names.setdefault((status.st_dev, status.st_ino), header.name)
-                    if first != header.name:
-                        header.type, header.linkname = tarfile.LNKTYPE, first
-                header.size = status.st_size if header.isreg() else 0
-                with open(path, "rb") if header.size else contextlib.nullcontext() as content:
-                    archive.addfile(header, content)
-                counts["written_bytes"] += header.size
-                archive.members.clear()  # type: ignore[attr-defined]
+        for path in deleted:
+            channel.write(layers.encode_header(_deletion(path)))
+        for path, status in found.items():
+            if path not in changed:
+                continue
+            header = _header(path, status)
+            counts["written_dirs" if header.isdir() else "written_files"] += 1
+            if not header.isdir() and first_names.setdefault(_inode(status), path) != path:
+                header.type = tarfile.LNKTYPE
+                header.linkname = first_names[_inode(status)][1:]
+            if header.isreg() and status.st_size:
+                header.size = status.st_size
+                counts["written_bytes"] += _send_file(channel, path, header)
+            else:
+                channel.write(layers.encode_header(header))
+        channel.write(layers.END_OF_ARCHIVE)
+        channel.flush()
         self._marked = {path: _stamp(status) for path, status in found.items()}
         return dict(counts)
 
 
 _EXPORTER = Exporter()
-mark, export = _EXPORTER.mark, _EXPORTER.export
+mark = _EXPORTER.mark
+export = _EXPORTER.export

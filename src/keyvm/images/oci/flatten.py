@@ -1,20 +1,21 @@
 """Layers in, one tar file out. Contents wait in a spool file, and everything else in a tree."""
 
 import io
-import shutil
+import re
 import tarfile
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, Self
 
-from keyvm.images.oci import refusals
+from keyvm.images.oci import limits, refusals
 from keyvm.images.oci.tree import MAX_PATH_BYTES, Attributes, File, Folder, Tree, split
+from keyvm.protocol import layers
+from keyvm.protocol.layers import raw
 
 MAX_ID = 2**32 - 2
-_WHITEOUT = b".wh."
+_WHITEOUT = layers.WHITEOUT.encode()
 _OPAQUE = b".wh..wh..opq"
-# The one extended attribute that mke2fs takes from a tar file.
-_CAPABILITIES = "SCHILY.xattr.security.capability"
-_LATEST_TIME = 2**31 - 1
-_CHUNK_BYTES = 1 << 18
+# Linux takes 255 bytes, and debugfs no line break.
+_XATTR_NAME = re.compile(rb"(?=.{,255}\Z)(user|trusted|security|system)\.[^\0\r\n]+")
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -31,15 +32,14 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def _raw(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
 class Flattener:
-    def __init__(self, spool: IO[bytes]) -> None:
+    def __init__(self, spool: IO[bytes], *, from_guests: bool = False) -> None:
+        """In an image's layers every name with `.wh.` is a whiteout. Guests mark theirs with a header."""
         self.tree = Tree()
         self._spool = spool
+        self._from_guests = from_guests
         self._spooled = 0
+        self._hole_bytes = 0
 
     def add_layer(self, layer: IO[bytes]) -> None:
         """Reads an uncompressed tar file once, from start to end."""
@@ -55,22 +55,37 @@ class Flattener:
 
     def _add_member(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
         self.tree.count_entry()
-        parts = split(_raw(member.name))
-        # The root is not the image's to change, and AUFS kept its own records in .wh. folders.
-        if not parts or any(part.startswith(_WHITEOUT) for part in parts[:-1]):
+        parts = split(raw(member.name))
+        # The root is not a layer's to change.
+        if not parts:
             return
-        if parts[-1].startswith(_WHITEOUT):
-            self.tree.hide(parts[:-1], None if parts[-1] == _OPAQUE else parts[-1].removeprefix(_WHITEOUT))
-        else:
+        *parents, name = parts
+        if self._from_guests and layers.IS_DELETION in member.pax_headers:
+            self.tree.hide(parents, name.removeprefix(_WHITEOUT))
+        elif self._from_guests or not any(part.startswith(_WHITEOUT) for part in parts):
             self.tree.put(parts, self._read_node(archive, member))
+        # AUFS kept its own records in .wh. folders.
+        elif not any(part.startswith(_WHITEOUT) for part in parents):
+            self.tree.hide(parents, None if name == _OPAQUE else name.removeprefix(_WHITEOUT))
+
+    def _xattrs(self, member: tarfile.TarInfo) -> tuple[tuple[str, bytes], ...]:
+        """Those in an image are mostly of the system that built it, such as its SELinux labels."""
+        found = layers.xattrs_of(member)
+        kept = [name for name in found if self._from_guests or name == layers.CAPABILITIES]
+        for name in kept:
+            if not _XATTR_NAME.fullmatch(raw(name)):
+                path = refusals.show(raw(member.name))
+                raise refusals.damaged(
+                    f"{path} has the attribute {refusals.show(raw(name))}, which it cannot keep"
+                )
+        return tuple((name, found[name]) for name in kept)
 
     def _read_node(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> File | Folder:
-        shown, target = refusals.show(_raw(member.name)), _raw(member.linkname)
+        shown, target = refusals.show(raw(member.name)), raw(member.linkname)
         if not (0 <= member.uid <= MAX_ID and 0 <= member.gid <= MAX_ID):
             raise refusals.damaged(f"{shown} has an owner that Linux cannot have")
-        mtime = int(min(max(member.mtime, 0), _LATEST_TIME))
-        capabilities = member.pax_headers.get(_CAPABILITIES)
-        attributes = Attributes(member.mode & 0o7777, member.uid, member.gid, mtime, capabilities)
+        mode = member.mode & 0o7777
+        attributes = Attributes(mode, member.uid, member.gid, layers.time_of(member), self._xattrs(member))
         if member.isdir():
             return Folder(attributes)
         if member.islnk():
@@ -87,29 +102,49 @@ class Flattener:
             if not (0 <= member.devmajor < 1 << 12 and 0 <= member.devminor < 1 << 20):
                 raise refusals.damaged(f"the device {shown} has a number that Linux cannot have")
             return File(member.type, attributes, device=(member.devmajor, member.devminor))
-        if member.isreg() and member.size >= 0 and (content := archive.extractfile(member)):
-            return self._store(content, member.size, attributes)
+        if member.isreg() and member.size >= 0:
+            runs = layers.runs_of(archive, member)
+            chunks = (chunk for _, chunk in layers.read_runs(archive, runs))
+            return self._store(chunks, member.size, runs, attributes)
         raise refusals.damaged(f"{shown} is of an unknown type")
 
-    def _store(self, content: IO[bytes], size: int, attributes: Attributes) -> File:
+    def _store(
+        self, chunks: Iterable[bytes], size: int, runs: Sequence[layers.Run], attributes: Attributes
+    ) -> File:
         offset = self._spooled
-        self._spooled += size
+        stored = sum(length for _, length in runs)
+        self._spooled += stored
+        self._hole_bytes += size - stored
         refusals.require_size(self._spooled)
-        shutil.copyfileobj(content, self._spool, _CHUNK_BYTES)
-        return File(tarfile.REGTYPE, attributes, offset, size)
+        if self._hole_bytes > limits.MAX_HOLE_BYTES:
+            raise refusals.too_large(
+                f"sparse files with more than {limits.MAX_HOLE_BYTES >> 40} TiB of holes"
+            )
+        self._spool.seek(offset)
+        self._spool.writelines(chunks)
+        return File(tarfile.REGTYPE, attributes, offset, size, tuple(runs))
 
     def add_file(self, path: bytes, content: bytes) -> None:
-        self.tree.put(split(path), self._store(io.BytesIO(content), len(content), Attributes(0o644)))
+        file = self._store([content], len(content), [(0, len(content))], Attributes(0o644))
+        self.tree.put(split(path), file)
 
     def read_file(self, path: bytes, limit: int) -> bytes:
         """Empty if there is no such file."""
         file = self.tree.find(split(path))
-        if not isinstance(file, File):
-            return b""
+        content = io.BytesIO()
+        for offset, chunk in self.chunks_of(file) if isinstance(file, File) else ():
+            if offset >= limit:
+                break
+            content.seek(offset)
+            content.write(chunk[: limit - offset])
+        return content.getvalue()
+
+    def chunks_of(self, file: File) -> Iterator[tuple[int, bytes]]:
+        """Yield all of a file but its holes, each chunk with its offset."""
         self._spool.seek(file.offset)
-        content = self._spool.read(min(file.size, limit))
-        self._spool.seek(0, io.SEEK_END)
-        return content
+        for offset, length in file.runs:
+            for start in range(offset, offset + length, layers.CHUNK_BYTES):
+                yield start, self._spool.read(min(layers.CHUNK_BYTES, offset + length - start))
 
     def write(self, output: IO[bytes]) -> int:
         """Returns the number of entries."""
@@ -128,17 +163,14 @@ class Flattener:
             if not (header.name + header.linkname).isascii():
                 # libarchive would otherwise normalize the names as Unicode.
                 header.pax_headers = {"hdrcharset": "BINARY", **header.pax_headers}
-            output.write(header.tobuf(tarfile.PAX_FORMAT, "utf-8"))
             if isinstance(node, File) and header.size:
-                self.write_content(node, output)
-                output.write(bytes(-node.size % tarfile.BLOCKSIZE))
-        output.write(bytes(2 * tarfile.BLOCKSIZE))
+                output.write(layers.encode_header(header, node.runs))
+                output.writelines(chunk for _, chunk in self.chunks_of(node))
+                output.write(layers.padding(sum(length for _, length in node.runs)))
+            else:
+                output.write(layers.encode_header(header))
+        output.write(layers.END_OF_ARCHIVE)
         return count
-
-    def write_content(self, file: File, output: IO[bytes]) -> None:
-        self._spool.seek(file.offset)
-        for done in range(0, file.size, _CHUNK_BYTES):
-            output.write(self._spool.read(min(_CHUNK_BYTES, file.size - done)))
 
 
 def _text(name: bytes) -> str:
@@ -147,8 +179,9 @@ def _text(name: bytes) -> str:
 
 def _header(path: bytes, attributes: Attributes) -> tarfile.TarInfo:
     header = tarfile.TarInfo(_text(path))
-    header.mode, header.mtime = attributes.mode, attributes.mtime
-    header.uid, header.gid = attributes.uid, attributes.gid
-    if attributes.capabilities:
-        header.pax_headers = {_CAPABILITIES: attributes.capabilities}
+    header.mode = attributes.mode
+    header.uid = attributes.uid
+    header.gid = attributes.gid
+    layers.set_mtime(header, attributes.mtime_ns)
+    layers.set_xattrs(header, dict(attributes.xattrs))
     return header

@@ -2,6 +2,8 @@
 
 # Of its layers: as they are pulled, and again unpacked.
 MAX_BYTES = 64 << 30
+# Of the holes in its sparse files, which mke2fs reads as zeros.
+MAX_HOLE_BYTES = 2 << 40
 MAX_LAYERS = 500
 MAX_ENTRIES = 2_000_000
 MAX_ENV_BYTES = 100_000

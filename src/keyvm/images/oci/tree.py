@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from keyvm.images.oci import limits, refusals
+from keyvm.protocol.layers import Run
 
 MAX_PATH_BYTES = 4095
 _MAX_NAME_BYTES = 255
@@ -16,8 +17,8 @@ class Attributes:
     mode: int = 0o755
     uid: int = 0
     gid: int = 0
-    mtime: int = 0
-    capabilities: str | None = None
+    mtime_ns: int = 0
+    xattrs: tuple[tuple[str, bytes], ...] = ()
 
 
 @dataclass(slots=True, frozen=True, eq=False)
@@ -26,9 +27,10 @@ class File:
 
     kind: bytes
     attributes: Attributes
-    # Where the content is in the spool.
+    # Where the content of its runs is in the spool.
     offset: int = 0
     size: int = 0
+    runs: tuple[Run, ...] = ()
     target: bytes = b""
     device: tuple[int, int] = (0, 0)
 
@@ -139,14 +141,17 @@ class Tree:
                     pending.append((node, None))
 
     def walk(self, top: Folder | None = None) -> Iterator[tuple[bytes, File | Folder]]:
-        """Every folder comes before its content."""
-        pending = [(b"", top or self.root)]
+        """Every folder comes just before its content. GNU tar sets a folder's times when that has ended."""
+        pending = [(b"", iter((top or self.root).children.items()))]
         while pending:
-            prefix, folder = pending.pop()
-            for name, (node, _) in folder.children.items():
+            prefix, children = pending[-1]
+            for name, (node, _) in children:
                 path = prefix + name
                 if len(path) > MAX_PATH_BYTES:
                     raise refusals.damaged(f"Linux cannot have the path {refusals.show(path)}")
                 yield path, node
                 if isinstance(node, Folder):
-                    pending.append((path + b"/", node))
+                    pending.append((path + b"/", iter(node.children.items())))
+                    break
+            else:
+                pending.pop()
