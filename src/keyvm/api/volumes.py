@@ -70,6 +70,7 @@ async def get_volume(project_id: str, volume_id: str, control: Controller) -> Vo
     """Its use is measured now."""
     control.require_own_project(project_id)
     volume = control.workspaces.volumes.get(control.organization_id, project_id, volume_id)
+    await control.workspaces.volumes.placing.require_not_elsewhere(volume.id)
     return volume_view(await control.workspaces.volumes.measure(volume.id))
 
 
@@ -86,6 +87,7 @@ async def delete_volume(
         raise KeyvmError(
             "validation_failed", "That is not confirmed.", reason="confirm_name_mismatch", hint=hint
         )
+    await control.workspaces.volumes.placing.require_not_elsewhere(volume.id)
     await control.workspaces.attaching.delete(volume, force)
     return VolumeReply(volume=volume_view(control.workspaces.volumes.by_id[volume.id]))
 

@@ -101,7 +101,7 @@ class NodeAssembly(Assembly):
         parts.services = self.services
         self.services.accounts.keys.lending_secret = bytes.fromhex(vault.digest("lent keys"))
         self.services.billing.limits.elsewhere = parts.members.at_work_elsewhere
-        parts.workspaces.volumes.is_here = parts.volumes.__contains__
+        parts.workspaces.volumes.placing = volumes.NodePlacing(parts)
         parts.workspaces.power.on_awake.append(self._note_awake)
         self._ports = NodePortServer(parts)
         following.begin()

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import hashlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psycopg
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 from sqlalchemy.dialects.postgresql import insert
@@ -36,6 +39,11 @@ _FOLLOWED = {
     tables.agent_accounts,
 }
 _LOCK_AGAIN_SECONDS = 0.02
+# A statement waits this long for a row or a table that another client has locked. All of a store's calls are
+# queued behind it, so for a while after one has given up, the next give up almost at once.
+_PATIENCE_MS = 2500
+_SHORT_PATIENCE_MS = 100
+_IMPATIENT_SECONDS = 1.5
 # Each end gives up on a silent other within seconds, and so lets go of its locks.
 _CONNECTION = {
     "connect_timeout": 3,
@@ -43,7 +51,7 @@ _CONNECTION = {
     "keepalives_interval": 1,
     "tcp_user_timeout": 5000,
     "options": "-c tcp_keepalives_idle=2 -c tcp_keepalives_interval=1 -c tcp_user_timeout=5000 "
-    "-c idle_in_transaction_session_timeout=20000 -c timezone=UTC",
+    f"-c idle_in_transaction_session_timeout=20000 -c timezone=UTC -c lock_timeout={_PATIENCE_MS}",
 }
 
 
@@ -54,6 +62,28 @@ def adapter_of(table_name: str) -> TypeAdapter[Record]:
 
 def _lock_number(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
+
+
+@dataclasses.dataclass
+class _HeldLock:
+    """An advisory lock belongs to one connection, and is gone with it."""
+
+    store: "PostgresStore"
+    # None once its holder has left, since tasks that began inside it still have it in their context.
+    connection: object | None
+
+
+_HELD_LOCKS = contextvars.ContextVar[tuple[_HeldLock, ...]]("held_locks", default=())
+
+
+def _lost_lock() -> KeyvmError:
+    return KeyvmError(
+        "dependency_unavailable",
+        "The connection to the database broke in the middle of a change.",
+        reason="store_unavailable",
+        hint="Send the request again.",
+        retryable=True,
+    )
 
 
 class PostgresStore(Store):
@@ -67,10 +97,30 @@ class PostgresStore(Store):
         super().__init__(
             sa.create_engine(url, hide_parameters=True, poolclass=pool, connect_args=_CONNECTION)
         )
+        self._impatient_until = 0.0
+        self._is_migrating = False
+
+    def _run(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
+        """Work inside `locked` runs on the connection that has the lock, or not at all.
+
+        After a reconnect another node may have had the lock, so what this one read under it no longer holds.
+        """
+        needed = [one.connection for one in _HELD_LOCKS.get() if one.store is self and one.connection]
+
+        def under_locks(connection: sa.Connection) -> T:
+            if any(one is not connection.connection.dbapi_connection for one in needed):
+                raise _lost_lock()
+            return work(connection)
+
+        return super()._run(under_locks)
 
     def _transact(self, work: Callable[[sa.Connection], T]) -> T:
         def attempt() -> T:
             with self._engine.begin() as connection:
+                if self._is_migrating:
+                    connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
+                elif time.monotonic() < self._impatient_until:
+                    connection.exec_driver_sql(f"SET LOCAL lock_timeout = {_SHORT_PATIENCE_MS}")
                 return work(connection)
 
         try:
@@ -85,6 +135,10 @@ class PostgresStore(Store):
             message = "The request has text or a number that the database cannot hold, such as a NUL."
             raise KeyvmError("validation_failed", message, hint="Leave it out.") from error
         except sa.exc.OperationalError as error:
+            if isinstance(error.orig, psycopg.errors.LockNotAvailable):
+                self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
+                hint = "Nothing was changed. End the transaction that holds the lock, and try again."
+                raise unavailable(error, hint) from error
             raise unavailable(error, "Check PostgreSQL, and KEYVM_DATABASE_URL.") from error
 
     def transact(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
@@ -100,17 +154,35 @@ class PostgresStore(Store):
     @contextlib.asynccontextmanager
     async def locked(self, name: str) -> AsyncIterator[None]:
         number = _lock_number(name)
+
+        def try_to_lock(connection: sa.Connection) -> object | None:
+            is_ours = connection.scalar(sa.select(sa.func.pg_try_advisory_lock(number)))
+            return connection.connection.dbapi_connection if is_ours else None
+
+        def unlock(connection: sa.Connection) -> None:
+            connection.execute(sa.select(sa.func.pg_advisory_unlock(number)))
+
         async with super().locked(name):
+            held = _HeldLock(self, None)
             try:
-                while not (await self.rows(sa.select(sa.func.pg_try_advisory_lock(number).label("ours"))))[0][
-                    "ours"
-                ]:
+                while not (connection := await self._run(try_to_lock)):
                     await asyncio.sleep(_LOCK_AGAIN_SECONDS)
+                held.connection = connection
+                _HELD_LOCKS.set((*(one for one in _HELD_LOCKS.get() if one.connection), held))
                 yield
             finally:
+                held.connection = None
                 # A connection that has failed has let go of it.
                 with contextlib.suppress(KeyvmError):
-                    await self.rows(sa.select(sa.func.pg_advisory_unlock(number)))
+                    await super()._run(unlock)
+
+    async def migrate(self) -> None:
+        """A migration has to wait for every transaction of the nodes that still run."""
+        self._is_migrating = True
+        try:
+            await super().migrate()
+        finally:
+            self._is_migrating = False
 
     async def copy_to(self, path: Path) -> None:
         hint = "Back up the database and the bucket, as docs/cluster.md says."

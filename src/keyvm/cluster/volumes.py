@@ -12,6 +12,7 @@ from keyvm.cluster.tables import Placement
 from keyvm.errors import KeyvmError
 from keyvm.host import usage
 from keyvm.store.records import now
+from keyvm.volumes.catalog import Placing
 from keyvm.workspaces import attachments
 from keyvm.workspaces.keeping import MovedError
 from keyvm.workspaces.workspace import Workspace
@@ -20,6 +21,20 @@ _PATIENCE_SECONDS = 15
 _AGAIN_SECONDS = 0.25
 # Another node may be waiting for it.
 _UNUSED_SECONDS = 2
+
+
+class NodePlacing(Placing):
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+
+    def is_here(self, volume_id: str) -> bool:
+        return volume_id in self._parts.volumes
+
+    async def require_not_elsewhere(self, volume_id: str) -> None:
+        if not self.is_here(volume_id):
+            placement = (await self._parts.placements.read([volume_id])).get(volume_id)
+            if placement and placement.node not in (None, self._parts.me):
+                raise MovedError(placement.node)
 
 
 def ids_of(workspace: Workspace) -> list[str]:
@@ -160,6 +175,8 @@ async def release_if_unused(parts: Parts, stay: VolumeStay) -> None:
         async with parts.lock(volume_id):
             if parts.volumes.get(volume_id) is stay:
                 await _upload(parts, stay)
+                # While no node has it, this measurement is the one that every node reports.
+                await parts.workspaces.volumes.measure(volume_id)
                 if is_unused():
                     del parts.volumes[volume_id]
                     await parts.placements.change(stay.placement, is_current=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -44,6 +45,16 @@ def is_full(volume: VolumeRecord) -> bool:
     return volume.used_bytes >= volume.quota_gib << 30
 
 
+class Placing:
+    """Where volumes' files are. On a single host they are all here."""
+
+    def is_here(self, volume_id: str) -> bool:
+        return True
+
+    async def require_not_elsewhere(self, volume_id: str) -> None:
+        """In a cluster, send the request to the node that has the volume, which alone can measure it."""
+
+
 class Volumes:
     def __init__(self, store: Store, folder: Path) -> None:
         self._store = store
@@ -51,8 +62,9 @@ class Volumes:
         self.by_id: dict[str, VolumeRecord] = {}
         # The store lacks the latest measurement of these.
         self._unstored: set[str] = set()
-        # In a cluster, whether this node has its files.
-        self.is_here: Callable[[str], bool] = lambda _: True
+        # One measurement of a volume at a time, so that a slow one never replaces a later one.
+        self._measuring = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self.placing = Placing()
 
     def _locked(self, volume_id: str) -> contextlib.AbstractAsyncContextManager[object]:
         """Return the lock that is held from reading a volume's record until the next one is in its place."""
@@ -105,6 +117,7 @@ class Volumes:
                 if isinstance(request, VolumeRequest):
                     message = f"There is a volume {request.name} already."
                     raise KeyvmError("conflict", message, reason="volume_exists", hint="Open it instead.")
+                await self.placing.require_not_elsewhere(volume.id)
                 if request.quota_gib and request.quota_gib != volume.quota_gib:
                     await self._set_quota(volume.id, request.quota_gib)
                 return await self.measure(volume.id)
@@ -136,9 +149,12 @@ class Volumes:
 
         Nobody asked for that change and the quota depends on it, so it holds even while it cannot be stored.
         """
-        if not self.is_here(volume_id):
-            return self.by_id[volume_id]
-        used = await usage.measure(self.files_of(self.by_id[volume_id]))
+        async with self._measuring.setdefault(volume_id, asyncio.Lock()):
+            if not self.placing.is_here(volume_id):
+                return self.by_id[volume_id]
+            return await self._note_use(volume_id, await usage.measure(self.files_of(self.by_id[volume_id])))
+
+    async def _note_use(self, volume_id: str, used: int) -> VolumeRecord:
         async with self._locked(volume_id):
             if (before := self.by_id[volume_id]).deleted_at:
                 return before
