@@ -111,3 +111,42 @@ def test_a_removal_shows_what_ends_and_keeps_what_is_ticked(page, server):
     click(page, "Logins", "link")
     look(page, "login-taken-over", "Taken over when they left")
     expect(page.get_by_role("row", name="buyer").get_by_role("button")).to_have_text(["Delete"])
+
+
+def test_keys_and_the_project_are_given_limits(page, server):
+    owner = server.sign_up()
+    workspace = owner.key.open(mode="file_first")
+    enter(page, owner, "API keys")
+    click(page, "Create a key")
+    dialog = page.get_by_role("dialog")
+    expect(dialog.get_by_label("Hosts")).to_be_hidden()
+    expect(dialog).not_to_contain_text("folders")
+    dialog.get_by_label("At most, its workspaces may reach").select_option("allowlist")
+    dialog.get_by_label("Limit it to some secrets").check()
+    for label, value in {
+        "Name": "agent",
+        "Hosts": "Docs.example.com\r\n\r\n*.example.org",
+        "Secrets": "A, B",
+    }.items():
+        dialog.get_by_label(label, exact=True).fill(value)
+    look(page, "key-limits", "One on each line")
+    click(dialog, "Create")
+    secret = page.get_by_role("dialog", name="Your new key").locator("pre").inner_text()
+    page.keyboard.press("Escape")
+    made = server.send("GET", "/v1/me", secret).json()["api_key"]
+    assert (made["egress_ceiling"]["allow"], made["secrets"]) == (
+        ["docs.example.com", "*.example.org"],
+        ["A", "B"],
+    )
+
+    click(page, "Change")
+    dialog.get_by_label("At most, they may reach").select_option("allowlist")
+    submit(dialog, None, "Save", Hosts="example.net")
+    look(page, "ceiling", "example.net")
+    page.goto(f"/console/{owner.project}/workspaces")
+    click(page, workspace.key, "link")
+    click(page, "Network", "link")
+    click(page, "Change")
+    dialog.get_by_label("It may reach").select_option("internet")
+    click(dialog, "Save")
+    look(page, "above-ceiling", "ceiling does not allow the mode internet")
