@@ -97,3 +97,23 @@ def test_a_person_answers_and_lends_from_the_command_line(server, owner, tmp_pat
     assert [one["variable_names"] for one in as_json(laptop, "agent-accounts", "ls")] == [["KEY"]]
     keyvm(laptop, "agent-accounts", "rm", "A")
     assert owner.json("GET", "/v1/agent-accounts")["accounts"] == []
+
+
+def test_limits_are_set_from_the_command_line(server, owner, tmp_path):
+    own = {"KEYVM_HOME": str(tmp_path), "KEYVM_API_URL": server.url, "KEYVM_SESSION_TOKEN": owner.token}
+    laptop = SimpleNamespace(env=server.env | own)
+    keyvm(laptop, "projects", "ceiling", "--allow", "*.Example.test")
+    assert keyvm(laptop, "projects", "ceiling").stdout.endswith(b": allowlist *.example.test\n")
+    made = as_json(laptop, "keys", "create", "agent", "--allow", "docs.example.test", "--secrets", "B, A")
+    assert b"network: allowlist docs.example.test; secrets: A B" in keyvm(laptop, "keys", "ls").stdout
+    assert b"operator" in keyvm(laptop, "keys", "create", "a", "--host-folders", code=1).stderr
+
+    laptop.env["KEYVM_API_KEY"] = made["secret"]
+    keyvm(laptop, "ws", "open", "a", "--template", "minimal", "--file-first")
+    assert b"key's network ceiling" in keyvm(laptop, "egress", "allow", "a", "b.example.test", code=1).stderr
+    assert keyvm(laptop, "egress", "show", "a").stdout.decode().splitlines() == [
+        "mode: allowlist",
+        "allow: docs.example.test",
+        "the project's ceiling: allowlist *.example.test",
+    ]
+    assert as_json(laptop, "projects", "ceiling", "--network", "internet")["egress_ceiling"] is None
