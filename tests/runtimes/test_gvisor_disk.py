@@ -9,6 +9,8 @@ from keyvm.host import usage
 
 GIB = 1 << 30
 MARGIN = 256 << 20
+# The host's file system adds blocks of its own, which cannot be counted ahead.
+BOOKKEEPING = 1 << 20
 FULL = "No space left on device"
 MAP_AND_FILL = """python3 -c "
 import mmap, os
@@ -30,11 +32,19 @@ def taken(workspace):
     return asyncio.run(usage.measure(workspace.folder / "disk"))
 
 
+def test_the_size_holds_until_a_resize_raises_it(workspace):
+    assert FULL in workspace.run("head -c 100M /dev/zero >more").stderr
+    assert taken(workspace) < GIB + BOOKKEEPING
+    workspace.result("/caps", "PATCH", disk_gib=2)
+    workspace.sh("fallocate -l 200M more")
+
+
+@pytest.mark.heavy
 def test_a_full_disk_refuses_writes_until_files_are_deleted_or_it_grows(workspace):
     counter = Counter(workspace)
     assert FULL in workspace.run("fallocate -l 100M more").stderr
     assert FULL in workspace.run("cat /dev/zero >more").stderr
-    assert GIB - (1 << 20) < taken(workspace) <= GIB
+    assert GIB - (1 << 20) < taken(workspace) < GIB + BOOKKEEPING
     assert FULL in workspace.run("for n in {1..999}; do mkdir $n || exit; done").stderr
     assert workspace.sh("df -m --output=size,pcent / | tail -n1").split() == ["1024", "100%"]
     response = workspace.request("PUT", "/files", params={"path": "/tmp/note"}, content=bytes(1 << 20))
@@ -63,7 +73,7 @@ def test_deleted_files_that_are_open_and_scattered_bytes_count(workspace):
     scatter = "import os; file = os.open('b', os.O_WRONLY | os.O_CREAT)"
     scatter += "\nfor at in range(1, 1 << 30, 8192): os.pwrite(file, b'x', at)"
     assert FULL in workspace.run(f'python3 -c "{scatter}"').stderr
-    assert taken(workspace) < GIB + (1 << 20)
+    assert taken(workspace) < GIB + BOOKKEEPING
 
 
 def test_many_large_writes_at_once_share_the_room(workspace):
@@ -72,7 +82,7 @@ data = bytes(50 << 20)
 for name in range(24):
     threading.Thread(target=os.write, args=(os.open(f'{name}', os.O_WRONLY | os.O_CREAT), data)).start()"""
     assert workspace.run(f'python3 -c "{program}"').stderr.count(FULL) == 23
-    assert taken(workspace) <= GIB
+    assert taken(workspace) < GIB + BOOKKEEPING
 
 
 def test_a_process_that_fills_the_disk_through_a_mapping_is_ended_alone(workspace):
@@ -83,6 +93,7 @@ def test_a_process_that_fills_the_disk_through_a_mapping_is_ended_alone(workspac
     workspace.sh("rm sparse; head -c 30M /dev/zero >more; truncate -s 1T sparse")
 
 
+@pytest.mark.heavy
 def test_a_writer_that_starts_again_and_again_ends_the_machine_and_gains_nothing_by_a_boot(workspace):
     workspace.start(f"while :; do {MAP_AND_FILL.format('a')}; done")
     workspace.wait_for(observed_state="suspended")

@@ -185,6 +185,7 @@ def test_processes_that_hold_deleted_files_are_saved(mounted, folder):
     assert mounted.sh("mkdir /tmp/root; mount --bind / /tmp/root; ls /tmp/root/dev", user="root") == ""
 
 
+@pytest.mark.heavy
 def test_a_deleted_program_and_a_replaced_library_run_on_after_hibernating(daemon):
     workspace = daemon.open()
     counter = Counter(workspace)
@@ -234,6 +235,7 @@ def test_processes_outlive_what_the_host_does_to_their_files_in_a_mount(mounted,
     assert sorted(os.listdir(project)) == ["appended", "replaced", "tool"]
 
 
+@pytest.mark.heavy
 def test_a_file_in_a_mount_that_is_too_large_to_copy_keeps_it_frozen(daemon, project):
     with (project / "large").open("wb") as file:
         file.truncate(1 << 30)

@@ -58,7 +58,10 @@ PROFILES = {
 _MEANINGS: dict[Ability, tuple[str, str]] = {
     "disk_growth": ("grow a workspace's disk", "Choose the size for a new key"),
     "large_ids": ("hold files whose owner or group is above 65535", "Give the image's files smaller ids"),
-    "saving_open_files": ("save processes that hold a deleted file open", "End such processes first"),
+    "saving_open_files": (
+        "save processes that hold deleted files of any size in a mount",
+        "End such processes first",
+    ),
     "offline_reads": ("read a suspended workspace", "Resume it"),
     "live_memory": ("change the memory of a running workspace", "Upgrade it after the resize"),
     "hotplug": ("give a workspace elastic memory", "Choose a fixed size"),

@@ -100,6 +100,10 @@ class Runtimes:
                 return _explained(await self._try("gvisor", report), before=qemu.accelerator.reason)
             except MachineError as error:
                 return _explained(qemu, after=str(error))
+            except KeyvmError as error:
+                if error.reason != "runtime_not_available":
+                    raise
+                return _explained(qemu, after=error.message)
         else:
             return await self._try("microsandbox", report)
 

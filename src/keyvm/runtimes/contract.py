@@ -98,7 +98,7 @@ class HeldFile:
 class CannotSaveError(MachineError):
     """What the guest's processes hold just now cannot go into a memory image.
 
-    `held` is empty where only the guest's agent can name the processes.
+    `held` names the first few, and is empty if the runtime could not find out.
     """
 
     def __init__(self, message: str, held: Sequence[HeldFile] = ()) -> None:
@@ -138,8 +138,11 @@ class Machine(Protocol):
         With `or_disk_alone`, it gives up the memory in place of raising CannotSaveError, and returns why.
         """
 
-    async def copy_to(self, folder: Path) -> None:
-        """Fill an empty folder with a saved copy. The machine is frozen afterwards."""
+    async def copy_to(self, folder: Path) -> tuple[HeldFile, ...]:
+        """Fill an empty folder with a saved copy. The machine is frozen afterwards.
+
+        Where `save` would raise CannotSaveError, the copy gets the disk alone, and this returns its `held`.
+        """
 
     async def is_quicker_saved(self) -> bool:
         """Of a frozen one: whether a `clone` after `save` would share memory that `copy_to` has to copy."""

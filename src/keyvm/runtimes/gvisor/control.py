@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from keyvm.runtimes.contract import MachineError
 
-_MAX_ANSWER_BYTES = 1 << 20
+_MAX_ANSWER_BYTES = 16 << 20
 _ANSWER_SECONDS = 600
 
 
@@ -18,7 +18,7 @@ async def call(
     argument: object = None,
     files: Sequence[int] = (),
     on_sent: Callable[[], object] = lambda: None,
-) -> None:
+) -> object:
     loop, received, answer = asyncio.get_running_loop(), b"", None
     request = json.dumps({"method": f"containerManager.{method}", "arg": argument}).encode()
     try:
@@ -34,10 +34,12 @@ async def call(
                     ):
                         raise ConnectionError("no answer")
                     received += more
-                    with contextlib.suppress(ValueError):
-                        answer = json.loads(received)
+                    if more.rstrip()[-1:] in (b"}", b""):
+                        with contextlib.suppress(ValueError):
+                            answer = json.loads(received)
         failure = None if answer["success"] else str(answer["err"])
     except (OSError, KeyError, TypeError) as error:
         failure = repr(error)
     if failure is not None:
         raise MachineError(f"gVisor failed in {method}: {failure[:2000]}")
+    return answer and answer.get("result")

@@ -28,6 +28,8 @@ class GvisorFolder(Folder):
         self.disk_stamp = self.disk / "stamp", 0
         # The numbers of the running machine's shares whose files never change.
         self.fixed_shares = path / "runsc.fixed"
+        # It is there if the patches do not fit the running machine's runsc.
+        self.unpatched_mark = path / "runsc.unpatched"
         self.image_folder = path / "image"
         self.state = self.image_folder / "checkpoint.img"
         self._from_runsc = [self.state, self.image_folder / "pages_meta.img", self.image_folder / "pages.img"]

@@ -15,9 +15,10 @@ from pathlib import Path
 import psutil
 
 from keyvm.host import cgroups
-from keyvm.runtimes.contract import CannotSaveError, MachineError, Shares
+from keyvm.runtimes.contract import CannotSaveError, HeldFile, MachineError, Shares
 from keyvm.runtimes.gvisor import control
 from keyvm.runtimes.gvisor.folder import GvisorFolder
+from keyvm.runtimes.gvisor.held.holders import holders_of_deleted_files
 from keyvm.runtimes.gvisor.held.steps import HeldFiles
 from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL
 from keyvm.runtimes.gvisor.trees import Trees
@@ -129,8 +130,8 @@ class GvisorMachine:
             if "no space left" in str(error):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             # A machine that an earlier keyvm started runs an unchanged runsc until its next restore.
-            if "deleted and invalidated" in str(error):
-                raise CannotSaveError(str(error)) from error
+            if isinstance(error, CannotSaveError) or "deleted and invalidated" in str(error):
+                raise CannotSaveError(str(error), await holders_of_deleted_files(self._control)) from error
             raise
         finally:
             for descriptor in descriptors:
@@ -156,12 +157,14 @@ class GvisorMachine:
         self._end_in_background(self._files.path, self.kill())
         return loss
 
-    async def copy_to(self, folder: Path) -> None:
+    async def copy_to(self, folder: Path) -> tuple[HeldFile, ...]:
         copy = GvisorFolder(folder)
+        held: tuple[HeldFile, ...] = ()
         try:
             await self._checkpoint(copy)
             image, loss = copy.image, None
-        except CannotSaveError:
+        except CannotSaveError as error:
+            held = error.held
             image, loss = [], _LOSS
         shutil.copy(self._files.description, copy.description)
         try:
@@ -170,6 +173,7 @@ class GvisorMachine:
             if copy.has_stand_ins:
                 await self.release_stand_ins()
         copy.seal(image, loss)
+        return held
 
     async def is_quicker_saved(self) -> bool:
         return False

@@ -1,21 +1,19 @@
 """Five small changes to Debian's runsc 20240729, made in a copy of its executable.
 
-That release has no option for any of them, and no newer one is packaged. A change is made only where the
-function has exactly the instructions that are expected, and none touches a permission check or a filter.
+That release has no option for any of them, and no newer one is packaged. They are made only if every function
+has exactly the instructions that are expected, and none touches a permission check or a filter.
 """
 
-import contextlib
 import os
 import re
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 _GOFER = "gvisor.dev/gvisor/pkg/sentry/fsimpl/gofer."
 _PAGE = 4096
-_X86_64 = 62
-_RETURN = {_X86_64: "c3", 183: "c0035fd6"}
+# An ELF header's type and machine for an x86-64 program with fixed addresses, which the new code relies on.
+_FIXED_X86_64 = struct.pack("<HH", 2, 62)
 _LOAD = 1
 _EXECUTABLE = 1
 _WRITABLE = 2
@@ -24,7 +22,7 @@ _GO_TABLE = re.compile(rb"\xf1\xff\xff\xff\0\0[\x01\x04]\x08")
 _HEADER_BYTES = 4096
 EPOCHS = 1 << 20
 # Raise it with any change to this file, so that the copy is made again.
-REVISION = 2
+REVISION = 3
 _RELEASE = b"20240729"
 
 
@@ -67,7 +65,6 @@ def _epoch_address(header: bytes | bytearray) -> int:
 class _Program:
     def __init__(self, content: bytes) -> None:
         self.content = bytearray(content)
-        self.machine: int = struct.unpack_from("<H", content, 18)[0]
         self._code = _segment(content, _EXECUTABLE)
         self._free = self._code.end
 
@@ -106,7 +103,8 @@ class _Program:
         """Jumps to longer code after the last function, where Go's scheduler never interrupts a thread."""
         start = self._free
         code += b"\xe9" + struct.pack("<i", place.stop - (start + len(code) + 5))
-        if start + len(code) > self._code.page_end:
+        padding = self.content[self._offset(start) : self._offset(start) + len(code)]
+        if start + len(code) > self._code.page_end or any(padding):
             raise UnexpectedCodeError("no room for more code")
         self._free += len(code)
         self.write(start, code)
@@ -121,7 +119,7 @@ def _as_pattern(byte: re.Match[str]) -> str:
 
 def _save_deleted_files(program: _Program) -> None:
     """This function only refuses a deleted file. The package `held` makes such an image restorable."""
-    program.write(program.function("(*dentry).beforeSave").start, bytes.fromhex(_RETURN[program.machine]))
+    program.write(program.function("(*dentry).beforeSave").start, b"\xc3")  # ret
 
 
 def _keep_inode_numbers(program: _Program) -> None:
@@ -201,27 +199,22 @@ def _close_written_files(program: _Program) -> None:
     program.replace(place, bytes.fromhex("".join(code)))
 
 
-_PATCHES: dict[str, Callable[[_Program], None]] = {
-    "saving deleted files": _save_deleted_files,
-    "keeping inode numbers": _keep_inode_numbers,
-    "reporting a refused chmod": _report_failed_changes,
-    "RENAME_NOREPLACE": _rename_without_replacing,
-    "closing written files": _close_written_files,
-}
+def patch(content: bytes) -> bytes:
+    """Returns the changed executable, or raises UnexpectedCodeError.
 
-
-def patch(content: bytes) -> tuple[bytes, list[str]]:
-    """Returns the changed executable, and the names of the changes that did not fit it."""
+    It gets all of the changes or none, since they and the package `held` have only been run together.
+    """
+    if content[16:20] != _FIXED_X86_64:
+        raise UnexpectedCodeError("it is not an x86-64 program with fixed addresses")
     if _RELEASE not in content:
-        return content, list(_PATCHES)
+        raise UnexpectedCodeError("it is another release")
     program = _Program(content)
-    missed = []
-    for name, change in _PATCHES.items():
-        try:
-            change(program)
-        except UnexpectedCodeError:
-            missed.append(name)
-    return bytes(program.content), missed
+    _save_deleted_files(program)
+    _keep_inode_numbers(program)
+    _report_failed_changes(program)
+    _rename_without_replacing(program)
+    _close_written_files(program)
+    return bytes(program.content)
 
 
 def inode_number(host_number: int, epoch: int, device: int = 0) -> int:
@@ -231,7 +224,6 @@ def inode_number(host_number: int, epoch: int, device: int = 0) -> int:
 
 
 def epoch_address(runsc: Path) -> int:
-    """Returns where in the kernel's memory the warden puts the epoch, or 0 if there is no such place."""
-    with runsc.open("rb") as file, contextlib.suppress(UnexpectedCodeError):
+    """Returns where in a patched kernel's memory the warden puts the epoch."""
+    with runsc.open("rb") as file:
         return _epoch_address(file.read(_HEADER_BYTES))
-    return 0

@@ -19,7 +19,7 @@ from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.trees import Trees
 
 _PROBE_SECONDS = 30
-_MISSED = "missed"
+_MISFIT = "misfit"
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,17 @@ class Runsc:
     path: Path
     # The date of its release, or empty.
     version: str
-    # The patches that did not fit this build.
-    missed: list[str]
+    # Why the patches do not fit this build, or empty if they do.
+    misfit: str
+
+
+@dataclass(frozen=True)
+class Executable:
+    """What runs in place of a runsc on the shelf. It restores the original's images."""
+
+    path: Path
+    # If the patches do not fit, this says why, and the executable is the same as the original.
+    misfit: str
 
 
 async def _version(path: Path) -> str:
@@ -41,20 +50,24 @@ async def _version(path: Path) -> str:
     return "".join(re.findall(r"version \D*(?:0\.0~)?(\d{8})", " ".join(lines))[:1])
 
 
-async def patched_runsc(shelf: Shelf, original: Path, report: Report = lambda _: None) -> Path:
-    """Returns the executable that runs in place of one on the shelf. It restores the original's images."""
-
+async def patched_runsc(shelf: Shelf, original: Path, report: Report = lambda _: None) -> Executable:
     def write(folder: Path) -> None:
-        content, missed = patches.patch(original.read_bytes())
+        content = original.read_bytes()
+        misfit = ""
+        try:
+            content = patches.patch(content)
+        except patches.UnexpectedCodeError as error:
+            misfit = str(error)
         (folder / "runsc").write_bytes(content)
         (folder / "runsc").chmod(0o755)
-        (folder / _MISSED).write_text("\n".join(missed))
+        (folder / _MISFIT).write_text(misfit)
 
     async def make(build: Build) -> None:
         await asyncio.to_thread(write, build.output)
 
     inputs = repr((str(original.relative_to(shelf.folder)), patches.REVISION))
-    return await shelf.get(Recipe("runsc", inputs, make), report) / "runsc"
+    folder = await shelf.get(Recipe("runsc", inputs, make), report)
+    return Executable(folder / "runsc", (folder / _MISFIT).read_text())
 
 
 async def _failure(runsc: Path, tools: Path, near: Path, namespaces: Namespaces) -> str | None:
@@ -85,6 +98,6 @@ async def check_runsc(shelf: Shelf, tools: Path, namespaces: Namespaces, report:
     """Raises MachineError."""
     pinned = tools / "usr/bin/runsc"
     patched = await patched_runsc(shelf, pinned, report)
-    if failure := await _failure(patched, tools, shelf.folder, namespaces):
+    if failure := await _failure(patched.path, tools, shelf.folder, namespaces):
         raise MachineError(f"gVisor does not run here: {failure}.")
-    return Runsc(pinned, await _version(pinned), patched.with_name(_MISSED).read_text().splitlines())
+    return Runsc(pinned, await _version(pinned), patched.misfit)

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import logging
 import shutil
 import socket
 from dataclasses import replace
 from pathlib import Path
 
 from keyvm import faults
+from keyvm.errors import KeyvmError
 from keyvm.host.architecture import cpu_features
 from keyvm.host.files import fsync
 from keyvm.host.usage import measure_with
@@ -46,6 +48,7 @@ from keyvm.runtimes.sharing import binds
 
 _OWNER = "runsc"
 _BORROWER = "borrower"
+_log = logging.getLogger(__name__)
 
 
 class GvisorRuntime(SealingRuntime):
@@ -69,13 +72,18 @@ class GvisorRuntime(SealingRuntime):
         return self._runsc
 
     async def probe(self, report: Report) -> Accelerator:
+        """Only new workspaces need this to pass, so those that exist can still give up their files."""
         runsc = await self._chosen_runsc(report)
-        lacks = (
-            f" This build of it could not be corrected for: {', '.join(runsc.missed)}."
-            if runsc.missed
-            else ""
-        )
-        return Accelerator("systrap", f"gVisor {runsc.version} runs here.{lacks}")
+        if runsc.misfit:
+            raise KeyvmError(
+                "dependency_unavailable",
+                f"gVisor takes no new workspaces here, because keyvm's patches do not fit this runsc "
+                f"({runsc.misfit}). Without them it hides some failed changes to files, and cannot save a "
+                "process that holds a deleted one.",
+                reason="runtime_not_available",
+                hint="Run `keyvm stop`, and unset KEYVM_RUNTIME or set it to qemu.",
+            )
+        return Accelerator("systrap", f"gVisor {runsc.version} runs here, with keyvm's patches.")
 
     async def blueprint(self, base: Base, shape: Shape, report: Report) -> Blueprint:
         tools, agent = await self.images.tools(report), await self.images.agent(report)
@@ -191,10 +199,12 @@ class GvisorRuntime(SealingRuntime):
         await self._unpack_disk(files)
         state = await self._held.state_to_restore(files, shares) if restores else None
         runsc = await patched_runsc(self._shelf, images / hardware["runsc"])
-        launch = Launch(images, files, blueprint, runsc, tree, shares, state, role == _BORROWER)
+        if runsc.misfit:
+            _log.warning("%s runs on an unpatched runsc: %s.", files.path.name, runsc.misfit)
+        launch = Launch(images, files, blueprint, runsc.path, tree, shares, state, role == _BORROWER)
         jail = await self._namespaces.as_root(blueprint.owner)
         if not launch.borrows:
-            jail += _warden(launch)
+            jail += _warden(launch, is_patched=not runsc.misfit)
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as unless_started:
             unless_started.enter_context(ours)
@@ -250,10 +260,14 @@ class GvisorRuntime(SealingRuntime):
         self._namespaces.close()
 
 
-def _warden(launch: Launch) -> list[str]:
+def _warden(launch: Launch, *, is_patched: bool) -> list[str]:
     """Makes the files that go with a running machine, and returns what to put before its jail."""
     files, blueprint = launch.files, launch.blueprint
     files.disk_usage.touch()
+    if is_patched:
+        files.unpatched_mark.unlink(missing_ok=True)
+    else:
+        files.unpatched_mark.touch()
     settings = None
     if blueprint.shares_folders:
         settings = json.loads(
@@ -264,7 +278,7 @@ def _warden(launch: Launch) -> list[str]:
             number for number, share in shares if share.is_own and share.read_only and not share.full_mark
         ]
         files.fixed_shares.write_text(json.dumps(fixed))
-    return warden_command(files, epoch_address(launch.runsc), settings)
+    return warden_command(files, epoch_address(launch.runsc) if is_patched else 0, settings)
 
 
 def _explain_failed_restore(log: str) -> Exception:

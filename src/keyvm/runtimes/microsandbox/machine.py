@@ -144,10 +144,11 @@ class SandboxMachine:
         self._end_in_background(self._files.path, self.kill())
         return None
 
-    async def copy_to(self, folder: Path) -> None:
+    async def copy_to(self, folder: Path) -> tuple[()]:
         copy = SandboxFolder(folder)
         shutil.copy(self._files.description, copy.description)
         await self._save_to(copy)
+        return ()
 
     async def is_quicker_saved(self) -> bool:
         return False

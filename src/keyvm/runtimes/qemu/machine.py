@@ -220,11 +220,12 @@ class QemuMachine:
     def is_alive(self) -> bool:
         return not self._process.exited.is_set()
 
-    async def copy_to(self, folder: Path) -> None:
+    async def copy_to(self, folder: Path) -> tuple[()]:
         try:
             await self._write_image(QemuFolder(folder))
         finally:
             await self._go_on()
+        return ()
 
     async def set_memory(self, mib: int) -> int:
         blueprint, _ = self.folder.read_description()

@@ -60,6 +60,9 @@ class HeldFiles:
 
     async def save(self, files: GvisorFolder, target: GvisorFolder, jail_pid: int, kernel_pid: int) -> None:
         """Completes the new image in `target`, of the paused machine in `files`."""
+        # Another build may write its image differently, and refuses by itself to save a deleted file.
+        if files.unpatched_mark.exists():
+            return
         blueprint, _ = files.read_description()
         if not blueprint.shares_folders and not await asyncio.to_thread(_has_dead_dentry, target.state):
             return

@@ -99,5 +99,5 @@ class Survey:
                     copied.add(record.inode)
                     most_bytes -= os.stat(source).st_blocks * 512
                 if most_bytes < 0:
-                    raise TooMuchHeldError
+                    raise TooMuchHeldError(f"With {dentry.name!r}, the deleted files exceed disk_gib.")
                 stand_ins.copy(source, dentry.id, stand_in_name(dentry))

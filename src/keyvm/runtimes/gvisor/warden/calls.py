@@ -213,7 +213,11 @@ class _Server:
         name = self._names[call.number]
         if name == "seccomp":
             if not self._kernel:
-                self._meet_kernel(call.thread)
+                try:
+                    self._meet_kernel(call.thread)
+                except OSError as error:
+                    # The machine ends with the warden. It must not run with no guard on its disk.
+                    raise SystemExit(f"The warden cannot reach gVisor's kernel: {error}") from error
             # A process can have one listener. Told that there is no such thing, gVisor does without.
             return errno.EINVAL
         is_kernel = bool(self._kernel and self._kernel.has_thread(call.thread))
