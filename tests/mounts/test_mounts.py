@@ -85,6 +85,8 @@ def test_root_in_the_guest_is_held_to_the_rules(daemon, project, tmp_path, needs
     needs("guarded_mounts")
     workspace = daemon.open(mounts=[mount(project, hide=[".env"], protect=True)])
     workspace.sh(f"cd /w; echo 2 >file; git checkout -qb work; {GIT} commit -qam two; git status")
+    # Git in the guest knows the folder by another path, which the host must not be sent to.
+    workspace.sh("cd /w; git worktree add -q side; git -C side status; git worktree remove side")
     # Editors and git replace files, which must not lift their protection.
     host(project, "git config a.b c; echo secret >new; mv new .env; mkdir .github")
     before = host(project, "find . -printf '%p %m %s\\n' | sort")
@@ -92,7 +94,7 @@ def test_root_in_the_guest_is_held_to_the_rules(daemon, project, tmp_path, needs
         "cat .env", "ln .env copy", "mv .env moved", "rm .env", ": >.env", "cat /run/keyvm/shares/0/.env",
         "echo x >>.git/config", "git config core.fsmonitor x", "touch .git/hooks/pre-commit",
         "mv .git old",
-        "cd .git/hooks; chmod 644 pre-push.sample; test ! -x pre-push.sample",
+        "chmod 644 .git/hooks/pre-push.sample",
         "mv .git/hooks .git/h", "ln .git/config copy",
         "mv file .mcp.json", "echo .. >.git/commondir", "mkdir .claude", "ln -s /tmp .vscode",
         "mv .github gh", "mkdir .github/hooks",
@@ -112,8 +114,8 @@ def test_protection_can_be_lifted_but_keyvms_own_home_stays_hidden(daemon, proje
     workspace = daemon.open(
         mounts=[mount(project, protect=False), mount(daemon.home.parent, "/above", protect=False)]
     )
-    workspace.sh("cd /w; git config a.b c")
-    assert host(project, "git config a.b") == "c"
+    workspace.sh("cd /w; git config core.pager c")
+    assert host(project, "git config core.pager") == "c"
     assert "Permission denied" in workspace.run(f"sudo cat /above/{daemon.home.name}/api-key").stderr
 
 
@@ -123,6 +125,17 @@ def test_a_private_folder_stays_on_the_guests_disk(daemon, project):
     assert os.listdir(project / "web/node_modules") == []
     host(project, "rm -r web; mkdir -p web/node_modules; echo host >web/node_modules/x")
     assert workspace.sh("cat /w/web/node_modules/x") == "guest"
+    host(project, "rm -r web")
+    assert workspace.sh("ls /w") == "file"
+
+
+def test_hidden_and_private_paths_can_change_while_processes_run(daemon, project, key, needs):
+    needs("guarded_mounts")
+    host(project, "mkdir a b; touch a/hosts b/hosts")
+    counter = Counter(daemon.open(key, mounts=[mount(project, private=["a"])]))
+    workspace = daemon.open(key, mounts=[mount(project, private=["b"], hide=[".env"])])
+    assert workspace.sh("cd /w; ! cat .env 2>/dev/null; touch a/new b/own; echo */*") == "a/hosts a/new b/own"
+    assert counter.next() == 1
 
 
 HOLDER = """
@@ -169,13 +182,11 @@ def test_mounts_survive_suspend_fork_and_a_killed_daemon_with_open_files(new_dae
 
 
 @pytest.mark.slow_when_emulated
-def test_a_working_folder_may_be_deleted_while_it_is_parked(new_daemon, project, runtime):
+def test_a_working_folder_may_be_deleted_while_it_is_parked(new_daemon, project):
     workspace = hold_files(
         new_daemon(KEYVM_FREEZE_AFTER_SECONDS=0.5, KEYVM_HIBERNATE_AFTER_SECONDS=1), project
     )
-    workspace.wait_for(
-        residency="hibernated" if "saving_open_files" in PROFILES[runtime].abilities else "frozen"
-    )
+    workspace.wait_for(residency="hibernated")
     host(project, "git checkout -q main; rmdir sub")
     assert workspace.sh(STEP, timeout_ms=60_000) == "1"
     assert workspace.sh("mkdir /w/sub; cd /w/sub; touch x; ls") == "x"

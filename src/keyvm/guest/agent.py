@@ -17,7 +17,8 @@ from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
 from keyvm.guest.search import search
 from keyvm.guest.services import Services
-from keyvm.guest.system import System
+from keyvm.guest.stand_ins.scripts import StandIns
+from keyvm.guest.system import System, own_program
 from keyvm.guest.terminals import Terminals
 from keyvm.protocol import desktop
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
@@ -34,6 +35,7 @@ class Agent:
         self._processes = system.processes
         self._defaults = Defaults()
         self._mounts = system.mounts
+        self._stand_ins = StandIns(own_program("agent"))
         self._identity = identity.Identity()
         self._files = Files(self._defaults)
         self._calls: set[asyncio.Task[None]] = set()
@@ -116,6 +118,7 @@ class Agent:
         try:
             if method.startswith("files.") or "argv" in request.fields:
                 self._mounts.refresh()
+                self._stand_ins.refresh()
             if "argv" in request.fields and desktop.MARK in request.fields.get("env", ()):
                 with contextlib.suppress(RefusalError):
                     await self._helpers.start("desktop")
@@ -178,6 +181,8 @@ class Agent:
         self._mounts.configure(
             fields.get("mounts", []), self._defaults.user, fields.get("host_open_files", 0)
         )
+        self._stand_ins.configure(self._mounts.private_folders, self._mounts.protected_folders)
+        self._defaults.search_first(self._stand_ins.folders)
         if "memory" in fields:
             self._memory.configure(fields["memory"])
         self._system.supervisor.thaw()

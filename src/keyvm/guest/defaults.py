@@ -25,6 +25,9 @@ class Defaults:
     def configure(self, user: str, cwd: str, env: dict[str, str]) -> None:
         self.user_name, self.folder, self._env = user, cwd, _ENVIRONMENT | env
 
+    def search_first(self, folders: list[str]) -> None:
+        self._env = self._env | {"PATH": ":".join([*folders, self._env["PATH"]])}
+
     def environment(self, in_terminal: bool) -> dict[str, str]:
         return ({"TERM": "xterm-256color"} if in_terminal else _UNATTENDED) | self._env
 

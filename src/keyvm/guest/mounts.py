@@ -31,17 +31,40 @@ class Mounts:
     def private_folders(self) -> list[str]:
         return [f"{mount['guest_path']}/{path}" for mount in self._mounts for path in mount["private"]]
 
+    @property
+    def protected_folders(self) -> list[str]:
+        return [mount["guest_path"] for mount in self._mounts if mount.get("is_protected")]
+
     def configure(self, mounts: list[Fields], owner: User, host_open_files: int) -> None:
         self._owner = owner
         wanted = [mount | {"source": self._source_of(mount, at)} for at, mount in enumerate(mounts)]
         wanted.sort(key=lambda mount: mount["guest_path"])
         if wanted != self._mounts:
             # A newer folder for the same path covers the old one, in which processes may have files open.
-            for path in set(self._paths) - {mount["guest_path"] for mount in wanted}:
+            earlier = {*self._paths, *self.private_folders}
+            self._mounts = wanted
+            for path in sorted(earlier - {*self._paths, *self.private_folders}, reverse=True):
                 with contextlib.suppress(OSError):
                     libc.unmount(path, libc.MNT_DETACH)
-            self._mounts = wanted
+            for path in self._paths:
+                self._make_way(os.path.dirname(path))
             self.refresh()
+
+    def _make_way(self, folder: str) -> None:
+        """A folder may be mounted at the host's path, which can be below /root or the user's home."""
+        if folder == "/" or f"{folder}/".startswith(tuple(f"{path}/" for path in self._paths)):
+            return
+        self._make_way(above := os.path.dirname(folder))
+        with contextlib.suppress(OSError):
+            if not os.path.exists(folder):
+                os.mkdir(folder)
+                os.chown(folder, os.stat(above).st_uid, os.stat(above).st_gid)
+            elif (
+                self._owner
+                and (status := os.stat(folder)).st_uid != self._owner.uid
+                and not status.st_mode & 1
+            ):
+                os.chmod(folder, status.st_mode | 0o011)
 
     def _source_of(self, mount: Fields, at: int) -> str:
         """A host folder's slot is its place in the list. Those of other folders are given."""
@@ -53,7 +76,9 @@ class Mounts:
             self._bind(mount["source"], mount["guest_path"])
             for path in mount["private"]:
                 target = f"{mount['guest_path']}/{path}"
-                self._bind(_PRIVATE + target, target)
+                # Once the project has dropped the folder above, that is not made again.
+                if os.path.isdir(os.path.dirname(target)) or not os.path.exists(_PRIVATE + target):
+                    self._bind(_PRIVATE + target, target)
 
     def drop_unused(self) -> None:
         """Forget the names that no process uses."""

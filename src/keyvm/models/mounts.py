@@ -7,12 +7,12 @@ from pydantic import Field
 from keyvm.models.base import Request
 
 _Path = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-_Inside = Annotated[list[_Path], Field(max_length=64)]
-
 MAX_MOUNTS = 16
-# Files that make git or a coding agent run code on the host, relative to a mounted folder.
-PROTECTED_FOLDERS = (".claude", ".codex", ".cursor", ".vscode", ".github/hooks", ".git/hooks")
-PROTECTED_FILES = (".mcp.json", ".github/mcp.json", ".git/config")
+MAX_PATHS = 256
+_Inside = Annotated[list[_Path], Field(max_length=MAX_PATHS)]
+
+# A workspace needs these folders for itself.
+RESERVED = ("/dev", "/proc", "/sys", "/run/keyvm", "/var/lib/keyvm")
 
 
 class Mount(Request):
@@ -21,4 +21,6 @@ class Mount(Request):
     read_only: bool = False
     hide: _Inside = Field(default_factory=list, description="Relative paths that the guest cannot read")
     private: _Inside = Field(default_factory=list, description="Relative folders kept on the guest's disk")
-    protect: bool = Field(True, description="Keep git's and coding agents' configuration read-only")
+    protect: bool = Field(
+        True, description="Keep the guest from changing what the host's git, editors and coding agents run"
+    )

@@ -1,6 +1,7 @@
 """What every runtime does. A machine is a folder; it may also be running, or have a saved memory image."""
 
 import asyncio
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,16 +62,34 @@ class Share:
     is_own: bool = False
     # While this file exists, nothing can be added to the folder.
     full_mark: Path | None = None
+    # The rest is for a host folder, and is as in its mount.
+    guest_path: str = ""
+    hide: tuple[str, ...] = ()
+    private: tuple[str, ...] = ()
+    protect: bool = False
 
 
 @dataclass(frozen=True)
 class Shares:
-    """Host folders, and absolute host paths in them that are unreadable, read-only, or guarded as git's."""
+    """A machine's folders, with what their warden needs."""
 
     folders: tuple[Share, ...] = ()
+    # The absolute paths of the host that the guest cannot read.
     hidden: Sequence[str] = ()
-    protected: Sequence[str] = ()
-    git_roots: Sequence[str] = ()
+    # The folder in which wardens keep what they know about repositories.
+    state: Path | None = None
+    # The file to which the warden writes why it has refused something.
+    remarks: Path | None = None
+
+    @property
+    def digest_of_rules(self) -> str:
+        """It changes when a running machine must start again to follow the rules, and is empty for none."""
+        rules = [
+            (share.hide, share.private)
+            for share in self.folders
+            if share.hide or share.private or share.protect
+        ]
+        return hashlib.sha256(repr(rules).encode()).hexdigest()[:16] if rules else ""
 
 
 NO_SHARES = Shares()

@@ -31,6 +31,7 @@ from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream
 from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.workspaces import mounts
 from keyvm.workspaces.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.environment import Environment
 from keyvm.workspaces.sessions import lost_session, note_start
@@ -160,7 +161,9 @@ class Commands:
                     parts[::2], parts[1::2], (session.stdout_size, session.stderr_size), strict=True
                 )
             )
-            return RunReply(session=session, stdout=stdout, stderr=stderr, notices=workspace.take_notices())
+            return RunReply(
+                session=session, stdout=stdout, stderr=stderr, notices=mounts.take_notices(workspace)
+            )
 
         def if_lost(lost: Session) -> RunReply:
             return RunReply(session=lost, stdout=Excerpt(), stderr=Excerpt())
@@ -191,7 +194,7 @@ class Commands:
                 for offset, data in zip(output.offsets, output.split(answer.data, 2), strict=True)
             )
             return ReadReply(
-                session=output.session, stdout=stdout, stderr=stderr, notices=workspace.take_notices()
+                session=output.session, stdout=stdout, stderr=stderr, notices=mounts.take_notices(workspace)
             )
 
         def if_lost(lost: Session) -> ReadReply:

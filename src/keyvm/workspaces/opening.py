@@ -201,12 +201,12 @@ class Opening:
             # It never had a disk, so the request that failed can be corrected.
             if not record.mounts:
                 # Anyone in the project may have set it up, so it does not gain the host's folders.
-                mounts.require_same_mounts(request.mounts, record)
+                record = mounts.reopened(record, request.mounts)
             record = self._with_machine(record, request, version)
         if request.computer_use:
             computer_use.require_available(record, self.catalog)
         shapes.require_same_image(request, record)
-        mounts.require_same_mounts(request.mounts, record)
+        record = mounts.reopened(record, request.mounts)
         if Size.of(record).changed(request.caps, self.host_mib) != Size.of(record):
             if not workspace.has_disk and not workspace.is_file_first:
                 message = "The workspace is being made with other caps."

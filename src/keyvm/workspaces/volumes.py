@@ -7,6 +7,7 @@ from functools import partial
 from pydantic import BaseModel
 
 from keyvm.errors import KeyvmError
+from keyvm.models.mounts import RESERVED
 from keyvm.models.volumes import MAX_VOLUMES, Access, NamedVolume
 from keyvm.models.volumes import Volumes as Wanted
 from keyvm.protocol.messages import Fields
@@ -14,7 +15,7 @@ from keyvm.runtimes import abilities
 from keyvm.store.database import Store
 from keyvm.store.records import VolumeRecord, WorkspaceRecord
 from keyvm.volumes.catalog import Volumes
-from keyvm.workspaces import attachments, mounts, refusals
+from keyvm.workspaces import attachments, refusals
 from keyvm.workspaces.access import ANSWER_SECONDS
 from keyvm.workspaces.attachments import Stored
 from keyvm.workspaces.lifecycle import Lifecycle
@@ -38,7 +39,7 @@ def new_among(record: WorkspaceRecord, wanted: list[Stored]) -> list[Stored]:
         if same:
             message = f"The volume {one['name']} is at {same[0]['mount_path']} already, {same[0]['mode']}."
             raise KeyvmError("conflict", message, reason="already_attached", hint="Detach it first.")
-        taken = [*mounts.RESERVED, *(other["mount_path"] for other in has)]
+        taken = [*RESERVED, *(other["mount_path"] for other in has)]
         for other in (*taken, *(mount["guest_path"] for mount in record.mounts)):
             if attachments.overlap(path, other):
                 raise invalid(

@@ -36,7 +36,9 @@ def link_address(sdk_home: Path, name: str) -> str:
 
 def identify(shares: Shares) -> str:
     found = (share.path.stat() if share.is_present else None for share in shares.folders)
-    return json.dumps([status and (status.st_dev, status.st_ino) for status in found])
+    return (
+        json.dumps([status and (status.st_dev, status.st_ino) for status in found]) + shares.digest_of_rules
+    )
 
 
 def find_process(name: str) -> psutil.Process | None:

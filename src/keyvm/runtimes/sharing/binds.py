@@ -4,17 +4,25 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from keyvm.host.architecture import this_architecture
 from keyvm.runtimes.contract import Shares
 from keyvm.runtimes.process import JailedProcess
 
 ROOT_IN_JAIL = "/shares"
+_RULES_IN_JAIL = "/rules"
+# The system calls that a warden judges.
+_ON_PATHS = "openat openat2 mkdirat mknodat unlinkat renameat renameat2 linkat symlinkat fchmod fchmodat"
+_WRITES = "pwrite64 pwritev pwritev2 ftruncate copy_file_range"
+_BESIDES = {"virtiofsd": "setgroups syncfs", "runsc": "fchownat"}
 
 
 def bind_shares(shares: Shares) -> list[str]:
     """Options for bubblewrap."""
     options = ["--tmpfs", ROOT_IN_JAIL]
+    if digest := shares.digest_of_rules:
+        options += ["--symlink", digest, _RULES_IN_JAIL]
     for number, share in enumerate(shares.folders):
         inside = f"{ROOT_IN_JAIL}/{number}"
         if share.is_present:
@@ -24,26 +32,49 @@ def bind_shares(shares: Shares) -> list[str]:
     return [*options, "--remount-ro", ROOT_IN_JAIL]
 
 
-def warden_command(shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None) -> list[str]:
-    """What to put before the jail. `root` is where the server's descriptors show the folders to be."""
-    settings = {
+def warden_settings(
+    shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None
+) -> dict[str, Any]:
+    """`root` is where the server's descriptors show the folders to be."""
+    folders = [
+        {
+            "path": str(share.path),
+            "read_only": share.read_only or not share.is_present,
+            "is_own": share.is_own,
+            "full_mark": str(share.full_mark or ""),
+            "guest_path": share.guest_path,
+            "private": share.private,
+            "protect": share.protect,
+        }
+        for share in shares.folders
+    ]
+    protects = any(share.protect and not share.read_only for share in shares.folders)
+    return {
         "server": server,
         "root": root,
         "owner": owner,
         "system_calls": this_architecture().system_calls,
-        "folders": [str(share.path) for share in shares.folders],
-        "own": {at: str(one.full_mark or "") for at, one in enumerate(shares.folders) if one.is_own},
+        "held_calls": f"{_ON_PATHS} {_BESIDES[server]} {_WRITES if protects else ''}".split(),
+        "folders": folders,
         "hidden": shares.hidden,
-        "protected": shares.protected,
-        "git_roots": shares.git_roots,
+        "state": str(shares.state or ""),
+        "remarks": str(shares.remarks or ""),
     }
+
+
+def warden_command(shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None) -> list[str]:
+    """Return what to put before the jail."""
+    settings = warden_settings(shares, server, root, owner)
     return [sys.executable, "-B", "-P", "-m", "keyvm.runtimes.sharing.warden", json.dumps(settings)]
 
 
 def serves(process: JailedProcess, shares: Shares) -> bool:
-    """A bind mount follows a folder that is moved or deleted, not its path."""
+    """A bind mount follows a folder that is moved or deleted, and a warden keeps its first rules."""
     root = Path(f"/proc/{process.pid}/root{ROOT_IN_JAIL}")
     if len(os.listdir(root)) < len(shares.folders):
+        return False
+    rules = Path(f"/proc/{process.pid}/root{_RULES_IN_JAIL}")
+    if shares.digest_of_rules != (os.readlink(rules) if rules.is_symlink() else ""):
         return False
     for number, share in enumerate(shares.folders):
         served = (root / str(number)).stat()

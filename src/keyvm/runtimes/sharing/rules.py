@@ -1,4 +1,4 @@
-"""Which paths in mounted folders a guest may read, change and move. Pure, and judged by name.
+"""The rules for mounted folders that go by name alone.
 
 Read-only mounts over single files would not do: they vanish when the host replaces the file, as editors and
 git do, and cannot cover a file that does not exist yet.
@@ -8,73 +8,62 @@ import errno
 import unicodedata
 from collections.abc import Iterable
 
-Parts = tuple[str, ...]
-
-# In a repository's folder: its hooks, and what tells git where to find configuration.
-_GIT_CONTROLS = ("hooks", "config", "config.lock", "config.worktree", "config.worktree.lock", "commondir")
-# Folders in .git that hold further repositories' folders.
-_GIT_NESTS = ("modules", "worktrees")
+from keyvm.runtimes.sharing.refusals import RefusedError
 
 
-def _parts(path: str) -> Parts:
+def fold(path: str) -> str:
     """Some file systems ignore letter case and Unicode form, so the rules do too."""
-    return tuple(part for part in unicodedata.normalize("NFD", path).casefold().split("/") if part)
+    return unicodedata.normalize("NFD", path).casefold()
 
 
-def _within(path: Parts, folders: Iterable[Parts]) -> bool:
-    return any(path[: len(folder)] == folder for folder in folders)
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
-def _above(path: Parts, others: Iterable[Parts]) -> bool:
-    return any(other[: len(path)] == path for other in others)
+class Paths:
+    """A set of absolute paths, each of which stands for all that is below it too."""
 
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self.paths = tuple(paths)
+        self._prefixes = tuple(fold(path).rstrip("/") + "/" for path in self.paths)
 
-def _inside_git(path: Parts) -> Parts | None:
-    return path[path.index(".git") + 1 :] if ".git" in path else None
+    def cover(self, path: str) -> bool:
+        return bool(self._prefixes) and (fold(path) + "/").startswith(self._prefixes)
+
+    def lie_below(self, path: str) -> bool:
+        """Whether moving the path, or making it a link, would change what one of these means."""
+        folder = fold(path) + "/"
+        return any(prefix.startswith(folder) for prefix in self._prefixes)
 
 
 class Rules:
-    """Paths are the host's, and absolute. Each method returns an errno, or 0 to allow."""
+    """Paths are the host's. Each method raises OSError unless the guest may go ahead."""
 
-    def __init__(self, hidden: Iterable[str], protected: Iterable[str], git_roots: Iterable[str]) -> None:
-        self._hidden = list(map(_parts, hidden))
-        self._protected = list(map(_parts, protected))
-        self._git_roots = list(map(_parts, git_roots))
+    def __init__(self, hidden: Iterable[str], private: Iterable[str]) -> None:
+        self.hidden = Paths(hidden)
+        self._private = Paths(private)
 
-    def read(self, path: str) -> int:
-        return errno.EACCES if self._hidden and _within(_parts(path), self._hidden) else 0
+    def check_read(self, path: str) -> None:
+        if self.hidden.cover(path):
+            raise PermissionError(errno.EACCES, "hidden")
 
-    def change(self, path: str) -> int:
-        """Create, write, delete or set the mode."""
-        parts = _parts(path)
-        if _within(parts, self._hidden):
-            return errno.EACCES
-        if _within(parts, self._protected) or (
-            _within(parts, self._git_roots) and _controls_git(parts, path)
-        ):
-            return errno.EROFS
-        return 0
+    def check_change(self, path: str) -> None:
+        """The guest would create, write or delete the path, or set its mode."""
+        if self.hidden.cover(path):
+            raise RefusedError(f"{path} is hidden from the sandbox, which cannot change it.", errno.EACCES)
+        if self._private.cover(path.rpartition("/")[0]):
+            # The guest gets here when the host has replaced the folder under the guest's mount.
+            raise RefusedError(
+                f"{path} is in the host's copy of a private folder. The sandbox's own copy is back in its "
+                "place with the next command."
+            )
 
-    def redirect(self, path: str) -> int:
-        """Move a folder from or to the path, or put a link there: either changes all that is below it."""
-        parts = _parts(path)
-        if refusal := self.change(path):
-            return refusal
-        if _above(parts, self._hidden):
-            return errno.EACCES
-        in_nest = _within(parts, self._git_roots) and (_inside_git(parts) or ("",))[0] in _GIT_NESTS
-        return errno.EROFS if in_nest or _above(parts, self._protected) else 0
-
-
-def _controls_git(parts: Parts, path: str) -> bool:
-    inside = _inside_git(parts)
-    if inside is None:
-        # Git takes any folder with a HEAD for a repository, and obeys the configuration beside it.
-        return path.endswith("/HEAD")
-    if not inside or inside[0] in _GIT_CONTROLS:
-        return True
-    return (
-        inside[0] in _GIT_NESTS
-        and "refs" not in inside[2:]
-        and any(part in _GIT_CONTROLS for part in inside[1:])
-    )
+    def check_redirect(self, path: str) -> None:
+        """The guest would move a folder from or to the path, or put a link there."""
+        self.check_change(path)
+        if self.hidden.lie_below(path):
+            raise RefusedError(
+                f"{path} holds a hidden path, so it cannot be moved or replaced.", errno.EACCES
+            )
+        if self._private.cover(path):
+            raise RefusedError(f"{path} is a private folder, so it cannot be moved or replaced.")

@@ -9,15 +9,21 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 PRETEND = -1
-NEW_LISTENER = 8
 
+_NEW_LISTENER = 8
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = 1
+# With this flag, which Linux has had since 5.19, a signal cannot repeat a call that we have performed.
+_WAIT_KILLABLE = 32
 _LOAD_NUMBER, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_ADD_DESCRIPTOR = 0x40182103
+_SET_LISTENER_FLAGS = 0x40082104
+_WAKE_ON_SAME_PROCESSOR = 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _RESPONSE = struct.Struct("QqiI")
+_NEW_DESCRIPTOR = struct.Struct("QIIII")
 
 
 class Held(NamedTuple):
@@ -25,6 +31,22 @@ class Held(NamedTuple):
     thread: int
     number: int
     arguments: tuple[int, ...]
+
+
+class Returned(NamedTuple):
+    """We have performed the call, and this is its result."""
+
+    value: int
+
+
+class Opened(NamedTuple):
+    """The call returns a copy of this descriptor of ours, which is then closed."""
+
+    descriptor: int
+
+
+# A number lets the call go ahead (0), fails it with that errno, or skips it and reports success (PRETEND).
+Verdict = int | Returned | Opened
 
 
 def hold_calls(seccomp_number: int, numbers: Iterable[int]) -> int:
@@ -37,10 +59,18 @@ def hold_calls(seccomp_number: int, numbers: Iterable[int]) -> int:
     libc, word = ctypes.CDLL(None, use_errno=True), ctypes.c_long
     libc.prctl(*map(word, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
-    listener: int = libc.syscall(*map(word, (seccomp_number, _SET_MODE_FILTER, NEW_LISTENER)), header)
-    if listener < 0:
-        raise OSError(ctypes.get_errno(), f"seccomp: {os.strerror(ctypes.get_errno())}")
-    return listener
+    for flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER):
+        listener: int = libc.syscall(*map(word, (seccomp_number, _SET_MODE_FILTER, flags)), header)
+        if listener >= 0:
+            answer_on_the_same_processor(listener)
+            return listener
+    raise OSError(ctypes.get_errno(), f"seccomp: {os.strerror(ctypes.get_errno())}")
+
+
+def answer_on_the_same_processor(listener: int) -> None:
+    """Linux has had this since 6.6, and it makes a held call several times faster."""
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(listener, _SET_LISTENER_FLAGS, _WAKE_ON_SAME_PROCESSOR)
 
 
 def next_held(listener: int) -> Held:
@@ -53,8 +83,22 @@ def next_held(listener: int) -> Held:
             return Held(identity, thread, number, tuple(arguments))
 
 
-def release(listener: int, call: Held, verdict: int) -> None:
-    """Let the call go ahead (0), fail it with an errno, or skip it and report success (PRETEND)."""
-    response = _RESPONSE.pack(call.id, 0, -max(verdict, 0), 0 if verdict else _CONTINUE)
+def _hand_over(listener: int, call: Held, descriptor: int) -> int | Returned:
+    try:
+        request = bytearray(_NEW_DESCRIPTOR.pack(call.id, 0, descriptor, 0, os.O_CLOEXEC))
+        return Returned(fcntl.ioctl(listener, _ADD_DESCRIPTOR, request))
+    except OSError as error:
+        return error.errno or 1
+    finally:
+        os.close(descriptor)
+
+
+def release(listener: int, call: Held, verdict: Verdict) -> None:
+    if isinstance(verdict, Opened):
+        verdict = _hand_over(listener, call, verdict.descriptor)
+    if isinstance(verdict, Returned):
+        response = _RESPONSE.pack(call.id, verdict.value, 0, 0)
+    else:
+        response = _RESPONSE.pack(call.id, 0, -max(verdict, 0), 0 if verdict else _CONTINUE)
     with contextlib.suppress(FileNotFoundError):
         fcntl.ioctl(listener, _SEND, bytearray(response))

@@ -12,6 +12,8 @@ import sys
 _SET_NO_NEW_PRIVILEGES = 38
 _SET_MODE_FILTER = 1
 _NEW_LISTENER = 8
+# With this flag, which Linux has had since 5.19, a signal cannot repeat a call that the warden has performed.
+_WAIT_KILLABLE = 32
 _INSTRUCTION_BYTES = 8
 
 
@@ -21,12 +23,11 @@ def _install(program: bytes, seccomp_number: int) -> int:
     libc.prctl(*map(ctypes.c_long, (_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)))
     code = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // _INSTRUCTION_BYTES, ctypes.addressof(code))
-    listener: int = libc.syscall(
-        *map(ctypes.c_long, (seccomp_number, _SET_MODE_FILTER, _NEW_LISTENER)), header
-    )
-    if listener < 0:
-        raise OSError(ctypes.get_errno(), f"seccomp: {os.strerror(ctypes.get_errno())}")
-    return listener
+    for flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER):
+        listener: int = libc.syscall(*map(ctypes.c_long, (seccomp_number, _SET_MODE_FILTER, flags)), header)
+        if listener >= 0:
+            return listener
+    raise OSError(ctypes.get_errno(), f"seccomp: {os.strerror(ctypes.get_errno())}")
 
 
 def main(settings: str, program: str, seccomp_number: str, *command: str) -> None:

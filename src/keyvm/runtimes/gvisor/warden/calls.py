@@ -1,8 +1,6 @@
 """Answering the system calls that the filter holds."""
 
-import contextlib
 import errno
-import fcntl
 import json
 import os
 import re
@@ -20,8 +18,6 @@ from keyvm.runtimes.gvisor.warden.sparse import SparseFiles
 from keyvm.runtimes.gvisor.warden.usage import BLOCK
 from keyvm.runtimes.sharing import seccomp
 
-_SET_LISTENER_FLAGS = 0x40082104
-_WAKE_ON_SAME_PROCESSOR = 1
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 # A name takes up to 264 bytes of its folder, whose blocks may be half empty.
 _NAME_BYTES = 528
@@ -179,9 +175,10 @@ class _Server:
         self._names = {number: name for name, number in settings["numbers"].items()}
         self._kernel: Kernel | None = None
         self.disk: DiskCalls | None = None
-        self._judge_share: Callable[[str, seccomp.Held], int] | None = None
+        self._judge_share: Callable[[str, seccomp.Held], seccomp.Verdict] | None = None
         if settings["shares"]:
-            from keyvm.runtimes.sharing.warden import Caller, Warden
+            from keyvm.runtimes.sharing.caller import Caller
+            from keyvm.runtimes.sharing.warden import Warden
 
             warden = Warden(settings["shares"])
             self._judge_share = lambda name, call: warden.verdict(name, Caller(call, warden.root))
@@ -194,7 +191,7 @@ class _Server:
             self._kernel.write(address, struct.pack("I", epoch))
         self.disk = DiskCalls(self._kernel, self._settings)
 
-    def _share_verdict(self, name: str, call: seccomp.Held, is_kernel: bool) -> int:
+    def _share_verdict(self, name: str, call: seccomp.Held, is_kernel: bool) -> seccomp.Verdict:
         if not self._judge_share or name not in self._settings["held_for_shares"]:
             return 0
         try:
@@ -209,7 +206,7 @@ class _Server:
                 return 0
             return error.errno or errno.EPERM
 
-    def verdict(self, call: seccomp.Held) -> int:
+    def verdict(self, call: seccomp.Held) -> seccomp.Verdict:
         name = self._names[call.number]
         if name == "seccomp":
             if not self._kernel:
@@ -221,15 +218,13 @@ class _Server:
             # A process can have one listener. Told that there is no such thing, gVisor does without.
             return errno.EINVAL
         is_kernel = bool(self._kernel and self._kernel.has_thread(call.thread))
-        if refusal := self._share_verdict(name, call, is_kernel):
-            return refusal
+        if answer := self._share_verdict(name, call, is_kernel):
+            return answer
         return self.disk.verdict(name, call) if is_kernel and self.disk else 0
 
 
 def serve(listener: int, settings: str) -> None:
-    # Linux has had this since 6.6, and it makes a held call several times faster.
-    with contextlib.suppress(OSError):
-        fcntl.ioctl(listener, _SET_LISTENER_FLAGS, _WAKE_ON_SAME_PROCESSOR)
+    seccomp.answer_on_the_same_processor(listener)
     server = _Server(json.loads(settings))
     while True:
         while server.disk and (seconds := server.disk.sparse.check()) is not None:

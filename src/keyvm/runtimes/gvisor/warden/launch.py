@@ -49,15 +49,9 @@ def _filter(numbers: dict[str, int], for_shares: list[str]) -> bytes:
 
 def warden_command(files: GvisorFolder, epoch_address: int, shares: dict[str, Any] | None) -> list[str]:
     """Returns what to put before the jail. `shares` are the settings of the warden of host folders."""
-    from keyvm.runtimes.sharing.warden import _ONLY_FOR
-
     architecture = this_architecture()
     numbers = architecture.system_calls | architecture.disk_calls
-    for_shares = (
-        [name for name in architecture.system_calls if _ONLY_FOR.get(name, "runsc") == "runsc"]
-        if shares
-        else []
-    )
+    for_shares = shares["held_calls"] if shares else []
     settings = {
         "numbers": numbers,
         "description": str(files.description),

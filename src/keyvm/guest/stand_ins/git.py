@@ -1,0 +1,182 @@
+"""Usage: git REAL_GIT ARGUMENT... It handles the commands that change files without the index's lock.
+
+For all others, the host undoes what git has changed when it runs into a refusal.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NoReturn
+
+from keyvm.guest.stand_ins.scripts import read_settings
+from keyvm.protocol.protection import SET_UP_SIGNS
+
+_FATAL = 128
+_OPTIONS_WITH_A_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+_INIT_OPTIONS_WITH_A_VALUE = ("-b", "--initial-branch", "--template", "--object-format", "--ref-format")
+_EMPTIED = re.compile(rb"warning: failed to remove .*: Device or resource busy\n")
+_KEPT = re.compile(rb"warning: failed to remove .*: Read-only file system\n")
+_READS_ONLY = {"--check", "--stat", "--numstat", "--summary", "--cached"}
+
+
+class Git:
+    def __init__(self, real: str, arguments: Sequence[str]) -> None:
+        at = 0
+        while at < len(arguments) and arguments[at].startswith("-"):
+            at += 2 if arguments[at] in _OPTIONS_WITH_A_VALUE else 1
+        self.start = [real, *arguments[:at]]
+        self.command = arguments[at] if at < len(arguments) else ""
+        self.arguments = list(arguments[at + 1 :])
+        self.whole = [real, *arguments]
+        self.folder = os.getcwd()
+        for option, value in pairwise(arguments[:at]):
+            self.folder = os.path.join(self.folder, value) if option == "-C" else self.folder
+        self.top = self.ask("rev-parse", "--show-toplevel").removesuffix("\n") or os.path.realpath(
+            self.folder
+        )
+
+    def ask(self, *arguments: str, stdin: bytes = b"") -> str:
+        done = subprocess.run([*self.start, *arguments], input=stdin, capture_output=True, check=False)
+        return os.fsdecode(done.stdout)
+
+    def files(self, *arguments: str) -> Sequence[str]:
+        return self.ask("-C", self.top, "ls-files", "-z", *arguments).split("\0")[:-1]
+
+    def has_option(self, letter: str, name: str) -> bool:
+        options = self.arguments[: self.arguments.index("--")] if "--" in self.arguments else self.arguments
+        return any(word == name or re.fullmatch(rf"-[a-ln-z]*{letter}\w*", word) for word in options)
+
+    def pass_on(self) -> NoReturn:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execv(self.whole[0], self.whole)
+
+
+def _refuse(message: str) -> int:
+    print(f"fatal: {message} Nothing was changed.", file=sys.stderr)
+    return _FATAL
+
+
+def _is_read_only(path: str) -> bool:
+    """Only the host knows all the protected paths, so this tries to write to it, and leaves no trace."""
+    missing = [path]
+    while not os.path.lexists(os.path.dirname(missing[-1])):
+        missing.append(os.path.dirname(missing[-1]))
+    try:
+        with contextlib.ExitStack() as made:
+            for folder in reversed(missing[1:]):
+                os.mkdir(folder)
+                made.callback(os.rmdir, folder)
+            new = 0 if os.path.lexists(path) else os.O_CREAT | os.O_EXCL
+            os.close(os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | new))
+            if new:
+                os.unlink(path)
+    except OSError as error:
+        return error.errno == errno.EROFS
+    return False
+
+
+def _clean(git: Git) -> int:
+    """Git removes all that it can. It is no failure that private folders and protected files stay."""
+    done = subprocess.run(git.whole, stderr=subprocess.PIPE, env=os.environ | {"LANGUAGE": "C"}, check=False)
+    lines = done.stderr.splitlines(keepends=True)
+    sys.stderr.buffer.writelines(line for line in lines if not _EMPTIED.fullmatch(line))
+    is_expected = bool(lines) and all(_EMPTIED.fullmatch(line) or _KEPT.fullmatch(line) for line in lines)
+    return 0 if done.returncode == 1 and is_expected else done.returncode
+
+
+@contextlib.contextmanager
+def _set_up_left_alone(git: Git) -> Iterator[None]:
+    """A stash of keyvm's uncommitted set-up could never be applied, since the host keeps that in place."""
+    names = [
+        name
+        for name in git.files("--modified", "--", *SET_UP_SIGNS)
+        if os.fsdecode(SET_UP_SIGNS[name]) not in git.ask("show", f"HEAD:{name}")
+    ]
+    if names:
+        git.ask("-C", git.top, "update-index", "--skip-worktree", "--", *names)
+    try:
+        yield
+    finally:
+        if names:
+            git.ask("-C", git.top, "update-index", "--no-skip-worktree", "--", *names)
+
+
+def _stash(git: Git, private: Sequence[str]) -> int:
+    verb = next(iter(git.arguments), "push")
+    if not verb.startswith("-") and verb not in ("push", "save"):
+        git.pass_on()
+    stays = [os.path.relpath(path, git.top) for path in private if path.startswith(git.top + "/")]
+    takes_all = git.has_option("a", "--all")
+    if takes_all or git.has_option("u", "--include-untracked"):
+        skipped = [f"--exclude=/{name}" for name in stays]
+        others = git.files("--others", *skipped, *([] if takes_all else ["--exclude-standard"]))
+        stays += [name for name in others if _is_read_only(f"{git.top}/{name}")]
+    if takes_all and stays:
+        return _refuse(f"`git stash --all` would have to remove {stays[0]}, which must stay. Use `-u`.")
+    default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
+    with tempfile.NamedTemporaryFile() as ignored, _set_up_left_alone(git):
+        with (
+            contextlib.suppress(OSError),
+            open(git.ask("config", "--path", "core.excludesFile").strip() or default, "rb") as own,
+        ):
+            ignored.write(own.read() + b"\n")
+        ignored.writelines(os.fsencode(re.sub(r"[\\*?\[ ]", r"\\\g<0>", f"/{name}\n")) for name in stays)
+        ignored.flush()
+        return subprocess.call(
+            [*git.start, "-c", f"core.excludesFile={ignored.name}", "stash", *git.arguments]
+        )
+
+
+def _apply(git: Git) -> int:
+    """`git apply` deletes all of a patch's files before it writes any, and stops at the first that fails."""
+    if _READS_ONLY & set(git.arguments) and "--apply" not in git.arguments:
+        git.pass_on()
+    has_file = any(os.path.exists(os.path.join(git.folder, word)) for word in git.arguments)
+    if any(word.startswith("/dev/") for word in git.arguments) or (not has_file and sys.stdin.isatty()):
+        git.pass_on()
+    patch = b"" if has_file and "-" not in git.arguments else sys.stdin.buffer.read()
+    options = [word for word in git.arguments if word not in ("--apply", "-R", "--reverse")]
+    # Of a renamed file, git lists only the new name.
+    lists = (git.ask("apply", "--numstat", "-z", *way, *options, stdin=patch) for way in ([], ["-R"]))
+    for name in sorted({line.split("\t", 2)[-1] for listed in lists for line in listed.split("\0") if line}):
+        if _is_read_only(f"{git.top}/{name}"):
+            return _refuse(f"The patch changes {name}, which is read-only here. Leave it out with --exclude.")
+    return subprocess.run(git.whole, input=patch, check=False).returncode
+
+
+def _init(git: Git, protected: Sequence[str]) -> int:
+    pairs = pairwise(["", *git.arguments])
+    names = [word for before, word in pairs if word[:1] != "-" and before not in _INIT_OPTIONS_WITH_A_VALUE]
+    folder = os.path.realpath(os.path.join(git.folder, *names[:1]))
+    is_guarded = any(f"{folder}/".startswith(f"{root}/") for root in protected)
+    if is_guarded and ".git/" not in f"{folder}/" and not os.path.exists(f"{folder}/HEAD"):
+        return _refuse("In a mounted folder, the name of a bare repository must end in `.git`.")
+    return git.pass_on()
+
+
+def main(real: str, *arguments: str) -> int:
+    private, protected = read_settings()
+    git = Git(real, arguments)
+    if git.command == "clean":
+        return _clean(git)
+    if git.command == "stash":
+        return _stash(git, private)
+    if git.command == "apply":
+        return _apply(git)
+    if git.command == "init" and "--bare" in arguments:
+        return _init(git, protected)
+    if "--autostash" in git.arguments:
+        with _set_up_left_alone(git):
+            return subprocess.call(git.whole)
+    return git.pass_on()
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,76 @@
+"""The arguments of a file server's held call, read from its process."""
+
+import contextlib
+import os
+import stat
+import struct
+from collections.abc import Iterator
+
+from keyvm.runtimes.sharing import seccomp
+
+_AT_FDCWD = -100
+_NAME_BYTES = 4096
+_VECTOR = struct.Struct("QQ")
+
+
+class Caller:
+    def __init__(self, call: seccomp.Held, root: str) -> None:
+        """`root` is where the server's descriptors show the shared folders to be."""
+        self.arguments = call.arguments
+        self._process = f"/proc/{call.thread}"
+        self._root = root
+        # The server's own descriptor of the file that `path` last named, if the call reopens that.
+        self.reopened: str | None = None
+
+    @contextlib.contextmanager
+    def _memory(self) -> Iterator[int]:
+        memory = os.open(f"{self._process}/mem", os.O_RDONLY)
+        try:
+            yield memory
+        finally:
+            os.close(memory)
+
+    def read(self, index: int, size: int) -> bytes:
+        with self._memory() as memory:
+            return os.pread(memory, size, self.arguments[index])
+
+    def read_vectors(self, index: int) -> bytes:
+        """Return the data of the array at `index`, whose length is the next argument."""
+        vectors = _VECTOR.iter_unpack(self.read(index, _VECTOR.size * self.arguments[index + 1]))
+        with self._memory() as memory:
+            return b"".join(os.pread(memory, size, address) for address, size in vectors)
+
+    def descriptor(self, index: int) -> str:
+        """Return a path by which the warden can reach it."""
+        (number,) = struct.unpack("i", struct.pack("I", self.arguments[index] & 0xFFFFFFFF))
+        return f"{self._process}/cwd" if number == _AT_FDCWD else f"{self._process}/fd/{number}"
+
+    def can_write(self, index: int) -> bool:
+        """The mode of a link in /proc tells how the descriptor was opened."""
+        return bool(os.lstat(self.descriptor(index)).st_mode & stat.S_IWUSR)
+
+    def name(self, index: int) -> str:
+        return os.fsdecode(self.read(index, _NAME_BYTES + 1).partition(b"\0")[0])
+
+    def path(self, index: int) -> str:
+        """Return what the folder descriptor at `index` and the name after it mean, inside the jail."""
+        folder = os.readlink(self.descriptor(index))
+        name = self.name(index + 1)
+        if name.isdecimal() and folder.startswith("/proc/"):
+            # That is how both servers reopen a file that they have looked up.
+            self.reopened = f"{self._process}/fd/{name}"
+            return os.readlink(self.reopened)
+        if folder.startswith(self._root) and ("/" in name or name == ".."):
+            raise PermissionError("only a hostile guest kernel sends such a name")
+        return os.path.join(folder, name) if name not in ("", ".") else folder
+
+    def status(self, index: int) -> os.stat_result:
+        """Call this after `path`."""
+        if self.reopened:
+            return os.stat(self.reopened)
+        return os.lstat(f"{self.descriptor(index)}/{self.name(index + 1)}")
+
+    def open(self, path: str, flags: int) -> int:
+        """Open the path of an `openat` through the server's own mount, as its descriptors all are."""
+        place = f"{self._process}/root{path}" if self.reopened else f"{self.descriptor(0)}/{self.name(1)}"
+        return os.open(place, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)

@@ -1,0 +1,1 @@
+"""What a guest may write into a repository that the host's git uses too."""
