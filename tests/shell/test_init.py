@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 from client.support import KEYVM, ROOT, examples
@@ -14,6 +16,7 @@ from shell.driver import Shell
 from keyvm.shell.clients import jsonc
 from keyvm.shell.clients.catalog import CLIENTS
 from keyvm.shell.clients.edits import Put
+from keyvm.shell.flags import Flags, check_flags
 
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("KEYVM_")}
 SETTINGS = """{
@@ -35,9 +38,9 @@ def files(folder):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_it_writes_the_example_and_then_nothing(client, tmp_path):
-    flags = ["--sandbox", "myproj", "--mount", "/path/to/myproj:/workspace", "--command", "keyvm"]
+    flags = ["--sandbox", "myproj", "--mount", "/path/to/myproj", "--command", "keyvm"]
     assert "+++ b/" in init(tmp_path, client, *flags).stdout
-    assert init(tmp_path, client, "--command", "keyvm").stdout == ""
+    assert init(tmp_path, client).stdout == ""
     assert files(tmp_path) == files(ROOT / "examples" / client)
 
 
@@ -96,16 +99,140 @@ def test_the_written_commands_work_and_the_sandbox_cannot_change_them(daemon, tm
             assert "Read-only" in Shell(driver)(f"sudo tee -a {name}; sudo rm {name}")
     assert files(tmp_path) == written
 
-    hook = json.loads(written[".github/hooks/keyvm-vscode.json"])["hooks"]["PreToolUse"][0]["command"]
-    for question, is_denied in (
-        ({"tool_name": "run_in_terminal"}, True),
-        ({"tool_name": "read_file"}, False),
-        ({"toolName": "bash"}, True),
-        ({"hook_event_name": "beforeShellExecution"}, True),
-    ):
-        assert (
-            '"deny"' in subprocess.check_output(hook, shell=True, input=json.dumps(question), text=True)
-        ) is is_denied
+
+def arguments(folder, name=".mcp.json"):
+    words = json.loads((folder / name).read_text())["mcpServers"]["keyvm-shell"]["args"]
+    return " ".join(words[words.index("shell-mcp") + 3 :]).replace(str(folder), "P")
+
+
+def test_flags_add_up_and_only_a_flag_loosens(tmp_path):
+    init(tmp_path, "claude-code", "--network", "none", "--hide", ".env", "--mount", ".", "--mount", "d:/d:ro")
+    init(tmp_path, "claude-code", "--private", "node_modules", "--mount", "d:/d", "--hide", "./.env")
+    strict = "--mount P --mount P/d:/d:ro --hide .env --private node_modules --auto-private --network none"
+    assert arguments(tmp_path) == strict
+    assert "no effect" in init(tmp_path, "claude-code", "--allow", "a.test", status=2).stderr
+    # The project's clients share its sandbox, so they share the flags.
+    init(tmp_path, "cursor")
+    assert arguments(tmp_path, ".cursor/mcp.json") == strict
+    init(tmp_path, "cursor", "--share", ".env", "--network", "registries", "--allow", "a.test")
+    assert "keyvm ws rm" in init(tmp_path, "cursor", "--allow", "b.test", "--mount", "d:/d:rw").stderr
+    assert arguments(tmp_path) == (
+        "--mount P --mount P/d:/d --private node_modules --auto-private --share .env "
+        "--network registries --allow a.test --allow b.test"
+    )
+    init(tmp_path, "claude-code", "--reset")
+    assert arguments(tmp_path, ".cursor/mcp.json") == "--mount P --auto-private"
+
+
+def test_the_files_of_the_first_release_are_brought_up_to_date(tmp_path):
+    server = {"command": "keyvm", "args": ["shell-mcp", "--sandbox=old", "--mount", f"{tmp_path}:/workspace"]}
+    hook = {"type": "command", "command": "keyvm shell-hook", "timeout": 30}
+    for name, content in {
+        ".vscode/mcp.json": {"servers": {"keyvm-shell": server}},
+        ".github/hooks/keyvm-vscode.json": {"hooks": {"PreToolUse": [hook]}},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(json.dumps(content))
+    assert "ws rm" not in init(tmp_path, "vscode").stderr
+    written = {name: json.loads(content) for name, content in files(tmp_path).items()}
+    assert written[".vscode/mcp.json"]["servers"]["keyvm-shell"]["args"] == [
+        *("shell-mcp", "--sandbox", "old", "--mount", f"{tmp_path}:/workspace", "--auto-private")
+    ]
+    hooks = written[".github/hooks/keyvm-vscode.json"]["hooks"]["PreToolUse"]
+    assert [one["command"] for one in hooks] == ["keyvm shell-hook || exit 2"]
+
+
+def test_platform_folders_are_found_whether_or_not_they_exist(tmp_path):
+    names = """Cargo.toml web/package.json services/api/uv.lock env/pyvenv.cfg packages/a/package.json
+        packages/b/package.json packages/b/node_modules/c/package-lock.json
+        tests/fixture/package.json tests/fixture/node_modules/tracked.js"""
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    script = "git init -q && git add tests && git config core.fsmonitor 'touch ran'"
+    subprocess.run(script, shell=True, cwd=tmp_path, check=True)
+    (mount,) = check_flags(
+        Flags("a", mount=[str(tmp_path)], auto_private=True, share=["node_modules"])
+    ).mounts
+    assert sorted(mount.private) == [
+        ".venv", "env", "packages/b/node_modules", "services/api/.venv", "target", "web/node_modules",
+    ]  # fmt: skip
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.contract
+@pytest.mark.slow_when_emulated
+def test_the_defaults_translate_nothing_and_spare_the_hosts_packages(daemon, tmp_path, needs):
+    needs("guarded_mounts")
+    script = "git init -q; echo 'WORKDIR /workspace' >Dockerfile; mkdir .venv; echo host >.venv/pyvenv.cfg"
+    subprocess.run(script, shell=True, cwd=tmp_path, check=True)
+
+    @contextmanager
+    def started(*flags):
+        init(tmp_path, "claude-code", *flags, env=daemon.env)
+        entry = json.loads((tmp_path / ".mcp.json").read_text())["mcpServers"]["keyvm-shell"]
+        with connect(daemon.env, [entry["command"], *entry["args"]]) as driver:
+            yield Shell(driver)
+
+    with started("--network", "none") as shell:
+        assert shell.ok("cat Dockerfile; pwd") == f"WORKDIR /workspace\n{tmp_path}"
+        shell.ok(f"echo {tmp_path}/a >said; cat >>said <<E\n{tmp_path}/b\nE")
+        shell.ok(
+            "rm -rf .venv node_modules && python3 -m venv --without-pip .venv && touch node_modules/x ~/kept"
+        )
+        assert "[" + str(tmp_path / ".envrc") + " is read-only" in shell("echo x >.envrc")
+    assert (tmp_path / "said").read_text().split() == [f"{tmp_path}/a", f"{tmp_path}/b"]
+    assert [*files(tmp_path / ".venv").items(), *files(tmp_path / "node_modules")] == [
+        ("pyvenv.cfg", b"host\n")
+    ]
+    status = subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path, text=True)
+    assert status.split()[1::2] == [".venv/", "Dockerfile", "said"]
+
+    (tmp_path / "Cargo.toml").touch()
+    with started("--hide", "said") as shell:
+        assert f"now has its own {tmp_path}/target" in shell("! cat said && ls ~/kept && touch target/x")
+        assert "was denied" in shell("curl -s example.test")
+    assert files(tmp_path / "target") == {}
+
+
+QUESTIONS = [
+    ({"hook_event_name": "PreToolUse", "tool_name": "Bash"}, "deny"),
+    ({"tool_name": "run_in_terminal"}, "deny"),
+    ({"toolName": "powershell"}, "deny"),
+    ({"hook_event_name": "beforeShellExecution"}, "deny"),
+    ({"tool_name": "read_file"}, "pass"),
+    ({"tool_name": "keyvm-shell-shell"}, "pass"),
+    ({"tool": "a form that is new"}, "refuse"),
+    ([], "refuse"),
+]
+
+
+def vscode_hook(folder, *flags):
+    init(folder, "vscode", *flags)
+    return json.loads((folder / ".github/hooks/keyvm-vscode.json").read_text())["hooks"]["PreToolUse"][0]
+
+
+def outcome(command, question):
+    done = subprocess.run(command, input=json.dumps(question), capture_output=True, text=True)
+    if done.returncode:
+        return "refuse" if done.returncode == 2 and done.stderr else "the client goes ahead"
+    return "deny" if '"deny"' in done.stdout else json.loads(done.stdout) or "pass"
+
+
+def check_hook(tmp_path, shell, key):
+    program = tmp_path / "it's $my\u2019 keyvm"
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(KEYVM)} "$@"')
+    program.chmod(0o755)
+    command = [*shell, vscode_hook(tmp_path, "--command", program)[key]]
+    assert [outcome(command, question) for question, _ in QUESTIONS] == [wanted for _, wanted in QUESTIONS]
+    program.write_text("#!/bin/sh\necho broken >&2; exit 1")
+    assert outcome(command, {"tool_name": "Bash"}) == "refuse"
+    program.unlink()
+    assert outcome(command, {"tool_name": "Bash"}) == "refuse"
+
+
+def test_the_hook_denies_the_hosts_shell_and_whatever_it_cannot_decide(tmp_path):
+    check_hook(tmp_path, ["sh", "-c"], "command")
 
 
 @pytest.mark.parametrize("page", ["shell.md", "setups.md"])

@@ -20,11 +20,37 @@ def test_a_drive_letter_is_not_the_separator():
 
 
 @pytest.mark.parametrize(
+    ("text", "guest"),
+    [
+        ("/home/me/a:ro", "/home/me/a"),
+        (r"E:\api", "/workspace"),
+        ("/home", "/workspace"),
+        ("/dev/shm/a", "/workspace"),
+    ],
+)
+def test_a_folder_keeps_its_path_where_linux_allows(text, guest):
+    assert parse_mount(text).guest_path == guest
+
+
+@pytest.mark.parametrize(
     ("paths", "command", "expected"),
     [
         (POSIX, r"cat /home/me/my\ app/a '/home/me/my app/docs/b'", "cat /workspace/a '/docs/b'"),
         (POSIX, "ls '/home/me/my app2' './home/me/my app' '/HOME/me/my app'", None),
         (POSIX, "cc '-I/home/me/my app' --out=/home/me/my\\ app", "cc '-I/workspace' --out=/workspace"),
+        (
+            POSIX,
+            "cat <<E >'/home/me/my app/a'\nit's /home/me/my app\nE\nls /home/me/my\\ app",
+            "cat <<E >'/workspace/a'\nit's /home/me/my app\nE\nls /workspace",
+        ),
+        (POSIX, 'git commit -m "$(cat <<\'E\'\nSee "/home/me/my app\nE\n)"', None),
+        (POSIX, "cat <<-A <<\\B\n\t/home/me/my app\n\tA\n/home/me/my app\nB", None),
+        (
+            POSIX,
+            "echo $((1 << 2)) <<<E\nls '/home/me/my app'\nE",
+            "echo $((1 << 2)) <<<E\nls '/workspace'\nE",
+        ),
+        (WINDOWS, "cat <<E\nC:\\Users\\Me\\My App\nE", None),
         (WINDOWS, r'cat "c:/users/ME/my app\src\a b.txt"', 'cat "/workspace/src/a b.txt"'),
         (WINDOWS, r"cd /c/Users/Me/My\ App/src && printf 'a\n'", r"cd /workspace/src && printf 'a\n'"),
         (WINDOWS, r'ls "C:\Users\Me\My Apple" "D:\Users\Me\My App"', None),

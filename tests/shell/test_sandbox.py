@@ -82,7 +82,7 @@ def test_an_images_user_runs_the_commands_and_owns_the_mount(daemon, debian, tmp
 def test_the_handshake_does_not_wait_for_a_pull_and_a_wrong_image_can_be_corrected(daemon, tmp_path):
     with serving(Echo) as registry:
         flags = ["--sandbox", "late", "--image", f"127.0.0.1:{registry.port}/app"]
-        with shell_server(daemon.env, *flags) as shell:
+        with shell_server(daemon.env, *flags, "--mount", f"{tmp_path}:/w") as shell:
             assert len(shell.driver.tools()) == 4
             assert "could not be reached" in shell("true", is_error=True)
     with shell_server(daemon.env, "--sandbox", "late", "--mount", f"{tmp_path}/new:/w") as shell:
@@ -105,9 +105,10 @@ def test_a_full_disk_is_explained_and_the_next_call_works(emulated):
     ("flags", "named"),
     [
         ([], "--sandbox"),
-        (["--mount", "/a"], "HOST:GUEST"),
+        (["--mount", "/a:w"], "HOST:GUEST"),
         (["--mount", "/a:/w", "--hide", "../x"], "not inside"),
         (["--hide", ".env"], "Add --mount"),
+        (["--mount", "/a", "--hide", "x", "--share", "x"], "undoes"),
         (["--network", "none", "--allow", "a.test"], "no effect"),
         (["--allow", "https://a.test"], "no scheme"),
         (["--memory", "lots"], "--memory 4G"),

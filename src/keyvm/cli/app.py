@@ -61,7 +61,6 @@ def mcp() -> None:
 
 app.command()(shell.shell_mcp)
 app.command()(shell.init)
-app.command(hidden=True)(shell.shell_hook)
 for command in (operator.setup, operator.doctor, operator.serve, daemon.status, daemon.stop, daemon.env):
     app.command()(command)
 app.command()(storage.df)

@@ -1,5 +1,7 @@
 """The commands that start without Typer, which takes longer to load than they may."""
 
+import sys
+
 OVERVIEW = """\
 Usage: keyvm COMMAND [ARGS]...
 
@@ -59,4 +61,17 @@ def serve_mcp() -> None:
     serve("keyvm-mcp", create_server)
 
 
-COMMANDS = {"--help": show_overview, "-h": show_overview, "mcp": serve_mcp}
+def answer_hook() -> None:
+    """Refuse a client's own shell tool. The client runs this before each tool call."""
+    import json
+
+    from keyvm.shell.clients import hook
+
+    try:
+        print(json.dumps(hook.decide(sys.stdin.buffer.read())))
+    except Exception as error:
+        print(f"keyvm: The tool is refused, because the hook cannot decide: {error}.", file=sys.stderr)
+        sys.exit(hook.REFUSAL_EXIT_CODE)
+
+
+COMMANDS = {"--help": show_overview, "-h": show_overview, "mcp": serve_mcp, "shell-hook": answer_hook}

@@ -1,15 +1,14 @@
-"""`keyvm shell-mcp`, `keyvm init` and the hook that `init` installs."""
+"""`keyvm shell-mcp` and `keyvm init`."""
 
-import json
 import os
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from keyvm.cli.reporting import errors_reported, progress_shown, tell
+from keyvm.errors import KeyvmError
 
 if TYPE_CHECKING:
     from keyvm.shell.flags import Flags
@@ -38,9 +37,15 @@ def _repeatable(name: str, metavar: str, meaning: str) -> Any:
 Many = list[str] | None
 Name = Annotated[str | None, _option("sandbox", "NAME", "The sandbox's name, which is its workspace key.")]
 Image = Annotated[str | None, _option("image", "REF", "An OCI image with bash. Default: template minimal.")]
-Mounts = Annotated[Many, _repeatable("mount", "HOST:GUEST[:ro]", "Share a host folder.")]
+Mounts = Annotated[
+    Many, _repeatable("mount", "HOST[:GUEST][:ro]", "Share a host folder, by default at its own path.")
+]
 Hidden = Annotated[Many, _repeatable("hide", "PATH", "Keep a mounted file or folder from the sandbox.")]
 Private = Annotated[Many, _repeatable("private", "PATH", "Keep a folder on the sandbox's own disk.")]
+AutoPrivate = Annotated[
+    bool, _option("auto-private", None, "Make .venv, node_modules, target and the like private.")
+]
+Shared = Annotated[Many, _repeatable("share", "PATH", "Share a path that would be hidden or private.")]
 ConfigWrites = Annotated[
     bool, _option("allow-config-writes", None, "Let the sandbox change git's and clients' configuration.")
 ]
@@ -56,7 +61,7 @@ def _flags(context: typer.Context) -> "Flags":
 
     from keyvm.shell.flags import Flags
 
-    given = {one.name: context.params[one.name] for one in fields(Flags)}
+    given = {one.name: context.params.get(one.name) for one in fields(Flags)}
     return Flags(**{name: value for name, value in given.items() if value not in (None, [], ())})
 
 
@@ -67,6 +72,8 @@ def shell_mcp(
     mount: Mounts = None,
     hide: Hidden = None,
     private: Private = None,
+    auto_private: AutoPrivate = False,
+    share: Shared = None,
     allow_config_writes: ConfigWrites = False,
     cpus: Cpus = None,
     memory: Memory = None,
@@ -112,6 +119,7 @@ def init(
     mount: Mounts = None,
     hide: Hidden = None,
     private: Private = None,
+    share: Shared = None,
     allow_config_writes: ConfigWrites = False,
     cpus: Cpus = None,
     memory: Memory = None,
@@ -121,14 +129,18 @@ def init(
     command: Annotated[
         str | None, typer.Option(metavar="PROGRAM", help="How to start keyvm. Default: this installation.")
     ] = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Forget the flags of earlier runs.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes and write nothing.")] = False,
 ) -> None:
     """Set up a coding agent in this folder to run its commands in a sandbox."""
-    from keyvm.shell.clients.planning import plan_for
+    from keyvm.shell.clients.plan import plan_for
 
-    with errors_reported(exit_code=_BAD_FLAGS):
-        plan = plan_for(client, Path.cwd(), _flags(context), command)
-    changes = plan.changes()
+    try:
+        plan = plan_for(client, Path.cwd(), _flags(context), command, reset=reset)
+    except KeyvmError as error:
+        with errors_reported(exit_code=_BAD_FLAGS if error.code == "invalid_configuration" else 1):
+            raise
+    changes = plan.changes
     for change in changes:
         print(change.diff(), end="")
     if not dry_run:
@@ -142,12 +154,3 @@ def init(
         tell("Nothing was written.")
     else:
         tell(f"{plan.next_step} Then ask the agent to run `uname -n`, which prints the sandbox's host name.")
-
-
-def shell_hook() -> None:
-    """Refuse a client's own shell tool. The client runs this before a tool call."""
-    from keyvm.shell.clients.hook import decide
-
-    # Clients take this exit code as a refusal.
-    with errors_reported(exit_code=2):
-        print(json.dumps(decide(sys.stdin.buffer.read())))

@@ -25,7 +25,7 @@ def open_workspace(
     ] = None,
     mount: Annotated[
         list[str] | None,
-        typer.Option(metavar="HOST:GUEST[:ro]", help="Share a host folder. May be repeated."),
+        typer.Option(metavar="HOST[:GUEST][:ro]", help="Share a host folder. May be repeated."),
     ] = None,
     network: Annotated[
         str | None, typer.Option(metavar="MODE", help="none, registries, allowlist or internet.")

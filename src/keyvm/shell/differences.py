@@ -2,13 +2,30 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from keyvm.errors import KeyvmError
 from keyvm.models.egress import EgressPolicy
-from keyvm.models.mounts import Mount
+from keyvm.models.mounts import MAX_PATHS, Mount
 from keyvm.models.workspaces import WorkspaceView
-from keyvm.shell.flags import Wanted, format_mount
+from keyvm.shell.flags import Wanted, format_mount, is_at_own_path
 from keyvm.shell.paths import host_path
+
+
+def placed_as_in(wanted: Wanted, view: WorkspaceView) -> Wanted:
+    """A `--mount` that names no other path takes its folder wherever the sandbox already has it."""
+    # A folder that is mounted twice counts as being at its own path, if either mount is.
+    places = {host_path(one.host_path): one.guest_path for one in sorted(view.mounts, key=is_at_own_path)}
+    moves = {
+        mount.guest_path: places.get(host_path(mount.host_path), mount.guest_path)
+        for mount in wanted.mounts
+        if is_at_own_path(mount)
+    }
+    mounts = [
+        mount.model_copy(update={"guest_path": moves.get(mount.guest_path, mount.guest_path)})
+        for mount in wanted.mounts
+    ]
+    return replace(wanted, mounts=mounts)
 
 
 def require_agreement(wanted: Wanted, view: WorkspaceView) -> None:
@@ -41,17 +58,34 @@ def _differences(wanted: Wanted, view: WorkspaceView) -> Iterator[tuple[str, str
     if _folders(wanted.mounts) != _folders(view.mounts):
         has_mounts, asked_mounts = (map(format_mount, mounts) for mounts in (view.mounts, wanted.mounts))
         yield "--mount", _listed(list(has_mounts)), _listed(list(asked_mounts))
-    # Beside --mount, a flag that is left out counts too: whoever removes one expects that to take effect.
-    for kind in ("hide", "private"):
-        has_paths, asked_paths = guest_paths(view.mounts, kind), guest_paths(wanted.mounts, kind)
-        if asked_paths != has_paths:
-            yield f"--{kind}", _listed(has_paths), _listed(asked_paths)
+    # Whoever removes a flag expects that to take effect, but only --share may uncover a path.
+    for kind in ("hide",) if wanted.auto_private else ("hide", "private"):
+        has_paths = guest_paths(view.mounts, kind)
+        asked_paths = guest_paths(wanted.mounts, kind)
+        if set(has_paths) - {*asked_paths, *wanted.shared_paths}:
+            yield f"--{kind}", _listed(has_paths), f"{_listed(asked_paths)}, with no --share for the rest"
     has_files, asked_files = (
         "read-only" if all(mount.protect for mount in mounts) else "writable"
         for mounts in (view.mounts, wanted.mounts)
     )
     if has_files != asked_files:
         yield "--allow-config-writes", f"{has_files} configuration files", f"{asked_files} ones"
+
+
+def updated_mounts(wanted: Wanted, mounts: Sequence[Mount]) -> list[Mount]:
+    """Return a sandbox's mounts, with the paths that the flags hide, make private and share."""
+    asked = {mount.guest_path: mount for mount in wanted.mounts}
+
+    def paths(mount: Mount, kind: str) -> list[str]:
+        both = dict.fromkeys([*getattr(mount, kind), *getattr(asked.get(mount.guest_path, mount), kind)])
+        return [path for path in both if f"{mount.guest_path}/{path}" not in wanted.shared_paths]
+
+    return [
+        mount.model_copy(
+            update={"hide": paths(mount, "hide"), "private": paths(mount, "private")[:MAX_PATHS]}
+        )
+        for mount in mounts
+    ]
 
 
 def _folders(mounts: Sequence[Mount]) -> set[object]:

@@ -6,21 +6,38 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
-from typing import TypeVar
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
 from keyvm.client.wire import checked
 from keyvm.errors import KeyvmError
 from keyvm.models.egress import EgressPolicy
-from keyvm.models.mounts import Mount
+from keyvm.models.mounts import MAX_PATHS, RESERVED, Mount
 from keyvm.models.sizes import CapsRequest
 from keyvm.models.workspaces import OpenRequest
-from keyvm.shell.paths import is_windows_form, locate
+from keyvm.shell.paths import host_path, is_windows_form, locate
+from keyvm.shell.platform_folders import find_platform_folders
 
 M = TypeVar("M", bound=BaseModel)
 
 _MOUNT = re.compile(r"(?P<host>.+):(?P<guest>/[^:]*)(?::(?P<mode>ro|rw))?", re.DOTALL | re.IGNORECASE)
+_OWN_PATH = re.compile(r"(?P<host>.+?)(?::(?P<mode>ro|rw))?", re.DOTALL | re.IGNORECASE)
+# A mount at or above one of these would cover what the sandbox's commands need.
+_SYSTEM_FOLDERS = (
+    "/bin",
+    "/etc",
+    "/home/user",
+    "/lib",
+    "/root",
+    "/sbin",
+    "/tmp",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/local/bin",
+)
+_OTHER_PATH = "/workspace"
 _SIZE = re.compile(r"(?P<number>[0-9]{1,9}(?:\.[0-9]{1,9})?) *(?:(?P<unit>[mgt])(?:i?b)?)?", re.IGNORECASE)
 _MIB_OF = {"m": 1, "g": 1 << 10, "t": 1 << 20}
 
@@ -34,6 +51,8 @@ class Flags:
     mount: Sequence[str] = ()
     hide: Sequence[str] = ()
     private: Sequence[str] = ()
+    auto_private: bool = False
+    share: Sequence[str] = ()
     allow_config_writes: bool = False
     cpus: int | None = None
     memory: str | None = None
@@ -52,6 +71,26 @@ class Flags:
                     arguments += [flag, str(item)]
         return arguments
 
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[str]) -> "Flags":
+        """Read what `as_arguments` wrote, or a user has edited. Raises ValueError."""
+        defaults = {"--" + one.name.replace("_", "-"): one for one in fields(cls)}
+        values: dict[str, Any] = {}
+        words = iter(arguments)
+        for word in words:
+            flag, has_value, text = word.partition("=")
+            if not (one := defaults.get(flag)):
+                raise ValueError(f"{word} is not a flag of the sandbox")
+            if one.default is False:
+                values[one.name] = True
+            elif (value := text if has_value else next(words, None)) is None:
+                raise ValueError(f"{flag} has no value")
+            elif one.default == ():
+                values[one.name] = [*values.get(one.name, ()), value]
+            else:
+                values[one.name] = int(value) if one.name == "cpus" else value
+        return cls(**values)
+
 
 @dataclass(frozen=True)
 class Wanted:
@@ -62,6 +101,14 @@ class Wanted:
     mounts: list[Mount] = field(default_factory=list)
     caps: CapsRequest = field(default_factory=CapsRequest)
     egress: EgressPolicy | None = None
+    # For each mount, the relative paths that are to be neither hidden nor private.
+    shared: Sequence[Sequence[str]] = ()
+    auto_private: bool = False
+
+    @property
+    def shared_paths(self) -> list[str]:
+        pairs = zip(self.mounts, self.shared, strict=False)
+        return [f"{mount.guest_path}/{path}" for mount, paths in pairs for path in paths]
 
 
 def invalid_flag(message: str, hint: str) -> KeyvmError:
@@ -85,7 +132,9 @@ def check_flags(flags: Flags) -> Wanted:
     _valid("--image", OpenRequest, key=flags.sandbox, image=image)
     mounts = _mounts(flags)
     _valid("--mount", OpenRequest, key=flags.sandbox, mounts=mounts)
-    return Wanted(flags.sandbox, image, mounts, _caps(flags), parse_egress(flags.network, flags.allow))
+    shared = _inside("--share", flags.share, mounts)
+    egress = parse_egress(flags.network, flags.allow)
+    return Wanted(flags.sandbox, image, mounts, _caps(flags), egress, shared, flags.auto_private)
 
 
 def parse_egress(network: str | None, allow: Sequence[str]) -> EgressPolicy | None:
@@ -111,32 +160,56 @@ def _absolute(path: str) -> str:
 
 
 def parse_mount(text: str) -> Mount:
-    if not (match := _MOUNT.fullmatch(text)):
+    if match := _MOUNT.fullmatch(text):
+        guest = posixpath.normpath("/" + match["guest"].lstrip("/"))
+    elif (match := _OWN_PATH.fullmatch(text)) and _names_one_folder(match["host"]):
+        guest = _default_guest_path(_absolute(match["host"]))
+    else:
         raise invalid_flag(
-            f"--mount {text} is not HOST:GUEST or HOST:GUEST:ro with an absolute GUEST.",
-            "Write it as in --mount .:/workspace.",
+            f"--mount {text} is not HOST or HOST:GUEST with an absolute GUEST, with or without :ro.",
+            "Write it as in --mount . or --mount ../data:/data:ro.",
         )
-    return _valid(
-        "--mount",
-        Mount,
-        host_path=_absolute(match["host"]),
-        guest_path=posixpath.normpath("/" + match["guest"].lstrip("/")),
-        read_only=(match["mode"] or "").lower() == "ro",
-    )
+    read_only = (match["mode"] or "").lower() == "ro"
+    return _valid("--mount", Mount, host_path=_absolute(match["host"]), guest_path=guest, read_only=read_only)
+
+
+def _names_one_folder(text: str) -> bool:
+    """A colon is taken for a mistyped HOST:GUEST unless it follows a drive or is in a folder's name."""
+    return ":" not in text[2 if is_windows_form(text) else 0 :] or os.path.isdir(_absolute(text))
+
+
+def _default_guest_path(host: str) -> str:
+    """Return the folder's own path, unless Linux has no such path or the sandbox needs it."""
+    path = PurePosixPath(host)
+    covers = any(PurePosixPath(needed).is_relative_to(path) for needed in (*_SYSTEM_FOLDERS, *RESERVED))
+    is_reserved = any(path.is_relative_to(reserved) for reserved in RESERVED)
+    return _OTHER_PATH if is_windows_form(host) or covers or is_reserved else host
+
+
+def is_at_own_path(mount: Mount) -> bool:
+    return host_path(mount.host_path) == PurePosixPath(mount.guest_path)
 
 
 def format_mount(mount: Mount) -> str:
-    return f"{mount.host_path}:{mount.guest_path}" + (":ro" if mount.read_only else "")
+    place = mount.host_path if is_at_own_path(mount) else f"{mount.host_path}:{mount.guest_path}"
+    return place + (":ro" if mount.read_only else "")
 
 
 def _mounts(flags: Flags) -> list[Mount]:
     mounts = [parse_mount(text) for text in flags.mount]
-    if not mounts and (flags.hide or flags.private or flags.allow_config_writes):
-        raise invalid_flag(
-            "--hide, --private and --allow-config-writes are about mounted folders, and there is none.",
-            "Add --mount HOST:GUEST.",
-        )
-    hidden, private = _inside("--hide", flags.hide, mounts), _inside("--private", flags.private, mounts)
+    for name in ("hide", "private", "auto_private", "share", "allow_config_writes"):
+        if not mounts and getattr(flags, name):
+            flag = "--" + name.replace("_", "-")
+            raise invalid_flag(f"{flag} is about mounted folders, and there is none.", "Add --mount HOST.")
+    hidden = _inside("--hide", flags.hide, mounts)
+    private = _inside("--private", flags.private, mounts)
+    for mount, hide, own, shared in zip(
+        mounts, hidden, private, _inside("--share", flags.share, mounts), strict=True
+    ):
+        if both := set(shared) & {*hide, *own}:
+            raise invalid_flag(f"--share {min(both)} undoes a --hide or --private.", "Leave one of them out.")
+        if flags.auto_private and not mount.read_only:
+            own += _platform_folders(mount, [*hide, *own], shared)[: max(0, MAX_PATHS - len(own))]
     return [
         _valid(
             "--hide or --private",
@@ -144,6 +217,14 @@ def _mounts(flags: Flags) -> list[Mount]:
             **mount.model_dump() | {"hide": hide, "private": own, "protect": not flags.allow_config_writes},
         )
         for mount, hide, own in zip(mounts, hidden, private, strict=True)
+    ]
+
+
+def _platform_folders(mount: Mount, taken: Sequence[str], shared: Sequence[str]) -> list[str]:
+    return [
+        path
+        for path in find_platform_folders(mount.host_path, shared)
+        if not any(PurePosixPath(path).is_relative_to(other) for other in taken)
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
 from keyvm.models.mounts import Mount
+from keyvm.shell.heredocs import blank_heredocs
 
 _WINDOWS_FORM = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 _CONTEXT = 64
@@ -56,7 +57,10 @@ def _below(path: PurePath, roots: Sequence[PurePath]) -> list[tuple[int, PurePat
 
 
 class PathMap:
-    """Rewrites paths in text, by whole components. Of nested folders, the deepest counts."""
+    """Rewrites paths in text, by whole components. Of nested folders, the deepest counts.
+
+    A folder that is mounted at its own path changes nothing.
+    """
 
     def __init__(self, mounts: Sequence[Mount]) -> None:
         pairs = [(host_path(mount.host_path), PurePosixPath(mount.guest_path)) for mount in mounts]
@@ -73,11 +77,12 @@ class PathMap:
         self._guest_roots = _any_of([re.escape(str(guest)) for _, guest in self._outward])
 
     def to_guest(self, command: str) -> str:
-        """For bash: a guest path is quoted as its place in the command needs."""
+        """A guest path is quoted as its place in the command needs. Heredocs stay as they are."""
         pieces, done = [], 0
-        quoted = (match for match in _QUOTING.finditer(command) if match[0][0] != "\\")
+        code = blank_heredocs(command)
+        quoted = (match for match in _QUOTING.finditer(code) if match[0][0] != "\\")
         quote = next(quoted, None)
-        for match in self._host_roots.finditer(command):
+        for match in self._host_roots.finditer(code):
             if match.start() < done or not _starts_a_path(match):
                 continue
             while quote and quote.end() <= match.start():
@@ -86,7 +91,7 @@ class PathMap:
             host, guest = self._inward[_alternative(match)]
             rest = ""
             if isinstance(host, PureWindowsPath):
-                rest = _match_at(_QUOTED_WINDOWS_REST if mark else _WINDOWS_REST, command, match.end())
+                rest = _match_at(_QUOTED_WINDOWS_REST if mark else _WINDOWS_REST, code, match.end())
             root = match[0] if host == guest else _quote(str(guest), mark)
             pieces += [command[done : match.start()], root, re.sub(r"[\\/]+", "/", rest)]
             done = match.end() + len(rest)

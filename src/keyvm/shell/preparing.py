@@ -3,7 +3,7 @@
 import os
 
 from keyvm.client import AsyncClient, ClientConfig, KeyvmError
-from keyvm.shell.differences import describe_egress, require_agreement
+from keyvm.shell.differences import describe_egress, placed_as_in, require_agreement
 from keyvm.shell.flags import Wanted
 from keyvm.shell.sandbox import DEFAULT_TEMPLATE, Sandbox
 from keyvm.shell.summary import summarize, summarize_mounts
@@ -33,7 +33,7 @@ async def check(config: ClientConfig, wanted: Wanted) -> dict[str, str]:
     async with AsyncClient(config) as client:
         view = await Sandbox(client, wanted).find()
     if view:
-        require_agreement(wanted, view)
+        require_agreement(placed_as_in(wanted, view), view)
     mounts = view.mounts if view else wanted.mounts
     if config.on_loopback and (
         missing := [one.host_path for one in mounts if not os.path.isdir(one.host_path)]

@@ -6,12 +6,19 @@ from contextlib import asynccontextmanager
 from keyvm.client import AsyncClient, AsyncWorkspace, KeyvmError
 from keyvm.models.mounts import Mount
 from keyvm.models.workspaces import WorkspaceView
-from keyvm.shell.differences import describe_egress, require_agreement
+from keyvm.shell.differences import (
+    describe_egress,
+    guest_paths,
+    placed_as_in,
+    require_agreement,
+    updated_mounts,
+)
 from keyvm.shell.flags import Wanted
 from keyvm.shell.paths import PathMap
 
 DEFAULT_TEMPLATE = "minimal"
 _PATIENCE_SECONDS = 180
+_NAMED_FOLDERS = 10
 
 
 class Attachment:
@@ -68,22 +75,23 @@ class Sandbox:
 
     def in_flag_order(self, view: WorkspaceView) -> list[Mount]:
         """Commands start in the mount that the flags name first."""
-        first = next((mount.guest_path for mount in self.wanted.mounts), None)
+        first = next((mount.guest_path for mount in placed_as_in(self.wanted, view).mounts), None)
         return sorted(view.mounts, key=lambda mount: mount.guest_path != first)
 
     async def _open(self, timeout: float | None) -> AsyncWorkspace:
-        wanted, existing = self.wanted, await self.find()
-        if existing:
-            require_agreement(wanted, existing)
+        existing = await self.find()
         # A sandbox that is made again must not lose the limits that the flags left unsaid.
         model = existing or self._deleted
+        wanted = placed_as_in(self.wanted, model) if model else self.wanted
+        if existing:
+            require_agreement(wanted, existing)
         egress = wanted.egress or (model.egress if model and not existing else None)
         image, caps = (model.image, model.caps) if model else (wanted.image, wanted.caps)
         workspace = await self._client.open(
             wanted.name,
             image=image,
             template=None if image else model.template.slug if model else DEFAULT_TEMPLATE,
-            mounts=(model.mounts if model else wanted.mounts) or None,
+            mounts=(updated_mounts(wanted, model.mounts) if model else wanted.mounts) or None,
             egress=egress,
             cpu_millis=caps.cpu_millis,
             memory_mib=caps.memory_mib,
@@ -93,6 +101,18 @@ class Sandbox:
         if existing and egress and workspace.view.egress != existing.egress:
             before, after = describe_egress(existing.egress), describe_egress(workspace.view.egress)
             self.notify(f"The server's flags changed the sandbox's network from {before} to {after}.")
+        for asked, mount in zip(self.wanted.mounts, wanted.mounts, strict=True):
+            if asked != mount:
+                self.notify(
+                    f"This sandbox was made with {mount.host_path} at {mount.guest_path}, so that path is "
+                    "translated in commands and output. A new sandbox would have it at its own path."
+                )
+        had = guest_paths((existing or workspace.view).mounts, "private")
+        if added := [path for path in guest_paths(workspace.view.mounts, "private") if path not in had]:
+            self.notify(
+                f"The sandbox now has its own {', '.join(added[:_NAMED_FOLDERS])}, apart from the host's. "
+                "Install or build again what you need there."
+            )
         return workspace
 
     @asynccontextmanager

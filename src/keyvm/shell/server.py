@@ -1,6 +1,7 @@
 """The MCP server around the four tools."""
 
 import logging
+import posixpath
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ from keyvm.mcp.schema import Arguments
 from keyvm.models.mounts import Mount
 from keyvm.shell import results
 from keyvm.shell.differences import guest_paths
-from keyvm.shell.flags import Wanted
+from keyvm.shell.flags import Wanted, is_at_own_path
 from keyvm.shell.sandbox import Sandbox
 from keyvm.shell.summary import summarize
 from keyvm.shell.tools import TOOLS, Shell, shell
@@ -113,15 +114,16 @@ def _describe_folders(mounts: Sequence[Mount]) -> str:
     if not mounts:
         return ""
     facts = [
-        f"The host's {mount.host_path} is at {mount.guest_path}{', read-only' * mount.read_only}."
+        f"The host's {mount.host_path} is at {'the same path' if is_at_own_path(mount) else mount.guest_path}"
+        f"{', read-only' * mount.read_only}."
         for mount in mounts
     ]
     facts.insert(1, "Commands start there.")
-    if private := guest_paths(mounts, "private"):
-        facts.append(f"Only the sandbox has {', '.join(private)}.")
+    if names := sorted({posixpath.basename(path) for path in guest_paths(mounts, "private")}):
+        facts.append(f"The sandbox has its own {', '.join(names)}, which your file tools do not see.")
     while len(" ".join(facts).encode()) > _FOLDERS_BYTES:
         facts.pop()
-    return (
-        f"{' '.join(facts)} Only mounted folders are shared. Their host paths work in commands, and output "
-        "shows host paths. To read and edit files, prefer your file tools, with host paths."
-    )
+    facts.append("Only mounted folders are shared.")
+    if not all(map(is_at_own_path, mounts)):
+        facts.append("Their host paths work in commands, but not in heredocs, and output shows host paths.")
+    return f"{' '.join(facts)} To read and edit files, prefer your file tools, with host paths."

@@ -1,12 +1,19 @@
 """Each client's files: where its server entry goes, and what turns its own shell off."""
 
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from keyvm.shell.clients.edits import Edit, Include, Put
-from keyvm.shell.clients.hook import COPILOT_CLI_SHELLS, SERVER_NAME
+from keyvm.shell.clients.hook import (
+    COPILOT_CLI_SHELLS,
+    HOOK_COMMAND,
+    SERVER_NAME,
+    posix_command,
+    powershell_command,
+)
 
-HOOK_COMMAND = "shell-hook"
 # The longest command, after the longest wait for a sandbox, with time to spare.
 _CALL_SECONDS = 900
 _HOOK_SECONDS = 30
@@ -18,43 +25,48 @@ class Client:
     servers_key: str
     server_settings: dict[str, object]
     shell_file: str
-    shell_off: Callable[[str], list[Edit]]
-    """Takes the command line of the hook."""
+    shell_off: Callable[[list[str]], list[Edit]]
+    """It takes the words that start keyvm."""
     next_step: str
 
 
 def _hook(event: str, entry: dict[str, object]) -> Include:
     def is_ours(other: object) -> bool:
         return isinstance(other, dict) and any(
-            str(one).endswith(f" {HOOK_COMMAND}") for one in other.values()
+            re.search(rf" {HOOK_COMMAND}($|[ ;])", str(one)) for one in other.values()
         )
 
     return Include(("hooks", event), entry, is_ours)
 
 
-def _claude_code(_: str) -> list[Edit]:
+def _claude_code(_: list[str]) -> list[Edit]:
     return [Include(("permissions", "deny"), tool) for tool in ("Bash", "PowerShell", "Monitor")]
 
 
-def _vscode(hook: str) -> list[Edit]:
-    return [_hook("PreToolUse", {"type": "command", "command": hook, "timeout": _HOOK_SECONDS})]
+def _vscode(program: list[str]) -> list[Edit]:
+    """On Windows, VS Code's own agent reads `windows`, and its Copilot harness reads `powershell`."""
+    on_windows = dict.fromkeys(("windows", "powershell"), powershell_command(program))
+    entry = {"type": "command", "command": posix_command(program), **on_windows, "timeout": _HOOK_SECONDS}
+    return [Put(("version",), 1), _hook("PreToolUse", entry)]
 
 
-def _copilot_cli(hook: str) -> list[Edit]:
+def _copilot_cli(program: list[str]) -> list[Edit]:
     entry = {
         "type": "command",
         "matcher": "|".join(COPILOT_CLI_SHELLS),
-        "bash": hook,
-        "powershell": f"& {hook}",
+        "bash": posix_command(program),
+        "powershell": powershell_command(program),
     }
     return [Put(("version",), 1), _hook("preToolUse", {**entry, "timeoutSec": _HOOK_SECONDS})]
 
 
-def _codex(_: str) -> list[Edit]:
+def _codex(_: list[str]) -> list[Edit]:
     return [Put(("features", feature), False) for feature in ("shell_tool", "unified_exec")]
 
 
-def _cursor(hook: str) -> list[Edit]:
+def _cursor(program: list[str]) -> list[Edit]:
+    """Cursor has one command for all systems."""
+    hook = (powershell_command if sys.platform == "win32" else posix_command)(program)
     return [Put(("version",), 1), _hook("beforeShellExecution", {"command": hook, "failClosed": True})]
 
 

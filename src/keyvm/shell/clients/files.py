@@ -24,13 +24,13 @@ class Change:
     def diff(self) -> str:
         before, after = (text.removeprefix(_BOM).splitlines() for text in (self.before, self.after))
         lines = difflib.unified_diff(before, after, f"a/{self.name}", f"b/{self.name}", lineterm="")
-        return "".join(f"{line}\n" for line in lines)
+        return "".join(f"{line}\n" for line in lines).encode(errors="replace").decode()
 
     def write(self) -> None:
-        """In place, so that the file keeps its mode and a running sandbox's protection of it."""
+        """Write in place, so that the file keeps its mode."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.write_bytes(self.after.encode())
+            self.path.write_bytes(self.after.encode(errors="surrogateescape"))
         except OSError as error:
             message = f"{self.name} could not be written: {error.strerror}."
             raise KeyvmError(
