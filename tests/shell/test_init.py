@@ -124,6 +124,17 @@ def test_flags_add_up_and_only_a_flag_loosens(tmp_path):
     assert arguments(tmp_path, ".cursor/mcp.json") == "--mount P --auto-private"
 
 
+def test_a_repository_outside_the_mounts_is_pointed_out(tmp_path):
+    main = tmp_path / "main"
+    script = """git init -q main; cd main; mkdir part
+        git -c user.name=a -c user.email=a@b.test commit -q --allow-empty -m one; git worktree add -q ../side"""
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
+    assert "git will not work" not in init(main, "codex").stderr
+    assert f"set up {main} instead" in init(main / "part", "codex").stderr
+    assert f"again with --mount {main}." in init(tmp_path / "side", "codex").stderr
+    assert "git will not work" not in init(tmp_path / "side", "codex", "--mount", main).stderr
+
+
 def test_the_files_of_the_first_release_are_brought_up_to_date(tmp_path):
     server = {"command": "keyvm", "args": ["shell-mcp", "--sandbox=old", "--mount", f"{tmp_path}:/workspace"]}
     hook = {"type": "command", "command": "keyvm shell-hook", "timeout": 30}

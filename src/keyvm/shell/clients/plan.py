@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from keyvm.shell.clients.files import Change, ConfigFile
 from keyvm.shell.clients.hook import SERVER_NAME
 from keyvm.shell.clients.merge import add_flags
 from keyvm.shell.flags import Flags, Wanted, check_flags, format_mount, invalid_flag, parse_mount
+from keyvm.shell.host_git import ask_git
 
 _SERVER_COMMAND = "shell-mcp"
 # Clients start servers with few of the user's variables.
@@ -74,7 +76,7 @@ def plan_for(name: str, project: Path, given: Flags, command: str | None, *, res
             edits[entry.file].append(Put(keys, [*entry.program[1:], _SERVER_COMMAND, *merged.as_arguments()]))
     changes = [ConfigFile(project, file).change(some) for file, some in edits.items()]
     changes.append(exclude_untracked(project, own_files))
-    warnings = list(_warnings(project, wanted.mounts))
+    warnings = [*_warnings(project, wanted.mounts), *_unmounted_repository(project, wanted.mounts)]
     if earlier and earlier.sandbox == flags.sandbox and _fixed_part(earlier) != _fixed_part(flags):
         warnings.append(
             f"If the sandbox exists already, these flags need a new one: run `keyvm ws rm {flags.sandbox}`."
@@ -155,3 +157,27 @@ def _warnings(project: Path, mounts: list[Mount]) -> Iterator[str]:
                     f"keyvm runs from {code}, which the sandbox can change. Install it elsewhere, "
                     "or pass --private for that folder."
                 )
+
+
+def _unmounted_repository(project: Path, mounts: list[Mount]) -> Iterator[str]:
+    """The repository of a linked worktree, a submodule or a subfolder lies outside the project's folder."""
+    roots = [Path(mount.host_path).resolve() for mount in mounts]
+
+    def is_mounted(path: Path) -> bool:
+        return any(path.resolve().is_relative_to(root) for root in roots)
+
+    if not is_mounted(project) or not (answer := ask_git(project, "rev-parse", "--git-common-dir")):
+        return
+    repository = (project / answer.removesuffix("\n")).resolve()
+    if is_mounted(repository):
+        return
+    owner = next((one.parent for one in (repository, *repository.parents) if one.name == ".git"), repository)
+    is_above = owner in project.resolve().parents
+    yield (
+        f"git will not work in the sandbox, because the repository is in {owner}, which is not mounted. "
+        + (
+            f"Run git on the host, or set up {owner} instead."
+            if is_above
+            else f"To share it, run this again with --mount {shlex.quote(str(owner))}."
+        )
+    )
