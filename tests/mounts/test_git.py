@@ -144,6 +144,37 @@ def test_a_version_that_the_host_never_had_stops_the_whole_command(project, comm
 
 
 @thorough
+@pytest.mark.parametrize("command", ["git mv src", "git mv gone", "/usr/bin/git mv gone"])
+def test_a_move_that_takes_in_a_protected_file_moves_nothing(project, command):
+    project.host("mkdir to")
+    before = project.state()
+    assert ".vscode/settings.json" in project.refused(f"{command} .vscode/settings.json unique to")
+    assert project.state() == before
+    project.guest(f"{command} unique to; test -e to/unique")
+
+
+@thorough
+@pytest.mark.parametrize("command", ["clone --depth 1 ~/lib", "clone -q ~/lib/ other", "submodule add ~/lib"])
+def test_a_clone_that_cannot_be_checked_out_leaves_nothing(project, command):
+    project.guest("git init -q ~/lib; cd ~/lib; echo x | tee .a .envrc z; git add .; git commit -qm one")
+    before = project.state()
+    assert ".envrc would get a version" in project.refused(f"git {command}")
+    assert project.state() == before
+    assert not (project.path / ".git/modules/lib").exists()
+
+
+@thorough
+def test_the_hosts_worktrees_outside_the_mount_are_not_pruned(project):
+    project.host("git worktree add -q ../side other; cd ../side; echo staged >.a; git add .a")
+    project.guest("git worktree add -q ~/own; rm -rf ~/own")
+    assert "still uses it" in project.run("git worktree prune").excerpts["notices"][0]
+    project.guest("git -c gc.worktreePruneExpire=now gc -q")
+    assert project.host("ls .git/worktrees; cd ../side; git status --porcelain; git show :.a").split() == [
+        *("side", "M", ".a", "staged")
+    ]
+
+
+@thorough
 def test_once_the_host_has_had_a_version_the_sandbox_can_have_it(project):
     project.guest(COLLEAGUE)
     project.host("git merge -q origin/main")

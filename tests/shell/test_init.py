@@ -127,7 +127,8 @@ def test_flags_add_up_and_only_a_flag_loosens(tmp_path):
 def test_a_repository_outside_the_mounts_is_pointed_out(tmp_path):
     main = tmp_path / "main"
     script = """git init -q main; cd main; mkdir part
-        git -c user.name=a -c user.email=a@b.test commit -q --allow-empty -m one; git worktree add -q ../side"""
+        git -c user.name=a -c user.email=a@b.test commit -q --allow-empty -m one
+        git worktree add -q ../side"""
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
     assert "git will not work" not in init(main, "codex").stderr
     assert f"set up {main} instead" in init(main / "part", "codex").stderr

@@ -1,12 +1,13 @@
-"""Usage: git REAL_GIT ARGUMENT... It handles the commands that change files without the index's lock.
+"""Usage: git REAL_GIT ARGUMENT... It handles the commands that a refusal would leave half done.
 
-For all others, the host undoes what git has changed when it runs into a refusal.
+For all others, the host undoes what git has changed, since git holds the index's lock meanwhile.
 """
 
 import contextlib
 import errno
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,6 +22,12 @@ from keyvm.protocol.protection import SET_UP_SIGNS
 _FATAL = 128
 _OPTIONS_WITH_A_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 _INIT_OPTIONS_WITH_A_VALUE = ("-b", "--initial-branch", "--template", "--object-format", "--ref-format")
+_CLONE_OPTIONS_WITH_A_VALUE = (
+    "-b", "--branch", "-o", "--origin", "-c", "--config", "-j", "--jobs", "-u", "--upload-pack", "--depth",
+    "--filter", "--name", "--reference", "--reference-if-able", "--revision", "--shallow-since",
+    "--shallow-exclude", "--separate-git-dir", "--server-option", "--template", "--ref-format",
+    "--bundle-uri",
+)  # fmt: skip
 _EMPTIED = re.compile(rb"warning: failed to remove .*: Device or resource busy\n")
 _KEPT = re.compile(rb"warning: failed to remove .*: Read-only file system\n")
 _READS_ONLY = {"--check", "--stat", "--numstat", "--summary", "--cached"}
@@ -52,6 +59,10 @@ class Git:
     def has_option(self, letter: str, name: str) -> bool:
         options = self.arguments[: self.arguments.index("--")] if "--" in self.arguments else self.arguments
         return any(word == name or re.fullmatch(rf"-[a-ln-z]*{letter}\w*", word) for word in options)
+
+    def operands(self, options_with_a_value: Sequence[str] = ()) -> list[str]:
+        pairs = pairwise(["", *self.arguments])
+        return [word for before, word in pairs if word[:1] != "-" and before not in options_with_a_value]
 
     def pass_on(self) -> NoReturn:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -151,12 +162,52 @@ def _apply(git: Git) -> int:
     return subprocess.run(git.whole, input=patch, check=False).returncode
 
 
+def _move(git: Git) -> int:
+    """`git mv` moves one operand after the other, and stops at the first that fails."""
+    *sources, target = [os.path.join(git.folder, word) for word in git.operands()] or [""]
+    if len(sources) > 1 and not git.has_option("n", "--dry-run"):
+        for source in map(os.path.normpath, sources):
+            moved = os.path.join(target, os.path.basename(source))
+            for name in git.files("--", source):
+                path = f"{git.top}/{name}"
+                if _is_read_only(path) or _is_read_only(moved + path.removeprefix(source)):
+                    return _refuse(f"{name} is read-only here, or its new place is.")
+    return git.pass_on()
+
+
+def _is_inside(folder: str, roots: Sequence[str]) -> bool:
+    return any(f"{folder}/".startswith(f"{root}/") for root in roots)
+
+
+def _clone(git: Git, operands: Sequence[str], protected: Sequence[str]) -> int:
+    """Git keeps a new repository whose checkout has failed, and that would be in the way of the host's."""
+    if len(operands) not in (1, 2):
+        git.pass_on()
+    default = re.split(r"[/:]", re.sub(r"/*(\.git)?/*\Z", "", operands[0]))[-1]
+    folder = os.path.realpath(os.path.join(git.folder, operands[1] if operands[1:] else default))
+    if not _is_inside(folder, protected) or os.path.lexists(f"{folder}/.git"):
+        git.pass_on()
+    made = [f"{folder}/.git" if os.path.exists(folder) else folder]
+    if git.command == "submodule":
+        name = os.path.relpath(folder, git.top)
+        store = git.ask("rev-parse", "--absolute-git-dir").removesuffix("\n") + f"/modules/{name}"
+        made += [] if os.path.lexists(store) else [store]
+    code = subprocess.call(git.whole)
+    # Without a HEAD, the repository may be that of another clone, which got to the folder first.
+    was_fetched = code == _FATAL and git.ask(f"--git-dir={folder}/.git", "rev-parse", "--verify", "HEAD")
+    if was_fetched and os.listdir(folder) == [".git"]:
+        for path in made:
+            with contextlib.suppress(OSError):
+                (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
+        if not os.path.lexists(f"{folder}/.git"):
+            return _refuse("The files could not be checked out, so the new repository was removed.")
+    return code
+
+
 def _init(git: Git, protected: Sequence[str]) -> int:
-    pairs = pairwise(["", *git.arguments])
-    names = [word for before, word in pairs if word[:1] != "-" and before not in _INIT_OPTIONS_WITH_A_VALUE]
+    names = git.operands(_INIT_OPTIONS_WITH_A_VALUE)
     folder = os.path.realpath(os.path.join(git.folder, *names[:1]))
-    is_guarded = any(f"{folder}/".startswith(f"{root}/") for root in protected)
-    if is_guarded and ".git/" not in f"{folder}/" and not os.path.exists(f"{folder}/HEAD"):
+    if _is_inside(folder, protected) and ".git/" not in f"{folder}/" and not os.path.exists(f"{folder}/HEAD"):
         return _refuse("In a mounted folder, the name of a bare repository must end in `.git`.")
     return git.pass_on()
 
@@ -170,6 +221,13 @@ def main(real: str, *arguments: str) -> int:
         return _stash(git, private)
     if git.command == "apply":
         return _apply(git)
+    if git.command == "mv":
+        return _move(git)
+    operands = git.operands(_CLONE_OPTIONS_WITH_A_VALUE)
+    if git.command == "clone":
+        return _clone(git, operands, protected)
+    if git.command == "submodule" and operands[:1] == ["add"]:
+        return _clone(git, operands[1:], protected)
     if git.command == "init" and "--bare" in arguments:
         return _init(git, protected)
     if "--autostash" in git.arguments:

@@ -215,6 +215,7 @@ class Protection:
             self._checkouts.end(path)
             self._locks.forget(path)
             return 0
+        self._spare_unseen_worktree(place)
         if checkout := self._checkouts.at(place):
             checkout.note(place)
         elif place.is_protected and not place.is_removable:
@@ -227,6 +228,17 @@ class Protection:
             return PRETEND
         self._before_removing(place)
         return 0
+
+    def _spare_unseen_worktree(self, place: Place) -> None:
+        """The guest's git takes a worktree that is not mounted for deleted, and would prune its state."""
+        if not place.git or not os.path.dirname(place.git.folder).endswith("/worktrees"):
+            return
+        tree = work_trees.work_tree_of(place.git.folder)
+        if tree and not self._places.root_of(tree) and work_trees.git_folder_of(tree) == place.git.folder:
+            raise RefusedError(
+                f"{place.git.folder} was kept, because the host's worktree {tree} still uses it. The sandbox "
+                f"cannot see that folder. {ON_THE_HOST}"
+            )
 
     def _before_removing(self, place: Place) -> None:
         if place.role is Role.SEALED:
@@ -294,6 +306,9 @@ class Protection:
             self._before_creating(place)
         elif flags and host_files.exists(target):
             return errno.EEXIST
+        if origin and (checkout := self._checkouts.at(origin)):
+            # Undoing a `git mv` removes the new name, so the old one has to come back.
+            checkout.note(origin)
         if all(one.role is Role.DATA for one in filter(None, (origin, place))):
             return 0
         self._move_by_copy(source, origin, target, place, status)
