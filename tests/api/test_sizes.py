@@ -1,5 +1,8 @@
+import time
+
 import pytest
 from harness import Counter, refusal, wait_until
+from slow.faults.points import Points
 
 pytestmark = pytest.mark.contract
 SMALL = {"memory_mib": 256}
@@ -79,6 +82,28 @@ def test_elastic_memory_grows_for_commands_and_returns_to_the_host(daemon, needs
     assert use(workspace, 1400, resource_hint="heavy").out_of_memory
     settle()
     assert workspace.run("true # make", resource_hint="light").memory_grow is None
+
+
+@pytest.mark.heavy
+def test_a_command_that_wants_its_memory_back_during_a_shrink_waits_for_it(request, new_daemon):
+    points = Points()
+    request.addfinalizer(points.close)
+    daemon = new_daemon(KEYVM_RUNTIME="qemu", KEYVM_FAULT_PORT=points.port)
+    workspace = daemon.open(caps=SMALL, idle_policy="never")
+    resize(workspace, allocation_mode="elastic", memory_mib=1280, memory_mib_held=512)
+    # The first change is the growth. After the second, a busy host is late to say that it has taken memory.
+    points.arm(("memory.resized", 2), lambda: time.sleep(10))
+    program = """import mmap, time
+def total(): return int(open('/proc/meminfo').read().split()[1]) >> 10
+def fill(mib): return mmap.mmap(-1, mib << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+first = fill(300)
+while total() < 900: time.sleep(.01)
+first.close()
+while total() >= 900: time.sleep(.001)
+print(len([fill(8) for _ in range(100)]))"""
+    result = workspace.run(f'python3 -c "{program}"')
+    assert (result.stdout, result.out_of_memory) == ("100\n", False)
+    assert ("memory.resized", 3) in points.reached
 
 
 def test_bad_sizes_change_nothing(ws):

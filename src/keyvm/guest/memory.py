@@ -5,7 +5,7 @@ import contextlib
 import re
 import time
 
-from keyvm.guest.supervision import Supervisor, read
+from keyvm.guest.supervision import Supervisor, read, total_memory
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.messages import Fields, Message, RefusalError, receive, send
 
@@ -43,6 +43,8 @@ class Memory:
         self._asking = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
         self._needed_at = self._refused_at = self._spare_at = 0.0
+        # What the kernel had when the limits were last set.
+        self._limited_total = total_memory()
         self.heavy_commands = 0
 
     @property
@@ -58,7 +60,13 @@ class Memory:
         self.watch()
 
     def _limit(self) -> None:
+        self._limited_total = total_memory()
         self._supervisor.limit_memory(self._size, may_grow=self._size < self._most and not self._refused_at)
+
+    def _follow_kernel(self) -> None:
+        """The host reports new memory as given a moment before the kernel has taken the last of it."""
+        if self._size and total_memory() != self._limited_total:
+            self._limit()
 
     async def make_room(self, request: Message, _: Stream) -> Message:
         """Refuses a size that the processes would not fit in."""
@@ -96,6 +104,9 @@ class Memory:
     async def _ask_for(self, size: int) -> None:
         async with self._asking:
             grows = size > (before := self._size)
+            if not grows:
+                # Until the answer comes, a command could otherwise run into the end of a shrinking memory.
+                self._supervisor.expect_less_memory(before - size)
             with contextlib.suppress(TimeoutError):
                 self._size = await asyncio.wait_for(self._exchange(size), _ANSWER_SECONDS)
             self._needed_at = time.monotonic()
@@ -120,6 +131,7 @@ class Memory:
         return not self.heavy_commands and (size == self._least < self._size or size < self._size * 3 // 4)
 
     def watch(self) -> None:
+        self._follow_kernel()
         if self.is_elastic and (not self._watching or self._watching.done()):
             self._watching = asyncio.create_task(self._watch())
 
@@ -128,7 +140,13 @@ class Memory:
         while self.is_elastic:
             await asyncio.sleep(_WATCH_SECONDS)
             now = time.monotonic()
-            if self._size < self._most and available_mib() < max(_LEAST_SPARE_MIB * 2, self._size // 4):
+            self._follow_kernel()
+            is_short = available_mib() < max(_LEAST_SPARE_MIB * 2, self._size // 4)
+            if self._refused_at and not is_short:
+                # The host may have room by the next time, and commands must then be slowed until it comes.
+                self._refused_at = 0
+                self._limit()
+            if self._size < self._most and is_short:
                 if now > self._refused_at + _ASK_AGAIN_SECONDS:
                     await self._ask_for(min(self._most, self._size * 2))
             elif not self._can_shrink():

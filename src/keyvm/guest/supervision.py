@@ -86,6 +86,10 @@ class Supervisor(abc.ABC):
         """The machine has this size now. If it `may_grow`, commands near the limit are slowed down."""
 
     @abc.abstractmethod
+    def expect_less_memory(self, by_mib: int) -> None:
+        """Slows down commands near the coming limit, until the next `limit_memory`."""
+
+    @abc.abstractmethod
     def used_mib(self) -> int:
         """Memory that could not be freed."""
 

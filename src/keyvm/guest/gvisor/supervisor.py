@@ -123,6 +123,9 @@ class SignalSupervisor(Supervisor):
     def limit_memory(self, size_mib: int, may_grow: bool) -> None:
         self._limit = (size_mib << 20) - _RESERVED_BYTES
 
+    def expect_less_memory(self, by_mib: int) -> None:
+        """Memory is never elastic here."""
+
     def used_mib(self) -> int:
         return _used_bytes() >> 20
 

@@ -12,6 +12,8 @@ from keyvm.guest.supervision import ROOT, USERS, CommandGroup, Supervisor, read,
 
 # Kept from user processes, so that the agent answers while they run out of memory.
 _RESERVED_BYTES = 48 << 20
+# The share of the limit from which commands are slowed down, so that more memory can arrive in time.
+_SLOWED_FROM = 0.8
 
 
 def _counter(path: str, name: bytes) -> int:
@@ -43,10 +45,14 @@ class KernelSupervisor(Supervisor):
     def limit_memory(self, size_mib: int, may_grow: bool) -> None:
         limit = total_memory() - _RESERVED_BYTES
         write(f"{USERS}/memory.max", limit)
-        write(f"{USERS}/memory.high", limit * 4 // 5 if may_grow else "max")
+        write(f"{USERS}/memory.high", int(limit * _SLOWED_FROM) if may_grow else "max")
         if may_grow:
             # The kernel would refuse at once an allocation that is larger than what is plugged in now.
             write("/proc/sys/vm/overcommit_memory", 1)
+
+    def expect_less_memory(self, by_mib: int) -> None:
+        limit = total_memory() - _RESERVED_BYTES - (by_mib << 20)
+        write(f"{USERS}/memory.high", int(max(limit, 0) * _SLOWED_FROM))
 
     def used_mib(self) -> int:
         # MemAvailable leaves out the free pages that each processor keeps at hand, up to an eighth of all.
