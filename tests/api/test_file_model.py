@@ -225,6 +225,7 @@ def _write(path, content, append=False, mode=None):
     return True
 
 
+@pytest.mark.slow_when_emulated
 def test_a_short_story(daemon, needs, tmp_path):
     needs("layers")
     Story(0, daemon.open(), "/home/user/story", tmp_path).tell(EVENTS, rounds=3)
