@@ -9,7 +9,7 @@ from harness import HELD, Counter
 
 from keyvm.home import Home, cache_folder
 from keyvm.images.shelf import Shelf
-from keyvm.runtimes.contract import CannotSaveError, HeldFile
+from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, HeldFile, MemoryLoss, Share, Shares
 from keyvm.runtimes.gvisor import patches
 from keyvm.runtimes.gvisor.runtime import GvisorRuntime
 
@@ -19,14 +19,16 @@ def original_runsc(daemon):
     return path.read_bytes()
 
 
+def runtime_of(daemon):
+    home = Home(daemon.home)
+    return GvisorRuntime(Shelf(home.images, cache_folder()), home.machines)
+
+
 def refused_save(daemon, workspace):
     """Takes the machine over from the daemon, asks for a save, and hands the machine back."""
 
     async def attempt():
-        home = Home(daemon.home)
-        machine = await GvisorRuntime(Shelf(home.images, cache_folder()), home.machines).adopt(
-            workspace.folder
-        )
+        machine = await runtime_of(daemon).adopt(workspace.folder)
         try:
             await machine.save()
         finally:
@@ -100,3 +102,64 @@ def test_a_save_names_the_holder_of_a_deleted_file_that_is_larger_than_the_disk(
     )
     assert refused_save(daemon, workspace).held == (HeldFile(int(pid), "sleep", "/w/large"),)
     assert counter.next() == 1
+
+
+@pytest.mark.heavy
+def test_every_copy_that_lacks_its_memory_names_the_holder(new_daemon, tmp_path):
+    daemon = new_daemon(KEYVM_RUNTIME="gvisor")
+    (tmp_path / "project").mkdir()
+    mounts = [{"host_path": str(tmp_path / "project"), "guest_path": "/w"}]
+    workspace = daemon.open(idle_policy="never", caps={"disk_gib": 1}, mounts=mounts)
+    # These harmless ones are more than a result names.
+    workspace.sh("for n in {1..6}; do exec 3>$n; rm $n; sleep 999 >&- 2>&- & done")
+    pid = workspace.sh(
+        "fallocate -l 1100M /w/large; exec 3</w/large; rm /w/large; sleep 999 >&- 2>&- & sleep .2; echo $!"
+    )
+    daemon.kill()
+
+    async def losses():
+        runtime = runtime_of(daemon)
+        copy, clone = tmp_path / "copy", tmp_path / "clone"
+        copy.mkdir()
+        clone.mkdir()
+        machine = await runtime.adopt(workspace.folder)
+        try:
+            assert runtime.memory_loss(workspace.folder) is None
+            await machine.copy_to(copy)
+            await machine.save(or_disk_alone=True)
+            await runtime.clone(workspace.folder, clone)
+            with pytest.raises(CannotRestoreError) as refusal:
+                await runtime.restore(clone)
+            stored = [runtime.memory_loss(folder) for folder in (copy, workspace.folder, clone)]
+            return [*stored, MemoryLoss(refusal.value.reason, refusal.value.held)]
+        finally:
+            await runtime.remove(copy)
+            await runtime.remove(clone)
+            await runtime.close()
+
+    named = [(loss.reason, loss.held[0]) for loss in asyncio.run(losses())]
+    assert named == [("deleted_files_open", HeldFile(int(pid), "sleep", "/w/large"))] * 4
+
+
+@pytest.mark.heavy
+def test_a_restore_names_the_holder_of_a_large_file_that_the_host_has_deleted(new_daemon, tmp_path):
+    daemon = new_daemon(KEYVM_RUNTIME="gvisor")
+    project = tmp_path / "project"
+    project.mkdir()
+    workspace = daemon.open(idle_policy="never", mounts=[{"host_path": str(project), "guest_path": "/w"}])
+    workspace.sh("mkdir /w/a /w/b; truncate -s 1G /w/{a,b}/large; sleep 999 </w/a/large >&- 2>&- &")
+    pid = workspace.sh("sleep 999 </w/b/large >&- 2>&- & sleep .2; echo $!")
+    workspace.suspend()
+    daemon.kill(signal.SIGTERM)
+    (project / "b/large").unlink()
+
+    async def restore():
+        runtime = runtime_of(daemon)
+        try:
+            await runtime.restore(workspace.folder, Shares((Share(project, False, True),)))
+        finally:
+            await runtime.close()
+
+    with pytest.raises(CannotRestoreError, match="open_files_gone") as refusal:
+        asyncio.run(restore())
+    assert refusal.value.held == (HeldFile(int(pid), "sleep", "/w/b/large"),)

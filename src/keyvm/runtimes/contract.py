@@ -114,6 +114,14 @@ class HeldFile:
     path: str
 
 
+@dataclass(frozen=True)
+class MemoryLoss:
+    """Why a saved machine has its disk alone, and the first few files that were the cause, if any were."""
+
+    reason: str
+    held: tuple[HeldFile, ...] = ()
+
+
 class CannotSaveError(MachineError):
     """What the guest's processes hold just now cannot go into a memory image.
 
@@ -126,11 +134,15 @@ class CannotSaveError(MachineError):
 
 
 class CannotRestoreError(Exception):
-    """The memory image is missing or unusable. The disk is untouched, so the machine can boot."""
+    """The memory image is missing or unusable. The disk is untouched, so the machine can boot.
 
-    def __init__(self, reason: str) -> None:
+    If files that processes used are the cause, `held` names the first few.
+    """
+
+    def __init__(self, reason: str, held: Sequence[HeldFile] = ()) -> None:
         super().__init__(reason)
         self.reason = reason
+        self.held = tuple(held)
 
 
 class Machine(Protocol):
@@ -251,6 +263,9 @@ class Runtime(Protocol):
 
     def drop_memory(self, folder: Path, why: str) -> None:
         """Of a machine that is not running. Its next restore is refused, with this reason."""
+
+    def memory_loss(self, folder: Path) -> MemoryLoss | None:
+        """Returns why the last `save`, `copy_to`, `clone` or `drop_memory` left no image in the folder."""
 
     async def measure(self, folder: Path) -> int:
         """The bytes that it takes on the host's disk."""

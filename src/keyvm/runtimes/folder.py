@@ -11,7 +11,7 @@ from pathlib import Path
 
 from keyvm import faults
 from keyvm.host.files import boot_id, fsync, write_atomically
-from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError
+from keyvm.runtimes.contract import Blueprint, CannotRestoreError, HeldFile, MachineError
 
 _FORMAT = 1
 PACKED = ".zst"
@@ -31,6 +31,8 @@ class Seal:
     # Why there is no image, if the disk was saved alone.
     loss: str | None
     digests: dict[str, int]
+    # The files that caused the loss, with their processes.
+    held: tuple[HeldFile, ...] = ()
 
     def has(self, name: str) -> bool:
         return name in self.files or name + PACKED in self.files
@@ -96,12 +98,12 @@ class Folder:
         fields = dataclasses.asdict(dataclasses.replace(seal, files=files, digests=digests))
         write_atomically(self._seal, json.dumps({"format": _FORMAT, **fields}), durable=durable)
 
-    def seal(self, image: Iterable[Path], loss: str | None = None) -> None:
+    def seal(self, image: Iterable[Path], loss: str | None = None, held: tuple[HeldFile, ...] = ()) -> None:
         """Record that the image and the disk belong together. Until fsync, that holds only for this boot."""
         generation = new_stamp()
         self._stamp_disk(generation)
         faults.reach("image.written")
-        self._write_seal(Seal(generation.decode(), boot_id(), {}, loss, {}), image, durable=False)
+        self._write_seal(Seal(generation.decode(), boot_id(), {}, loss, {}, held), image, durable=False)
         faults.reach("image.sealed")
 
     def reseal(self, seal: Seal, image: list[Path]) -> None:
@@ -120,6 +122,7 @@ class Folder:
     def read_seal(self) -> Seal | None:
         try:
             stored = {"digests": {}} | json.loads(self._seal.read_text())
+            stored["held"] = tuple(HeldFile(**fields) for fields in stored.get("held", ()))
             return Seal(*(stored[field.name] for field in dataclasses.fields(Seal)))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
@@ -143,7 +146,7 @@ class Folder:
 
     def check_image(self) -> Seal:
         if loss := (seal := self.check_seal()).loss:
-            raise CannotRestoreError(loss)
+            raise CannotRestoreError(loss, seal.held)
         return seal
 
     def base_of(self, path: Path) -> Path | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from keyvm.host.usage import measure_plainly
 from keyvm.images.shelf import Report
 from keyvm.runtimes import packing
-from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError, Shape
+from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError, MemoryLoss, Shape
 from keyvm.runtimes.folder import Folder, Seal
 
 # Writes another form of an image beside it, for as long as that is wanted, and returns its files.
@@ -65,6 +65,10 @@ class SealingRuntime(abc.ABC):
 
     def drop_memory(self, folder: Path, why: str) -> None:
         self._files(folder).seal([], loss=why)
+
+    def memory_loss(self, folder: Path) -> MemoryLoss | None:
+        seal = Folder(folder).read_seal()
+        return MemoryLoss(seal.loss, seal.held) if seal and seal.loss else None
 
     async def measure(self, folder: Path) -> int:
         return await asyncio.to_thread(measure_plainly, folder)

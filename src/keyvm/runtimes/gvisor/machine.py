@@ -18,7 +18,7 @@ from keyvm.host import cgroups
 from keyvm.runtimes.contract import CannotSaveError, HeldFile, MachineError, Shares
 from keyvm.runtimes.gvisor import control
 from keyvm.runtimes.gvisor.folder import GvisorFolder
-from keyvm.runtimes.gvisor.held.holders import holders_of_deleted_files
+from keyvm.runtimes.gvisor.held.holders import holders_of_deleted_files, note_holders_of_uncopied_files
 from keyvm.runtimes.gvisor.held.steps import HeldFiles
 from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL
 from keyvm.runtimes.gvisor.trees import Trees
@@ -123,6 +123,7 @@ class GvisorMachine:
             if not self._kernel or not (pid := self.pid):
                 raise MachineError("gVisor has ended")
             await self._held.save(self._files, target, pid, self._kernel.pid)
+            await note_holders_of_uncopied_files(self._control, target.held_records)
         except (MachineError, OSError) as error:
             if target.has_stand_ins:
                 await self.release_stand_ins()
@@ -131,7 +132,8 @@ class GvisorMachine:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             # A machine that an earlier keyvm started runs an unchanged runsc until its next restore.
             if isinstance(error, CannotSaveError) or "deleted and invalidated" in str(error):
-                raise CannotSaveError(str(error), await holders_of_deleted_files(self._control)) from error
+                held = await holders_of_deleted_files(self._control, str(error))
+                raise CannotSaveError(str(error), held) from error
             raise
         finally:
             for descriptor in descriptors:
@@ -145,14 +147,16 @@ class GvisorMachine:
                 await self._held.release(self._files, pid)
 
     async def save(self, *, or_disk_alone: bool = False) -> str | None:
+        held: tuple[HeldFile, ...] = ()
         try:
             await self._checkpoint(self._files)
             image, loss = self._files.image, None
-        except CannotSaveError:
+        except CannotSaveError as error:
             if not or_disk_alone:
                 raise
+            held = error.held
             image, loss = [], _LOSS
-        self._files.seal(image, loss)
+        self._files.seal(image, loss, held)
         self._process.send_kill()
         self._end_in_background(self._files.path, self.kill())
         return loss
@@ -172,7 +176,7 @@ class GvisorMachine:
         finally:
             if copy.has_stand_ins:
                 await self.release_stand_ins()
-        copy.seal(image, loss)
+        copy.seal(image, loss, held)
         return held
 
     async def is_quicker_saved(self) -> bool:

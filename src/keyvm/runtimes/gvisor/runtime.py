@@ -140,7 +140,8 @@ class GvisorRuntime(SealingRuntime):
             await self._trees.copy(blueprint, original, copy)
         async with self._seal_lock(source):
             if seal := self._intact_seal(source):
-                copy.seal(await asyncio.to_thread(copy.take_image_of, original, seal), seal.loss)
+                image = await asyncio.to_thread(copy.take_image_of, original, seal)
+                copy.seal(image, seal.loss, seal.held)
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = GvisorFolder(folder)

@@ -1,18 +1,23 @@
-"""Naming the processes behind a failed save. The kernel is asked, since its agent is paused with it."""
+"""Naming the processes that a save cannot keep. The kernel is asked, since its agent is paused with it."""
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+import os
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from keyvm.runtimes.contract import HeldFile, MachineError
 from keyvm.runtimes.gvisor import control
+from keyvm.runtimes.gvisor.held.records import Record, read_records, write_records
+from keyvm.runtimes.gvisor.paths import SHARES
 
 _DELETED = " (deleted)"
 # A save has no trouble with files that are in the guest's memory.
 _IN_MEMORY = ("/dev/", "/run/", "/memfd:", "/SYSV", "/[aio]")
-_MAX_NAMED = 5
+MAX_NAMED = 5
 _MAX_CHARACTERS = 4096
 _ANSWER_SECONDS = 5
 
@@ -36,23 +41,55 @@ class _Process(BaseModel):
     fdlist: list[_Descriptor] = Field(default_factory=list)
     maps: list[_Mapping] = Field(default_factory=list)
 
+    def paths(self) -> list[str]:
+        return [*(one.path for one in self.fdlist), *(one.pathname for one in self.maps), self.cwd]
+
 
 _PROCESSES = TypeAdapter(list[_Process])
 
 
-def _deleted_files(process: _Process) -> Iterator[HeldFile]:
-    paths = [*(one.path for one in process.fdlist), *(one.pathname for one in process.maps), process.cwd]
-    for path in dict.fromkeys(paths):
-        if path.endswith(_DELETED) and not path.startswith(_IN_MEMORY):
-            name = path.removesuffix(_DELETED)[:_MAX_CHARACTERS]
-            yield HeldFile(process.status.pid, process.status.comm[:_MAX_CHARACTERS], name)
-
-
-async def holders_of_deleted_files(address: str) -> list[HeldFile]:
+async def _files_in_use(address: str) -> list[HeldFile]:
     """Takes the address of the control socket. The list is empty if the kernel does not tell."""
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
             processes = _PROCESSES.validate_python(await control.call(address, "ProcfsDump"))
     except (MachineError, TimeoutError, ValidationError):
         return []
-    return list(itertools.islice(itertools.chain.from_iterable(map(_deleted_files, processes)), _MAX_NAMED))
+    return [
+        HeldFile(process.status.pid, process.status.comm[:_MAX_CHARACTERS], path[:_MAX_CHARACTERS])
+        for process in processes
+        for path in dict.fromkeys(process.paths())
+    ]
+
+
+async def holders_of_deleted_files(address: str, failure: str) -> list[HeldFile]:
+    """A file that the text of the failure names comes first, since the others may be harmless."""
+    held = [
+        replace(one, path=one.path.removesuffix(_DELETED))
+        for one in await _files_in_use(address)
+        if one.path.endswith(_DELETED) and not one.path.startswith(_IN_MEMORY)
+    ]
+    return sorted(held, key=lambda one: repr(os.path.basename(one.path)) not in failure)[:MAX_NAMED]
+
+
+def _is_file_of(record: Record, path: str) -> bool:
+    """The kernel tells only paths, and the runtime does not know where the guest has mounted each share."""
+    _, _, within_share = (record.path or "").removeprefix(SHARES + "/").partition("/")
+    return not record.has_its_name or path.endswith("/" + within_share)
+
+
+async def note_holders_of_uncopied_files(address: str, records: Path) -> None:
+    """Adds them to a new image's records, since nothing can be asked by the time that a restore fails."""
+    found = await asyncio.to_thread(read_records, records) if records.exists() else []
+    if uncopied := [record for record in found if record.lacks_copy]:
+        await asyncio.to_thread(_add_holders, uncopied, await _files_in_use(address))
+        await asyncio.to_thread(write_records, records, found)
+
+
+def _add_holders(records: list[Record], in_use: list[HeldFile]) -> None:
+    by_name = defaultdict(list)
+    for one in in_use:
+        by_name[os.path.basename(one.path.removesuffix(_DELETED))].append(one)
+    for record in records:
+        holders = (one for one in by_name[record.name] if _is_file_of(record, one.path))
+        record.holders = [(one.pid, one.command, one.path) for one in itertools.islice(holders, MAX_NAMED)]

@@ -6,7 +6,7 @@ import fcntl
 import json
 import os
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 _GET_GENERATION = 0x80087601
@@ -41,6 +41,15 @@ class Record:
     generation: int = 0
     size: int = 0
     mtime_ns: int = 0
+    # The last part of the path that the guest knows, which the host may have changed since.
+    name: str = ""
+    # The pid, command and path of the first few processes that use a file which has no copy.
+    holders: list[tuple[int, str, str]] = field(default_factory=list)
+
+    @property
+    def lacks_copy(self) -> bool:
+        """Whether the image is useless once the host has deleted this file."""
+        return stat.S_ISREG(self.mode) and self.is_in_use and not self.has_content
 
     def is_lost(self, host_path: str) -> bool:
         """Returns whether the host has deleted or replaced a file of one of its folders."""

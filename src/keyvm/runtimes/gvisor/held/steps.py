@@ -5,17 +5,17 @@ import errno
 import json
 import os
 import re
-import stat
 import sys
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
 from keyvm.host.jail import run_program
-from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Shares
+from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, HeldFile, Shares
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 
 # The steps may not write compiled modules, and would otherwise compile their own each time.
 from keyvm.runtimes.gvisor.held import redirect  # noqa: F401
+from keyvm.runtimes.gvisor.held.holders import MAX_NAMED
 from keyvm.runtimes.gvisor.held.records import read_records
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.paths import ROOT_IN_JAIL, on_host
@@ -33,8 +33,9 @@ def _lost_dentries(records: Path, shares: list[str]) -> list[int]:
     """Raises CannotRestoreError if one of them was too large to be copied."""
     found = read_records(records) if records.exists() else []
     lost = [record for record in found if record.path and record.is_lost(on_host(record.path, shares))]
-    if any(stat.S_ISREG(one.mode) and one.is_in_use and not one.has_content for one in lost):
-        raise CannotRestoreError("open_files_gone")
+    if uncopied := [record for record in lost if record.lacks_copy]:
+        held = [HeldFile(*holder) for record in uncopied for holder in record.holders]
+        raise CannotRestoreError("open_files_gone", held[:MAX_NAMED])
     return [record.dentry for record in lost]
 
 

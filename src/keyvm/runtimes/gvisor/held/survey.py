@@ -55,6 +55,7 @@ class Survey:
         if stat.S_ISREG(record.mode):
             status = os.stat(self._source(dentry))
             record.is_writable = dentry.id in self._written
+            record.name = stand_in_name(dentry)
             record.inode = status.st_ino
             record.size = status.st_size
             record.mtime_ns = status.st_mtime_ns
