@@ -1,3 +1,4 @@
+import contextlib
 import time
 
 import pytest
@@ -84,10 +85,15 @@ def test_elastic_memory_grows_for_commands_and_returns_to_the_host(daemon, needs
     assert workspace.run("true # make", resource_hint="light").memory_grow is None
 
 
+@pytest.fixture
+def points():
+    """Name it before `new_daemon`, so that it still answers while the daemon deletes its workspaces."""
+    with contextlib.closing(Points()) as points:
+        yield points
+
+
 @pytest.mark.heavy
-def test_a_command_that_wants_its_memory_back_during_a_shrink_waits_for_it(request, new_daemon):
-    points = Points()
-    request.addfinalizer(points.close)
+def test_a_command_that_wants_its_memory_back_during_a_shrink_waits_for_it(points, new_daemon):
     daemon = new_daemon(KEYVM_RUNTIME="qemu", KEYVM_FAULT_PORT=points.port)
     workspace = daemon.open(caps=SMALL, idle_policy="never")
     resize(workspace, allocation_mode="elastic", memory_mib=1280, memory_mib_held=512)
