@@ -27,6 +27,14 @@ def _is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
+def _regular_file_at(path: str) -> tuple[int, int] | None:
+    """Returns its device and inode."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((status := os.lstat(path)).st_mode):
+            return status.st_dev, status.st_ino
+    return None
+
+
 def _remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         (remove_tree if _is_folder(path) else os.unlink)(path)
@@ -90,7 +98,7 @@ class _Unpacker:
         self._archive = archive
         self._root = root
         self._owner = owner
-        self._being_written = {path for _, path in sizes_of_written("/")}
+        self._being_written = {_regular_file_at(path) for _, path in sizes_of_written("/")} - {None}
         self._folder_times: dict[str, tuple[int, int]] = {}
 
     def _path_of(self, name: str) -> str:
@@ -134,7 +142,10 @@ class _Unpacker:
         _remove(draft)
         try:
             if member.islnk():
-                os.link(self._path_of(member.linkname), draft, follow_symlinks=False)
+                target = self._path_of(member.linkname)
+                if (file := _regular_file_at(target)) and file == _regular_file_at(path):
+                    return
+                os.link(target, draft, follow_symlinks=False)
             elif member.issym():
                 os.symlink(member.linkname, draft)
             elif member.type in _NODE_TYPES:
@@ -142,10 +153,13 @@ class _Unpacker:
             else:
                 runs = layers.runs_of(self._archive, member)
                 _fill(draft, member.size, layers.read_runs(self._archive, runs))
-                if self._must_keep_inode(path):
-                    _copy_into(draft, path, member.size, runs)
-                    _set_attributes(path, member)
-                    return
+                if written := self._file_to_keep(member, path):
+                    _copy_into(draft, written, member.size, runs)
+                    if _regular_file_at(path) == _regular_file_at(written):
+                        _set_attributes(path, member)
+                        return
+                    os.unlink(draft)
+                    os.link(written, draft)
             if not member.islnk():
                 _set_attributes(draft, member)
             if _is_folder(path):
@@ -154,13 +168,15 @@ class _Unpacker:
         finally:
             _remove(draft)
 
-    def _must_keep_inode(self, path: str) -> bool:
+    def _file_to_keep(self, member: tarfile.TarInfo, path: str) -> str | None:
         """If a log or a database were replaced, the process that has it open would write to a lost file."""
-        if path not in self._being_written or not os.path.lexists(path):
-            return False
-        status = os.lstat(path)
+        if not self._owner and (kept := member.pax_headers.get(layers.KEPT_NAME)):
+            name = os.fsdecode(bytes.fromhex(kept))
+            return name if _regular_file_at(name) in self._being_written else None
         # Another name of the file may have become a file of its own, which must not change with this one.
-        return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        return (
+            path if _regular_file_at(path) in self._being_written and os.lstat(path).st_nlink == 1 else None
+        )
 
 
 def _apply(channel: Channel, fields: Fields) -> None:

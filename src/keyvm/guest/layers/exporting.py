@@ -36,6 +36,11 @@ def _stamp(status: os.stat_result) -> Stamp:
     return status.st_mode, *owner, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def _is_same_file(stamp: Stamp, status: os.stat_result) -> bool:
+    mode, _, _, inode, *_ = stamp
+    return stat.S_ISREG(mode) and inode == status.st_ino
+
+
 def _inode(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
@@ -138,10 +143,19 @@ class Exporter:
         # Applying an entry moves the times of its folder, which are then set back.
         return changed | set(map(os.path.dirname, [*changed, *deleted]))
 
+    def _kept_names(self, found: Found, changed: set[str]) -> dict[tuple[int, int], str]:
+        """For each changed file with hard links, a name that it had at the mark too."""
+        return {
+            _inode(found[path]): path
+            for path in sorted(changed & self._marked.keys() & found.keys())
+            if found[path].st_nlink > 1 and _is_same_file(self._marked[path], found[path])
+        }
+
     def _write(self, channel: Channel, left_out: set[str]) -> Fields:
         found = dict(_walk(left_out))
         deleted = self._deleted(found)
         changed = self._changed(found, deleted)
+        kept_names = self._kept_names(found, changed)
         counts = collections.Counter(removed=len(deleted))
         first_names: dict[tuple[int, int], str] = {}
         for path in deleted:
@@ -154,6 +168,8 @@ class Exporter:
             if not header.isdir() and first_names.setdefault(_inode(status), path) != path:
                 header.type = tarfile.LNKTYPE
                 header.linkname = first_names[_inode(status)][1:]
+            if header.isreg() and (kept := kept_names.get(_inode(status))):
+                header.pax_headers = {**header.pax_headers, layers.KEPT_NAME: os.fsencode(kept).hex()}
             if header.isreg() and status.st_size:
                 header.size = status.st_size
                 counts["written_bytes"] += _send_file(channel, path, header)
