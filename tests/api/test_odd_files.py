@@ -55,6 +55,27 @@ def test_a_process_goes_on_writing_to_the_log_that_a_burst_has_added_to(client, 
     assert sh(workspace, "cat log").split() == ["before", "burst", "after"]
 
 
+@pytest.mark.heavy
+def test_a_log_with_hard_links_stays_the_writers_through_a_burst(client, key):
+    workspace = client.open(key, template="minimal")
+    sh(workspace, "mkfifo go; (echo before; read <go; echo after) >>log 2>&1 & until test -s log; do :; done")
+    sh(workspace, "ln log kept; ln log split")
+    sh(workspace, "echo burst >>kept; ln log added; echo own >new; mv new split", **BURST)
+    sh(workspace, "echo >go; while pgrep -f '[m]kfifo go'; do sleep .05; done")
+    assert sh(workspace, "cat added kept log split").split() == ["before", "burst", "after"] * 3 + ["own"]
+
+
+@pytest.mark.heavy
+def test_a_template_from_a_named_checkpoint_has_its_pipes(client, key, name):
+    workspace = client.open(key, template="minimal")
+    sh(workspace, "mkfifo -m 640 early")
+    workspace.checkpoint("then")
+    sh(workspace, "rm early; mkfifo late")
+    client.templates.wait(workspace.save_as_template(name, publish=True, checkpoint="then").id)
+    assert sh(client.open(f"{key}/copy", template=name), "stat -c '%n %F %a' *").strip() == "early fifo 640"
+
+
+@pytest.mark.heavy
 def test_a_saved_template_has_the_files_of_its_workspace(daemon, client, runtime, key, name):
     workspace = client.open(key, template="minimal")
     made = run(workspace, "make")

@@ -136,6 +136,8 @@ def test_the_host_can_run_a_new_script_of_a_mount_but_cannot_enter_the_disk(moun
 def test_tmp_is_as_durable_and_as_large_as_the_disk(daemon):
     workspace = daemon.open(idle_policy="never", caps={"memory_mib": 256})
     workspace.write("/tmp/note", b"answered")
+    changes = workspace.json("GET", "/changes", params={"path_prefix": "/tmp/"})["data"]
+    assert "/tmp/note" in [change["path"] for change in changes]
     assert workspace.sh("fallocate -l 400M /tmp/large; stat -c %a /tmp") == "1777"
     kill_and_wait(*workspace.pids)
     workspace.wait_for(observed_state="suspended")

@@ -16,8 +16,10 @@ from keyvm.models.commands import ExecRequest, StreamName
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import FileEntry, Recipe, Settings
 from keyvm.network import ceilings
+from keyvm.protocol.messages import Fields
 from keyvm.runtimes import abilities
-from keyvm.runtimes.contract import Runtime
+from keyvm.runtimes.connection import AgentConnection
+from keyvm.runtimes.contract import CannotRestoreError, Runtime
 from keyvm.store.database import Store
 from keyvm.store.records import StepRecord
 from keyvm.templates.catalog import Version
@@ -148,6 +150,19 @@ class Builder:
         if session.exit_code != 0:
             raise StepError(f"The step {step.name}", session, bytes(tail), step=step.name)
 
+    async def _pipes_in_image(self, runtime: Runtime, folder: Path) -> list[Fields]:
+        """Asks a throwaway copy of a saved machine for the named pipes that only its memory has."""
+        try:
+            machine = await runtime.borrow(folder)
+        except CannotRestoreError:
+            self._job.say("Any named pipes are left out. To keep them, save the workspace while it runs.")
+            return []
+        try:
+            with contextlib.closing(await AgentConnection.establish(machine)) as agent:
+                return await layers.find_pipes(agent)
+        finally:
+            await machine.kill()
+
     async def from_workspace(self) -> tuple[Runtime, Base]:
         workspaces, job = self._workspaces, self._job
         source = await workspaces.registry.get(job.record.project_id, self._request["workspace_id"])
@@ -156,11 +171,16 @@ class Builder:
             if capture.kind == "snapshot":
                 await capture.require_success()
 
+        pipes = self._request.get("pipes")
+
         async def copy(draft: Path) -> None:
+            nonlocal pipes
             async with source.lock:
                 await source.keeping.bring(source)
                 checkpoint = await workspaces.checkpoints.find(source, self._request["checkpoint_id"])
                 await source.runtime.clone(workspaces.checkpoints.folder / checkpoint.id, draft)
+            if pipes is None and not source.can("pipes_on_disk"):
+                pipes = await self._pipes_in_image(source.runtime, draft)
 
         record = replace(record_like(source.record), egress={"mode": "none"})
         immutable = [one["mount_path"] for one in attachments.attached(record)]
@@ -169,7 +189,7 @@ class Builder:
             workspaces.scratch.machine(record, copy=copy) as machine,
             workspaces.access.agent(machine) as agent,
         ):
-            await layers.make_pipes(agent, self._request.get("pipes", []))
+            await layers.make_pipes(agent, pipes or [])
             everything = await layers.export(agent, self._blobs, _NOT_KEPT, through=immutable)
         base = read_base(workspaces.runtimes.images_folder / str(source.record.base))
         return source.runtime, await self._stack(source.runtime, base, [everything.blob], is_whole=True)

@@ -123,7 +123,7 @@ class Builds:
         ):
             raise refuse("defaults", "invalid_settings", "it is in settings too", "Give it once.")
         settings = checking.carried_forward(base, parse(Settings, changes, "settings"))
-        pipes = [] if request.checkpoint_id else await self._pipes_in_memory(source)
+        pipes = None if request.checkpoint_id else await self._pipes_in_memory(source)
         async with self._store.locked(f"builds of {organization_id}"):
             if earlier := await self._store.find_repeat(BuildRecord, mark):
                 return self._job_of(earlier)
@@ -146,8 +146,8 @@ class Builds:
             await self._store.save(record)
             return self._begin(record)
 
-    async def _pipes_in_memory(self, source: Workspace) -> list[Fields]:
-        """A suspended workspace that has mounts cannot be asked, and is saved without them."""
+    async def _pipes_in_memory(self, source: Workspace) -> list[Fields] | None:
+        """Returns None for a suspended workspace that has mounts, which cannot be asked."""
         if source.can("pipes_on_disk"):
             return []
         try:
@@ -155,7 +155,7 @@ class Builds:
         except KeyvmError as error:
             if error.code != "workspace_not_running":
                 raise
-            return []
+            return None
 
     async def _record(
         self,
