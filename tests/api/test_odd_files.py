@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -28,10 +29,11 @@ def require_holes(daemon, workspace, runtime):
     if runtime == "qemu":
         assert int(sh(workspace, f"stat -c %b {odd_files.ROOT}/sparse")) < 1000
     else:
-        places = ("machines/*/disk/upper", "images/v1/unpacked/*")
-        homes = daemon.folder_of(workspace.id).parents[1]
-        copies = [file for place in places for file in homes.glob(f"{place}{odd_files.ROOT}/sparse")]
-        assert max(file.stat().st_blocks for file in copies) < 1000
+        # A machine's disk is closed to its owner, except as root of a user namespace.
+        paths = f"{{machines/*/disk/upper,images/v1/unpacked/*}}{odd_files.ROOT}/sparse"
+        command = ["unshare", "-r", "bash", "-O", "nullglob", "-c", f"stat -c %b {paths}"]
+        blocks = subprocess.check_output(command, cwd=daemon.folder_of(workspace.id).parents[1])
+        assert max(map(int, blocks.split())) < 1000
 
 
 def test_a_burst_leaves_what_its_command_left(daemon, client, runtime, key):
