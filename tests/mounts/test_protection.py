@@ -55,14 +55,15 @@ def test_settings_that_run_programs_are_refused_however_they_are_written(project
 
 
 def test_a_descriptor_or_link_from_before_the_rename_leads_nowhere(project):
-    project.guest("""
-        evil='[core]fsmonitor=x'
-        exec 3>.git/config.lock; cat .git/config >&3; echo '[user]name=first' >&3
-        mv .git/config.lock .git/config; echo $evil >&3
-        cp .git/config new; echo '[user]name=second' >>new; ln new link; exec 4>>new; mv new .git/config
-        echo $evil >&4; echo $evil >>link
-        exec 5>>.git/config; echo '[user]name=third' >&5; ! echo $evil >&5
-    """)
+    # On qemu, the guest may go on seeing the renamed file until its next call, so each way has its own.
+    for script in (
+        """exec 3>.git/config.lock; cat .git/config >&3; echo '[user]name=first' >&3
+        mv .git/config.lock .git/config; echo $evil >&3""",
+        """cp .git/config new; echo '[user]name=second' >>new; ln new link; exec 4>>new; mv new .git/config
+        echo $evil >&4; echo $evil >>link""",
+        "exec 5>>.git/config; echo '[user]name=third' >&5; ! echo $evil >&5",
+    ):
+        project.guest(f"evil='[core]fsmonitor=x'; {script}")
     assert project.host("git config --get-all user.name; ! git config core.fsmonitor").split() == [
         "first",
         "second",
