@@ -56,7 +56,10 @@ async def get_approval(request_id: str, control: Controller, hold: Hold) -> Appr
 async def request_host(workspace_id: str, body: EgressAsk, control: Controller, hold: Hold) -> EgressOutcome:
     """Repeat it while the request is pending. The call that finds it allowed opens the host."""
     workspace, requests = await control.workspace(workspace_id, None), control.services.consent.requests
-    return await open_host(requests, control.workspaces.egress, control.clearance, workspace, body, hold)
+    asker = Asker.of(control.caller)
+    return await open_host(
+        requests, control.workspaces.egress, asker, control.clearance, workspace, body, hold
+    )
 
 
 @router.get("/needs-you")

@@ -114,7 +114,14 @@ def caller_of(request: HTTPConnection) -> Caller:
 def clearance_of(request: HTTPConnection) -> Clearance:
     caller = caller_of(request)
     project = services_of(request).accounts.directory.projects[caller.project_id]
-    return Clearance(caller, project, _agent_secrets(request, caller))
+    return Clearance(
+        project,
+        caller.actor_id,
+        caller.key.host_folders,
+        caller.egress_ceiling,
+        caller.key.secrets,
+        _agent_secrets(request, caller),
+    )
 
 
 def _require_clearance(clearance: Clearance, workspace: Workspace, *, only_looks: bool = False) -> None:
@@ -237,14 +244,14 @@ async def workspace_for_tool(
     if isinstance(credential, Caller) and credential.person_id:
         request.state.trail.take_caller(credential)
         request.state.trail.target(workspace.id, workspace.record.key)
-    _require_clearance(clearance := clearance_of(request), workspace)
+    _require_clearance(clearance_of(request), workspace)
     if workspace.is_file_first:
         request.state.tree_of = workspace
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
     if tool == "computer":
         # A token also lacks it while it is off, which is then the thing to say.
-        _require_tool(clearance.caller.key.tool_permissions, tool)
+        _require_tool(caller_of(request).key.tool_permissions, tool)
         services_of(request).workspaces.desktop.require_on(workspace)
     if tool:
         _require_tool(

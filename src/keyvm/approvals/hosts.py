@@ -26,6 +26,7 @@ def _with_host(policy: EgressPolicy, host: str) -> EgressPolicy:
 async def open_host(
     requests: Requests,
     egress: Egress,
+    asker: Asker,
     clearance: Clearance,
     workspace: Workspace,
     ask: EgressAsk,
@@ -37,7 +38,7 @@ async def open_host(
     # No answer lifts a ceiling, so nobody is asked for a host above one.
     clearance.require_network(EgressPolicy(mode="allowlist", allow=[ask.host]))
     summary = f"Connect to {ask.host}: {ask.reason}"
-    draft = Asker.of(clearance.caller).draft_in(workspace.record, "egress", ask.host, summary)
+    draft = asker.draft_in(workspace.record, "egress", ask.host, summary)
     request = await requests.ask_once(draft, seconds)
     if request.state == "allowed":
         # The leave ends as it is used. If a person closes the host again, it must not reopen it.

@@ -99,7 +99,7 @@ class Builds:
                 "recipe": checking.in_request_form(recipe, base),
                 "languages": has,
                 "no_cache": request.no_cache,
-                "egress_ceiling": clearance.caller.egress_ceiling,
+                "egress_ceiling": clearance.egress_ceiling,
                 "is_operators": clearance.has_host_folders and base.is_operators_choice(recipe.base),
             }
             record = await self._record(clearance, request, given, settings, recipe.immutable)
@@ -186,7 +186,7 @@ class Builds:
         taken = [one.target_version for one in earlier if one.state not in ("failed", "canceled")]
         taken += [one.number for one in self._catalog.versions(organization_id, slug)]
         fields = request.model_dump(include={"display_name", "description", "auto_publish"})
-        fields["built_by"] = clearance.caller.actor_id
+        fields["built_by"] = clearance.actor_id
         record = BuildRecord(
             organization_id=organization_id,
             project_id=project_id,

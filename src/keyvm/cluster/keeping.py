@@ -91,6 +91,7 @@ class NodeKeeping(Keeping):
                 detected_at=lost_at, restored_from="checkpoint" if as_of else "disk", state_as_of=as_of
             )
             result.notice = _notice(result.host_lost, result)
+            await workspace.update(lambda record: replace(record, notice=result.notice))
             await self._parts.placements.change(placement, lost_at=None, restored_as_of=None)
 
     async def note_command(self, workspace: Workspace, session_id: str) -> None:

@@ -149,7 +149,6 @@ class CheckpointRecord(Record):
     workspace_id: str
     name: str
     applied: dict[str, Any]
-    unsaved: list[dict[str, Any]] | None = None
     expires_at: datetime | None = None
 
 

@@ -140,7 +140,6 @@ checkpoints = _table(
     _reference("workspace_id", "workspaces"),
     _required("name"),
     _required("applied", sa.JSON),
-    sa.Column("unsaved", sa.JSON),
     sa.Column("expires_at", UtcTime),
     sa.Index("checkpoints_by_workspace", "workspace_id"),
 )

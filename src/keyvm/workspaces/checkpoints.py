@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -13,11 +13,11 @@ from keyvm.models.checkpoints import MAX_CHECKPOINTS, MAX_REPLACED
 from keyvm.models.workspaces import MAX_KEY_LENGTH, OperationResult
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
-from keyvm.store.records import CheckpointRecord, OperationRecord, now
+from keyvm.store.records import CheckpointRecord, OperationRecord, WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.drafts import DRAFT_SUFFIX, fill_folder
 from keyvm.workspaces.power import Power
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.workspace import Change, Workspace
 
 AUTOMATIC_LIFETIME = timedelta(days=7)
 _REPLACED = ".replaced-"
@@ -109,13 +109,24 @@ class Checkpoints:
             raise
         return OperationResult(checkpoint_id=checkpoint.id, notice=notice)
 
-    async def keep(self, workspace: Workspace, newest: CheckpointRecord) -> str | None:
+    async def keep(
+        self,
+        workspace: Workspace,
+        newest: CheckpointRecord,
+        along: Callable[[WorkspaceRecord], Change] = Change,
+    ) -> str | None:
         """Store a checkpoint, and give one that has its name another. Return what had to go for it."""
         others = [one for one in await self.of(workspace) if one.id != newest.id]
         changed = _with_own_names(newest, others)
         everything = {one.id: one for one in (*others, *changed)}
         surplus = _beyond_the_bound(everything.values())
-        await self._store.save(*(one for one in changed if one not in surplus), deleting=surplus)
+
+        def decide(record: WorkspaceRecord) -> Change:
+            change = along(record)
+            others = [*change.others, *(one for one in changed if one not in surplus)]
+            return replace(change, others=others, deleting=[*change.deleting, *surplus])
+
+        await workspace.commit(decide)
         for checkpoint in surplus:
             # A prune removes what is left of it.
             with contextlib.suppress(OSError, KeyvmError, MachineError):

@@ -1,9 +1,8 @@
 """What one caller may reach in a project: how much network, which secrets, and the host's folders."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from keyvm.accounts.keys import Caller
 from keyvm.errors import KeyvmError
 from keyvm.models.egress import EgressPolicy
 from keyvm.network import ceilings
@@ -28,15 +27,16 @@ def host_folders_refusal(message: str, hint: str) -> KeyvmError:
 
 @dataclass(frozen=True)
 class Clearance:
-    caller: Caller
     project: ProjectRecord
+    # The key or the person who is calling.
+    actor_id: str
+    has_host_folders: bool = False
+    egress_ceiling: ceilings.Stored | None = None
+    # The secrets that the caller's key is limited to, if it is limited.
+    key_secrets: Collection[str] | None = None
     # For a model on an MCP server, these are the secrets of the template that its user chose for that server.
     # They are None for any other caller.
     agent_secrets: frozenset[str] | None = None
-
-    @property
-    def has_host_folders(self) -> bool:
-        return self.caller.key.host_folders
 
     def sees(self, workspace: WorkspaceRecord) -> bool:
         """Tell whether the workspace exists for this caller. Even its errors may quote the host's files."""
@@ -46,20 +46,20 @@ class Clearance:
         """Refuse a workspace through which the caller would get more than it may have."""
         if not self.sees(workspace):
             raise host_folders_refusal("This workspace is the operator's.", "Choose another key.")
-        if ceiling := self.caller.egress_ceiling:
+        if ceiling := self.egress_ceiling:
             in_force = ceilings.narrowed(workspace.egress, self.project.egress_ceiling)
             if beyond := ceilings.excess(vars(in_force), ceiling):
                 raise _above_ceiling(
                     f"The workspace's network allows {beyond}, and this key's ceiling does not.",
                     "Open another workspace, or ask the user to narrow this one with `keyvm egress`.",
                 )
-        if self.caller.key.secrets is not None:
+        if self.key_secrets is not None:
             self.require_secrets(workspace.secrets)
 
     def require_network(self, policy: EgressPolicy) -> None:
         for whose, ceiling, hint in (
             ("project", self.project.egress_ceiling, "An admin sets it with `keyvm projects ceiling`."),
-            ("key", self.caller.egress_ceiling, "It never changes, so more takes another key."),
+            ("key", self.egress_ceiling, "It never changes, so more takes another key."),
         ):
             if beyond := ceilings.excess(vars(policy), ceiling):
                 message = f"The {whose}'s network ceiling does not allow {beyond}."
@@ -72,7 +72,7 @@ class Clearance:
             raise _above_ceiling(message, "Use a template, or ask the user to build one from the image.")
 
     def may_bind(self, secret: str) -> bool:
-        given = self.agent_secrets if self.caller.key.secrets is None else self.caller.key.secrets
+        given = self.agent_secrets if self.key_secrets is None else self.key_secrets
         return given is None or secret in given
 
     def require_secrets(self, names: Iterable[str] | None) -> None:
@@ -87,7 +87,7 @@ class Clearance:
 
     def require_may_manage_secrets(self) -> None:
         """Refuse a key that is limited to some secrets, which could otherwise free one from its hosts."""
-        if self.caller.key.secrets is not None:
+        if self.key_secrets is not None:
             message = "This key is limited to some secrets, and cannot change any."
             raise KeyvmError("forbidden", message, reason="secret_not_given", hint="Use the console.")
 
@@ -98,9 +98,9 @@ class Clearance:
         """
         makers = [(one.slug, one.record.built_by, one.record.project_id) for one in versions if one.record]
         makers += [(one.slug, one.request.get("built_by"), one.project_id) for one in builds]
-        is_limited = bool(self.caller.egress_ceiling) or self.caller.key.secrets is not None
+        is_limited = bool(self.egress_ceiling) or self.key_secrets is not None
         for slug, built_by, project_id in makers:
-            if is_limited and built_by != self.caller.actor_id:
+            if is_limited and built_by != self.actor_id:
                 raise _not_your_template(slug, "by someone else")
             if self.agent_secrets is not None and project_id != self.project.id:
                 raise _not_your_template(slug, "in another project")

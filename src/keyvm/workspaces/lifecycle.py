@@ -298,7 +298,7 @@ class Lifecycle:
 
         def decide(record: WorkspaceRecord) -> Change:
             suspension.require_open_window(suspension.progress_of(workspace, operation.record), self.stopping)
-            return operation.with_flag(record, "called_off")
+            return operation.with_input(record, called_off=True)
 
         if not operation.called_off.is_set():
             await workspace.commit(decide)

@@ -118,7 +118,7 @@ class Opening:
             purpose=opener.purpose,
             lifetime=request.lifetime or record.lifetime,
             mode=request.mode or record.mode,
-            egress=ceilings.narrowed(record.egress, opener.clearance.caller.egress_ceiling).model_dump(),
+            egress=ceilings.narrowed(record.egress, opener.clearance.egress_ceiling).model_dump(),
         )
         for path in self.catalog.version_of(record).immutable_paths:
             if covered := [one for one in volumes if attachments.overlap(one["mount_path"], path)]:

@@ -13,7 +13,7 @@ from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import Durability, OperationKind, OperationResult
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
-from keyvm.store.records import OperationRecord, WorkspaceRecord, now
+from keyvm.store.records import OperationRecord, Record, WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.keeping import MovedError
 from keyvm.workspaces.tasks import Tasks
@@ -35,6 +35,8 @@ class OperationHandle:
             self.called_off.set()
         # What its body leaves to be done without the workspace's lock, before the operation ends.
         self.sequels: list[Callable[[], Awaitable[None]]] = []
+        # What a failure has made void. These records are deleted together with the operation's end.
+        self.undone: list[Record] = []
         # Only an operation that this daemon runs can change here.
         self.is_live = False
         # It is set when another node of the cluster has taken over.
@@ -57,13 +59,13 @@ class OperationHandle:
     def report(self, doing: str) -> None:
         self.show(replace(self.record, state_reason=doing))
 
-    def with_flag(self, workspace_record: WorkspaceRecord, flag: str) -> Change:
-        """Return the change that stores a flag in the operation's input."""
+    def with_input(self, workspace_record: WorkspaceRecord, **more: object) -> Change:
+        """Return the change that adds to the operation's input, for a daemon that has to run it again."""
 
-        def flagged() -> OperationRecord:
-            return replace(self.record, input=self.record.input | {flag: True})
+        def extended() -> OperationRecord:
+            return replace(self.record, input=self.record.input | more)
 
-        return Change(workspace_record, [flagged()], on_stored=lambda: self.show(flagged()))
+        return Change(workspace_record, [extended()], on_stored=lambda: self.show(extended()))
 
     def _is_over(self, durable: bool) -> bool:
         record = self.record
@@ -201,7 +203,7 @@ class Operations:
                 # Nothing is left that would take the workspace to the goal of the operation that failed.
                 is_suspended = workspace.state == "suspended"
                 record = replace(record, desired_state="suspended" if is_suspended else "running")
-            return Change(record, [ended])
+            return Change(record, [ended], operation.undone)
 
         with contextlib.suppress(KeyvmError):
             await workspace.commit(decide)

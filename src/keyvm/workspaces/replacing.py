@@ -33,7 +33,7 @@ Applied = Callable[[], dict[str, Any]]
 
 
 def _with_applied(applied: dict[str, Any], kept: CheckpointRecord, record: WorkspaceRecord) -> Change:
-    return Change(replace(record, applied=applied), [kept])
+    return Change(replace(record, applied=applied, notice=None), [kept])
 
 
 class Replacing:
@@ -121,10 +121,12 @@ class Replacing:
             raise refusals.not_running()
         kept = await self._store.find_one(CheckpointRecord, id=old.name)
         state, was_resident = workspace.state, workspace.residency == "resident"
+        notice = workspace.record.notice
         generation, had = workspace.memory_generation, kept.applied if kept else workspace.record.applied
         try:
+            is_swapped = old.exists()
             await self._swap(workspace, old, new, fill)
-            if not kept:
+            if not kept or not is_swapped:
                 kept = CheckpointRecord(
                     id=old.name,
                     workspace_id=workspace.id,
@@ -136,15 +138,16 @@ class Replacing:
                 workspace.memory_generation += 1
                 await workspace.commit(partial(_with_applied, applied(), kept))
             result = await self._transitions.start(workspace, step)
+            # Once this is stored, calls change the new machine, so no later failure may undo it.
+            has_run = partial(step.with_input, has_run=True)
+            notices = filter(None, (result.notice, await self._checkpoints.keep(workspace, kept, has_run)))
         except Exception:
             workspace.memory_generation = generation
-            workspace.observe(applied=had)
-            await self._swap_back(workspace, old, new, kept)
+            workspace.observe(applied=had, notice=notice)
+            step.undone += [kept] if kept else []
+            await self._swap_back(workspace, old, new)
             await self._return_to(workspace, state, was_resident)
             raise
-        # From here on calls change the new machine, so no later failure of this operation may undo it.
-        await workspace.commit(lambda record: step.with_flag(record, "has_run"))
-        notices = filter(None, (result.notice, await self._checkpoints.keep(workspace, kept)))
         return result.model_copy(
             update={"recovery_checkpoint_id": kept.id, "notice": " ".join(notices) or None}
         )
@@ -166,13 +169,10 @@ class Replacing:
             faults.reach("new.in_place")
             await asyncio.to_thread(fsync, workspace.folder.parent, old.parent)
 
-    async def _swap_back(
-        self, workspace: Workspace, old: Path, new: Path, kept: CheckpointRecord | None
-    ) -> None:
+    async def _swap_back(self, workspace: Workspace, old: Path, new: Path) -> None:
+        """This needs no write to the store, whose failure may be what is being undone."""
         if old.exists():
             await self._power.switch_off(workspace)
-            if kept:
-                await workspace.store_facts(deleting=[kept])
             if workspace.folder.exists():
                 with contextlib.suppress(MachineError):
                     await workspace.runtime.settle(workspace.folder)
@@ -183,6 +183,7 @@ class Replacing:
 
     async def _return_to(self, workspace: Workspace, state: State, was_resident: bool) -> None:
         if workspace.state != state:
+            workspace.enter("suspended")
             workspace.enter("resuming")
             workspace.enter(state)
         if was_resident:

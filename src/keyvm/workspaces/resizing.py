@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from keyvm.errors import KeyvmError
@@ -41,7 +41,7 @@ async def resize(power: Power, workspace: Workspace, request: ResizeRequest) -> 
         try:
             await power.sizing.apply(workspace)
         except KeyvmError:
-            await workspace.update(before.applied_to)
+            workspace.observe(**asdict(before))
             with contextlib.suppress(KeyvmError):
                 await power.sizing.apply(workspace)
             raise

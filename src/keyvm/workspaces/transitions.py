@@ -96,7 +96,7 @@ class Transitions:
         try:
             if not workspace.folder.exists():
                 await self._create(workspace, step.report)
-            result = await self._run(workspace, step)
+            result = await self._run(workspace, step, is_new=is_new)
         except Exception:
             if workspace.state != "suspended":
                 workspace.enter("failed")
@@ -170,12 +170,15 @@ class Transitions:
             return attachments.follow(record, self._catalog.newest_like(version), images)
         return record
 
-    async def _run(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
+    async def _run(
+        self, workspace: Workspace, step: OperationHandle, *, is_new: bool = False
+    ) -> OperationResult:
         if self._with_immutable_paths(workspace, workspace.record) != workspace.record:
             await workspace.update(lambda record: self._with_immutable_paths(workspace, record))
         await workspace.keeping.bring_images(attachments.images_of(workspace.record))
         await self._power.close_reader(workspace)
-        result = OperationResult(resume_path="local_cache", memory_restored=True)
+        # A daemon that died after the boot has left the machine, and this note of why.
+        reason: str | None = step.record.input.get("cold_boot_reason")
         try:
             if workspace.machine:
                 await self._power.wake(workspace)
@@ -183,21 +186,34 @@ class Transitions:
                 await self._admit(workspace, step, memory_to_start(workspace))
                 await self._power.restore(workspace)
         except CannotRestoreError as error:
-            await self._admit(workspace, step, shape_of(workspace.record).memory_mib)
-            step.report("Booting from the disk")
-            metrics.COLD_BOOTS.labels(error.reason).inc()
-            await self._power.boot(workspace)
+            reason = reason or error.reason
+            await self._boot(
+                workspace, step, reason, tells=not is_new and workspace.record.purpose != "scratch"
+            )
+        result = OperationResult(resume_path="local_cache", memory_restored=True)
+        if reason:
             result = OperationResult(
                 resume_path="cold_boot",
                 memory_restored=False,
-                cold_boot_reason=error.reason,
-                notice=_cold_boot_notice(error.reason),
+                cold_boot_reason=reason,
+                notice=_cold_boot_notice(reason),
             )
         await self._power.catch_up_on_size(workspace)
         workspace.observe(failure=None)
         workspace.enter("running")
         workspace.note_use()
         return result
+
+    async def _boot(self, workspace: Workspace, step: OperationHandle, reason: str, *, tells: bool) -> None:
+        """The notice is stored before the boot, so that no crash can leave the loss untold."""
+        notice = _cold_boot_notice(reason) if tells else None
+        await workspace.commit(
+            lambda record: step.with_input(replace(record, notice=notice), cold_boot_reason=reason)
+        )
+        await self._admit(workspace, step, shape_of(workspace.record).memory_mib)
+        step.report("Booting from the disk")
+        metrics.COLD_BOOTS.labels(reason).inc()
+        await self._power.boot(workspace)
 
     async def suspend(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
         if workspace.state not in ("running", "suspended"):

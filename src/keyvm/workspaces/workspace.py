@@ -49,6 +49,7 @@ class Facts(TypedDict, total=False):
     applied: dict[str, Any]
     startup: dict[str, Any] | None
     failure: dict[str, Any] | None
+    notice: str | None
     last_used_at: datetime
     updated_at: datetime
     upgrade_pending: Literal[False]
@@ -56,6 +57,11 @@ class Facts(TypedDict, total=False):
     suspend_after_seconds: None
     desired_state: Literal["deleted"]
     deleted_at: datetime
+    # A resize that has failed goes back to the size before it.
+    cpus: int
+    memory_mib: int
+    memory_mib_held: int | None
+    disk_gib: int
 
 
 @dataclass(frozen=True)
@@ -314,7 +320,18 @@ class Workspace:
 
     def take_notices(self) -> list[str]:
         notices, self._notices = list(self._notices), {}
-        return notices
+        return [loss, *notices] if (loss := self.take_loss_notice()) else notices
+
+    def take_loss_notice(self) -> str | None:
+        """Return what its last start lost, unless a caller has been told already."""
+        if notice := self.record.notice:
+            self.observe(notice=None)
+        return notice
+
+    def note_told(self, operation: "OperationHandle") -> None:
+        """A caller has been given this operation's result, so its notice need not be given again."""
+        if self.record.notice and self.record.notice in (operation.record.result or {}).get("notice", ""):
+            self.observe(notice=None)
 
     def end_suspend_request(self) -> None:
         """The suspend that was asked for has happened, or has been canceled."""

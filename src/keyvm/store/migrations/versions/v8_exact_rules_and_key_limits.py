@@ -59,7 +59,6 @@ def _add_columns() -> None:
             sa.Column("secrets", sa.JSON),
             _flag("host_folders"),
         ],
-        "checkpoints": [sa.Column("unsaved", sa.JSON)],
         "ports": [sa.Column("callback_issuer", sa.String)],
         "projects": [sa.Column("egress_ceiling", sa.JSON)],
         "sessions": [_flag("ends_with_daemon")],
