@@ -1,0 +1,143 @@
+"""The core on a fake runtime, with a real database. It can be stopped, crashed and started again."""
+
+import asyncio
+
+from fakes.runtime import FakeRuntime, Host
+
+from keyvm.home import Home
+from keyvm.runtimes.choice import Choice, Runtimes
+from keyvm.settings import DaemonSettings
+from keyvm.store.records import OperationRecord, OrganizationRecord, ProjectRecord, WorkspaceRecord
+from keyvm.store.sqlite import SqliteStore
+from keyvm.workspaces.clearance import Clearance
+from keyvm.workspaces.opening import Opener
+from keyvm.workspaces.receipts import Attempt
+from keyvm.workspaces.service import Seams, Workspaces
+
+ORGANIZATION = OrganizationRecord(name="fake")
+PROJECT = ProjectRecord(organization_id=ORGANIZATION.id, name="fake")
+OPENER = Opener(Clearance(PROJECT, "operator"))
+
+
+async def make_database(path):
+    store = SqliteStore(path)
+    await store.migrate()
+    await store.save(ORGANIZATION, PROJECT)
+    store.close()
+
+
+class _Store(SqliteStore):
+    def __init__(self, path, faults):
+        super().__init__(path)
+        self._faults = faults
+
+    def _store(self, write, rows, gone):
+        async def write_or_fail():
+            self._faults.store_step()
+            await SqliteStore._store(self, write, rows, gone)
+            self._faults.step()
+
+        return asyncio.ensure_future(write_or_fail())
+
+
+class _Runtimes(Runtimes):
+    def __init__(self, settings, home, host):
+        super().__init__(settings, home)
+        self._fake = FakeRuntime(host, self.images_folder)
+        self.wanted = "fake"
+
+    def _load(self, name):
+        return self._fake
+
+    async def _choose(self, report):
+        return Choice(self._fake, await self._fake.probe(report))
+
+
+class _NoLimits:
+    def __getattr__(self, name):
+        return lambda *_: None
+
+
+class FakeDaemon:
+    def __init__(self, home, **settings):
+        self.home = Home(home)
+        self.host = Host()
+        self._settings = DaemonSettings(disk_reserve_mib=0, **settings)
+
+    async def start(self):
+        self.host.faults.revive()
+        self.store = _Store(self.home.database, self.host.faults)
+        runtimes = _Runtimes(self._settings, self.home, self.host)
+        seams = Seams.of_one_host(self.home, self._settings, self.store, runtimes)
+        self.core = Workspaces(self.home, self._settings, self.store, runtimes, {PROJECT.id: PROJECT}, seams)
+        self.core.lifecycle.limits = _NoLimits()
+        self.core.environment.account_variables = lambda _: asyncio.sleep(0, {})
+        await self.core.load()
+        await self.core.reconcile()
+        self.core.begin_rounds()
+
+    async def stop(self):
+        """Return what could not be saved."""
+        failures = await self.core.suspend_everything()
+        await self.core.close()
+        self.store.close()
+        return failures
+
+    async def crash(self):
+        """The machines run on, and see their links cut."""
+        self.host.faults.crashed.set()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.get_running_loop().wait_for_threads()
+        for process in self.host.running():
+            process.hang_up()
+        self.store.close()
+
+    async def find(self, key):
+        return await self.core.lifecycle.find_living(PROJECT.id, key)
+
+    async def stored(self):
+        return await self.store.find(WorkspaceRecord, deleted_at=None)
+
+    async def operations_of(self, workspace):
+        return await self.store.find(OperationRecord, workspace_id=workspace.id)
+
+    async def request(self, name, workspace, idempotency_key, argument=None):
+        """Make a lifecycle request as its route does, and return the outcome."""
+        core = self.core
+        attempt = Attempt(PROJECT.id, idempotency_key, name)
+        if workspace:
+            workspace = await core.registry.get(PROJECT.id, workspace)
+        requests = {
+            "open": lambda: core.opening.open(OPENER, argument, None, attempt),
+            "suspend": lambda: core.lifecycle.suspend(workspace, attempt),
+            "resume": lambda: core.lifecycle.resume(workspace, attempt),
+            "delete": lambda: core.lifecycle.delete(workspace, attempt),
+            "fork": lambda: core.forking.fork(workspace, argument, attempt),
+            "checkpoint": lambda: core.lifecycle.add(workspace, "snapshot", attempt, label=argument),
+            "rollback": lambda: core.roll_back(workspace, argument, attempt),
+            "reset": lambda: core.lifecycle.add(workspace, "reset", attempt),
+            "resize": lambda: core.resize(workspace, argument, attempt),
+        }
+        return await core.lifecycle.once(attempt, requests[name])
+
+    async def set_labels(self, workspace, labels):
+        await self.core.policies.set_labels(workspace, labels)
+
+    async def write(self, workspace, path, text):
+        async def content():
+            yield text.encode()
+
+        options = {"mode": None, "create_parents": False, "append": False, "key": None}
+        await self.core.files.write(workspace, path, content(), **options)
+
+    async def run(self, workspace, request):
+        return await self.core.commands.run(workspace, request)
+
+    async def checkpoints(self, workspace):
+        return await self.core.checkpoints.of(workspace)
+
+    def promised(self):
+        return {workspace.id for workspace in self.core.admission.promised}
