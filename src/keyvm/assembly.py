@@ -32,7 +32,7 @@ from keyvm.runtimes.choice import Runtimes
 from keyvm.settings import DaemonSettings
 from keyvm.store.database import Store
 from keyvm.store.sqlite import SqliteStore
-from keyvm.workspaces.service import Seams, Workspaces
+from keyvm.workspaces.assembly import Seams, Workspaces
 
 
 class Assembly:

@@ -14,7 +14,7 @@ from keyvm.secrets.vault import Vault
 from keyvm.store.consent_records import LoginRecord, RequestRecord
 from keyvm.store.database import Store
 from keyvm.store.team_records import PersonRecord
-from keyvm.workspaces.browser import Browser
+from keyvm.workspaces.desktop.browser import Browser
 
 
 class Consent:

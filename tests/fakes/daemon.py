@@ -9,10 +9,10 @@ from keyvm.runtimes.choice import Choice, Runtimes
 from keyvm.settings import DaemonSettings
 from keyvm.store.records import OperationRecord, OrganizationRecord, ProjectRecord, WorkspaceRecord
 from keyvm.store.sqlite import SqliteStore
-from keyvm.workspaces.clearance import Clearance
-from keyvm.workspaces.opening import Opener
-from keyvm.workspaces.receipts import Attempt
-from keyvm.workspaces.service import Seams, Workspaces
+from keyvm.workspaces.assembly import Seams, Workspaces
+from keyvm.workspaces.requests.clearance import Clearance
+from keyvm.workspaces.requests.open import Opener
+from keyvm.workspaces.requests.receipts import Attempt
 
 ORGANIZATION = OrganizationRecord(name="fake")
 PROJECT = ProjectRecord(organization_id=ORGANIZATION.id, name="fake")

@@ -25,9 +25,9 @@ from keyvm.models.commands import (
     StdinRequest,
 )
 from keyvm.models.trees import Execution, ExecutionRequest
-from keyvm.workspaces.burst_sessions import BurstSession
-from keyvm.workspaces.commands import Commands, Event
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.bursts.sessions import BurstSession
+from keyvm.workspaces.calls.commands import Commands, Event
+from keyvm.workspaces.controller import Workspace
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/exec", tags=["exec"])
 _NDJSON = "application/x-ndjson"

@@ -27,8 +27,8 @@ from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
 from keyvm.protocol.racing import until_first_ends
-from keyvm.workspaces.desktop import Desktop, next_frame
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.desktop.service import Desktop, next_frame
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["computer"])
 _HEARTBEAT_SECONDS = 20

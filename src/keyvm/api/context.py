@@ -29,12 +29,12 @@ from keyvm.models.workspaces import Mode, WorkspaceView
 from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
 from keyvm.workspaces import refusals
-from keyvm.workspaces.clearance import Clearance
-from keyvm.workspaces.receipts import Attempt, Mark, Outcome
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.controller import Workspace
 from keyvm.workspaces.registry import no_workspace
-from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.requests.clearance import Clearance
+from keyvm.workspaces.requests.receipts import Attempt, Mark, Outcome
 from keyvm.workspaces.views import workspace_view
-from keyvm.workspaces.workspace import Workspace
 
 _MAX_HOLD_SECONDS = 20
 

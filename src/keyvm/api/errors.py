@@ -11,7 +11,7 @@ from keyvm.errors import KeyvmError
 from keyvm.models.base import ErrorBody, ErrorDetail
 from keyvm.models.commands import ErrorEvent
 from keyvm.protocol.link import LinkDownError
-from keyvm.workspaces.access import cut_off
+from keyvm.workspaces.calls.access import cut_off
 
 _MAX_ISSUES = 20
 # They say which model a body was checked against, and are no part of the path to its field.

@@ -24,10 +24,10 @@ from keyvm.models.files import (
     SearchRequest,
     WriteReply,
 )
-from keyvm.workspaces.changes import list_changes
-from keyvm.workspaces.files import FileHead, Files, served_from
-from keyvm.workspaces.sealed import read_sealed
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.calls.changes import list_changes
+from keyvm.workspaces.calls.files import FileHead, Files, served_from
+from keyvm.workspaces.calls.sealed import read_sealed
+from keyvm.workspaces.controller import Workspace
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/files", tags=["files"])
 changes_router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["files"])

@@ -26,7 +26,7 @@ from keyvm.errors import KeyvmError
 from keyvm.logs import REQUEST_ID
 from keyvm.models.files import spell_bytes
 from keyvm.workspaces import refusals
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
 
 # Clients in a browser find and use these from any origin. They carry their own proofs.
 OAUTH_PATHS = (

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from keyvm.api.context import Controller
 from keyvm.models.storage import Imported, ImportRequest, PathRequest, Written
-from keyvm.workspaces.opening import Opener
+from keyvm.workspaces.requests.open import Opener
 
 router = APIRouter(prefix="/v1", tags=["moving"])
 

@@ -7,8 +7,8 @@ from keyvm.api.replies import page_of
 from keyvm.errors import KeyvmError
 from keyvm.models.base import Page
 from keyvm.models.workspaces import CancelReply, Operation, OperationReply, OperationState, ProgressReply
-from keyvm.workspaces.receipts import Outcome
-from keyvm.workspaces.suspension import progress_of
+from keyvm.workspaces.operations.suspend import progress_of
+from keyvm.workspaces.requests.receipts import Outcome
 
 router = APIRouter(prefix="/v1", tags=["operations"])
 

@@ -14,7 +14,7 @@ from keyvm.models.policies import (
     ProjectRetention,
 )
 from keyvm.models.workspaces import RetentionPolicy, WakeHint, WorkspaceView
-from keyvm.workspaces.expiry import stored_policy
+from keyvm.workspaces.monitors.expiry import stored_policy
 from keyvm.workspaces.views import idle_view
 
 router = APIRouter(prefix="/v1", tags=["policies"])

@@ -8,8 +8,8 @@ from fastapi import Response
 from keyvm.api.context import Control
 from keyvm.models.accounts import TokenRequest
 from keyvm.models.workspaces import LifecycleReply
-from keyvm.workspaces.admission import RETRY_AFTER_SECONDS
-from keyvm.workspaces.receipts import Outcome
+from keyvm.workspaces.machine.admission import RETRY_AFTER_SECONDS
+from keyvm.workspaces.requests.receipts import Outcome
 from keyvm.workspaces.views import operation_view
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from keyvm.models.secrets import (
 )
 from keyvm.models.workspaces import InputsReply
 from keyvm.workspaces import refusals
-from keyvm.workspaces.clearance import host_folders_refusal
+from keyvm.workspaces.requests.clearance import host_folders_refusal
 
 router = APIRouter(prefix="/v1", tags=["secrets"])
 

@@ -30,7 +30,7 @@ from keyvm.models.teams import (
     TakenOver,
     TicketRequest,
 )
-from keyvm.workspaces.clearance import host_folders_refusal
+from keyvm.workspaces.requests.clearance import host_folders_refusal
 
 router = APIRouter(prefix="/v1", tags=["teams"])
 _ORGANIZATION = "/organizations/{organization_id}"

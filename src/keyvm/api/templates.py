@@ -17,7 +17,7 @@ from keyvm.models.workspaces import LifecycleReply, OpenRequest
 from keyvm.templates import views
 from keyvm.templates.builtin import no_template
 from keyvm.templates.catalog import Version
-from keyvm.workspaces.opening import Opener
+from keyvm.workspaces.requests.open import Opener
 
 router = APIRouter(prefix="/v1", tags=["templates"])
 

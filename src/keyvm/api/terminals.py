@@ -24,8 +24,8 @@ from keyvm.models.terminals import (
     TerminalSize,
 )
 from keyvm.protocol.racing import until_first_ends
-from keyvm.workspaces.terminals import Terminals
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.calls.terminals import Terminals
+from keyvm.workspaces.controller import Workspace
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["terminals"])
 _MESSAGE_BYTES = 64 * 1024

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from keyvm.api.context import Cursor, IdempotencyKey, IfMatch, Limit, services_of, workspace_for_tool
 from keyvm.models.base import Page
 from keyvm.models.trees import MAX_CHANGES, Execution, RestoreRequest, Revision, TreeChange
-from keyvm.workspaces.receipts import Attempt
+from keyvm.workspaces.requests.receipts import Attempt
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["file-first"])
 _Number = Annotated[int, Query(ge=0, lt=1 << 31)]

@@ -16,7 +16,8 @@ from keyvm.models.volumes import (
 )
 from keyvm.models.workspaces import AttachmentReply
 from keyvm.volumes.catalog import volume_view
-from keyvm.workspaces import attachments, refusals
+from keyvm.workspaces import refusals
+from keyvm.workspaces.config import attachments
 from keyvm.workspaces.views import operation_view
 
 router = APIRouter(prefix="/v1", tags=["volumes"])

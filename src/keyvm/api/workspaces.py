@@ -34,9 +34,9 @@ from keyvm.models.workspaces import (
     WorkspaceView,
 )
 from keyvm.workspaces import refusals
-from keyvm.workspaces.opening import Opener
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.requests.open import Opener
 from keyvm.workspaces.views import operation_view
-from keyvm.workspaces.workspace import Workspace
 
 router = APIRouter(prefix="/v1", tags=["workspaces"])
 _LABELS = TypeAdapter(dict[str, str])

@@ -9,9 +9,9 @@ from keyvm.models.approvals import EgressAsk, EgressOutcome
 from keyvm.models.egress import MAX_ALLOWED, EgressPolicy
 from keyvm.store.records import now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.clearance import Clearance
-from keyvm.workspaces.egress import Egress
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.machine.egress import Egress
+from keyvm.workspaces.requests.clearance import Clearance
 
 
 def _with_host(policy: EgressPolicy, host: str) -> EgressPolicy:

@@ -14,7 +14,7 @@ from keyvm.models.usage import METERS, Meters
 from keyvm.store.database import Store
 from keyvm.store.records import Record, now
 from keyvm.store.team_records import SubjectRecord, UsageRecord
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
 
 GIB, HOUR = 1 << 30, 3600
 

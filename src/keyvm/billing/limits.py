@@ -8,8 +8,8 @@ from keyvm.accounts.keys import Caller
 from keyvm.accounts.throttle import Rate, Throttle
 from keyvm.billing.customers import Customers
 from keyvm.errors import KeyvmError
-from keyvm.workspaces.lifecycle import PASSIVE
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.requests.lifecycle import PASSIVE
 
 # So that one workspace, or one key's burst, cannot use up the hour's tokens for all.
 _WORKSPACES_SHARE, _KEYS_BURST_SHARE = 4, 10

@@ -11,8 +11,8 @@ from keyvm.runtimes.contract import Machine
 from keyvm.store.database import Store
 from keyvm.store.records import now
 from keyvm.store.team_records import MachineGaugeRecord
-from keyvm.workspaces.admission import Admission
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.machine.admission import Admission
 
 
 @dataclass

@@ -19,7 +19,7 @@ from keyvm.errors import KeyvmError
 from keyvm.models.usage import METERS, Customer, Grouping, Meters, UsageReport, UsageRow, UsageSummary
 from keyvm.store.database import Store
 from keyvm.store.records import now
-from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.assembly import Workspaces
 from keyvm.workspaces.tasks import Tasks
 
 _MACHINE_SECONDS, _STORAGE_SECONDS, _FULL_COUNT_SECONDS = 5, 60, 3600

@@ -15,8 +15,8 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord, now
 from keyvm.store.team_records import StorageGaugeRecord, SubjectRecord
-from keyvm.workspaces.service import Workspaces
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.controller import Workspace
 
 # Compression and expiry change a workspace that nobody touches.
 _LONGEST_TRUSTED = timedelta(days=1)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from keyvm.errors import KeyvmError
 from keyvm.models.recipes import MAX_ARCHIVE_ENTRIES, MAX_UPLOAD_BYTES
-from keyvm.workspaces.layers import chunks_of
+from keyvm.workspaces.calls.layers import chunks_of
 
 _MAX_HEADER_BYTES = 64 << 10
 

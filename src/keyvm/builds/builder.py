@@ -24,12 +24,13 @@ from keyvm.store.database import Store
 from keyvm.store.records import StepRecord
 from keyvm.templates.catalog import Version
 from keyvm.templates.services import TAIL_BYTES, StepError, argv_of
-from keyvm.workspaces import attachments, layers
-from keyvm.workspaces.records import blank
-from keyvm.workspaces.scratch import record_like
-from keyvm.workspaces.service import Workspaces
-from keyvm.workspaces.shapes import default_size
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.calls import layers
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.config.records import blank
+from keyvm.workspaces.config.shapes import default_size
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.scratch.machines import record_like
 
 _NOT_KEPT = ("/tmp",)
 

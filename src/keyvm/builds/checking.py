@@ -8,7 +8,7 @@ from keyvm.errors import KeyvmError
 from keyvm.models.recipes import OWN_FOLDERS, SCHEMA, Recipe, Settings, refuse
 from keyvm.templates import builtin
 from keyvm.templates.catalog import FROM_IMAGE, Catalog, Version
-from keyvm.workspaces.attachments import overlap
+from keyvm.workspaces.config.attachments import overlap
 
 # The agent writes there, or no command could start.
 _NEVER_IMMUTABLE = ("/etc", "/home", "/home/user", "/usr", "/usr/local", "/var")

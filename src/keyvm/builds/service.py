@@ -27,11 +27,12 @@ from keyvm.store.records import BuildRecord, TemplateRecord, TemplateVersionReco
 from keyvm.templates import languages
 from keyvm.templates.catalog import Version
 from keyvm.templates.services import StepError
-from keyvm.workspaces import layers, refusals
-from keyvm.workspaces.clearance import Clearance
-from keyvm.workspaces.service import Workspaces
-from keyvm.workspaces.shapes import default_size
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces import refusals
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.calls import layers
+from keyvm.workspaces.config.shapes import default_size
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.requests.clearance import Clearance
 
 _AT_ONCE = 2
 _MAX_UNFINISHED = 100

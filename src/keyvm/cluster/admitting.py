@@ -12,9 +12,9 @@ from keyvm.cluster.nomad import JOB_PREFIX
 from keyvm.cluster.parts import Parts, Stay
 from keyvm.settings import DaemonSettings
 from keyvm.store.records import now
-from keyvm.workspaces.admission import Admission
-from keyvm.workspaces.keeping import MovedError
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.backend import MovedError
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.machine.admission import Admission
 
 _MAY_MOVE = ("open", "resume", "fork", "resize")
 _LOOK_SECONDS = 0.5

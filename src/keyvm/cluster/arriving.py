@@ -5,8 +5,8 @@ from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.tables import Placement
 from keyvm.store.records import OperationRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.operations import failed
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.operations.runner import failed
 
 # They reach their goal from any state. The others were meant for the machine that is gone.
 _OUTLIVE_A_HOST = ("open", "resume", "fork", "suspend", "delete")

@@ -8,7 +8,7 @@ from sqlalchemy.dialects.postgresql import insert
 from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.tables import commands
 from keyvm.errors import KeyvmError
-from keyvm.workspaces import sessions
+from keyvm.workspaces.machine import sessions
 from keyvm.workspaces.refusals import GUEST_FAULTS
 
 _OF_ANOTHER_MACHINE = -1

@@ -11,7 +11,7 @@ from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.peers import Frame, Line
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
 
 _TRIES = 3
 _WAKES, _WAKE_AGAIN_SECONDS = 200, 1

@@ -9,7 +9,7 @@ from keyvm.cluster.members import LostError
 from keyvm.cluster.parts import Parts
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
 
 _LOOK_SECONDS = 0.1
 _SAVING_SECONDS = 120

@@ -12,8 +12,8 @@ from keyvm.cluster.parts import Parts
 from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import HostLost, OperationResult
 from keyvm.store.records import BuildRecord, CheckpointRecord
-from keyvm.workspaces.keeping import Keeping, MovedError
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.backend import Keeping, MovedError
+from keyvm.workspaces.controller import Workspace
 
 _UPLOAD_AGAIN_SECONDS = 2
 _log = logging.getLogger(__name__)

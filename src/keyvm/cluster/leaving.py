@@ -5,7 +5,7 @@ import asyncio
 from keyvm.cluster import saving, shelving
 from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.tables import Placement, commands, placements
-from keyvm.workspaces.keeping import MovedError
+from keyvm.workspaces.backend import MovedError
 
 TAKE = "take"
 TAKE_SECONDS = 10

@@ -14,7 +14,7 @@ from keyvm.file_first.revisions import Revisions
 from keyvm.store.records import now
 from keyvm.store.tables import storage_gauges as gauges
 from keyvm.store.tables import workspaces
-from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.assembly import Workspaces
 
 _COUNTED_EVERY = timedelta(hours=1)
 _MOST_IN_A_ROUND, _ROWS_AT_ONCE = 5000, 25

@@ -48,8 +48,8 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.secrets.vault import Vault
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
-from keyvm.workspaces.service import Seams, Workspaces
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.assembly import Seams, Workspaces
+from keyvm.workspaces.controller import Workspace
 
 _log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import Residency, State
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import OperationRecord, Record, WorkspaceRecord
-from keyvm.workspaces.keeping import Keeping, MovedError
-from keyvm.workspaces.operations import OperationHandle
+from keyvm.workspaces.backend import Keeping, MovedError
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.operations.runner import OperationHandle
 from keyvm.workspaces.registry import Loss, Registry
-from keyvm.workspaces.workspace import Workspace
 
 
 class _Glimpse(NamedTuple):

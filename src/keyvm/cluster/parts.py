@@ -16,10 +16,10 @@ from keyvm.cluster.postgres import NodeStore
 from keyvm.cluster.settings import NodeSettings
 from keyvm.cluster.tables import Placement
 from keyvm.home import Home
-from keyvm.workspaces.keeping import MovedError
-from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.backend import MovedError
+from keyvm.workspaces.controller import Workspace
 from keyvm.workspaces.tasks import Tasks
-from keyvm.workspaces.workspace import Workspace
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from keyvm.cluster.postgres import NodeStore
 from keyvm.cluster.tables import Placement, nodes, placements
-from keyvm.workspaces.keeping import MovedError
+from keyvm.workspaces.backend import MovedError
 
 
 class Placements:

@@ -24,7 +24,7 @@ from keyvm.errors import KeyvmError, invalid_setting
 from keyvm.store import tables
 from keyvm.store.database import Rows, Store, unavailable
 from keyvm.store.records import Record, WorkspaceRecord
-from keyvm.workspaces.keeping import MovedError
+from keyvm.workspaces.backend import MovedError
 
 T = TypeVar("T")
 # What the cluster's row is sealed for.

@@ -12,7 +12,7 @@ from keyvm.cluster.owning import Owning
 from keyvm.cluster.parts import Parts, Stay
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
-from keyvm.workspaces.keeping import MovedError
+from keyvm.workspaces.backend import MovedError
 
 # A request that has found a workspace has begun its work on it by then.
 _SETTLING_SECONDS = 1

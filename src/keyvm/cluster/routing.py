@@ -20,7 +20,7 @@ from keyvm.cluster.members import Members
 from keyvm.cluster.owning import Owning
 from keyvm.cluster.peers import Frame, Line, Peers, UnreachableError
 from keyvm.errors import KeyvmError
-from keyvm.workspaces.keeping import MovedError
+from keyvm.workspaces.backend import MovedError
 
 _OF_A_WORKSPACE = re.compile(r"/v1/workspaces/([0-9a-f-]{36})(/.*)?")
 _ANY_NODES = re.compile(r"/|/(console|mcp|metrics|v1/(workspaces|operations|health|me|daemon|storage))(/.*)?")

@@ -12,7 +12,7 @@ from keyvm.cluster.tables import Placement
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.folder import Folder
 from keyvm.store.records import WorkspaceRecord
-from keyvm.workspaces import attachments
+from keyvm.workspaces.config import attachments
 
 VOLUME_TREE, VOLUME_ARCHIVE = "volume", "files.tar"
 

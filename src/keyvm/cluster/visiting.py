@@ -11,7 +11,7 @@ from keyvm.errors import KeyvmError
 from keyvm.ports.server import PortServer, Way
 from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.protocol.racing import until_first_ends
-from keyvm.workspaces.keeping import MovedError
+from keyvm.workspaces.backend import MovedError
 
 _KIND = "port"
 _PATIENCE_SECONDS = 60

@@ -13,9 +13,9 @@ from keyvm.errors import KeyvmError
 from keyvm.host import usage
 from keyvm.store.records import now
 from keyvm.volumes.catalog import Placing
-from keyvm.workspaces import attachments
-from keyvm.workspaces.keeping import MovedError
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.backend import MovedError
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.controller import Workspace
 
 _PATIENCE_SECONDS = 15
 _AGAIN_SECONDS = 0.25

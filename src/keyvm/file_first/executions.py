@@ -22,12 +22,13 @@ from keyvm.models.commands import ExecRequest, Session, StreamName
 from keyvm.models.trees import MAX_CHANGES, ROOT, Execution, ExecutionRequest
 from keyvm.store.database import Store
 from keyvm.store.records import RunRecord, now
-from keyvm.workspaces import attachments, refusals
-from keyvm.workspaces.commands import check_cwd
-from keyvm.workspaces.quotas import pause_after
-from keyvm.workspaces.scratch import NoRoomError, record_like
-from keyvm.workspaces.service import Workspaces
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces import refusals
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.calls.commands import check_cwd
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.monitors.quotas import pause_after
+from keyvm.workspaces.scratch.machines import NoRoomError, record_like
 
 T = TypeVar("T")
 _KEPT_CHECKOUTS = 16

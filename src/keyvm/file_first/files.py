@@ -29,9 +29,9 @@ from keyvm.protocol import edits, paths
 from keyvm.protocol.messages import RefusalError
 from keyvm.store.blobs import Batch
 from keyvm.store.marks import Mark
-from keyvm.workspaces.files import FileHead, require_one_kind
-from keyvm.workspaces.power import require_disk_space
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.calls.files import FileHead, require_one_kind
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.machine.driver import require_disk_space
 
 _CHUNK_BYTES = 256 * 1024
 _LATEST_TIME = 253402300799

@@ -17,7 +17,7 @@ from keyvm.store.database import Store
 from keyvm.store.marks import Mark
 from keyvm.store.records import Record, RevisionRecord, WorkspaceRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.workspace import Change, Workspace
+from keyvm.workspaces.controller import Change, Workspace
 
 
 class Revisions:

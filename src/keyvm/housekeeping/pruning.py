@@ -28,7 +28,7 @@ from keyvm.store.records import (
     UploadRecord,
     now,
 )
-from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.assembly import Workspaces
 
 # Some file systems round times down to a second.
 _CLOCK_SECONDS = 1

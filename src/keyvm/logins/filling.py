@@ -10,8 +10,8 @@ from keyvm.logins.values import code_of, new_password
 from keyvm.models.logins import FillOutcome, FillRequest, LoginField, Values, origin_of
 from keyvm.protocol.messages import Fields
 from keyvm.store.consent_records import LoginRecord, RequestRecord
-from keyvm.workspaces.browser import Browser
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.desktop.browser import Browser
 
 
 def _require_own_origin(url: str | None, origins: list[str]) -> None:

@@ -20,7 +20,7 @@ from keyvm.moving.capture import Capture, Staging, failures_explained, new_place
 from keyvm.store.database import Store
 from keyvm.store.records import CheckpointRecord, WorkspaceRecord, now
 from keyvm.store.sqlite import SqliteStore
-from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.assembly import Workspaces
 
 
 class _Copier:

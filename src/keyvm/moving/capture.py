@@ -17,8 +17,8 @@ from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import CheckpointRecord, WorkspaceRecord
 from keyvm.workspaces import refusals
-from keyvm.workspaces.service import Workspaces
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.controller import Workspace
 
 # In a stage, this file has the path of a draft outside the home.
 _DRAFT_NOTE = "draft-path"

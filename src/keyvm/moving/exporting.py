@@ -11,8 +11,8 @@ from keyvm.runtimes.folder import Folder
 from keyvm.store.database import Store
 from keyvm.store.records import RevisionRecord
 from keyvm.workspaces import refusals
-from keyvm.workspaces.service import Workspaces
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.controller import Workspace
 
 
 def _images_of(captured: Capture) -> set[str]:

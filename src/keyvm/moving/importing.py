@@ -14,10 +14,10 @@ from keyvm.runtimes import abilities
 from keyvm.store.database import Store
 from keyvm.store.records import BuildRecord, Record, WorkspaceRecord, new_id, now
 from keyvm.templates.catalog import Version
-from keyvm.workspaces import attachments, shapes
-from keyvm.workspaces.opening import Opener
-from keyvm.workspaces.service import Workspaces
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.config import attachments, shapes
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.requests.open import Opener
 
 
 class Importing:

@@ -9,9 +9,9 @@ from keyvm.moving.capture import Staging
 from keyvm.moving.exporting import export
 from keyvm.moving.importing import Importing
 from keyvm.store.database import Store
-from keyvm.workspaces.opening import Opener
-from keyvm.workspaces.service import Workspaces
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.requests.open import Opener
 
 
 class Moving:

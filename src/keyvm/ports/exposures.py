@@ -19,7 +19,7 @@ from keyvm.ports.passes import Pass, checked_origins
 from keyvm.store.database import Store
 from keyvm.store.records import PortRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
 
 RESERVED_PATH = "/__shardflux/"
 LINK_PATH = RESERVED_PATH + "auth"

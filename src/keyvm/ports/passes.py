@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from keyvm.workspaces.shapes import invalid
+from keyvm.workspaces.config.shapes import invalid
 
 PREFIX = "sfp_"
 Kind = Literal["token", "link", "session"]

@@ -15,7 +15,7 @@ from keyvm.ports import gate
 from keyvm.ports.exposures import Exposure, Exposures
 from keyvm.ports.forwarding import Peer, forward
 from keyvm.protocol.link import EndOfStreamError, LinkDownError, StreamClosedError
-from keyvm.workspaces.service import Workspaces
+from keyvm.workspaces.assembly import Workspaces
 from keyvm.workspaces.tasks import Tasks
 
 MAX_CONNECTIONS = 512

@@ -15,9 +15,9 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
 from keyvm.store.records import CheckpointRecord, OperationRecord, WorkspaceRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.drafts import DRAFT_SUFFIX, fill_folder
-from keyvm.workspaces.power import Power
-from keyvm.workspaces.workspace import Change, Workspace
+from keyvm.workspaces.controller import Change, Workspace
+from keyvm.workspaces.machine.drafts import DRAFT_SUFFIX, fill_folder
+from keyvm.workspaces.machine.driver import Power
 
 AUTOMATIC_LIFETIME = timedelta(days=7)
 _REPLACED = ".replaced-"

@@ -9,7 +9,7 @@ from keyvm.errors import KeyvmError
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.runtimes.contract import MachineError
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.controller import Workspace
 
 GUEST_FAULTS = (LinkDownError, StreamClosedError, ProtocolError, ValidationError, TimeoutError)
 

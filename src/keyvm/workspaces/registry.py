@@ -10,9 +10,9 @@ from keyvm.errors import KeyvmError
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.database import Store
 from keyvm.store.records import Record, WorkspaceRecord
-from keyvm.workspaces import attachments
-from keyvm.workspaces.keeping import Keeping
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.backend import Keeping
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.controller import Workspace
 
 
 def no_workspace() -> KeyvmError:

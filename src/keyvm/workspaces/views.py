@@ -23,14 +23,14 @@ from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import WorkspaceRecord, now
 from keyvm.version import VERSION
-from keyvm.workspaces import attachments
-from keyvm.workspaces.expiry import Expiry
-from keyvm.workspaces.idling import seconds_to_suspend
-from keyvm.workspaces.mounts import mounts_of
-from keyvm.workspaces.operations import OperationHandle
-from keyvm.workspaces.shapes import Size
-from keyvm.workspaces.sizing import todays_agent, within_reach
-from keyvm.workspaces.workspace import Workspace
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.config.mounts import mounts_of
+from keyvm.workspaces.config.shapes import Size
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.machine.sizing import todays_agent, within_reach
+from keyvm.workspaces.monitors.expiry import Expiry
+from keyvm.workspaces.monitors.idle import seconds_to_suspend
+from keyvm.workspaces.operations.runner import OperationHandle
 
 
 def operation_view(operation: OperationHandle | None) -> Operation | None:

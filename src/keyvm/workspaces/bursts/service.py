@@ -1,0 +1,249 @@
+"""A command on a larger copy of a workspace, whose changes are then applied to the workspace itself.
+
+The changes are stored before the first is applied, so an apply that was cut short can always be finished.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from keyvm.errors import KeyvmError
+from keyvm.models.commands import Burst, ExecRequest, Session
+from keyvm.models.workspaces import OperationResult
+from keyvm.protocol.messages import Fields
+from keyvm.runtimes.abilities import runtime_with
+from keyvm.store.blobs import Blobs
+from keyvm.store.database import Store
+from keyvm.store.records import RunRecord, now
+from keyvm.workspaces import refusals
+from keyvm.workspaces.bursts.rules import interrupted, note_failure, size_of, unavailable, wants_burst
+from keyvm.workspaces.bursts.sessions import BurstSession
+from keyvm.workspaces.calls import layers
+from keyvm.workspaces.calls.access import Access
+from keyvm.workspaces.calls.commands import Commands
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.machine.driver import Power
+from keyvm.workspaces.operations.runner import OperationHandle
+from keyvm.workspaces.requests.lifecycle import Lifecycle
+from keyvm.workspaces.scratch.machines import NoRoomError, Scratch, record_like
+
+# It cannot be cancelled, so it always has a limit.
+_USUAL_TIMEOUT_MS = 3_600_000
+_DELETION_CHECK_SECONDS = 0.5
+_OF_THE_COMMAND = (
+    "state",
+    "exit_code",
+    "term_signal",
+    "timed_out",
+    "out_of_memory",
+    "error",
+    "started_at",
+    "ended_at",
+)
+
+
+@dataclass
+class Bursts:
+    store: Store
+    blobs: Blobs
+    power: Power
+    lifecycle: Lifecycle
+    access: Access
+    commands: Commands
+    scratch: Scratch
+    # By workspace and session id. Other sessions are thus told apart without a query.
+    _known: set[tuple[str, str]] = field(default_factory=set)
+    _live: dict[tuple[str, str], BurstSession] = field(default_factory=dict)
+
+    async def load(self, **equal: object) -> None:
+        for record in await self.store.find(RunRecord, kind="burst", **equal):
+            self._known.add((record.workspace_id, record.name))
+            if not record.completed_at:
+                session = Session.model_validate(record.result["session"])
+                failed = note_failure(record, session, interrupted())
+                result = failed.result | {"session": session.model_dump(mode="json")}
+                await self.store.save(replace(failed, result=result, completed_at=now()))
+
+    async def find(self, workspace: Workspace, session_id: str) -> BurstSession | None:
+        if (key := (workspace.id, session_id)) not in self._known or key in self._live:
+            return self._live.get(key)
+        if not (record := await self.store.find_one(RunRecord, workspace_id=workspace.id, name=session_id)):
+            return None
+        found = BurstSession(workspace, record)
+        await asyncio.to_thread(found.load_output, self.blobs)
+        return self._live.get(key, found)
+
+    async def start(self, workspace: Workspace, request: ExecRequest) -> BurstSession | None:
+        """None for an ordinary command. A known session is found, and its apply finished if need be."""
+        key = workspace.id, request.session_id
+        if not wants_burst(request) and key not in self._known:
+            return None
+        async with self.lifecycle.lock(("burst", workspace.id)):
+            if burst := await self.find(workspace, request.session_id):
+                if burst.is_active:
+                    return burst
+                burst.burst.replayed = True
+                if "layer" not in burst.record.blobs:
+                    return burst
+            elif request.burst != "always":
+                return None
+            if workspace.state != "running":
+                raise refusals.not_running()
+            self.lifecycle.refuse_while_stopping()
+            burst = burst or await self._new(workspace, request)
+            burst.is_active, self._live[key] = True, burst
+            try:
+                await self.lifecycle.add(workspace, "burst", None, session_id=request.session_id)
+            except KeyvmError:
+                del self._live[key]
+                raise
+            return burst
+
+    async def _new(self, workspace: Workspace, request: ExecRequest) -> BurstSession:
+        if not workspace.can("layers"):
+            message = (
+                f"The {workspace.record.runtime} runtime cannot run a burst; {runtime_with('layers')} can."
+            )
+            raise unavailable("not_available", message)
+        if workspace.record.mounts or attachments.attached(workspace.record, "volume"):
+            raise unavailable(
+                "shared_volumes", "A copy could not keep its changes to volumes or host folders apart."
+            )
+        self.commands.start_fields(workspace, request)
+        if any(workspace_id == workspace.id for workspace_id, _ in self._live):
+            raise unavailable("workspace_fenced", "Another burst holds the workspace.", "Wait for its end.")
+        for earlier in await self.store.find(RunRecord, workspace_id=workspace.id):
+            if "layer" in earlier.blobs:
+                hint = f"Repeat the burst with the session_id {earlier.name} first."
+                raise unavailable("apply_pending", "An earlier burst's changes are not all applied.", hint)
+        size = size_of(workspace, request, self.power.admission.budget_mib)
+        session = Session(session_id=request.session_id, state="running", created_at=now(), burst=size)
+        result = {"session": session.model_dump(mode="json")}
+        record = RunRecord(
+            workspace_id=workspace.id, kind="burst", name=request.session_id, fingerprint="", result=result
+        )
+        await self.store.save(record)
+        self._known.add((workspace.id, request.session_id))
+        return BurstSession(workspace, record, request)
+
+    async def forget(self, workspace: Workspace) -> None:
+        """The files to which a waiting apply belonged have been replaced or deleted."""
+        if any(workspace_id == workspace.id for workspace_id, _ in self._known):
+            self._known -= {key for key in self._known if key[0] == workspace.id and key not in self._live}
+            await self.store.delete_all(RunRecord, workspace_id=workspace.id, kind="burst")
+
+    async def perform(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
+        """The caller holds the workspace's lock. A failure is the session's, not the operation's."""
+        key, began = (workspace.id, step.record.input["session_id"]), time.monotonic()
+        burst = await self.find(workspace, key[1])
+        if not burst or not (burst.request or "layer" in burst.record.blobs):
+            return OperationResult()
+        burst.is_active, self._live[key] = True, burst
+        try:
+            await self._run_unless_deleted(workspace, burst)
+        except Exception as error:
+            burst.record = note_failure(burst.record, burst.session, refusals.explain(error))
+        finally:
+            workspace.is_fenced, timings = False, burst.burst.timings
+            burst.burst.overhead_ms += round((time.monotonic() - began) * 1000) - timings.get(
+                "exec_ms", 0
+            ) * bool(burst.request)
+        try:
+            burst.record = replace(burst.record, completed_at=now())
+            await self._save(burst)
+            if workspace.state == "running" and workspace.record.desired_state != "deleted":
+                await self.power.wake(workspace)
+        finally:
+            workspace.note_use()
+            burst.is_active = False
+            del self._live[key]
+            burst.announce()
+        return OperationResult()
+
+    async def _save(self, burst: BurstSession, **blobs: str) -> None:
+        blobs |= await asyncio.to_thread(burst.store_output, self.blobs)
+        result = burst.record.result | {"session": burst.session.model_dump(mode="json")}
+        record = replace(burst.record, blobs=burst.record.blobs | blobs, result=result)
+        await self.store.save(record)
+        burst.record = record
+
+    async def _run_unless_deleted(self, workspace: Workspace, burst: BurstSession) -> None:
+        work = self.scratch.spawn(self._run(workspace, burst))
+        while not (await asyncio.wait([work], timeout=_DELETION_CHECK_SECONDS))[0]:
+            if workspace.record.desired_state == "deleted" and not work.cancelling():
+                work.cancel()
+        if work.cancelled():
+            raise interrupted()
+        if failure := work.result():
+            raise failure
+
+    async def _run(self, workspace: Workspace, burst: BurstSession) -> Exception | None:
+        try:
+            if workspace.state != "running":
+                raise interrupted()
+            await self.power.wake(workspace)
+            await self.power.freeze(workspace)
+            if burst.request:
+                await self._run_on_a_copy(workspace, burst, burst.request)
+            if "layer" in burst.record.blobs:
+                await self._apply(workspace, burst)
+        except NoRoomError:
+            return unavailable(
+                "host_capacity", "The host has no memory for the burst just now.", "Ask for less."
+            )
+        except Exception as error:
+            return error
+        return None
+
+    async def _run_on_a_copy(self, workspace: Workspace, burst: BurstSession, request: ExecRequest) -> None:
+        async def copy(draft: Path) -> None:
+            await self.power.copy(workspace, draft)
+            source = await self.power.hold_still(workspace)
+            workspace.is_fenced = True
+            if not workspace.can("pipes_on_disk"):
+                pipes.extend(await layers.find_pipes(source))
+
+        pipes: list[Fields] = []
+        summary = burst.burst
+        record = replace(record_like(workspace.record), cpus=summary.vcpus, memory_mib=summary.memory_mib)
+        request = request.model_copy(update={"timeout_ms": request.timeout_ms or _USUAL_TIMEOUT_MS})
+        async with (
+            self.scratch.machine(record, works_for=workspace, copy=copy) as machine,
+            self.access.agent(machine) as agent,
+        ):
+            await layers.make_pipes(agent, pipes)
+            await layers.mark(agent)
+            with _timed(summary, "exec_ms"):
+                ended = await self.commands.run_to_end(machine, request, burst.take_output)
+            for name in _OF_THE_COMMAND:
+                setattr(burst.session, name, getattr(ended, name))
+            for notice in machine.take_notices():
+                workspace.notify(notice)
+            if ended.state == "lost":
+                raise interrupted()
+            if ended.state == "exited":
+                with _timed(summary, "export_ms"):
+                    layer = await layers.export(agent, self.blobs)
+                burst.session.burst = summary.model_copy(update=layer.model_dump(exclude={"blob"}))
+                await self._save(burst, layer=layer.blob)
+
+    async def _apply(self, workspace: Workspace, burst: BurstSession) -> None:
+        agent = await self.power.hold_still(workspace)
+        workspace.is_fenced, record = True, burst.record
+        archive = layers.chunks_of(self.blobs.path(record.blobs["layer"]))
+        with _timed(burst.burst, "apply_ms"):
+            await layers.apply(agent, archive, {"skip": record.result.get("applied_entries", 0)})
+        blobs = {name: blob for name, blob in record.blobs.items() if name != "layer"}
+        burst.record = replace(record, blobs=blobs)
+        burst.burst.applied, burst.burst.error = True, None
+
+
+@contextlib.contextmanager
+def _timed(summary: Burst, name: str) -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    summary.timings[name] = round((time.monotonic() - began) * 1000)

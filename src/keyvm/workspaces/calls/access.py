@@ -1,0 +1,196 @@
+"""Getting a call through to a workspace's agent, whatever the workspace is doing."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from keyvm import metrics
+from keyvm.errors import KeyvmError
+from keyvm.models.workspaces import Residency
+from keyvm.protocol.link import LinkDownError
+from keyvm.protocol.messages import Fields, Message
+from keyvm.runtimes.connection import AgentConnection
+from keyvm.runtimes.contract import MachineError
+from keyvm.workspaces import refusals
+from keyvm.workspaces.config import mounts
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.machine.driver import Power
+from keyvm.workspaces.monitors.idle import Idling
+from keyvm.workspaces.refusals import GUEST_FAULTS
+from keyvm.workspaces.requests.lifecycle import Lifecycle
+from keyvm.workspaces.tasks import Tasks
+
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+# Clients give up on a silent request after 60 s.
+_QUEUE_SECONDS = 20
+ANSWER_SECONDS = 120
+_LINK_ATTEMPTS = 4
+_PING_SECONDS = 5
+
+
+class Access:
+    def __init__(self, power: Power, lifecycle: Lifecycle, idling: Idling, tasks: Tasks) -> None:
+        self._power = power
+        self._lifecycle = lifecycle
+        self._idling = idling
+        self._tasks = tasks
+
+    async def _prepare(self, workspace: Workspace, reads_only: bool) -> AgentConnection:
+        if workspace.state == "running" and workspace.residency != "resident":
+            self._lifecycle.limits.require_slot(workspace)
+        async with workspace.lock:
+            if workspace.record.desired_state == "deleted":
+                raise refusals.deleted()
+            if reads_only and workspace.keeping.has_untold_loss(workspace):
+                raise refusals.not_running("offline_unavailable")
+            if workspace.state == "running" or reads_only:
+                await workspace.keeping.bring(workspace)
+            if workspace.state == "suspended" and reads_only:
+                return await self._power.open_reader(workspace)
+            if workspace.state != "running":
+                raise refusals.not_running()
+            try:
+                if workspace.residency == "resident":
+                    return await self._power.wake(workspace)
+                with metrics.WAKES.labels(workspace.residency).time():
+                    return await self._power.wake(workspace)
+            except (MachineError, OSError) as error:
+                cause = refusals.explain(error, is_start=True)
+                raise KeyvmError(
+                    "service_unavailable",
+                    cause.message,
+                    reason=cause.reason or "wake_failed",
+                    hint=cause.hint,
+                ) from error
+            finally:
+                self._idling.watch(workspace)
+
+    async def _reach(self, workspace: Workspace, reads_only: bool) -> AgentConnection:
+        # A task of its own, since a wake must not stop halfway when its caller goes away.
+        preparing = self._tasks.spawn(self._prepare(workspace, reads_only), for_request=True)
+        await asyncio.wait([preparing], timeout=_QUEUE_SECONDS)
+        if preparing.done():
+            return preparing.result()
+        raise KeyvmError(
+            "workspace_busy",
+            "The workspace is still starting or changing state.",
+            hint="Send the request again.",
+            retryable=True,
+            details={"retry_after_seconds": 0},
+            operation_id=workspace.operations[0].id if workspace.operations else None,
+        )
+
+    @contextlib.asynccontextmanager
+    async def agent(
+        self, workspace: Workspace, *, reads_only: bool = False, is_transfer: bool = False
+    ) -> AsyncIterator[AgentConnection]:
+        """The workspace does not park inside this block, and a suspend gives transfers time to end.
+
+        LinkDownError passes through; any other misbehaviour of the guest becomes a KeyvmError.
+        """
+        workspace.calls += 1
+        try:
+            await self._lifecycle.cancel_suspend_when_idle(workspace)
+            agent = workspace.ready_agent if self._power.serves_current_folders(workspace) else None
+            if workspace.is_fenced:
+                if not reads_only:
+                    raise _fenced()
+                agent = workspace.agent
+            agent = agent or await self._reach(workspace, reads_only)
+            mounts.report_missing(workspace)
+            with workspace.transfer() if is_transfer else contextlib.nullcontext():
+                yield agent
+        except LinkDownError:
+            raise
+        except TimeoutError as error:
+            if error.errno:
+                # One of the caller's own sockets has timed out.
+                raise
+            if workspace.agent:
+                self._tasks.spawn(_close_if_silent(workspace.agent))
+            raise refusals.unresponsive() from error
+        except GUEST_FAULTS as error:
+            raise refusals.unresponsive("gave an answer that makes no sense") from error
+        finally:
+            workspace.calls -= 1
+            workspace.note_use()
+
+    async def ask(
+        self,
+        workspace: Workspace,
+        question: Callable[[AgentConnection], Awaitable[T]],
+        *,
+        reads_only: bool = False,
+        waits: float = 0,
+    ) -> T:
+        """Ask again if the link drops. The agent recognises a repeat by its session id or idempotency key."""
+        for _ in range(_LINK_ATTEMPTS):
+            with contextlib.suppress(LinkDownError):
+                async with self.agent(workspace, reads_only=reads_only) as agent:
+                    async with asyncio.timeout(ANSWER_SECONDS + waits):
+                        return await question(agent)
+        raise refusals.unresponsive("keeps breaking its link")
+
+    async def call(
+        self, workspace: Workspace, method: str, fields: Fields, reply: type[M], data: bytes = b""
+    ) -> M:
+        """`ask`, for a call with one answer."""
+
+        async def question(agent: AgentConnection) -> M:
+            return reply.model_validate((await agent.call(method, fields, data)).fields)
+
+        return await self.ask(workspace, question)
+
+    async def send(self, workspace: Workspace, method: str, fields: Fields) -> Message:
+        """`ask`, for a caller that checks the answer itself."""
+        waits = fields.get("wait_ms", 0) / 1000
+        return await self.ask(workspace, lambda agent: agent.call(method, fields), waits=waits)
+
+    def hint(self, workspace: Workspace) -> Residency:
+        """Begin to wake a parked workspace, and say how far it was parked."""
+        if workspace.is_file_first:
+            return "resident"
+        if (
+            workspace.state in ("suspended", "suspending", "failed")
+            and workspace.record.desired_state != "deleted"
+        ):
+            raise refusals.not_running()
+        residency = workspace.residency if workspace.state == "running" else "restoring"
+        workspace.note_use()
+        if residency in ("frozen", "hibernated"):
+            self._tasks.spawn(self._prepare(workspace, reads_only=False))
+        return residency
+
+
+async def _close_if_silent(agent: AgentConnection) -> None:
+    """Stray bytes can put a link out of step, but one slow call must not cut the others off."""
+    try:
+        async with asyncio.timeout(_PING_SECONDS):
+            await agent.call("ping", {})
+    except GUEST_FAULTS:
+        agent.close()
+
+
+def _fenced() -> KeyvmError:
+    return KeyvmError(
+        "workspace_busy",
+        "A burst holds the workspace until it has applied its changes.",
+        reason="workspace_fenced",
+        hint="Send the request again when it has ended.",
+        retryable=True,
+        details={"retry_after_seconds": 1},
+    )
+
+
+def cut_off() -> KeyvmError:
+    return KeyvmError(
+        "service_unavailable",
+        "The workspace changed state during the transfer.",
+        reason="transfer_interrupted",
+        hint="Send the request again, with the same Idempotency-Key if it had one.",
+        retryable=True,
+    )

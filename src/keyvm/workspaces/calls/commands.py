@@ -1,0 +1,279 @@
+"""Exec sessions, from the host's side. Their state is in the guest."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Callable
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, Field
+
+from keyvm.errors import KeyvmError
+from keyvm.models.commands import (
+    Excerpt,
+    ExecRequest,
+    ExitEvent,
+    HeartbeatEvent,
+    Launch,
+    OutputEvent,
+    ReadReply,
+    RunReply,
+    RunRequest,
+    Session,
+    Slice,
+    StdinReply,
+    StdinRequest,
+    StreamName,
+    Surroundings,
+)
+from keyvm.models.secrets import Tool
+from keyvm.protocol.frames import ProtocolError
+from keyvm.protocol.link import LinkDownError, Stream
+from keyvm.protocol.messages import Fields, Message
+from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
+from keyvm.workspaces.config import mounts
+from keyvm.workspaces.config.environment import Environment
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.machine.sessions import lost_session, note_start
+
+T = TypeVar("T")
+Event = Session | OutputEvent | HeartbeatEvent | ExitEvent
+_HEARTBEAT_SECONDS = 15
+_DEFAULT_GRACE_MS = 5000
+_ATTACH_ATTEMPTS = 10
+_NOT_FOR_THE_GUEST = {"stdin", "secret_refs", "burst", "burst_vcpus", "burst_memory_mib"}
+
+
+class _Output(BaseModel):
+    session: Session
+    sizes: list[Annotated[int, Field(ge=0)]] = []
+    offsets: list[int] = []
+
+    def split(self, data: bytes, count: int) -> list[bytes]:
+        if len(self.sizes) != count or sum(self.sizes) != len(data):
+            raise ProtocolError("output that does not match its sizes")
+        return [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(self.sizes)])]
+
+
+def check_cwd(request: Surroundings) -> None:
+    if request.cwd is not None and not request.cwd.startswith("/"):
+        likely = "/home/user/" + request.cwd.removeprefix("~").removeprefix("./").lstrip("/")
+        raise KeyvmError(
+            "validation_failed",
+            f"cwd must be an absolute path, such as {likely}.",
+            reason="invalid_cwd",
+            hint="Begin it with a slash.",
+            details={"field": "cwd"},
+        )
+
+
+class Commands:
+    def __init__(self, access: Access, environment: Environment) -> None:
+        self._access = access
+        self._environment = environment
+
+    def start_fields(self, workspace: Workspace, request: Launch, tool: Tool | None = "exec") -> Fields:
+        """Without a tool, it gets no secret."""
+        check_cwd(request)
+        fields = request.model_dump(exclude=_NOT_FOR_THE_GUEST, exclude_none=True)
+        return fields | {"env": self._environment.variables(workspace, tool, request)} if tool else fields
+
+    async def launch_fields(
+        self, workspace: Workspace, request: Launch, tool: Tool | None = "exec"
+    ) -> Fields:
+        """With the agent accounts that are active now, beneath all other variables."""
+        fields = self.start_fields(workspace, request, tool)
+        return (
+            fields | {"env": await self._environment.of_accounts(workspace) | fields["env"]}
+            if tool
+            else fields
+        )
+
+    async def ask(
+        self,
+        workspace: Workspace,
+        method: str,
+        fields: Fields,
+        parse: Callable[[Message], T],
+        if_lost: Callable[[Session], T],
+        data: bytes = b"",
+    ) -> T:
+        session_id = fields["session_id"]
+
+        async def question(agent: AgentConnection) -> T:
+            if lost := lost_session(workspace, session_id):
+                return if_lost(lost)
+            if "argv" in fields:
+                note_start(workspace, session_id)
+            return parse(await agent.call(method, fields, data))
+
+        waits = (fields.get("wait_ms", 0) + fields.get("grace_ms", 0)) / 1000
+        try:
+            return await self._access.ask(workspace, question, waits=waits)
+        except KeyvmError as error:
+            if error.code == "workspace_not_running" and (lost := lost_session(workspace, session_id)):
+                return if_lost(lost)
+            raise
+
+    async def _ask_for_session(
+        self, workspace: Workspace, method: str, fields: Fields, data: bytes = b""
+    ) -> Session:
+        def parse(answer: Message) -> Session:
+            return Session.model_validate(answer.fields)
+
+        return await self.ask(workspace, method, fields, parse, lambda lost: lost, data)
+
+    async def start(self, workspace: Workspace, request: ExecRequest) -> Session:
+        return await self._ask_for_session(
+            workspace, "exec.start", await self.launch_fields(workspace, request), request.stdin or b""
+        )
+
+    async def get(self, workspace: Workspace, session_id: str) -> Session:
+        return await self._ask_for_session(workspace, "exec.get", {"session_id": session_id})
+
+    async def cancel(self, workspace: Workspace, session_id: str, grace_ms: int) -> Session:
+        fields = {"session_id": session_id, "grace_ms": grace_ms or _DEFAULT_GRACE_MS}
+        return await self._ask_for_session(workspace, "exec.cancel", fields)
+
+    async def signal(self, workspace: Workspace, session_id: str, signal: str) -> Session:
+        return await self._ask_for_session(
+            workspace, "exec.signal", {"session_id": session_id, "signal": signal}
+        )
+
+    async def write_stdin(self, workspace: Workspace, session_id: str, request: StdinRequest) -> StdinReply:
+        def parse(answer: Message) -> StdinReply:
+            return StdinReply.model_validate(answer.fields)
+
+        def refuse(lost: Session) -> StdinReply:
+            raise KeyvmError("conflict", str(lost.error), reason="stdin_closed", hint="Start it again.")
+
+        fields = {"session_id": session_id, "offset": request.offset, "close": request.close}
+        return await self.ask(workspace, "exec.stdin", fields, parse, refuse, request.data)
+
+    async def run(self, workspace: Workspace, request: RunRequest, tool: Tool | None = "exec") -> RunReply:
+        def parse(answer: Message) -> RunReply:
+            output = _Output.model_validate(answer.fields)
+            parts, session = output.split(answer.data, 4), output.session
+            stdout, stderr = (
+                Excerpt(head=head, tail=tail, omitted_bytes=size - len(head) - len(tail))
+                for head, tail, size in zip(
+                    parts[::2], parts[1::2], (session.stdout_size, session.stderr_size), strict=True
+                )
+            )
+            return RunReply(
+                session=session, stdout=stdout, stderr=stderr, notices=mounts.take_notices(workspace)
+            )
+
+        def if_lost(lost: Session) -> RunReply:
+            return RunReply(session=lost, stdout=Excerpt(), stderr=Excerpt())
+
+        return await self.ask(
+            workspace,
+            "exec.run",
+            await self.launch_fields(workspace, request, tool),
+            parse,
+            if_lost,
+            request.stdin or b"",
+        )
+
+    async def read(
+        self,
+        workspace: Workspace,
+        session_id: str,
+        offsets: tuple[int | None, int | None],
+        max_bytes: int,
+        wait_ms: int,
+    ) -> ReadReply:
+        def parse(answer: Message) -> ReadReply:
+            output = _Output.model_validate(answer.fields)
+            if len(output.offsets) != 2:
+                raise ProtocolError("output without offsets")
+            stdout, stderr = (
+                Slice(offset=offset, data=data)
+                for offset, data in zip(output.offsets, output.split(answer.data, 2), strict=True)
+            )
+            return ReadReply(
+                session=output.session, stdout=stdout, stderr=stderr, notices=mounts.take_notices(workspace)
+            )
+
+        def if_lost(lost: Session) -> ReadReply:
+            stdout, stderr = (Slice(offset=offset or 0, data=b"") for offset in offsets)
+            return ReadReply(session=lost, stdout=stdout, stderr=stderr)
+
+        fields = {"session_id": session_id, "stdout_offset": offsets[0], "stderr_offset": offsets[1]}
+        fields |= {"max_bytes": max_bytes, "wait_ms": wait_ms}
+        return await self.ask(workspace, "exec.read", fields, parse, if_lost)
+
+    async def start_and_follow(self, workspace: Workspace, request: ExecRequest) -> AsyncGenerator[Event]:
+        fields = await self.launch_fields(workspace, request) | {"follow": True}
+        return self._events(workspace, fields, request.stdin or b"")
+
+    async def run_to_end(
+        self, workspace: Workspace, request: ExecRequest, on_output: Callable[[StreamName, bytes], object]
+    ) -> Session:
+        """For the daemon's own use. Its time limit also holds against an agent that ignores it."""
+        fields = await self.launch_fields(workspace, request) | {"follow": True}
+        seconds = ((request.timeout_ms or 0) + (request.kill_grace_ms or 0)) / 1000 + ANSWER_SECONDS
+        async with asyncio.timeout(seconds):
+            for _ in range(_ATTACH_ATTEMPTS):
+                with contextlib.suppress(LinkDownError):
+                    async with contextlib.aclosing(
+                        self._events(workspace, fields, request.stdin or b"")
+                    ) as events:
+                        async for event in events:
+                            if isinstance(event, ExitEvent):
+                                return event.session
+                            if isinstance(event, OutputEvent):
+                                fields[f"{event.stream}_offset"] = event.offset + len(event.data)
+                                on_output(event.stream, event.data)
+        raise LinkDownError
+
+    def output(
+        self,
+        workspace: Workspace,
+        session_id: str,
+        offsets: tuple[int, int],
+        follow: bool,
+        cancel_if_cut: bool,
+    ) -> AsyncGenerator[Event]:
+        fields = {"session_id": session_id, "stdout_offset": offsets[0], "stderr_offset": offsets[1]}
+        return self._events(workspace, fields | {"follow": follow, "cancel_if_cut": cancel_if_cut})
+
+    async def _events(self, workspace: Workspace, fields: Fields, data: bytes = b"") -> AsyncGenerator[Event]:
+        """The session, then its events. If the link drops they end, and the client asks again by offset."""
+        session_id = fields["session_id"]
+        begun = False
+        try:
+            async with self._access.agent(workspace) as agent:
+                if lost := lost_session(workspace, session_id):
+                    yield lost
+                    yield ExitEvent(session=lost)
+                    return
+                if "argv" in fields:
+                    note_start(workspace, session_id)
+                async with agent.open_call("exec.output", fields, data) as stream:
+                    async with asyncio.timeout(ANSWER_SECONDS):
+                        first = _Output.model_validate((await receive_answer(stream)).fields)
+                    begun = True
+                    yield first.session
+                    async with contextlib.aclosing(_read_events(stream)) as events:
+                        async for event in events:
+                            yield event
+        except LinkDownError:
+            if not begun:
+                raise
+
+
+async def _read_events(stream: Stream) -> AsyncGenerator[Event]:
+    while True:
+        while not await stream.wait_readable(_HEARTBEAT_SECONDS):
+            yield HeartbeatEvent()
+        async with asyncio.timeout(ANSWER_SECONDS):
+            message = await receive_answer(stream)
+        if "session" in message.fields:
+            session = _Output.model_validate(message.fields).session
+            if not session.active:
+                yield ExitEvent(session=session)
+            return
+        yield OutputEvent.model_validate(message.fields | {"data": message.data})

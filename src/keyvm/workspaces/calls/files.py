@@ -1,0 +1,194 @@
+"""Files, from the host's side. Nothing here holds more than a chunk of one."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import posixpath
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import TypeVar
+
+from pydantic import BaseModel, Field
+
+from keyvm.errors import KeyvmError
+from keyvm.models.files import (
+    FileInfo,
+    Listing,
+    PatchReply,
+    PatchRequest,
+    SearchReply,
+    SearchRequest,
+    WriteReply,
+)
+from keyvm.protocol.frames import ProtocolError
+from keyvm.protocol.link import Stream, StreamClosedError
+from keyvm.protocol.messages import Fields, send
+from keyvm.protocol.paths import from_text, holds_mount
+from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.controller import Workspace
+
+M = TypeVar("M", bound=BaseModel)
+_CHUNK_BYTES = 256 * 1024
+# Saved machines keep their agent. Earlier ones list each stray byte as a bare U+FFFD, and empty mounts.
+_CAREFUL_SINCE = 3
+
+
+class FileHead(BaseModel):
+    size: int = Field(ge=0)
+    length: int = Field(ge=0)
+    revision: str | None = Field(pattern=r"^[0-9a-f]{64}$")
+    served_from: str = "guest"
+
+
+class _Nothing(BaseModel):
+    pass
+
+
+def served_from(workspace: Workspace) -> str:
+    return "disk" if workspace.reader or workspace.is_file_first else "guest"
+
+
+def _once(method: str, fields: Fields, key: str | None, data: bytes = b"") -> Fields:
+    """Every change gets a key, so that the daemon itself can repeat it after a dropped link."""
+    fingerprint = hashlib.sha256(json.dumps([method, fields]).encode() + data).hexdigest()
+    return fields | {"idempotency_key": key or str(uuid.uuid4()), "fingerprint": fingerprint}
+
+
+def guest_path(agent: AgentConnection, text: str) -> str:
+    """Return the path that a request spells, unless this agent lists other files under the same text."""
+    if agent.agent_version < _CAREFUL_SINCE and "\ufffd" in text:
+        raise KeyvmError(
+            "conflict",
+            f"This workspace's agent is too old to tell apart the files that it lists as {text}.",
+            reason="ambiguous_name",
+            hint="Reach the file with a command, or upgrade the workspace.",
+        )
+    return from_text(text)
+
+
+def _addressed(agent: AgentConnection, fields: Fields) -> Fields:
+    return fields | {"path": guest_path(agent, fields["path"])}
+
+
+async def _require_no_mount(agent: AgentConnection, workspace: Workspace, path: str) -> None:
+    """Refuse what an earlier agent would not. Unlike today's, this does not see through links."""
+    record = workspace.record
+    points = [one["guest_path"] for one in record.mounts]
+    points += [one["mount_path"] for one in attachments.attached(record)]
+    if points and agent.agent_version < _CAREFUL_SINCE:
+        try:
+            answer = await agent.call("files.stat", {"path": path, "revision": False})
+        except KeyvmError:
+            # The delete gives its own answer, which may be that of an earlier attempt.
+            return
+        folder = posixpath.normpath(FileInfo.model_validate(answer.fields).path)
+        for point in points:
+            if f"{point}/".startswith(f"{folder}/"):
+                raise KeyvmError(**holds_mount(folder, point).fields)
+
+
+def require_one_kind(request: PatchRequest) -> None:
+    if (request.edits is None) == (request.content is None):
+        raise KeyvmError(
+            "validation_failed",
+            "A patch has either edits or content.",
+            reason="patch_invalid",
+            hint="Send exactly one of them.",
+        )
+
+
+class Files:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def _ask(
+        self, workspace: Workspace, method: str, fields: Fields, reply: type[M], data: bytes = b""
+    ) -> M:
+        async def question(agent: AgentConnection) -> M:
+            if fields.get("recursive"):
+                await _require_no_mount(agent, workspace, fields["path"])
+            return reply.model_validate((await agent.call(method, _addressed(agent, fields), data)).fields)
+
+        return await self._access.ask(workspace, question, reads_only="idempotency_key" not in fields)
+
+    async def stat(self, workspace: Workspace, path: str, revision: bool) -> FileInfo:
+        return await self._ask(workspace, "files.stat", {"path": path, "revision": revision}, FileInfo)
+
+    async def list(self, workspace: Workspace, path: str, limit: int) -> Listing:
+        return await self._ask(workspace, "files.list", {"path": path, "limit": limit}, Listing)
+
+    async def search(self, workspace: Workspace, request: SearchRequest) -> SearchReply:
+        return await self._ask(workspace, "files.search", request.model_dump(exclude_none=True), SearchReply)
+
+    async def remove(self, workspace: Workspace, path: str, recursive: bool, key: str | None) -> None:
+        fields = _once("remove", {"path": path, "recursive": recursive}, key)
+        await self._ask(workspace, "files.remove", fields, _Nothing)
+
+    async def patch(self, workspace: Workspace, request: PatchRequest, key: str | None) -> PatchReply:
+        require_one_kind(request)
+        content = (request.content or "").encode()
+        fields = _once("patch", request.model_dump(exclude={"content"}, exclude_none=True), key, content)
+        return await self._ask(workspace, "files.patch", fields, PatchReply, content)
+
+    async def read(
+        self, workspace: Workspace, path: str, offset: int, length: int | None
+    ) -> AsyncGenerator[FileHead | bytes]:
+        """The head, then the bytes. Raises LinkDownError."""
+        fields = {"path": path, "offset": offset, "length": length}
+        async with (
+            self._access.agent(workspace, reads_only=True, is_transfer=True) as agent,
+            agent.open_call("files.read", _addressed(agent, fields)) as stream,
+        ):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                head = FileHead.model_validate((await receive_answer(stream)).fields)
+            if length is not None and head.length > length:
+                raise ProtocolError("more of a file than was asked for")
+            yield head.model_copy(update={"served_from": served_from(workspace)})
+            left = head.length
+            while left:
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    chunk = (await receive_answer(stream)).data
+                if not 0 < len(chunk) <= left:
+                    raise ProtocolError("a file that changed its size while it was read")
+                left -= len(chunk)
+                yield chunk
+
+    async def write(
+        self,
+        workspace: Workspace,
+        path: str,
+        content: AsyncIterator[bytes],
+        *,
+        mode: str | None,
+        create_parents: bool,
+        append: bool,
+        key: str | None,
+    ) -> WriteReply:
+        """Raises LinkDownError."""
+        fields = _once(
+            "write", {"path": path, "mode": mode, "create_parents": create_parents, "append": append}, key
+        )
+        async with (
+            self._access.agent(workspace, is_transfer=True) as agent,
+            agent.open_call("files.write", _addressed(agent, fields)) as stream,
+        ):
+            # If the guest refuses early, its answer says why.
+            with contextlib.suppress(StreamClosedError):
+                await _send_content(stream, content)
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return WriteReply.model_validate((await receive_answer(stream)).fields)
+
+
+async def _send_content(stream: Stream, content: AsyncIterator[bytes]) -> None:
+    # Hashed here, where it is many times quicker than in an emulated guest.
+    digest = hashlib.sha256()
+    async for part in content:
+        digest.update(part)
+        for start in range(0, len(part), _CHUNK_BYTES):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await send(stream, {}, part[start : start + _CHUNK_BYTES])
+    async with asyncio.timeout(ANSWER_SECONDS):
+        await send(stream, {"sha256": digest.hexdigest()})

@@ -1,0 +1,108 @@
+"""Taking changes out of one guest and giving them to another. On the way they are bytes that nobody reads."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from keyvm.errors import KeyvmError
+from keyvm.protocol.link import StreamClosedError
+from keyvm.protocol.messages import Fields, send
+from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.store.blobs import Blobs
+from keyvm.workspaces.machine.driver import require_disk_space
+
+_CHUNK_BYTES = 256 * 1024
+_MAX_BYTES = 64 << 30
+# A guest says nothing while it looks at every file.
+_SILENCE_SECONDS = 1800
+_FINDS_PIPES_SINCE = 3
+
+
+class _Pipe(BaseModel):
+    path: str = Field(max_length=8192)
+    mode: int
+    uid: int
+    gid: int
+    mtime_ns: int
+
+
+class _Pipes(BaseModel):
+    pipes: list[_Pipe] = Field(max_length=100_000)
+
+
+class Layer(BaseModel):
+    blob: str = ""
+    written_files: int = 0
+    written_dirs: int = 0
+    removed: int = 0
+    written_bytes: int = 0
+    leftover_killed: int = 0
+    excluded_paths: list[str] = Field([], max_length=10_000)
+
+
+async def find_pipes(agent: AgentConnection) -> list[Fields]:
+    """Return the named pipes that a copy of the disk would lack, on a runtime without `pipes_on_disk`."""
+    if agent.agent_version < _FINDS_PIPES_SINCE:
+        return []
+    async with asyncio.timeout(_SILENCE_SECONDS):
+        found = _Pipes.model_validate((await agent.call("pipes.find", {})).fields)
+    return [pipe.model_dump() for pipe in found.pipes]
+
+
+async def make_pipes(agent: AgentConnection, pipes: Sequence[Fields]) -> None:
+    if pipes:
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            await agent.call("pipes.make", {"pipes": pipes})
+
+
+async def mark(agent: AgentConnection, without: Sequence[str] = ()) -> None:
+    async with asyncio.timeout(_SILENCE_SECONDS):
+        await agent.call("layers", {"action": "mark", "without": without})
+
+
+async def export(
+    agent: AgentConnection, blobs: Blobs, without: Sequence[str] = (), through: Sequence[str] = ()
+) -> Layer:
+    """Ends every process, and stores the changes since the mark. It enters the mounts in `through`."""
+    async with asyncio.timeout(_SILENCE_SECONDS):
+        killed = (await agent.call("services.others", {"kill": True})).fields.get("count")
+    with blobs.batch() as batch:
+        async with agent.open_call(
+            "layers", {"action": "export", "without": without, "through": through}
+        ) as stream:
+            with contextlib.closing(batch.draft()) as draft:
+                while True:
+                    async with asyncio.timeout(_SILENCE_SECONDS):
+                        answer = await receive_answer(stream)
+                    if not answer.data:
+                        break
+                    require_disk_space(blobs.drafts)
+                    draft.write(answer.data)
+                    if draft.size > _MAX_BYTES:
+                        message = f"The changes have more than {_MAX_BYTES >> 30} GiB."
+                        raise KeyvmError(
+                            "payload_too_large", message, reason="layer_too_large", hint="Use a volume."
+                        )
+        await asyncio.to_thread(batch.commit)
+    return Layer.model_validate(answer.fields | {"blob": draft.name, "leftover_killed": killed})
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+async def apply(agent: AgentConnection, archive: Iterable[bytes], fields: Fields) -> None:
+    """It is on the guest's disk when this returns. A refusal has `applied_entries`."""
+    async with agent.open_call("layers", {"action": "apply", **fields}) as stream:
+        # If the guest stops early, its answer says why.
+        with contextlib.suppress(StreamClosedError):
+            for chunk in itertools.chain(filter(None, archive), [b""]):
+                async with asyncio.timeout(_SILENCE_SECONDS):
+                    await send(stream, {}, chunk)
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            await receive_answer(stream)

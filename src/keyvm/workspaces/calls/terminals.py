@@ -1,0 +1,103 @@
+"""Terminals and processes, from the host's side. To the agent, a terminal is a kind of session."""
+
+import contextlib
+import uuid
+from collections.abc import AsyncGenerator
+
+from keyvm.models.base import Reply
+from keyvm.models.commands import ExitEvent, HeartbeatEvent, OutputEvent
+from keyvm.models.terminals import (
+    ProcessList,
+    ProcessSignal,
+    Terminal,
+    TerminalOutput,
+    TerminalRequest,
+    TerminalSize,
+)
+from keyvm.protocol.messages import Fields
+from keyvm.workspaces.calls.access import Access
+from keyvm.workspaces.calls.commands import Commands
+from keyvm.workspaces.controller import Workspace
+
+# No command's id has a slash, so neither permission reaches the other's sessions.
+PREFIX = "pty/"
+_CLOSE_GRACE_MS = 1000
+
+
+def _shown(terminal: Terminal) -> Terminal:
+    return terminal.model_copy(update={"session_id": terminal.session_id.removeprefix(PREFIX)})
+
+
+class Terminals:
+    def __init__(self, access: Access, commands: Commands) -> None:
+        self._access = access
+        self._commands = commands
+
+    async def _ask(
+        self, workspace: Workspace, session_id: str, method: str, fields: Fields, data: bytes = b""
+    ) -> Terminal:
+        terminal = await self._commands.ask(
+            workspace,
+            method,
+            fields | {"session_id": PREFIX + session_id},
+            lambda answer: Terminal.model_validate(answer.fields),
+            lambda lost: Terminal.model_validate(lost.model_dump()),
+            data,
+        )
+        return _shown(terminal)
+
+    async def open(self, workspace: Workspace, request: TerminalRequest) -> Terminal:
+        fields = await self._commands.launch_fields(workspace, request, "pty") | {
+            "stdin_open": True,
+            "resource_hint": "light",
+        }
+        return await self._ask(workspace, request.session_id, "exec.start", fields)
+
+    async def get(self, workspace: Workspace, session_id: str) -> Terminal:
+        return await self._ask(workspace, session_id, "exec.get", {})
+
+    async def close(self, workspace: Workspace, session_id: str) -> Terminal:
+        return await self._ask(workspace, session_id, "exec.cancel", {"grace_ms": _CLOSE_GRACE_MS})
+
+    async def type(
+        self, workspace: Workspace, session_id: str, data: bytes, key: str | None = None
+    ) -> Terminal:
+        return await self._ask(
+            workspace, session_id, "terminal.type", {"input_id": key or uuid.uuid4().hex}, data
+        )
+
+    async def resize(self, workspace: Workspace, session_id: str, size: TerminalSize) -> Terminal:
+        return await self._ask(workspace, session_id, "terminal.resize", size.model_dump())
+
+    async def read(
+        self, workspace: Workspace, session_id: str, offset: int, max_bytes: int, wait_ms: int
+    ) -> TerminalOutput:
+        output = await self._commands.ask(
+            workspace,
+            "terminal.read",
+            {"session_id": PREFIX + session_id, "offset": offset, "max_bytes": max_bytes, "wait_ms": wait_ms},
+            lambda answer: TerminalOutput.model_validate(answer.fields | {"data": answer.data}),
+            lambda lost: TerminalOutput(session=Terminal.model_validate(lost.model_dump()), offset=offset),
+        )
+        return output.model_copy(update={"session": _shown(output.session)})
+
+    async def follow(
+        self, workspace: Workspace, session_id: str, offset: int, *, keeps_awake: bool
+    ) -> AsyncGenerator[OutputEvent | HeartbeatEvent | Terminal]:
+        """A heartbeat once attached; at last the terminal, unless the link drops first."""
+        events = self._commands.output(workspace, PREFIX + session_id, (offset, 0), True, False)
+        async with contextlib.aclosing(events):
+            await anext(events)
+            with contextlib.nullcontext() if keeps_awake else workspace.uncounted_call():
+                yield HeartbeatEvent()
+                async for event in events:
+                    if isinstance(event, ExitEvent):
+                        yield _shown(Terminal.model_validate(event.session.model_dump()))
+                    elif isinstance(event, OutputEvent | HeartbeatEvent):
+                        yield event
+
+    async def list_processes(self, workspace: Workspace) -> ProcessList:
+        return await self._access.call(workspace, "processes.list", {}, ProcessList)
+
+    async def signal_process(self, workspace: Workspace, pid: int, request: ProcessSignal) -> None:
+        await self._access.call(workspace, "processes.signal", request.model_dump() | {"pid": pid}, Reply)

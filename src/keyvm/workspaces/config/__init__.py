@@ -1,0 +1,1 @@
+"""The settings in a workspace's record: its size, its folders and its variables."""

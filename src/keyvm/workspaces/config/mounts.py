@@ -1,0 +1,164 @@
+"""A workspace's host folders: checking a request, and turning the record into what a machine is given."""
+
+import contextlib
+import dataclasses
+import os
+import posixpath
+from pathlib import Path
+from typing import Any
+
+from keyvm.errors import KeyvmError
+from keyvm.host.files import most_open_files
+from keyvm.models.mounts import RESERVED, Mount
+from keyvm.protocol.messages import Fields
+from keyvm.runtimes import abilities
+from keyvm.runtimes.contract import Share, Shares
+from keyvm.store.records import WorkspaceRecord
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.controller import Workspace
+
+_CHANGEABLE = {"hide", "private"}
+_STATE = "protection/v1"
+
+
+def _invalid(message: str, hint: str, reason: str = "invalid_mount") -> KeyvmError:
+    return KeyvmError("validation_failed", message, reason=reason, hint=hint, details={"field": "mounts"})
+
+
+def _normal(guest_path: str) -> str:
+    return "/" + posixpath.normpath(guest_path).lstrip("/")
+
+
+def _relative(paths: list[str]) -> list[str]:
+    return [posixpath.normpath(path) for path in paths]
+
+
+def _check(mount: Mount) -> None:
+    guest = Path(_normal(mount.guest_path))
+    if not mount.guest_path.startswith("/") or not os.path.isabs(mount.host_path):
+        raise _invalid(f"{mount.host_path}:{mount.guest_path} has a relative path.", "Make both absolute.")
+    if any(guest.is_relative_to(path) or Path(path).is_relative_to(guest) for path in RESERVED):
+        raise _invalid(f"The workspace needs {guest} for itself.", "Mount it at a path such as /workspace.")
+    if not os.path.isdir(mount.host_path):
+        raise _invalid(
+            f"The host has no folder {mount.host_path}.", "Create it, or correct the path.", "mount_not_found"
+        )
+    _check_inside(mount)
+
+
+def _check_inside(mount: Mount) -> None:
+    for path in _relative(mount.hide + mount.private):
+        if path.split("/")[0] in ("", ".", ".."):
+            raise _invalid(f"{path} is not inside {mount.host_path}.", "Give a path relative to that folder.")
+    for path in mount.private if mount.read_only else ():
+        if not os.path.isdir(os.path.join(mount.host_path, path)):
+            raise _invalid(f"{path} cannot be made in a read-only mount.", "Create that folder on the host.")
+
+
+def to_store(mounts: list[Mount]) -> list[dict[str, Any]]:
+    """Links in a host path are followed once, now. A guest could otherwise point one elsewhere later."""
+    for mount in mounts:
+        _check(mount)
+    if len({_normal(mount.guest_path) for mount in mounts}) < len(mounts):
+        raise _invalid("Two folders have the same path in the workspace.", "Give each its own.")
+    return [mount.model_dump() | {"real_path": os.path.realpath(mount.host_path)} for mount in mounts]
+
+
+def mounts_of(record: WorkspaceRecord) -> list[Mount]:
+    return [
+        Mount(**{name: value for name, value in one.items() if name != "real_path"}) for one in record.mounts
+    ]
+
+
+def reopened(record: WorkspaceRecord, wanted: list[Mount] | None) -> WorkspaceRecord:
+    """Return the record with the hidden and private paths of an open, whose mounts must otherwise agree."""
+    present = mounts_of(record)
+    if wanted is None or wanted == present:
+        return record
+    if [one.model_dump(exclude=_CHANGEABLE) for one in wanted] != [
+        one.model_dump(exclude=_CHANGEABLE) for one in present
+    ]:
+        listed = ", ".join(f"{mount.host_path}:{mount.guest_path}" for mount in present) or "none"
+        raise KeyvmError(
+            "conflict",
+            f"The workspace has other mounts, or other options for them than hide and private: {listed}.",
+            reason="mount_mismatch",
+            hint="Leave the mounts out, or open a new key with them.",
+        )
+    for mount in wanted:
+        _check_inside(mount)
+        if mount.hide:
+            abilities.require(record.runtime, "guarded_mounts")
+    return dataclasses.replace(
+        record,
+        mounts=[stored | mount.model_dump() for stored, mount in zip(record.mounts, wanted, strict=True)],
+    )
+
+
+def _host_folders(record: WorkspaceRecord) -> list[Share]:
+    return [
+        Share(
+            Path(path := one["real_path"]),
+            one["read_only"],
+            os.path.isdir(path) and os.path.realpath(path) == path,
+            guest_path=_normal(one["guest_path"]),
+            hide=tuple(_relative(one["hide"])),
+            private=tuple(_relative(one["private"])),
+            protect=one["protect"],
+        )
+        for one in record.mounts
+    ]
+
+
+def folders_of(workspace: Workspace) -> Shares:
+    """Return enough to tell whether a running machine still serves the right folders."""
+    return Shares((*_host_folders(workspace.record), *attachments.shares(workspace.record, workspace.home)))
+
+
+def _remarks_file(workspace: Workspace) -> Path:
+    return workspace.folder / "remarks"
+
+
+def shares_of(workspace: Workspace, private_to_host: list[Path]) -> Shares:
+    shares = folders_of(workspace)
+    hidden = [*private_to_host, *(share.path / path for share in shares.folders for path in share.hide)]
+    return dataclasses.replace(
+        shares,
+        # A rule for a link also covers what it points to.
+        hidden=sorted({form for path in hidden for form in (str(path), os.path.realpath(path))}),
+        state=workspace.home.resolve() / _STATE,
+        remarks=_remarks_file(workspace).resolve(),
+    )
+
+
+def take_notices(workspace: Workspace) -> list[str]:
+    """Return the workspace's notices, after the warden's reasons for what it has refused."""
+    remarks = []
+    if workspace.record.mounts:
+        with contextlib.suppress(OSError):
+            taken = _remarks_file(workspace).rename(workspace.folder / "remarks.taken")
+            remarks = taken.read_text(errors="replace").splitlines()
+            taken.unlink()
+    return remarks + workspace.take_notices()
+
+
+def guest_settings(record: WorkspaceRecord) -> Fields:
+    mounts = [
+        {
+            "guest_path": share.guest_path,
+            "private": list(share.private),
+            "is_missing": not share.is_present,
+            "is_protected": share.protect and not share.read_only,
+        }
+        for share in _host_folders(record)
+    ]
+    return {"mounts": mounts + attachments.for_guest(record), "host_open_files": most_open_files()[1]}
+
+
+def report_missing(workspace: Workspace) -> None:
+    for share in _host_folders(workspace.record):
+        notice = f"The host folder {share.path} is gone. Its mount is empty and read-only until it is back."
+        if share.is_present:
+            workspace.retract(notice)
+        else:
+            workspace.notify(notice)

@@ -1,0 +1,1 @@
+"""A workspace's desktop and its browser."""

@@ -1,0 +1,85 @@
+"""Pages, as the workspace's own headless browser gets them."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from pydantic import Field
+
+from keyvm.errors import KeyvmError
+from keyvm.models.base import Reply
+from keyvm.models.browser import ContentRequest, PageContent, ScreenshotRequest, Visit
+from keyvm.models.logins import FillRequest, LoginField, Passkey
+from keyvm.protocol.frames import ProtocolError
+from keyvm.protocol.messages import Fields, Message, send
+from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.workspaces.calls.access import Access
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.desktop import helpers
+
+T = TypeVar("T")
+_SIGNS_IN_SINCE = 2
+
+
+class SignInReport(Reply):
+    url: str | None = Field(None, max_length=8192)
+    # The one that the page used or made.
+    passkey: Passkey | None = None
+
+
+def _with_notices(workspace: Workspace, error: KeyvmError) -> KeyvmError:
+    """To the browser, a denied host is one that does not exist."""
+    if error.reason in ("navigation_failed", "page_timeout") and (notices := workspace.take_notices()):
+        error.details["hint"] = " ".join(notices)
+    return error
+
+
+class Browser:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def _visit(self, workspace: Workspace, name: str, visit: Visit, read: Callable[[Message], T]) -> T:
+        fields = visit.model_dump() | {"helper": "browser", "call": name}
+        try:
+            return await helpers.call(self._access, workspace, fields, read, visit.timeout_ms / 1000)
+        except KeyvmError as error:
+            raise _with_notices(workspace, error) from None
+
+    async def screenshot(self, workspace: Workspace, request: ScreenshotRequest) -> bytes:
+        return await self._visit(
+            workspace, "screenshot", request, lambda answer: helpers.checked_image(answer.data, "png")
+        )
+
+    async def content(self, workspace: Workspace, request: ContentRequest) -> PageContent:
+        return await self._visit(
+            workspace, "content", request, lambda answer: PageContent.model_validate(answer.fields)
+        )
+
+    async def sign_in(
+        self,
+        workspace: Workspace,
+        request: FillRequest,
+        origins: list[str],
+        give: Callable[[LoginField], Awaitable[Fields]],
+    ) -> SignInReport:
+        """The guest asks for each value once its page has a place for it, so none is sent to a wrong page."""
+        fields = request.model_dump(exclude={"site", "account"})
+        fields |= {"helper": "browser", "call": "sign_in", "origins": origins}
+
+        async def converse(agent: AgentConnection) -> SignInReport:
+            if agent.agent_version < _SIGNS_IN_SINCE:
+                message, hint = "This workspace's agent cannot fill in logins.", "Upgrade the workspace."
+                raise KeyvmError("conflict", message, reason="host_feature_unavailable", hint=hint)
+            async with agent.open_call(helpers.METHOD, fields) as stream:
+                for field in request.fields:
+                    if (await receive_answer(stream)).fields.get("wants") != field:
+                        raise ProtocolError("a wish for a value that was not offered")
+                    await send(stream, await give(field))
+                report = SignInReport.model_validate((await receive_answer(stream)).fields)
+            if report.passkey and "passkey" not in request.fields:
+                raise ProtocolError("a passkey that was not asked for")
+            return report
+
+        try:
+            return await helpers.talk(self._access, workspace, "browser", converse, request.timeout_ms / 1000)
+        except KeyvmError as error:
+            raise _with_notices(workspace, error) from None

@@ -1,0 +1,46 @@
+"""Whether a workspace's desktop may be used."""
+
+from keyvm.errors import KeyvmError, not_for_mode
+from keyvm.models.computer import ComputerUse
+from keyvm.store.records import WorkspaceRecord
+from keyvm.templates.catalog import Catalog
+from keyvm.workspaces.controller import Workspace
+
+
+def of(record: WorkspaceRecord, catalog: Catalog) -> ComputerUse:
+    """Only the guest knows whether any other template has what a desktop needs."""
+    version = catalog.by_id.get(record.template_version.get("version_id", ""))
+    inherited = bool(version and version.template and version.template.computer_use)
+    available = record.mode == "processful" and record.template != "minimal"
+    wanted = inherited if record.computer_use is None else record.computer_use
+    return ComputerUse(
+        enabled=wanted and available, workspace=record.computer_use, template=inherited, available=available
+    )
+
+
+def require_available(record: WorkspaceRecord, catalog: Catalog) -> None:
+    if record.mode != "processful":
+        raise not_for_mode(record.mode, "computer use")
+    if not of(record, catalog).available:
+        raise KeyvmError(
+            "conflict",
+            f"The template {record.template} has no desktop.",
+            reason="computer_use_unavailable",
+            hint="Open another key with the template python-node-browser.",
+        )
+
+
+def switched_off() -> KeyvmError:
+    return KeyvmError(
+        "forbidden",
+        "Computer use is off for this workspace.",
+        reason="computer_use_disabled",
+        hint="Switch it on, with workspace_set_computer_use or `keyvm ws set KEY --computer-use on`.",
+        details={"tool": "computer"},
+    )
+
+
+def end_views_if_off(workspace: Workspace, catalog: Catalog) -> None:
+    if not of(workspace.record, catalog).enabled:
+        for stream in list(workspace.views):
+            stream.close()

@@ -1,0 +1,64 @@
+"""Calls to the desktop's and the browser's helpers in a guest."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from keyvm.errors import KeyvmError
+from keyvm.protocol.frames import ProtocolError
+from keyvm.protocol.link import LinkDownError, StreamClosedError
+from keyvm.protocol.messages import Fields, Message
+from keyvm.runtimes.connection import AgentConnection
+from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
+from keyvm.workspaces.controller import Workspace
+
+T = TypeVar("T")
+METHOD = "helpers.call"
+_SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
+
+
+def checked_image(data: bytes, kind: str) -> bytes:
+    if not data.startswith(_SIGNATURES.get(kind, ())):
+        raise ProtocolError("an image that is none")
+    return data
+
+
+def crashed(helper: str) -> KeyvmError:
+    message, hint = (
+        f"The {helper} crashed or was stopped during the call.",
+        "Call again, which starts a new one.",
+    )
+    return KeyvmError("conflict", message, reason=f"{helper}_crashed", hint=hint)
+
+
+async def call(
+    access: Access, workspace: Workspace, fields: Fields, read: Callable[[Message], T], waits: float = 0
+) -> T:
+    async def ask(agent: AgentConnection) -> T:
+        return read(await agent.call(METHOD, fields))
+
+    return await talk(access, workspace, fields["helper"], ask, waits)
+
+
+async def talk(
+    access: Access,
+    workspace: Workspace,
+    helper: str,
+    converse: Callable[[AgentConnection], Awaitable[T]],
+    waits: float,
+) -> T:
+    """Never begun twice, since a click or a visit may have had its effect."""
+    try:
+        async with access.agent(workspace, is_transfer=True) as agent:
+            try:
+                async with asyncio.timeout(ANSWER_SECONDS + waits):
+                    return await converse(agent)
+            except StreamClosedError:
+                raise crashed(helper) from None
+    except LinkDownError:
+        raise KeyvmError(
+            "conflict",
+            "The workspace changed state during the call, some of which may have had its effect.",
+            reason="outcome_unknown",
+            hint="Look before you repeat it.",
+        ) from None

@@ -1,0 +1,134 @@
+"""A workspace's desktop: its switch, actions on it, and views of it."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from keyvm.errors import KeyvmError
+from keyvm.models.computer import (
+    ActionsReply,
+    ActionsRequest,
+    ComputerUse,
+    DesktopStatus,
+    FrameHeader,
+    StartRequest,
+    Viewer,
+)
+from keyvm.protocol.desktop import VIEWER_PORTS
+from keyvm.protocol.frames import ProtocolError
+from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
+from keyvm.protocol.messages import Fields, Message
+from keyvm.runtimes.connection import receive_answer
+from keyvm.templates.catalog import Catalog
+from keyvm.workspaces import refusals
+from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.desktop import computer_use, helpers
+from keyvm.workspaces.registry import Registry
+
+MAX_VIEWS = 8
+_HELPER = {"helper": "desktop"}
+
+
+def _with_images(answer: Message) -> ActionsReply:
+    data = io.BytesIO(answer.data)
+    try:
+        pictures = [*(one.get("image") for one in answer.fields["results"]), answer.fields.get("screenshot")]
+        for picture in filter(None, pictures):
+            picture["data"] = helpers.checked_image(data.read(picture["size"]), picture["format"])
+    except (KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise ProtocolError("results that are none") from error
+    return ActionsReply.model_validate(answer.fields)
+
+
+async def next_frame(stream: Stream, number: int) -> tuple[FrameHeader, bytes]:
+    frame = await receive_answer(stream)
+    header = FrameHeader.model_validate(frame.fields | {"seq": number, "bytes": len(frame.data)})
+    return header, helpers.checked_image(frame.data, header.format)
+
+
+class Desktop:
+    def __init__(self, registry: Registry, catalog: Catalog, access: Access) -> None:
+        self._registry = registry
+        self._catalog = catalog
+        self._access = access
+
+    def use_of(self, workspace: Workspace) -> ComputerUse:
+        return computer_use.of(workspace.record, self._catalog)
+
+    def require_on(self, workspace: Workspace) -> None:
+        if not self.use_of(workspace).enabled:
+            computer_use.require_available(workspace.record, self._catalog)
+            raise computer_use.switched_off()
+
+    async def switch(self, workspace: Workspace, enabled: bool | None) -> ComputerUse:
+        refusals.require_living(workspace)
+        if enabled:
+            computer_use.require_available(workspace.record, self._catalog)
+        await workspace.update(lambda record: replace(record, computer_use=enabled))
+        computer_use.end_views_if_off(workspace, self._catalog)
+        return self.use_of(workspace)
+
+    async def switch_template(self, organization_id: str, slug: str, enabled: bool) -> None:
+        await self._catalog.set_computer_use(self._catalog.require_versions(organization_id, slug), enabled)
+        for workspace in self._registry.loaded():
+            computer_use.end_views_if_off(workspace, self._catalog)
+
+    async def _status_after(self, workspace: Workspace, **fields: object) -> DesktopStatus:
+        return await helpers.call(
+            self._access,
+            workspace,
+            _HELPER | fields,
+            lambda answer: DesktopStatus.model_validate(answer.fields),
+        )
+
+    async def status(self, workspace: Workspace) -> DesktopStatus:
+        return await self._status_after(workspace, call="status", otherwise={"running": False})
+
+    async def start(self, workspace: Workspace, size: StartRequest) -> DesktopStatus:
+        return await self._status_after(workspace, call="start", **size.model_dump())
+
+    async def stop(self, workspace: Workspace) -> None:
+        await self._access.send(workspace, "helpers.stop", _HELPER)
+
+    async def act(self, workspace: Workspace, request: ActionsRequest) -> ActionsReply:
+        fields = request.model_dump(exclude_none=True) | _HELPER | {"call": "act"}
+        return await helpers.call(self._access, workspace, fields, _with_images, request.longest_seconds)
+
+    async def open_viewer(self, workspace: Workspace, interactive: bool) -> Viewer:
+        fields = _HELPER | {"call": "open_viewer", "interactive": interactive}
+        return await helpers.call(
+            self._access,
+            workspace,
+            fields,
+            lambda _: Viewer(port=VIEWER_PORTS[interactive], interactive=interactive),
+        )
+
+    async def close_viewers(self, workspace: Workspace) -> None:
+        await helpers.call(
+            self._access, workspace, _HELPER | {"call": "close_viewers", "otherwise": {}}, bool
+        )
+
+    @contextlib.asynccontextmanager
+    async def view(self, workspace: Workspace, call: str, options: Fields) -> AsyncIterator[Stream]:
+        """`frames` or `vnc`. The workspace stays awake inside the block."""
+        try:
+            async with (
+                self._access.agent(workspace) as agent,
+                agent.open_call(helpers.METHOD, _HELPER | options | {"call": call}) as stream,
+            ):
+                if len(workspace.views) >= MAX_VIEWS:
+                    message = f"The desktop has {MAX_VIEWS} views already."
+                    raise KeyvmError("rate_limited", message, hint="Close one.", retryable=True)
+                try:
+                    with workspace.view(stream):
+                        async with asyncio.timeout(ANSWER_SECONDS):
+                            await receive_answer(stream)
+                        yield stream
+                except StreamClosedError:
+                    self.require_on(workspace)
+                    raise helpers.crashed("desktop") from None
+        except LinkDownError:
+            raise refusals.not_running() from None

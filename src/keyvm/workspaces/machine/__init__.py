@@ -1,0 +1,1 @@
+"""A workspace's machine: its state, and starting, pausing, saving and sizing it."""

@@ -1,0 +1,106 @@
+"""Never promising more memory than the host has: park the idle first, then queue."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import psutil
+
+from keyvm.errors import KeyvmError
+from keyvm.settings import DaemonSettings
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.tasks import log_failure
+
+_HOSTS_OWN_SHARE = 0.1
+# Nothing announces that a guest has become idle.
+_RECHECK_SECONDS = 0.5
+# After this long the next workspace is tried as well, since this one's machine may never answer.
+_EVICTION_SECONDS = 2
+_CALL_WAIT_SECONDS = 3
+RETRY_AFTER_SECONDS = 1
+
+
+class Admission:
+    def __init__(self, settings: DaemonSettings) -> None:
+        host_mib = psutil.virtual_memory().total >> 20
+        self.budget_mib = min(host_mib, settings.host_memory_mib or int(host_mib * (1 - _HOSTS_OWN_SHARE)))
+        self.promised: dict[Workspace, int] = {}
+        # Each frees the workspace's memory if it can, and is tried on all of them before the next.
+        self.ways_to_evict: list[Callable[[Workspace], Awaitable[None]]] = []
+        self.on_change: Callable[[Workspace], object] = lambda _: None
+        self._evicting: dict[Workspace, asyncio.Future[None]] = {}
+        self._queue: list[Workspace] = []
+        self._changed = asyncio.Event()
+
+    def release(self, workspace: Workspace) -> None:
+        self.promised.pop(workspace, None)
+        self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def has_room(self, mib: int) -> bool:
+        return not self._queue and sum(self.promised.values()) + mib <= self.budget_mib
+
+    def _fits(self, workspace: Workspace, mib: int) -> bool:
+        return sum(self.promised.values()) - self.promised.get(workspace, 0) + mib <= self.budget_mib
+
+    async def _evict_until(self, workspace: Workspace, has_room: Callable[[], bool]) -> bool:
+        for evict in self.ways_to_evict:
+            for other in sorted(self.promised, key=lambda one: max(one.last_active, one.last_work)):
+                if other is not workspace and other not in self._evicting and not has_room():
+                    eviction = self._evicting[other] = asyncio.ensure_future(evict(other))
+                    eviction.add_done_callback(partial(self._end_eviction, other))
+                    await asyncio.wait([eviction], timeout=_EVICTION_SECONDS)
+        return has_room()
+
+    def _end_eviction(self, workspace: Workspace, eviction: asyncio.Future[None]) -> None:
+        del self._evicting[workspace]
+        if not eviction.cancelled() and (error := eviction.exception()):
+            log_failure("making room", error)
+
+    async def admit(self, workspace: Workspace, mib: int, keeps_waiting: Callable[[int], bool]) -> bool:
+        """First come, first served. `keeps_waiting` gets the position whenever there is still no room."""
+        if mib <= self.promised.get(workspace, 0) or (not self._queue and self._fits(workspace, mib)):
+            self.promised[workspace] = mib
+            self.on_change(workspace)
+            self._announce()
+            return True
+        # One that runs goes first: those in the queue may be waiting for its command to end.
+        self._queue.insert(0 if workspace in self.promised else len(self._queue), workspace)
+        try:
+            while True:
+                changed = self._changed
+                is_first = self._queue[0] is workspace
+                if is_first and await self._evict_until(workspace, lambda: self._fits(workspace, mib)):
+                    self.promised[workspace] = mib
+                    self.on_change(workspace)
+                    return True
+                if not keeps_waiting(self._queue.index(workspace) + 1):
+                    return False
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), _RECHECK_SECONDS)
+        finally:
+            self._queue.remove(workspace)
+            self._announce()
+
+    async def admit_soon(self, workspace: Workspace, mib: int) -> None:
+        """For a caller that has no operation to wait in, and must come again."""
+        clock, positions = asyncio.get_running_loop().time, []
+        give_up_at = clock() + _CALL_WAIT_SECONDS
+
+        def keeps_waiting(position: int) -> bool:
+            positions.append(position)
+            return clock() < give_up_at
+
+        if not await self.admit(workspace, mib, keeps_waiting):
+            raise KeyvmError(
+                "service_unavailable",
+                "The host's memory is taken by workspaces that are at work. Nothing was done.",
+                reason="host_capacity",
+                hint="Try again shortly, or suspend another workspace.",
+                retryable=True,
+                details={"queue_position": positions[-1], "retry_after_seconds": RETRY_AFTER_SECONDS},
+            )

@@ -1,0 +1,156 @@
+"""Connections out of a workspace: its policy, its recent denials, and telling its agent about them."""
+
+import asyncio
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from keyvm.images.bases import SUITE
+from keyvm.models.egress import Denial, EgressPolicy, EgressView
+from keyvm.network import ceilings
+from keyvm.network.authority import Authority
+from keyvm.network.gateway import MAX_STREAMS, Gateway, Uplink
+from keyvm.network.policy import Host, parse_host
+from keyvm.network.refusals import DeniedError, UnreachableError
+from keyvm.protocol.link import Stream
+from keyvm.protocol.messages import Fields
+from keyvm.secrets.catalog import Secrets
+from keyvm.store.records import ProjectRecord, Record, WorkspaceRecord, now
+from keyvm.workspaces import refusals
+from keyvm.workspaces.controller import Change, Workspace
+from keyvm.workspaces.tasks import Tasks
+
+_MAX_DENIALS = 50
+_TOO_MANY = (
+    f"A connection was refused because too many are open: a workspace may have {MAX_STREAMS}, "
+    "and all together half of the daemon's limit on open files."
+)
+
+_Denials = dict[tuple[Host, int | None], Denial]
+
+
+class Egress:
+    def __init__(
+        self, tasks: Tasks, secrets: Secrets, authority: Authority, projects: Mapping[str, ProjectRecord]
+    ) -> None:
+        self._projects = projects
+        self._secrets = secrets
+        self._tasks = tasks
+        self._uplink = Uplink(SUITE, authority)
+        self._gateways: weakref.WeakKeyDictionary[Workspace, Gateway] = weakref.WeakKeyDictionary()
+        self._denials: weakref.WeakKeyDictionary[Workspace, _Denials] = weakref.WeakKeyDictionary()
+
+    def _ceiling_of(self, workspace: Workspace) -> ceilings.Stored | None:
+        return self._projects[workspace.record.project_id].egress_ceiling
+
+    def policy_of(self, workspace: Workspace) -> EgressPolicy:
+        """Return the policy in force: the workspace's own, as far as its project's ceiling allows.
+
+        Every machine's gateway gets its policy here, whichever way the machine was made.
+        """
+        return ceilings.narrowed(workspace.principal.record.egress, self._ceiling_of(workspace))
+
+    def _gateway(self, workspace: Workspace) -> Gateway:
+        if workspace not in self._gateways:
+            # A strong reference would keep the workspace, and so its gateway, for ever.
+            principal = weakref.proxy(workspace.principal)
+            self._gateways[workspace] = Gateway(
+                self._uplink,
+                self.policy_of(workspace),
+                lambda host, port: self._secrets.replacements(principal.record, host, port),
+            )
+        return self._gateways[workspace]
+
+    def guest_settings(self, workspace: Workspace) -> Fields:
+        """Sent at every wake."""
+        return self._gateway(workspace).guest_settings()
+
+    def has_connections(self, workspace: Workspace) -> bool:
+        return self._gateway(workspace).is_in_use
+
+    def accept(self, workspace: Workspace, stream: Stream) -> None:
+        """A stream that the guest opened."""
+        gateway = self._gateway(workspace)
+        if gateway.reserve():
+            stream.on_read = workspace.count_egress
+            self._tasks.spawn(gateway.serve(stream, functools.partial(self._report, workspace)))
+        else:
+            workspace.notify(_TOO_MANY)
+            stream.close()
+
+    def on_policy_change(self, workspace: Workspace) -> None:
+        """The record has a new policy."""
+        self._apply_policy(workspace)
+
+    async def on_ceiling_change(self, project_id: str) -> None:
+        """Apply the project's new ceiling, and return once the connections that it denies are cut."""
+        affected = [one for one in self._gateways if one.record.project_id == project_id]
+        await asyncio.shield(asyncio.gather(*map(self._apply_policy, affected)))
+
+    def _apply_policy(self, workspace: Workspace) -> asyncio.Task[None]:
+        gateway = self._gateway(workspace)
+        gateway.set_policy(self.policy_of(workspace))
+        if stand_in := workspace.stand_in:
+            self._apply_policy(stand_in)
+        return self._tasks.spawn(gateway.cut_denied())
+
+    async def set_policy(self, workspace: Workspace, policy: EgressPolicy) -> None:
+        await self.change_policy(workspace, lambda _: policy)
+
+    async def change_policy(
+        self, workspace: Workspace, edit: Callable[[EgressPolicy], EgressPolicy], *others: Record
+    ) -> None:
+        """Store the edited policy with `others`, and then cut the connections that it denies."""
+        cutting: list[asyncio.Task[None]] = []
+
+        def decide(record: WorkspaceRecord) -> Change:
+            refusals.require_living(workspace)
+            edited = replace(record, egress=edit(EgressPolicy.model_validate(record.egress)).model_dump())
+            return Change(edited, others, on_stored=lambda: cutting.append(self._apply_policy(workspace)))
+
+        await workspace.commit(decide)
+        await asyncio.wait(cutting)
+
+    async def _registries_for(self, mode: str) -> set[Host]:
+        return await self._uplink.registries.hosts() if mode == "registries" else set()
+
+    async def admits(self, workspace: Workspace, host: str) -> bool:
+        allowed = self._gateway(workspace).allowed
+        return allowed.admits(parse_host(host), await self._registries_for(allowed.mode))
+
+    async def view(self, workspace: Workspace) -> EgressView:
+        policy = self.policy_of(workspace)
+        return EgressView(
+            mode=policy.mode,
+            allow=policy.allow,
+            registries=sorted(map(str, await self._registries_for(policy.mode))),
+            ceiling=self._ceiling_of(workspace),
+            denials=list(reversed(self._denials.get(workspace, {}).values())),
+        )
+
+    def _report(
+        self, workspace: Workspace, host: Host, port: int | None, failure: DeniedError | UnreachableError
+    ) -> None:
+        if isinstance(failure, UnreachableError):
+            # The guest's connect() has succeeded by now, so its program sees only a reset.
+            workspace.notify(f"Could not connect to {host}{f' port {port}' if port else ''}: {failure}.")
+            return
+        message = failure.explain(workspace.principal.record.key, self._gateway(workspace).allowed.mode)
+        if workspace.principal.record.purpose == "scratch":
+            message = f"The build may not connect to {host}. See build.network, and its key's ceiling."
+        only_host = {"mode": "allowlist", "allow": [str(host)]}
+        if failure.reason == "not_allowed" and ceilings.excess(only_host, self._ceiling_of(workspace)):
+            message = (
+                f"Network access to {host} was denied by the project's network ceiling. "
+                "An admin can raise that with `keyvm projects ceiling`."
+            )
+        workspace.notify(message)
+        denials = self._denials.setdefault(workspace.principal, {})
+        earlier = denials.pop((host, port), None)
+        count = earlier.count + 1 if earlier else 1
+        denials[host, port] = Denial(
+            host=str(host), port=port, reason=failure.reason, message=message, count=count, last_at=now()
+        )
+        if len(denials) > _MAX_DENIALS:
+            del denials[next(iter(denials))]

@@ -1,0 +1,1 @@
+"""The background loops that watch workspaces, and park, stop or delete them."""

@@ -1,0 +1,231 @@
+"""Opening a key: making its record, or bringing that up to date with the request."""
+
+from dataclasses import dataclass, replace
+
+from keyvm.errors import KeyvmError, not_for_mode
+from keyvm.models.trees import ROOT
+from keyvm.models.workspaces import OpenRequest
+from keyvm.network import ceilings
+from keyvm.runtimes.abilities import PROFILES
+from keyvm.runtimes.choice import Runtimes
+from keyvm.store.records import WorkspaceRecord
+from keyvm.templates.catalog import FROM_IMAGE, Catalog, Version
+from keyvm.workspaces.config import attachments, mounts, shapes
+from keyvm.workspaces.config.attachments import Stored
+from keyvm.workspaces.config.environment import Environment
+from keyvm.workspaces.config.records import blank, configured_like
+from keyvm.workspaces.config.shapes import Size
+from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.desktop import computer_use
+from keyvm.workspaces.machine.egress import Egress
+from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.requests.clearance import Clearance, host_folders_refusal
+from keyvm.workspaces.requests.lifecycle import Lifecycle
+from keyvm.workspaces.requests.receipts import Attempt, Outcome
+from keyvm.workspaces.requests.volumes import Attaching, new_among
+from keyvm.workspaces.scratch.pool import Pool
+
+
+@dataclass(frozen=True)
+class Opener:
+    clearance: Clearance
+    # `template_test` may open a version that is not published.
+    purpose: str = "standard"
+
+    @property
+    def organization_id(self) -> str:
+        return self.clearance.project.organization_id
+
+    @property
+    def project_id(self) -> str:
+        return self.clearance.project.id
+
+
+@dataclass
+class Opening:
+    registry: Registry
+    lifecycle: Lifecycle
+    egress: Egress
+    catalog: Catalog
+    environment: Environment
+    attaching: Attaching
+    runtimes: Runtimes
+    pool: Pool
+    host_mib: int
+
+    async def find_model(self, project_id: str, id_or_key: str) -> Workspace:
+        return await self.registry.look_at_key(project_id, id_or_key) or await self.registry.look_at(
+            project_id, id_or_key
+        )
+
+    async def open(
+        self, opener: Opener, request: OpenRequest, model: Workspace | None, attempt: Attempt | None
+    ) -> Outcome:
+        is_test = opener.purpose == "template_test"
+        if not (is_test and request.key.startswith("sf:test:")):
+            shapes.check_keys(request.key)
+        shapes.check_request(request)
+        if request.egress:
+            opener.clearance.require_network(request.egress)
+        self.lifecycle.limits.require_standing(opener.project_id)
+        version = FROM_IMAGE
+        if not request.image:
+            version = self.catalog.resolve(opener.organization_id, request.template, or_unpublished=is_test)
+        volumes = self.attaching.entries(opener.organization_id, opener.project_id, request.volumes or {})
+        async with self.lifecycle.lock((opener.project_id, request.key)):
+            if workspace := await self.lifecycle.find_living(opener.project_id, request.key):
+                opener.clearance.require_use(workspace.record)
+                if is_test:
+                    raise shapes.key_in_use(request.key)
+                if workspace.state != "running" and not workspace.is_file_first:
+                    self.lifecycle.limits.require_slot(workspace)
+                return await self._reopen(opener.clearance, workspace, request, version, volumes, attempt)
+            record = self._new(opener, request, model, version, volumes)
+            if record.mode == "processful":
+                self.lifecycle.limits.require_slots(opener.project_id)
+            if outcome := await self.pool.open(record, attempt):
+                return outcome
+            return await self.lifecycle.create(self.registry.add(record), "open", attempt)
+
+    def _new(
+        self,
+        opener: Opener,
+        request: OpenRequest,
+        model: Workspace | None,
+        version: Version,
+        volumes: list[Stored],
+    ) -> WorkspaceRecord:
+        if model:
+            if model.record.deleted_at:
+                # Its secrets are no longer bound to anything that the caller could use.
+                opener.clearance.require_secrets(model.record.secrets)
+            record = configured_like(model.record, request.key)
+            record = replace(
+                record,
+                attachments=attachments.attached(record, "volume"),
+                template_version={
+                    name: value
+                    for name, value in record.template_version.items()
+                    if name != "immutable_version"
+                },
+                inputs={} if request.template or request.image else record.inputs,
+            )
+        else:
+            size = shapes.default_size(version.settings, self.host_mib)
+            record = blank(opener.project_id, request.key, self.runtimes.wanted, version, size)
+        record = replace(
+            self._with_machine(record, request, version),
+            runtime=self.runtimes.wanted,
+            purpose=opener.purpose,
+            lifetime=request.lifetime or record.lifetime,
+            mode=request.mode or record.mode,
+            egress=ceilings.narrowed(record.egress, opener.clearance.egress_ceiling).model_dump(),
+        )
+        for path in self.catalog.version_of(record).immutable_paths:
+            if covered := [one for one in volumes if attachments.overlap(one["mount_path"], path)]:
+                message = f"{covered[0]['mount_path']} overlaps the immutable path {path}."
+                raise shapes.invalid("volumes", "invalid_mount", message, "Choose another path.")
+        record = replace(record, attachments=record.attachments + new_among(record, volumes))
+        if record.mode == "file_first":
+            self._require_file_first(record, request)
+        if request.computer_use:
+            computer_use.require_available(record, self.catalog)
+        record = self.environment.chosen(record, request.inputs, request.secrets, opener.clearance)
+        return _with_policies(record, request)
+
+    def _require_file_first(self, record: WorkspaceRecord, request: OpenRequest) -> None:
+        if "volumes" not in PROFILES[self.runtimes.likely].abilities:
+            message = f"The {self.runtimes.likely} runtime cannot run file-first workspaces."
+            raise shapes.invalid(
+                "mode", "mode_not_available", message, "Leave mode out, or use qemu or gvisor."
+            )
+        given = {
+            "mounts": record.mounts,
+            "volumes": record.attachments or request.volumes,
+            "an idle policy": request.idle_policy,
+            "elastic memory": Size.of(record).changed(request.caps, self.host_mib).memory_mib_held,
+        }
+        if unsupported := [name for name, value in given.items() if value]:
+            raise not_for_mode("file_first", unsupported[0], "validation_failed")
+        if any(attachments.overlap(path, ROOT) for path in self.catalog.version_of(record).immutable_paths):
+            message = f"The template has an immutable path where the tree would be, at {ROOT}."
+            raise KeyvmError("conflict", message, reason="layout_unsupported", hint="Use another template.")
+
+    def _with_machine(
+        self, record: WorkspaceRecord, request: OpenRequest, version: Version
+    ) -> WorkspaceRecord:
+        record = Size.of(record).changed(request.caps, self.host_mib).applied_to(record)
+        if request.mounts is not None:
+            record = replace(record, mounts=mounts.to_store(request.mounts))
+        if request.template or request.image:
+            volumes = attachments.attached(record, "volume")
+            record = replace(version.applied_to(record), image=request.image, attachments=volumes)
+            if record.mounts and not version.is_operators_choice(request.template):
+                raise host_folders_refusal(
+                    f"{version} was not built by the operator, and its code would reach the host's folders.",
+                    f"If you trust it, name it as {version}. Otherwise build a version yourself.",
+                )
+        return record
+
+    async def _reopen(
+        self,
+        clearance: Clearance,
+        workspace: Workspace,
+        request: OpenRequest,
+        version: Version,
+        volumes: list[Stored],
+        attempt: Attempt | None,
+    ) -> Outcome:
+        def edit(record: WorkspaceRecord) -> WorkspaceRecord:
+            record = self._reopened(workspace, record, request, version)
+            return self.environment.chosen(record, request.inputs, request.secrets, clearance)
+
+        # Every refusal comes before the volumes are attached.
+        edit(workspace.record)
+        await self.attaching.attach(workspace, volumes)
+        outcome = await self.lifecycle.resume(workspace, attempt, "open", edit)
+        computer_use.end_views_if_off(workspace, self.catalog)
+        if request.egress:
+            self.egress.on_policy_change(workspace)
+        return outcome
+
+    def _reopened(
+        self, workspace: Workspace, record: WorkspaceRecord, request: OpenRequest, version: Version
+    ) -> WorkspaceRecord:
+        for name in ("lifetime", "mode"):
+            if getattr(request, name) not in (None, getattr(record, name)):
+                message = f"The workspace's {name} is {getattr(record, name)}, and never changes."
+                raise KeyvmError("conflict", message, reason=f"{name}_mismatch", hint=f"Leave {name} out.")
+        if workspace.is_file_first:
+            self._require_file_first(record, request)
+        elif workspace.state == "failed" and not workspace.has_disk:
+            # It never had a disk, so the request that failed can be corrected.
+            if not record.mounts:
+                # Anyone in the project may have set it up, so it does not gain the host's folders.
+                record = mounts.reopened(record, request.mounts)
+            record = self._with_machine(record, request, version)
+        if request.computer_use:
+            computer_use.require_available(record, self.catalog)
+        shapes.require_same_image(request, record)
+        record = mounts.reopened(record, request.mounts)
+        if Size.of(record).changed(request.caps, self.host_mib) != Size.of(record):
+            if not workspace.has_disk and not workspace.is_file_first:
+                message = "The workspace is being made with other caps."
+                raise KeyvmError(
+                    "conflict", message, reason="operation_in_progress", hint="Resize it once it runs."
+                )
+            record = shapes.resized(record, request.caps, self.host_mib).applied_to(record)
+        return _with_policies(record, request)
+
+
+def _with_policies(record: WorkspaceRecord, request: OpenRequest) -> WorkspaceRecord:
+    if request.retention:
+        shapes.require_persistent(record, "retention")
+        record = replace(record, retention_days=request.retention.delete_after_idle_days)
+    return replace(
+        record,
+        egress=request.egress.model_dump() if request.egress else record.egress,
+        labels=record.labels if request.labels is None else request.labels,
+        computer_use=record.computer_use if request.computer_use is None else request.computer_use,
+        idle_policy=request.idle_policy or record.idle_policy,
+    )

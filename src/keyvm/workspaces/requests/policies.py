@@ -1,0 +1,51 @@
+"""Changing a workspace's labels and what decides when it parks or is deleted."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from keyvm.models.workspaces import RetentionPolicy
+from keyvm.store.records import WorkspaceRecord, now
+from keyvm.workspaces import refusals
+from keyvm.workspaces.calls.access import Access
+from keyvm.workspaces.config import shapes
+from keyvm.workspaces.controller import Edit, Workspace
+from keyvm.workspaces.monitors.idle import Idling
+
+
+class Policies:
+    def __init__(self, idling: Idling, access: Access) -> None:
+        self._idling = idling
+        self._access = access
+
+    async def _change(self, workspace: Workspace, edit: Edit) -> None:
+        def changed(record: WorkspaceRecord) -> WorkspaceRecord:
+            refusals.require_living(workspace)
+            # New labels may bring it under a project's retention policy, which must not take it at once.
+            return replace(edit(record), updated_at=now(), last_used_at=now())
+
+        await workspace.update(changed)
+        self._idling.watch(workspace)
+
+    async def set_labels(self, workspace: Workspace, labels: dict[str, str]) -> None:
+        await self._change(workspace, lambda record: replace(record, labels=labels))
+
+    async def set_idle_policy(self, workspace: Workspace, policy: str | None) -> None:
+        if policy and policy.startswith("fixed:"):
+            refusals.require_suspendable(workspace)
+        await self._change(workspace, lambda record: replace(record, idle_policy=policy or "adaptive"))
+
+    async def set_retention(self, workspace: Workspace, policy: RetentionPolicy | None) -> None:
+        if policy:
+            shapes.require_persistent(workspace.record, "retention")
+        days = policy.delete_after_idle_days if policy else None
+        await self._change(workspace, lambda record: replace(record, retention_days=days))
+
+    async def keep_alive(self, workspace: Workspace, seconds: int) -> datetime:
+        """The work that it declares cannot go on while parked, so this does wake a parked workspace."""
+        self._access.hint(workspace)
+        until = now() + timedelta(seconds=seconds)
+        await self._change(
+            workspace,
+            lambda record: replace(record, keepalive_until=max(until, record.keepalive_until or until)),
+        )
+        return workspace.record.keepalive_until or until
