@@ -1,6 +1,7 @@
 """The daemon's parts put together, as a single host has them. A cluster's node replaces some."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -10,14 +11,19 @@ from starlette.types import ASGIApp
 from keyvm.accounts.service import Accounts
 from keyvm.accounts.tokens import Tokens
 from keyvm.api.context import Services
+from keyvm.billing.customers import Customers
 from keyvm.billing.ledger import Ledger
+from keyvm.billing.limits import PlanLimits
+from keyvm.billing.machines import MachineMeter
 from keyvm.billing.plans import Plans
 from keyvm.billing.service import Billing
-from keyvm.billing.storage import StorageMeter
+from keyvm.billing.storage import DiskMeter, StorageMeter
+from keyvm.builds.builder import Builder
 from keyvm.builds.service import Builds
 from keyvm.consent import Consent
 from keyvm.decisions.service import Decider
 from keyvm.errors import invalid_setting
+from keyvm.events import Events
 from keyvm.file_first.executions import Executions
 from keyvm.file_first.nodes import Trees
 from keyvm.file_first.revisions import Revisions
@@ -29,10 +35,15 @@ from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
 from keyvm.ports.server import PortServer
 from keyvm.runtimes.choice import Runtimes
+from keyvm.secrets.agent_accounts import AgentAccountCatalog
+from keyvm.secrets.vault import Vault
 from keyvm.settings import DaemonSettings
+from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.sqlite import SqliteStore
-from keyvm.workspaces.assembly import Seams, Workspaces
+from keyvm.workspaces.assembly import Deployment, Tenancy, Workspaces
+from keyvm.workspaces.machine.admission import Admission
+from keyvm.workspaces.tasks import Supervisor
 
 
 class Assembly:
@@ -51,6 +62,9 @@ class Assembly:
         self.settings = settings
         self.exit = exit
         self.runtimes = Runtimes(settings, home)
+        self.events = Events()
+        self.supervisor = Supervisor()
+        self.vault = Vault(settings.secrets_key_file or home.secrets_key)
 
     async def start(self, plans: Plans, listeners: Listeners) -> None:
         if self.home.node_mark.exists():
@@ -62,73 +76,150 @@ class Assembly:
 
     async def wake_from(self, store: SqliteStore, plans: Plans, listeners: Listeners) -> None:
         await store.migrate()
-        seams = Seams.of_one_host(self.home, self.settings, store, self.runtimes)
-        await self.load(store, seams, plans, listeners)
+        deployment = Deployment(Blobs(self.home.blobs), Admission(self.settings, self.events))
+        await self.load(store, deployment, plans, listeners)
+        self.stack.push_async_callback(self.supervisor.close)
         await self.services.executions.load()
-        await self.services.workspaces.reconcile()
+        await self.services.workspaces.recovery.reconcile()
 
-    async def load(self, store: Store, seams: Seams, plans: Plans, listeners: Listeners) -> None:
-        home, settings = self.home, self.settings
-        accounts = Accounts(store, settings, await Tokens.load(store))
+    async def load(self, store: Store, deployment: Deployment, plans: Plans, listeners: Listeners) -> None:
+        home, settings, events = self.home, self.settings, self.events
+        accounts = Accounts(store, settings, await Tokens.load(store), events, self.lending_secret())
         await accounts.load(home.api_key if self.is_alone else None)
-        workspaces = Workspaces(home, settings, store, self.runtimes, accounts.directory.projects, seams)
-        self.stack.push_async_callback(workspaces.close)
-        await workspaces.load()
-        exposures = Exposures(store, accounts, listeners.ports.url_pattern)
+        directory = accounts.directory
+        ledger = Ledger(store, directory)
+        customers = Customers(accounts, ledger, plans, events)
+        limits = PlanLimits(directory, customers, events, self.at_work_elsewhere)
+        exposures = Exposures(store, accounts, events, listeners.ports.url_pattern)
         await exposures.load()
-        workspaces.idling.exposed_ports = exposures.ports_of
-        workspaces.lifecycle.on_deleted.append(exposures.close_all)
-        builds, revisions = (
-            Builds(store, workspaces, home.build_logs),
-            Revisions(store, Trees(workspaces.blobs)),
+        agent_accounts = AgentAccountCatalog(store, self.vault, directory.projects)
+
+        tenancy = Tenancy(directory.projects, limits, exposures.ports_of, agent_accounts.variables)
+        core = Workspaces(
+            home, settings, store, self.runtimes, self.vault, events, self.supervisor, deployment, tenancy
         )
-        executions = Executions(store, workspaces, revisions, home.checkouts)
-        workspaces.performer.before_delete.append(executions.forget)
+        self.stack.push_async_callback(core.shutdown.close)
+        await core.load()
+
+        revisions = Revisions(store, Trees(core.blobs))
+        executions = Executions(
+            store,
+            core.blobs,
+            revisions,
+            core.environment,
+            core.commands,
+            core.scratch,
+            core.dispatcher,
+            limits,
+            events,
+            home.checkouts,
+        )
+        machines = MachineMeter(ledger, core.admission, events)
+        storage = self.storage_meter(store, ledger, core, revisions)
         billing = Billing(
-            store, accounts, workspaces, plans, partial(self.storage_meter, store, workspaces, revisions)
+            store, accounts, ledger, customers, limits, machines, storage, core.admission, core.lifecycle
         )
         await billing.load()
-        housekeeping = Housekeeping(home, store, workspaces, executions, self.is_alone)
-        moving = Moving(home, store, workspaces, housekeeping.lock)
+        housekeeping = Housekeeping(
+            home,
+            store,
+            self.runtimes,
+            core.blobs,
+            core.volumes,
+            core.registry,
+            core.operations,
+            core.checkpoints,
+            executions,
+            self.is_alone,
+        )
+        moving = Moving(home, store, core, housekeeping.lock)
         await moving.staging.clear()
-        await remove_leftovers(home, self.runtimes, workspaces.blobs)
-        consent = Consent(store, workspaces.vault, accounts, workspaces.browser)
-        workspaces.environment.account_variables = consent.agent_accounts.variables
+        await remove_leftovers(home, self.runtimes, core.blobs)
         decider = Decider(settings, accounts.throttle)
         self.stack.push_async_callback(decider.close)
         self.services = Services(
             accounts,
             billing,
-            workspaces,
+            core,
             exposures,
-            builds,
+            self._builds(store, core, limits),
             revisions,
             executions,
             housekeeping,
             moving,
-            consent,
+            Consent(store, self.vault, accounts, agent_accounts, core.browser),
             decider,
             f"http://127.0.0.1:{listeners.local.getsockname()[1]}",
             settings.public_url,
             self.exit,
         )
 
+    def _builds(self, store: Store, core: Workspaces, limits: PlanLimits) -> Builds:
+        host_mib = core.admission.budget_mib
+        make_builder = partial(
+            Builder,
+            store,
+            core.blobs,
+            core.sources,
+            core.runtimes,
+            core.registry,
+            core.operations,
+            core.checkpoints,
+            core.scratch,
+            core.access,
+            core.commands,
+            core.egress,
+            host_mib,
+        )
+        return Builds(
+            store,
+            core.blobs,
+            core.catalog,
+            core.runtimes,
+            core.backend,
+            core.registry,
+            core.checkpoints,
+            core.dispatcher,
+            core.lifecycle,
+            limits,
+            core.access,
+            core.scratch,
+            make_builder,
+            host_mib,
+            self.home.build_logs,
+        )
+
+    def lending_secret(self) -> bytes:
+        """Return the secret from which the keys that the hosted MCP server borrows are derived."""
+        return os.urandom(32)
+
+    def at_work_elsewhere(self, organization_id: str) -> int:
+        return 0
+
     def storage_meter(
-        self, store: Store, workspaces: Workspaces, revisions: Revisions, ledger: Ledger
+        self, store: Store, ledger: Ledger, core: Workspaces, revisions: Revisions
     ) -> StorageMeter:
-        return StorageMeter(store, ledger, workspaces, revisions)
+        return DiskMeter(store, ledger, core.volumes, self.events, core.registry, core.checkpoints, revisions)
 
     async def begin_rounds(self) -> None:
-        self.services.workspaces.begin_rounds()
-        await self.stack.enter_async_context(self.services.billing.running())
-        await self.services.builds.go_on()
+        services = self.services
+        for name, loop in services.workspaces.loops.items():
+            self.supervisor.start(name, loop)
+        services.billing.start(self.supervisor)
+        self.supervisor.start("audit log", services.accounts.audit.keep_storing)
+        # These run in the opposite order, so what the loops have left is stored after they have ended.
+        for last_step in (services.accounts.audit.flush, services.billing.flush, self.supervisor.close):
+            self.stack.push_async_callback(last_step)
+        await services.builds.go_on()
 
     async def front(self, app: FastAPI) -> ASGIApp:
         """What takes the requests."""
         return app
 
     def port_server(self) -> PortServer:
-        return PortServer(self.services.exposures, self.services.workspaces)
+        return PortServer(
+            self.services.exposures, self.services.workspaces.registry, self.services.workspaces.tunnels
+        )
 
     async def stop(self) -> None:
-        await self.services.workspaces.suspend_everything()
+        await self.services.workspaces.shutdown.suspend_everything()

@@ -18,14 +18,21 @@ from keyvm.workspaces.desktop.browser import Browser
 
 
 class Consent:
-    def __init__(self, store: Store, vault: Vault, accounts: Accounts, browser: Browser) -> None:
+    def __init__(
+        self,
+        store: Store,
+        vault: Vault,
+        accounts: Accounts,
+        agent_accounts: AgentAccountCatalog,
+        browser: Browser,
+    ) -> None:
         self.policies = Policies(store, accounts.directory)
         self.requests = requests = Requests(store, self.policies, accounts.throttle)
         self.logins = logins = Logins(store, vault, accounts.directory, self.policies, requests)
         self.links = LoginLinks(store, logins, requests, accounts.throttle)
         self.filling = Filling(logins, requests, browser)
         self.departures = Departures(accounts, logins)
-        self.agent_accounts = AgentAccountCatalog(store, vault, accounts.directory.projects)
+        self.agent_accounts = agent_accounts
 
     async def features(self, organization_id: str) -> list[str]:
         is_in_use = {

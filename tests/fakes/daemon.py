@@ -4,15 +4,20 @@ import asyncio
 
 from fakes.runtime import FakeRuntime, Host
 
+from keyvm.events import Events
 from keyvm.home import Home
 from keyvm.runtimes.choice import Choice, Runtimes
+from keyvm.secrets.vault import Vault
 from keyvm.settings import DaemonSettings
+from keyvm.store.blobs import Blobs
 from keyvm.store.records import OperationRecord, OrganizationRecord, ProjectRecord, WorkspaceRecord
 from keyvm.store.sqlite import SqliteStore
-from keyvm.workspaces.assembly import Seams, Workspaces
+from keyvm.workspaces.assembly import Deployment, Tenancy, Workspaces
+from keyvm.workspaces.machine.admission import Admission
 from keyvm.workspaces.requests.clearance import Clearance
 from keyvm.workspaces.requests.open import Opener
 from keyvm.workspaces.requests.receipts import Attempt
+from keyvm.workspaces.tasks import Supervisor
 
 ORGANIZATION = OrganizationRecord(name="fake")
 PROJECT = ProjectRecord(organization_id=ORGANIZATION.id, name="fake")
@@ -68,18 +73,24 @@ class FakeDaemon:
         self.host.faults.revive()
         self.store = _Store(self.home.database, self.host.faults)
         runtimes = _Runtimes(self._settings, self.home, self.host)
-        seams = Seams.of_one_host(self.home, self._settings, self.store, runtimes)
-        self.core = Workspaces(self.home, self._settings, self.store, runtimes, {PROJECT.id: PROJECT}, seams)
-        self.core.lifecycle.limits = _NoLimits()
-        self.core.environment.account_variables = lambda _: asyncio.sleep(0, {})
+        events = Events()
+        self._supervisor = supervisor = Supervisor()
+        deployment = Deployment(Blobs(self.home.blobs), Admission(self._settings, events))
+        tenancy = Tenancy({PROJECT.id: PROJECT}, _NoLimits(), lambda _: [], lambda _: asyncio.sleep(0, {}))
+        vault = Vault(self.home.secrets_key)
+        self.core = Workspaces(
+            self.home, self._settings, self.store, runtimes, vault, events, supervisor, deployment, tenancy
+        )
         await self.core.load()
-        await self.core.reconcile()
-        self.core.begin_rounds()
+        await self.core.recovery.reconcile()
+        for name, loop in self.core.loops.items():
+            supervisor.start(name, loop)
 
     async def stop(self):
         """Return what could not be saved."""
-        failures = await self.core.suspend_everything()
-        await self.core.close()
+        failures = (await self.core.shutdown.suspend_everything()).failures
+        await self._supervisor.close()
+        await self.core.shutdown.close()
         self.store.close()
         return failures
 
@@ -111,17 +122,17 @@ class FakeDaemon:
         if workspace:
             workspace = await core.registry.get(PROJECT.id, workspace)
         requests = {
-            "open": lambda: core.opening.open(OPENER, argument, None, attempt),
+            "open": lambda: core.opens.open(OPENER, argument, None, attempt),
             "suspend": lambda: core.lifecycle.suspend(workspace, attempt),
             "resume": lambda: core.lifecycle.resume(workspace, attempt),
             "delete": lambda: core.lifecycle.delete(workspace, attempt),
-            "fork": lambda: core.forking.fork(workspace, argument, attempt),
-            "checkpoint": lambda: core.lifecycle.add(workspace, "snapshot", attempt, label=argument),
-            "rollback": lambda: core.roll_back(workspace, argument, attempt),
-            "reset": lambda: core.lifecycle.add(workspace, "reset", attempt),
-            "resize": lambda: core.resize(workspace, argument, attempt),
+            "fork": lambda: core.forks.fork(workspace, argument, attempt),
+            "checkpoint": lambda: core.lifecycle.checkpoint(workspace, argument, attempt),
+            "rollback": lambda: core.lifecycle.roll_back(workspace, argument, attempt),
+            "reset": lambda: core.lifecycle.reset(workspace, attempt),
+            "resize": lambda: core.lifecycle.resize(workspace, argument, attempt),
         }
-        return await core.lifecycle.once(attempt, requests[name])
+        return await core.dispatcher.once(attempt, requests[name])
 
     async def set_labels(self, workspace, labels):
         await self.core.policies.set_labels(workspace, labels)

@@ -1,12 +1,13 @@
 """Organizations, their projects and their members. Memory has them all, and follows the store."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from keyvm.accounts.credentials import require_room
 from keyvm.errors import KeyvmError, no_such
+from keyvm.events import Events
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.teams import Organization, Role
 from keyvm.store.database import Store
@@ -34,15 +35,24 @@ def as_ceiling(policy: EgressPolicy | None) -> dict[str, Any] | None:
     return policy.model_dump() if policy and policy.mode != "internet" else None
 
 
+@dataclass(frozen=True)
+class MembersChanged:
+    """This event is awaited while the directory's lock is held."""
+
+    organization_id: str
+
+
 class Directory:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, events: Events) -> None:
+        self._events = events
         self._store = store
         self.organizations: dict[str, OrganizationRecord] = {}
         self.projects: dict[str, ProjectRecord] = {}
         # By organization, then by person.
         self.members: dict[str, dict[str, MemberRecord]] = {}
-        # Gets an organization's id, with the lock held.
-        self.on_members_changed: Callable[[str], Awaitable[None]]
+
+    async def note_members_changed(self, organization_id: str) -> None:
+        await self._events.emit_and_wait(MembersChanged(organization_id))
 
     @property
     def lock(self) -> contextlib.AbstractAsyncContextManager[object]:
@@ -108,7 +118,7 @@ class Directory:
         project = ProjectRecord(organization_id=organization.id, name="default")
         owner = MemberRecord(organization_id=organization.id, person_id=person_id, role="owner")
         await self.save(*with_it, organization, project, owner)
-        await self.on_members_changed(organization.id)
+        await self.note_members_changed(organization.id)
         return project
 
     async def add_project(self, organization_id: str, name: str) -> ProjectRecord:

@@ -74,5 +74,5 @@ class Invitations:
             organization_id=organization_id, person_id=person.id, role=invitation.role
         )
         await self._directory.save(*with_it, member, deleting=[invitation])
-        await self._directory.on_members_changed(organization_id)
+        await self._directory.note_members_changed(organization_id)
         return member

@@ -80,12 +80,12 @@ def _draft(project_id: str, request: KeyRequest) -> tuple[ApiKeyRecord, str]:
 
 
 class Keys:
-    def __init__(self, store: Store, directory: Directory, streams: Streams) -> None:
+    def __init__(self, store: Store, directory: Directory, streams: Streams, lending_secret: bytes) -> None:
         self._store = store
         self._directory = directory
         self._streams = streams
         self._unrevoked: dict[str, tuple[ApiKeyRecord, Caller]] = {}
-        self.lending_secret = os.urandom(32)
+        self._lending_secret = lending_secret
 
     async def load(self, operators_file: Path | None) -> None:
         """The first start makes the operator's key. A lost file gets a new one."""
@@ -140,7 +140,7 @@ class Keys:
 
     def lend(self, key_id: str) -> str:
         """A second secret of the key, which the hosted MCP server calls /v1 with. It ends with the daemon."""
-        return f"sfk_{key_id}_{hmac.digest(self.lending_secret, key_id.encode(), 'sha256').hex()}"
+        return f"sfk_{key_id}_{hmac.digest(self._lending_secret, key_id.encode(), 'sha256').hex()}"
 
     async def create(
         self, project_id: str, request: KeyRequest, person_id: str, oauth_client_id: str | None = None

@@ -17,6 +17,7 @@ from keyvm.accounts.sessions import Sessions
 from keyvm.accounts.signing_in import SigningIn
 from keyvm.accounts.throttle import Throttle
 from keyvm.accounts.tokens import Tokens
+from keyvm.events import Events
 from keyvm.models.teams import Member
 from keyvm.settings import DaemonSettings
 from keyvm.store.database import Store
@@ -25,15 +26,17 @@ from keyvm.store.team_records import MemberRecord
 
 
 class Accounts:
-    def __init__(self, store: Store, settings: DaemonSettings, tokens: Tokens) -> None:
+    def __init__(
+        self, store: Store, settings: DaemonSettings, tokens: Tokens, events: Events, lending_secret: bytes
+    ) -> None:
         self.tokens = tokens
         self.streams, self.throttle = streams, throttle = Streams(), Throttle()
         self.replays = Replays()
         self.audit = Audit(store)
-        self.directory = directory = Directory(store)
+        self.directory = directory = Directory(store, events)
         self.people = People(store, throttle)
         self.sessions = Sessions(store, streams)
-        self.keys = keys = Keys(store, directory, streams)
+        self.keys = keys = Keys(store, directory, streams, lending_secret)
         self.invitations = Invitations(store, directory)
         self.connectors = Connectors(store, directory, keys, tokens)
         self.inbox = Inbox(store, throttle)

@@ -88,7 +88,7 @@ class SigningIn:
                     person, MemberRecord(organization_id=organization_id, person_id=person.id, role="owner")
                 )
                 self.people.keep(person)
-                await self.directory.on_members_changed(organization_id)
+                await self.directory.note_members_changed(organization_id)
         return self.people.by_email[OPERATORS_EMAIL]
 
     def require_open(self) -> None:

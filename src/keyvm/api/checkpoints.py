@@ -29,7 +29,7 @@ async def take_checkpoint(
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
     workspace, label = await control.workspace(workspace_id), body.label if body else None
-    take = partial(control.workspaces.lifecycle.add, workspace, "snapshot", label=label)
+    take = partial(control.workspaces.lifecycle.checkpoint, workspace, label)
     return await reply_to(control, response, await control.once(idempotency_key, take), hold)
 
 
@@ -42,7 +42,7 @@ async def list_checkpoints(workspace_id: str, control: Controller) -> Page[Check
 
 @router.delete("/checkpoints", status_code=204)
 async def delete_checkpoint(workspace_id: str, checkpoint: str, control: Controller) -> None:
-    await control.workspaces.delete_checkpoint(await control.workspace(workspace_id), checkpoint)
+    await control.workspaces.checkpoints.delete(await control.workspace(workspace_id), checkpoint)
 
 
 @router.post("/rollback", responses=ACCEPTED)
@@ -54,7 +54,9 @@ async def roll_back(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    roll = partial(control.workspaces.roll_back, await control.workspace(workspace_id), body.checkpoint)
+    roll = partial(
+        control.workspaces.lifecycle.roll_back, await control.workspace(workspace_id), body.checkpoint
+    )
     return await reply_to(control, response, await control.once(idempotency_key, roll), hold)
 
 
@@ -67,7 +69,7 @@ async def reset(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    start_over = partial(control.workspaces.lifecycle.add, await control.workspace(workspace_id), "reset")
+    start_over = partial(control.workspaces.lifecycle.reset, await control.workspace(workspace_id))
     return await reply_to(control, response, await control.once(idempotency_key, start_over), hold)
 
 
@@ -80,5 +82,5 @@ async def upgrade(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    renew = partial(control.workspaces.upgrade, await control.workspace(workspace_id), body.at)
+    renew = partial(control.workspaces.lifecycle.upgrade, await control.workspace(workspace_id), body.at)
     return await reply_to(control, response, await control.once(idempotency_key, renew), hold)

@@ -27,7 +27,7 @@ from keyvm.models.commands import (
 from keyvm.models.trees import Execution, ExecutionRequest
 from keyvm.workspaces.bursts.sessions import BurstSession
 from keyvm.workspaces.calls.commands import Commands, Event
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/exec", tags=["exec"])
 _NDJSON = "application/x-ndjson"
@@ -44,15 +44,17 @@ _Start = Annotated[
 ]
 
 
-async def _target(request: Request, workspace_id: str) -> tuple[Commands, Workspace]:
+async def _target(request: Request, workspace_id: str) -> tuple[Commands, WorkspaceController]:
     return services_of(request).workspaces.commands, await workspace_for_tool(request, workspace_id, "exec")
 
 
-async def _burst(request: Request, workspace: Workspace, session_id: str) -> BurstSession | None:
+async def _burst(request: Request, workspace: WorkspaceController, session_id: str) -> BurstSession | None:
     return await services_of(request).workspaces.bursts.find(workspace, session_id)
 
 
-async def _steerable(request: Request, workspace_id: str, session_id: str) -> tuple[Commands, Workspace]:
+async def _steerable(
+    request: Request, workspace_id: str, session_id: str
+) -> tuple[Commands, WorkspaceController]:
     commands, workspace = await _target(request, workspace_id)
     if await _burst(request, workspace, session_id):
         message = "A burst takes no input or signal, and cannot be canceled."

@@ -27,7 +27,7 @@ from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
 from keyvm.protocol.racing import until_first_ends
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop.service import Desktop, next_frame
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["computer"])
@@ -35,7 +35,7 @@ _HEARTBEAT_SECONDS = 20
 Passing = Callable[[WebSocket, Stream], Coroutine[None, None, None]]
 
 
-async def _target(request: HTTPConnection, workspace_id: str) -> tuple[Desktop, Workspace]:
+async def _target(request: HTTPConnection, workspace_id: str) -> tuple[Desktop, WorkspaceController]:
     return services_of(request).workspaces.desktop, await workspace_for_tool(
         request, workspace_id, "computer"
     )
@@ -62,7 +62,7 @@ async def start_desktop(
     return await desktop.start(workspace, body or StartRequest())
 
 
-async def _close_ports(request: Request, workspace: Workspace) -> None:
+async def _close_ports(request: Request, workspace: WorkspaceController) -> None:
     """An open page would otherwise start its viewer again."""
     for port in VIEWER_PORTS.values():
         await services_of(request).exposures.close(workspace, port)

@@ -30,7 +30,7 @@ from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
 from keyvm.workspaces import refusals
 from keyvm.workspaces.assembly import Workspaces
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import Snapshot, WorkspaceController
 from keyvm.workspaces.registry import no_workspace
 from keyvm.workspaces.requests.clearance import Clearance
 from keyvm.workspaces.requests.receipts import Attempt, Mark, Outcome
@@ -67,7 +67,9 @@ def services_of(request: HTTPConnection) -> Services:
     return services
 
 
-def _require_mode(request: HTTPConnection, workspace: Workspace, mode: Mode | None) -> Workspace:
+def _require_mode(
+    request: HTTPConnection, workspace: WorkspaceController, mode: Mode | None
+) -> WorkspaceController:
     if mode not in (None, workspace.record.mode):
         raise not_for_mode(workspace.record.mode, request.scope["route"].name)
     return workspace
@@ -124,7 +126,9 @@ def clearance_of(request: HTTPConnection) -> Clearance:
     )
 
 
-def _require_clearance(clearance: Clearance, workspace: Workspace, *, only_looks: bool = False) -> None:
+def _require_clearance(
+    clearance: Clearance, workspace: WorkspaceController, *, only_looks: bool = False
+) -> None:
     if not clearance.sees(workspace.record):
         raise no_workspace()
     if not only_looks:
@@ -145,25 +149,31 @@ class Control:
         self.trail.take_caller(caller)
         self.clearance = clearance_of(request)
 
-    def require_clearance(self, workspace: Workspace) -> None:
+    def require_clearance(self, workspace: WorkspaceController) -> None:
         """A GET here reaches into no guest, so the caller may look at a workspace that it cannot use."""
         _require_clearance(self.clearance, workspace, only_looks=self._request.method == "GET")
 
-    async def workspace(self, workspace_id: str, mode: Mode | None = "processful") -> Workspace:
+    async def workspace(self, workspace_id: str, mode: Mode | None = "processful") -> WorkspaceController:
         """A route that serves both modes says so with None."""
         workspace = await self.workspaces.registry.get(self.project_id, workspace_id)
         self.trail.target(workspace.id, workspace.record.key)
         self.require_clearance(workspace)
         return _require_mode(self._request, workspace, mode)
 
-    def view(self, workspace: Workspace) -> WorkspaceView:
+    def view(self, workspace: WorkspaceController, snapshot: Snapshot | None = None) -> WorkspaceView:
         computer_use = self.workspaces.desktop.use_of(workspace)
         egress = self.workspaces.egress.policy_of(workspace)
         return workspace_view(
-            workspace, self.workspaces.expiry, computer_use, egress, self.organization_id, self.endpoint
+            workspace,
+            snapshot or workspace.snapshot(),
+            self.workspaces.expiry,
+            computer_use,
+            egress,
+            self.organization_id,
+            self.endpoint,
         )
 
-    async def token(self, workspace: Workspace, request: TokenRequest) -> ToolToken:
+    async def token(self, workspace: WorkspaceController, request: TokenRequest) -> ToolToken:
         if self.caller.person_id:
             raise KeyvmError(
                 "forbidden", "A session gets no tool tokens.", hint="Call the tools with it, or use a key."
@@ -202,7 +212,7 @@ class Control:
 
     async def once(self, key: str | None, request: Callable[[Attempt | None], Awaitable[Outcome]]) -> Outcome:
         attempt = await self._attempt(key)
-        return await self.workspaces.lifecycle.once(attempt, lambda: request(attempt))
+        return await self.workspaces.dispatcher.once(attempt, lambda: request(attempt))
 
     async def _attempt(self, key: str | None) -> Attempt | None:
         if key is None:
@@ -233,7 +243,7 @@ Hold = Annotated[int, Depends(_hold_seconds)]
 
 async def workspace_for_tool(
     request: HTTPConnection, workspace_id: str, tool: str | None, mode: Mode | None = "processful"
-) -> Workspace:
+) -> WorkspaceController:
     """The data plane takes a tool token, or the API key itself."""
     credential = _project_credential(request)
     if isinstance(credential, Grant) and credential.workspace_id != workspace_id:

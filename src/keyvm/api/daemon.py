@@ -77,7 +77,7 @@ async def daemon_status(control: Controller) -> DaemonStatus:
 async def stop_daemon(control: Controller) -> None:
     """Suspend every workspace durably, then exit."""
     control.require_operator("stop the daemon")
-    failures = await control.workspaces.suspend_everything()
+    failures = (await control.workspaces.shutdown.suspend_everything()).failures
     control.services.exit()
     if failures:
         raise KeyvmError(
@@ -107,5 +107,5 @@ async def prune(body: PruneRequest, control: Controller) -> Pruned:
 async def read_metrics(control: Controller) -> Response:
     """For Prometheus."""
     control.require_operator("read the metrics")
-    await control.workspaces.count()
+    await control.workspaces.gauges.update()
     return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)

@@ -27,7 +27,7 @@ from keyvm.models.files import (
 from keyvm.workspaces.calls.changes import list_changes
 from keyvm.workspaces.calls.files import FileHead, Files, served_from
 from keyvm.workspaces.calls.sealed import read_sealed
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/files", tags=["files"])
 changes_router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["files"])
@@ -37,7 +37,7 @@ PathQuery = Annotated[GuestPath, Query()]
 
 async def _target(
     request: Request, workspace_id: str, expected: int | None = None
-) -> tuple[Files | TreeFiles, Workspace]:
+) -> tuple[Files | TreeFiles, WorkspaceController]:
     services, workspace = services_of(request), await workspace_for_tool(request, workspace_id, "files", None)
     if workspace.is_file_first:
         return TreeFiles(services.revisions, expected), workspace

@@ -26,7 +26,7 @@ from keyvm.errors import KeyvmError
 from keyvm.logs import REQUEST_ID
 from keyvm.models.files import spell_bytes
 from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 # Clients in a browser find and use these from any origin. They carry their own proofs.
 OAUTH_PATHS = (
@@ -104,7 +104,7 @@ class _Exchange:
             self._end_with_credential()
         self.is_answered = True
         _note_answer(scope, status, time.perf_counter() - self._started)
-        if isinstance(tree := state.get("tree_of"), Workspace):
+        if isinstance(tree := state.get("tree_of"), WorkspaceController):
             headers.append((b"x-tree-revision", b"%d" % tree.record.tree_revision))
         if status == 101 and SUBPROTOCOL in scope["subprotocols"]:
             message["subprotocol"] = SUBPROTOCOL

@@ -34,7 +34,7 @@ async def list_operations(
     cursor: Cursor = None,
 ) -> object:
     workspace, of_kind = await control.workspace(workspace_id, None), {"kind": kind} if kind else {}
-    found = await control.workspaces.list_operations(workspace, cursor, limit + 1, state, **of_kind)
+    found = await control.workspaces.operations.page(workspace.id, cursor, limit + 1, state, **of_kind)
     return page_of(found, limit, lambda operation: operation.id)
 
 

@@ -17,7 +17,6 @@ from keyvm.models.secrets import (
     SecretVersion,
 )
 from keyvm.models.workspaces import InputsReply
-from keyvm.workspaces import refusals
 from keyvm.workspaces.requests.clearance import host_folders_refusal
 
 router = APIRouter(prefix="/v1", tags=["secrets"])
@@ -114,7 +113,8 @@ async def get_binding(workspace_id: str, control: Controller) -> Binding:
 @router.put("/workspaces/{workspace_id}/secrets")
 async def set_binding(workspace_id: str, body: BindingRequest, control: Controller) -> Binding:
     """For the commands and terminals that start from now on."""
-    refusals.require_living(workspace := await control.workspace(workspace_id, None))
+    workspace = await control.workspace(workspace_id, None)
+    workspace.require_living()
     return await control.workspaces.environment.bind(workspace, body.names, control.clearance)
 
 

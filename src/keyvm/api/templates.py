@@ -123,7 +123,7 @@ async def open_test_instance(
         key=key, template=str(version), caps=body.caps, inputs=body.inputs, lifetime="session"
     )
     granted_tools(control.caller, body)
-    opening = control.workspaces.opening
+    opening = control.workspaces.opens
     outcome = await control.once(
         idempotency_key, lambda attempt: opening.open(opener, request, None, attempt)
     )

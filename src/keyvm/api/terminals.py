@@ -25,7 +25,7 @@ from keyvm.models.terminals import (
 )
 from keyvm.protocol.racing import until_first_ends
 from keyvm.workspaces.calls.terminals import Terminals
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["terminals"])
 _MESSAGE_BYTES = 64 * 1024
@@ -35,7 +35,7 @@ Events = AsyncGenerator[OutputEvent | HeartbeatEvent | Terminal]
 
 async def _target(
     request: HTTPConnection, workspace_id: str, tool: str = "pty"
-) -> tuple[Terminals, Workspace]:
+) -> tuple[Terminals, WorkspaceController]:
     return services_of(request).workspaces.terminals, await workspace_for_tool(request, workspace_id, tool)
 
 
@@ -137,7 +137,7 @@ def _parse(text: str) -> TerminalInput | TerminalSize:
 
 
 async def _listen(
-    socket: WebSocket, terminals: Terminals, workspace: Workspace, session_id: str, read_only: bool
+    socket: WebSocket, terminals: Terminals, workspace: WorkspaceController, session_id: str, read_only: bool
 ) -> None:
     while (message := await socket.receive())["type"] == "websocket.receive":
         if read_only:

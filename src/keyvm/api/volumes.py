@@ -16,7 +16,6 @@ from keyvm.models.volumes import (
 )
 from keyvm.models.workspaces import AttachmentReply
 from keyvm.volumes.catalog import volume_view
-from keyvm.workspaces import refusals
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.views import operation_view
 
@@ -89,7 +88,7 @@ async def delete_volume(
             "validation_failed", "That is not confirmed.", reason="confirm_name_mismatch", hint=hint
         )
     await control.workspaces.volumes.placing.require_not_elsewhere(volume.id)
-    await control.workspaces.attaching.delete(volume, force)
+    await control.workspaces.attachments.delete(volume, force)
     return VolumeReply(volume=volume_view(control.workspaces.volumes.by_id[volume.id]))
 
 
@@ -104,7 +103,7 @@ async def list_volume_attachments(
 ) -> object:
     control.require_own_project(project_id)
     volume = control.workspaces.volumes.get(control.organization_id, project_id, volume_id)
-    users = (one.record for one in await control.workspaces.attaching.users_of(volume))
+    users = (one.record for one in await control.workspaces.attachments.users_of(volume))
     views = (
         view
         for user in users
@@ -131,10 +130,11 @@ async def list_attachments(
 async def attach_volume(workspace_id: str, body: AttachRequest, control: Controller) -> AttachmentReply:
     """It resumes the workspace. Repeating it is harmless."""
     workspaces = control.workspaces
-    refusals.require_living(workspace := await control.workspace(workspace_id))
+    workspace = await control.workspace(workspace_id)
+    workspace.require_living()
     volume = workspaces.volumes.get(control.organization_id, control.project_id, body.volume_id)
-    await workspaces.attaching.attach(
-        workspace, [workspaces.attaching.entry(volume, body.mount_path, body.mode)]
+    await workspaces.attachments.attach(
+        workspace, [workspaces.attachments.entry(volume, body.mount_path, body.mode)]
     )
     view = next(one for one in attachments.volume_views(workspace.record) if one.volume_id == volume.id)
     boot = await workspaces.lifecycle.resume(workspace, None)
@@ -143,6 +143,7 @@ async def attach_volume(workspace_id: str, body: AttachRequest, control: Control
 
 @router.delete("/workspaces/{workspace_id}/volumes/{volume_id}")
 async def detach_volume(workspace_id: str, volume_id: str, control: Controller) -> AttachmentReply:
-    refusals.require_living(workspace := await control.workspace(workspace_id))
-    detached = await control.workspaces.attaching.detach(workspace, volume_id)
+    workspace = await control.workspace(workspace_id)
+    workspace.require_living()
+    detached = await control.workspaces.attachments.detach(workspace, volume_id)
     return AttachmentReply(attachment=attachments.view(workspace.record, detached))

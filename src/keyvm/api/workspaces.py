@@ -34,7 +34,7 @@ from keyvm.models.workspaces import (
     WorkspaceView,
 )
 from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.requests.open import Opener
 from keyvm.workspaces.views import operation_view
 
@@ -52,7 +52,7 @@ async def open_workspace(
 ) -> LifecycleReply:
     """Create the key's workspace, or reconnect to it and resume it. Never resets."""
     control.require_own_project(body.project_id)
-    opening, project_id = control.workspaces.opening, control.caller.project_id
+    opening, project_id = control.workspaces.opens, control.caller.project_id
     model = await opening.find_model(project_id, body.like) if body.like else None
     if model:
         control.require_clearance(model)
@@ -111,7 +111,8 @@ async def list_workspaces(
         is_visible=control.clearance.sees,
         **equal,
     )
-    return page_of([control.view(workspace) for workspace in found], limit, lambda view: view.id)
+    views = [control.view(control.workspaces.registry.peek(one.record), one) for one in found]
+    return page_of(views, limit, lambda view: view.id)
 
 
 def _given(**values: object) -> dict[str, object]:
@@ -156,7 +157,7 @@ async def suspend_workspace(
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
     workspace = await control.workspace(workspace_id)
-    refusals.require_suspendable(workspace)
+    refusals.require_suspendable(workspace.record)
     outcome = await control.once(idempotency_key, partial(control.workspaces.lifecycle.suspend, workspace))
     return await reply_to(control, response, outcome, hold)
 
@@ -180,7 +181,7 @@ async def resume_workspace(
     return await reply_to(control, response, outcome, hold, body)
 
 
-async def _source_of_fork(control: Control, workspace_id: str) -> Workspace:
+async def _source_of_fork(control: Control, workspace_id: str) -> WorkspaceController:
     source = await control.workspace(workspace_id)
     if source.record.mounts:
         control.require_operator("fork a workspace that has host folders")
@@ -197,7 +198,7 @@ async def fork_workspace(
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
     """Copy files, memory and processes to a new key. The answer is about the copy."""
-    fork = partial(control.workspaces.forking.fork, await _source_of_fork(control, workspace_id), body)
+    fork = partial(control.workspaces.forks.fork, await _source_of_fork(control, workspace_id), body)
     granted_tools(control.caller, body)
     return await reply_to(control, response, await control.once(idempotency_key, fork), hold, body)
 
@@ -207,7 +208,7 @@ async def fork_into_many(
     workspace_id: str, body: ForkManyRequest, control: Controller, idempotency_key: IdempotencyKey = None
 ) -> ForkManyReply:
     """Every copy has the same instant of the workspace, and an operation of its own."""
-    forking, source = control.workspaces.forking, await _source_of_fork(control, workspace_id)
+    forking, source = control.workspaces.forks, await _source_of_fork(control, workspace_id)
     forks = await forking.forks_of(
         await control.once(idempotency_key, partial(forking.fork_many, source, body))
     )
@@ -223,7 +224,7 @@ async def resize_workspace(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> ResizeReply | LifecycleReply:
-    resize = partial(control.workspaces.resize, await control.workspace(workspace_id), body)
+    resize = partial(control.workspaces.lifecycle.resize, await control.workspace(workspace_id), body)
     reply = await reply_to(control, response, await control.once(idempotency_key, resize), hold)
     if not reply.operation or not (result := reply.operation.result):
         return reply
@@ -255,7 +256,7 @@ async def suspend_when_idle(
 @router.delete("/workspaces/{workspace_id}/suspend-when-idle")
 async def cancel_suspend_when_idle(workspace_id: str, control: Controller) -> WorkspaceView:
     workspace = await control.workspace(workspace_id)
-    await control.workspaces.lifecycle.cancel_suspend_when_idle(workspace)
+    await workspace.cancel_suspend_when_idle()
     return control.view(workspace)
 
 

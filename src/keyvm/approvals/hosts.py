@@ -8,8 +8,7 @@ from keyvm.approvals.views import approval_view
 from keyvm.models.approvals import EgressAsk, EgressOutcome
 from keyvm.models.egress import MAX_ALLOWED, EgressPolicy
 from keyvm.store.records import now
-from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.machine.egress import Egress
 from keyvm.workspaces.requests.clearance import Clearance
 
@@ -28,11 +27,11 @@ async def open_host(
     egress: Egress,
     asker: Asker,
     clearance: Clearance,
-    workspace: Workspace,
+    workspace: WorkspaceController,
     ask: EgressAsk,
     seconds: float,
 ) -> EgressOutcome:
-    refusals.require_living(workspace)
+    workspace.require_living()
     if await egress.admits(workspace, ask.host):
         return EgressOutcome(host=ask.host, allowed=True)
     # No answer lifts a ceiling, so nobody is asked for a host above one.

@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from keyvm.accounts.directory import WORKERS
+from keyvm.accounts.directory import WORKERS, MembersChanged
 from keyvm.accounts.service import Accounts
 from keyvm.billing.ledger import Ledger
 from keyvm.billing.plans import UNLIMITED, Plans, SeatTerms
 from keyvm.billing.standing import Standing
 from keyvm.errors import KeyvmError, invalid_setting
+from keyvm.events import Events
 from keyvm.models.usage import BillingChange, BillingState, SeatAssignment, Seats, SpendPolicyRequest
 from keyvm.store.records import OrganizationRecord, now
 from keyvm.store.team_records import MemberRecord
@@ -20,12 +21,13 @@ def _conflict(message: str, reason: str, hint: str) -> KeyvmError:
 
 
 class Customers:
-    def __init__(self, accounts: Accounts, ledger: Ledger, plans: Plans) -> None:
+    def __init__(self, accounts: Accounts, ledger: Ledger, plans: Plans, events: Events) -> None:
         self._accounts = accounts
         self._directory = accounts.directory
         self._ledger = ledger
         self._plans = plans
         self._states: dict[str, BillingState] = {}
+        events.subscribe(MembersChanged, lambda event: self.fit_seats(event.organization_id))
 
     def load(self) -> None:
         for organization in self._directory.organizations.values():

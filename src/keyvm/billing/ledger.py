@@ -14,7 +14,7 @@ from keyvm.models.usage import METERS, Meters
 from keyvm.store.database import Store
 from keyvm.store.records import Record, now
 from keyvm.store.team_records import SubjectRecord, UsageRecord
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 GIB, HOUR = 1 << 30, 3600
 
@@ -62,7 +62,7 @@ class Ledger:
             labels=labels,
         )
 
-    def subject_of(self, workspace: Workspace) -> SubjectRecord:
+    def subject_of(self, workspace: WorkspaceController) -> SubjectRecord:
         """Bursts and executions count for their workspace."""
         record = workspace.principal.record
         if record.purpose == "scratch":

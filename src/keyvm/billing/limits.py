@@ -8,41 +8,46 @@ from keyvm.accounts.keys import Caller
 from keyvm.accounts.throttle import Rate, Throttle
 from keyvm.billing.customers import Customers
 from keyvm.errors import KeyvmError
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.requests.lifecycle import PASSIVE
+from keyvm.events import Events
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import MachineWoke, WorkStarting
+from keyvm.workspaces.operations.base import PASSIVE_KINDS
 
 # So that one workspace, or one key's burst, cannot use up the hour's tokens for all.
 _WORKSPACES_SHARE, _KEYS_BURST_SHARE = 4, 10
 
 
-def _is_at_work(workspace: Workspace) -> bool:
+def _is_at_work(workspace: WorkspaceController) -> bool:
+    activity = workspace.activity
     if workspace.is_file_first:
-        return bool(workspace.stand_in or workspace.calls)
-    is_starting = bool(workspace.pending_starts) or any(
-        one.kind not in PASSIVE for one in workspace.operations
-    )
-    is_waking = workspace.state == "running" and workspace.lock.locked() and bool(workspace.calls)
+        return bool(activity.stand_ins or activity.calls)
+    is_starting = bool(activity.starts) or any(one.kind not in PASSIVE_KINDS for one in workspace.operations)
+    is_waking = workspace.state == "running" and workspace.is_busy and bool(activity.calls)
     return workspace.residency in ("resident", "restoring") or is_starting or is_waking
 
 
 class PlanLimits:
-    def __init__(self, directory: Directory, customers: Customers) -> None:
+    def __init__(
+        self, directory: Directory, customers: Customers, events: Events, elsewhere: Callable[[str], int]
+    ) -> None:
+        """`elsewhere` counts an organization's workspaces that are at work on a cluster's other nodes."""
         self._directory = directory
         self._customers = customers
         self._budgets = Throttle()
         # By organization, those that may be at work.
-        self._started = collections.defaultdict[str, set[Workspace]](set)
-        # In a cluster, how many of an organization's are at work on other nodes.
-        self.elsewhere: Callable[[str], int] = lambda _: 0
+        self._started = collections.defaultdict[str, set[WorkspaceController]](set)
+        self._elsewhere = elsewhere
+        for kind in (WorkStarting, MachineWoke):
+            events.subscribe(kind, lambda event: self._note_start(event.workspace))
 
     def _organization(self, project_id: str) -> str:
         return self._directory.projects[project_id].organization_id
 
-    def note_start(self, workspace: Workspace) -> None:
+    def _note_start(self, workspace: WorkspaceController) -> None:
         if workspace.record.purpose != "scratch":
             self._started[self._organization(workspace.record.project_id)].add(workspace)
 
-    def at_work(self, organization_id: str) -> set[Workspace]:
+    def at_work(self, organization_id: str) -> set[WorkspaceController]:
         working = self._started[organization_id] = set(filter(_is_at_work, self._started[organization_id]))
         return working
 
@@ -61,7 +66,9 @@ class PlanLimits:
         if refusal := self._customers.standing(self._organization(project_id)).refusal():
             raise refusal
 
-    def require_slots(self, project_id: str, count: int = 1, besides: Workspace | None = None) -> None:
+    def require_slots(
+        self, project_id: str, count: int = 1, besides: WorkspaceController | None = None
+    ) -> None:
         self.require_standing(project_id)
         organization_id = self._organization(project_id)
         if not (most := self._customers.standing(organization_id).plan.concurrent_workspaces):
@@ -70,7 +77,7 @@ class PlanLimits:
         if count > most:
             raise KeyvmError("quota_exceeded", message, hint="Start fewer.", details=details, status=403)
         working = self.at_work(organization_id)
-        if besides not in working and len(working) + self.elsewhere(organization_id) + count > most:
+        if besides not in working and len(working) + self._elsewhere(organization_id) + count > most:
             raise KeyvmError(
                 "quota_exceeded",
                 f"{message} Nothing was done.",
@@ -80,10 +87,10 @@ class PlanLimits:
                 details=details | {"retry_after_seconds": 1},
             )
 
-    def require_slot(self, workspace: Workspace) -> None:
+    def require_slot(self, workspace: WorkspaceController) -> None:
         if workspace.record.purpose != "scratch":
             self.require_slots(workspace.record.project_id, besides=workspace)
-            self.note_start(workspace)
+            self._note_start(workspace)
 
     def spend_request(self, caller: Caller) -> None:
         organization_id = caller.key.organization_id

@@ -5,13 +5,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from keyvm.billing.ledger import GIB, HOUR, Ledger
+from keyvm.events import Events
 from keyvm.host import processes
 from keyvm.models.usage import Meters
 from keyvm.runtimes.contract import Machine
 from keyvm.store.database import Store
 from keyvm.store.records import now
 from keyvm.store.team_records import MachineGaugeRecord
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import MachineEnding, MachineStarted, MemoryChanged
 from keyvm.workspaces.machine.admission import Admission
 
 
@@ -24,11 +26,14 @@ class _Metered:
 
 
 class MachineMeter:
-    def __init__(self, ledger: Ledger, admission: Admission) -> None:
+    def __init__(self, ledger: Ledger, admission: Admission, events: Events) -> None:
         self._ledger = ledger
         self._admission = admission
-        self._metered: dict[Workspace, _Metered] = {}
+        self._metered: dict[WorkspaceController, _Metered] = {}
         self._left_running: dict[str, MachineGaugeRecord] = {}
+        events.subscribe(MachineStarted, lambda event: self._begin(event.workspace, event.machine))
+        for kind in (MachineEnding, MemoryChanged):
+            events.subscribe(kind, lambda event: self.count(event.workspace))
 
     async def load(self, store: Store) -> None:
         self._left_running = {gauge.id: gauge for gauge in await store.find(MachineGaugeRecord)}
@@ -38,7 +43,7 @@ class MachineMeter:
         while self._left_running:
             self._ledger.note_gauge(self._left_running.popitem()[1], is_over=True)
 
-    def begin(self, workspace: Workspace, machine: Machine) -> None:
+    def _begin(self, workspace: WorkspaceController, machine: Machine) -> None:
         """An adopted machine goes on from its gauge, and so is counted for the time without a daemon too."""
         gauge = self._left_running.pop(workspace.id, None)
         if not gauge or gauge.pid != machine.pid:
@@ -47,7 +52,7 @@ class MachineMeter:
             )
         self._metered[workspace] = _Metered(machine, gauge, self._admission.promised[workspace])
 
-    def count(self, workspace: Workspace, cpu_seconds: float | None = None) -> None:
+    def count(self, workspace: WorkspaceController, cpu_seconds: float | None = None) -> None:
         """Up to now. Without a reading of the CPU, it is read here."""
         if not (metered := self._metered.get(workspace)):
             return
@@ -61,12 +66,11 @@ class MachineMeter:
                 cpu_hours=(reading - gauge.cpu_seconds) / HOUR,
                 memory_gib_hours=metered.held_mib / 1024 * hours,
                 resident_gib_hours=metered.resident_bytes / GIB * hours,
-                egress_gib=workspace.egress_bytes / GIB,
+                egress_gib=workspace.activity.take_sent_bytes() / GIB,
             )
             if not workspace.is_spare:
                 self._ledger.add(self._ledger.subject_of(workspace), gauge.counted_until, until, amounts)
             metered.gauge = replace(gauge, cpu_seconds=reading, counted_until=until)
-            workspace.egress_bytes = 0
             metered.held_mib = self._admission.promised.get(workspace, 0)
         else:
             del self._metered[workspace]

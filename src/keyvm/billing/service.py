@@ -5,7 +5,7 @@ import collections
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from datetime import date
 
 from keyvm.accounts.service import Accounts
@@ -13,14 +13,15 @@ from keyvm.billing.customers import Customers
 from keyvm.billing.ledger import Ledger
 from keyvm.billing.limits import PlanLimits
 from keyvm.billing.machines import MachineMeter
-from keyvm.billing.plans import Plans
 from keyvm.billing.storage import StorageMeter
 from keyvm.errors import KeyvmError
 from keyvm.models.usage import METERS, Customer, Grouping, Meters, UsageReport, UsageRow, UsageSummary
 from keyvm.store.database import Store
 from keyvm.store.records import now
-from keyvm.workspaces.assembly import Workspaces
-from keyvm.workspaces.tasks import Tasks
+from keyvm.workspaces.machine.admission import Admission
+from keyvm.workspaces.monitors.idle import can_suspend
+from keyvm.workspaces.requests.lifecycle import Lifecycle
+from keyvm.workspaces.tasks import Supervisor
 
 _MACHINE_SECONDS, _STORAGE_SECONDS, _FULL_COUNT_SECONDS = 5, 60, 3600
 _SHARE_OF_TIME = 0.05
@@ -32,100 +33,85 @@ _COLUMNS = {
 }
 
 
+@dataclass
 class Billing:
-    def __init__(
-        self,
-        store: Store,
-        accounts: Accounts,
-        workspaces: Workspaces,
-        plans: Plans,
-        storage_meter: Callable[[Ledger], StorageMeter],
-    ) -> None:
-        self._store = store
-        self._accounts = accounts
-        self._directory = directory = accounts.directory
-        self._workspaces = workspaces
-        self._ledger = ledger = Ledger(store, directory)
-        self._machines = machines = MachineMeter(ledger, workspaces.admission)
-        self._storage = storage = storage_meter(ledger)
-        self.customers = Customers(accounts, ledger, plans)
-        self.limits = workspaces.lifecycle.limits = PlanLimits(directory, self.customers)
+    store: Store
+    accounts: Accounts
+    ledger: Ledger
+    customers: Customers
+    limits: PlanLimits
+    machines: MachineMeter
+    storage: StorageMeter
+    admission: Admission
+    lifecycle: Lifecycle
+
+    def __post_init__(self) -> None:
+        self._directory = self.accounts.directory
         self._catching_up = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
-        directory.on_members_changed = self.customers.fit_seats
-        workspaces.power.on_owned = machines.begin
-        workspaces.power.before_end = workspaces.admission.on_change = machines.count
-        workspaces.power.on_awake.append(self.limits.note_start)
-        workspaces.lifecycle.on_deleted.append(lambda workspace: storage.end(workspace.id))
 
     async def load(self) -> None:
         """Before the workspaces are reconciled."""
-        await self._ledger.load()
-        await self._machines.load(self._store)
-        await self._storage.load()
+        await self.ledger.load()
+        await self.machines.load(self.store)
+        await self.storage.load()
         self.customers.load()
         async with self._directory.lock:
             for organization_id in self._directory.organizations:
                 await self.customers.fit_seats(organization_id)
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        self._machines.forget_the_lost()
-        tasks = Tasks()
-        tasks.supervise("machine meter", self._meter_machines)
-        tasks.supervise("storage meter", self._meter_storage)
-        tasks.supervise("audit log", self._accounts.audit.keep_storing)
-        try:
-            yield
-        finally:
-            await tasks.cancel()
-            await self._machines.count_all()
-            await self._ledger.flush()
-            await self._accounts.audit.flush()
+    def start(self, supervisor: Supervisor) -> None:
+        self.machines.forget_the_lost()
+        supervisor.start("machine meter", self._meter_machines)
+        supervisor.start("storage meter", self._meter_storage)
+
+    async def flush(self) -> None:
+        await self.machines.count_all()
+        await self.ledger.flush()
 
     async def _meter_machines(self) -> None:
         took = 0.0
         while True:
             await asyncio.sleep(max(_MACHINE_SECONDS, took / _SHARE_OF_TIME))
             started = time.monotonic()
-            await self._machines.count_all()
+            await self.machines.count_all()
             took = time.monotonic() - started
-            await self._ledger.flush()
+            await self.ledger.flush()
             self.limits.let_go()
             with contextlib.suppress(KeyvmError):
                 await self._suspend_the_refused()
 
     async def _suspend_the_refused(self) -> None:
         """A running command would otherwise spend without end. A parked workspace is refused its wake."""
-        for workspace in list(self._workspaces.admission.promised):
+        for workspace in list(self.admission.promised):
             record = workspace.record
             if record.purpose != "scratch" and workspace.state == record.desired_state == "running":
                 standing = self.customers.standing(
                     self._directory.projects[record.project_id].organization_id
                 )
-                if not workspace.operations and (refusal := standing.refusal()):
-                    workspace.notify(f"The workspace was suspended for a while. {refusal.message}")
-                    await self._workspaces.lifecycle.suspend(workspace, None)
+                if not workspace.operations and can_suspend(workspace) and (refusal := standing.refusal()):
+                    workspace.notices.add(f"The workspace was suspended for a while. {refusal.message}")
+                    await self.lifecycle.suspend(workspace, automatic=True)
 
     async def _meter_storage(self) -> None:
         full_count_at = 0.0
         while True:
             await asyncio.sleep(_STORAGE_SECONDS)
             with contextlib.suppress(KeyvmError):
-                await self._storage.follow_changes()
+                await self.storage.follow_changes()
                 if time.monotonic() > full_count_at:
                     full_count_at = time.monotonic() + _FULL_COUNT_SECONDS
-                    await self._storage.count_everything()
+                    await self.storage.count_everything()
 
     async def _catch_up(self, organization_id: str) -> None:
         project_ids = {one.id for one in self._directory.projects_of(organization_id)}
         async with self._catching_up[organization_id]:
-            await self._storage.catch_up(project_ids)
-            await self._machines.count_all(project_ids)
-            await self._ledger.flush()
+            await self.storage.catch_up(project_ids)
+            await self.machines.count_all(project_ids)
+            await self.ledger.flush()
 
     def _summary(self, organization_id: str) -> UsageSummary:
         return self.customers.standing(organization_id).summary(
-            organization_id, self._storage.stored_bytes(organization_id)
+            organization_id, self.storage.stored_bytes(organization_id)
         )
 
     async def summary(self, organization_id: str) -> UsageSummary:
@@ -142,7 +128,7 @@ class Billing:
             name=organization.name,
             created_at=organization.created_at,
             owners=[
-                self._accounts.people.by_id[one.person_id].email
+                self.accounts.people.by_id[one.person_id].email
                 for one in members.values()
                 if one.role == "owner"
             ],
@@ -170,7 +156,7 @@ class Billing:
         equal = {"organization_id": organization_id} | ({"project_id": project_id} if project_id else {})
         rows: dict[tuple[str | None, str | None], UsageRow] = {}
         total = Meters()
-        for found in await self._store.sum_usage(_COLUMNS[group_by], str(first_day), str(last_day), **equal):
+        for found in await self.store.sum_usage(_COLUMNS[group_by], str(first_day), str(last_day), **equal):
             identity, name = (
                 found.get("subject_id") or found.get("project_id"),
                 found.get("day") or found.get("name"),

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import posixpath
 import uuid
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keyvm.builds import plan
@@ -18,19 +18,27 @@ from keyvm.models.recipes import FileEntry, Recipe, Settings
 from keyvm.network import ceilings
 from keyvm.protocol.messages import Fields
 from keyvm.runtimes import abilities
+from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.connection import AgentConnection
-from keyvm.runtimes.contract import CannotRestoreError, Runtime
+from keyvm.runtimes.contract import CannotRestoreError, Runtime, Shape
+from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import StepRecord
 from keyvm.templates.catalog import Version
 from keyvm.templates.services import TAIL_BYTES, StepError, argv_of
-from keyvm.workspaces.assembly import Workspaces
+from keyvm.templates.sources import Sources
 from keyvm.workspaces.calls import layers
+from keyvm.workspaces.calls.access import Access
+from keyvm.workspaces.calls.commands import Commands
+from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.records import blank
 from keyvm.workspaces.config.shapes import default_size
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.scratch.machines import record_like
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.machine.egress import Egress
+from keyvm.workspaces.operations.index import OperationIndex
+from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.scratch.machines import Scratch, record_like
 
 _NOT_KEPT = ("/tmp",)
 
@@ -39,13 +47,24 @@ def _chain(key: str, *more: object) -> str:
     return hashlib.sha256(repr((key, *more)).encode()).hexdigest()
 
 
+@dataclass
 class Builder:
-    def __init__(self, store: Store, workspaces: Workspaces, job: Job) -> None:
-        self._store = store
-        self._workspaces = workspaces
-        self._blobs = workspaces.blobs
-        self._job = job
-        self._request = job.record.request
+    store: Store
+    blobs: Blobs
+    sources: Sources
+    runtimes: Runtimes
+    registry: Registry
+    operations: OperationIndex
+    checkpoints: Checkpoints
+    scratch: Scratch
+    access: Access
+    commands: Commands
+    egress: Egress
+    host_mib: int
+    job: Job
+
+    def __post_init__(self) -> None:
+        self._request = self.job.record.request
         self._settings = Settings.model_validate(self._request["settings"])
 
     def _within_ceiling(self, policy: EgressPolicy) -> EgressPolicy:
@@ -56,13 +75,13 @@ class Builder:
         paths = tuple(self._request["immutable_paths"])
         if not blobs and not paths:
             return base
-        stacked = Layers(tuple(map(self._blobs.path, blobs)), paths, is_whole)
+        stacked = Layers(tuple(map(self.blobs.path, blobs)), paths, is_whole)
         return await runtime.images.stack(base, stacked, lambda step: None)
 
     async def from_recipe(self, runtime: Runtime, recipe: Recipe, version: Version) -> Base:
         abilities.require(runtime.name, "layers")
-        job = self._job
-        base = await self._workspaces.sources.files(runtime, version, recipe.image, job.say)
+        job = self.job
+        base = await self.sources.files(runtime, version, recipe.image, job.say)
         steps = plan.steps_of(recipe, version, self._settings.env)
         job.observe(steps=[{"name": step.name, "state": "pending"} for step in steps])
         key, made = _chain(job.record.organization_id, base.folder.name, version.settings.env), list[str]()
@@ -71,10 +90,10 @@ class Builder:
             for index, step in enumerate(steps):
                 # A step that is run again may have another result, so the next follows from that result.
                 key = _chain(key, made[-1:], step.identity)
-                cached = not (machine or self._request["no_cache"]) and await self._store.find_one(
+                cached = not (machine or self._request["no_cache"]) and await self.store.find_one(
                     StepRecord, id=key
                 )
-                if cached and self._blobs.use(cached.layer):
+                if cached and self.blobs.use(cached.layer):
                     job.say(f"{step.name} (cached)")
                     made.append(cached.layer)
                     job.observe_step(index, "cached")
@@ -83,7 +102,7 @@ class Builder:
                 job.say(step.name)
                 job.observe_step(index, "running")
                 made.append(await self._run(machine, step, recipe))
-                await self._store.save(StepRecord(id=key, layer=made[-1]))
+                await self.store.save(StepRecord(id=key, layer=made[-1]))
                 job.observe_step(index, "built")
         if machine:
             job.say("Putting the layers together")
@@ -91,47 +110,56 @@ class Builder:
 
     async def _start(
         self, stack: contextlib.AsyncExitStack, recipe: Recipe, version: Version, cached: list[str]
-    ) -> Workspace:
-        workspaces, host_mib = self._workspaces, self._workspaces.admission.budget_mib
+    ) -> WorkspaceController:
+        host_mib = self.host_mib
         size = default_size(self._settings, host_mib).changed(recipe.build.caps, host_mib)
-        record = blank(self._job.record.project_id, "", workspaces.runtimes.wanted, version, size)
+        record = blank(self.job.record.project_id, "", self.runtimes.wanted, version, size)
         record = replace(record, image=recipe.image, egress=self._within_ceiling(EgressPolicy()).model_dump())
-        machine = await stack.enter_async_context(workspaces.scratch.machine(record, report=self._job.say))
-        async with workspaces.access.agent(machine) as agent:
+        machine = await stack.enter_async_context(self.scratch.machine(record, report=self.job.say))
+        async with self.access.agent(machine) as agent:
             for blob in cached:
-                await layers.apply(agent, layers.chunks_of(self._blobs.path(blob)), {})
+                await layers.apply(agent, layers.chunks_of(self.blobs.path(blob)), {})
             await layers.mark(agent, _NOT_KEPT)
         return machine
 
-    async def _run(self, machine: Workspace, step: plan.Step, recipe: Recipe) -> str:
+    async def _run(self, machine: WorkspaceController, step: plan.Step, recipe: Recipe) -> str:
         if step.file:
             await self._put_files(machine, step.name, step.file)
         else:
-            await self._workspaces.set_egress_now(
-                machine, self._within_ceiling(step.egress(recipe.build.network))
-            )
+            await self._set_egress(machine, self._within_ceiling(step.egress(recipe.build.network)))
             await self._run_script(machine, step)
-        async with self._workspaces.access.agent(machine) as agent:
-            return (await layers.export(agent, self._blobs, _NOT_KEPT)).blob
+        async with self.access.agent(machine) as agent:
+            return (await layers.export(agent, self.blobs, _NOT_KEPT)).blob
 
-    async def _put_files(self, machine: Workspace, name: str, entry: FileEntry) -> None:
-        upload = self._blobs.path(str(entry.upload).removeprefix("sha256:"))
+    async def _set_egress(self, machine: WorkspaceController, policy: EgressPolicy) -> None:
+        """The guest gets the variables that go with a policy at a wake, so it is paused and woken."""
+
+        async def wake_again(turn: Turn) -> None:
+            await turn.machine.pause()
+            await turn.machine.wake()
+
+        if policy != EgressPolicy.model_validate(machine.record.egress):
+            await self.egress.set_policy(machine, policy)
+            await machine.run(wake_again)
+
+    async def _put_files(self, machine: WorkspaceController, name: str, entry: FileEntry) -> None:
+        upload = self.blobs.path(str(entry.upload).removeprefix("sha256:"))
         fields, archive = {"root": entry.to, "root_mode": entry.mode}, layers.chunks_of(upload)
         if entry.kind == "file":
             folder, file_name = posixpath.split(entry.to)
             fields, archive = {"root": folder}, as_archive(upload, file_name, int(entry.mode or "644", 8))
         try:
-            async with self._workspaces.access.agent(machine) as agent:
+            async with self.access.agent(machine) as agent:
                 await layers.apply(agent, archive, fields | {"owner": entry.owner or "0"})
         except KeyvmError as error:
             error.details["step"] = name
             raise
 
-    async def _run_script(self, machine: Workspace, step: plan.Step) -> None:
+    async def _run_script(self, machine: WorkspaceController, step: plan.Step) -> None:
         tail = bytearray()
 
         def on_output(_: StreamName, data: bytes) -> None:
-            self._job.write(data)
+            self.job.write(data)
             tail.extend(data)
             del tail[:-TAIL_BYTES]
 
@@ -143,10 +171,10 @@ class Builder:
             env=step.env,
             timeout_ms=step.timeout_seconds * 1000,
         )
-        session = await self._workspaces.commands.run_to_end(machine, request, on_output)
+        session = await self.commands.run_to_end(machine, request, on_output)
         if tail and not tail.endswith(b"\n"):
-            self._job.write(b"\n")
-        for notice in machine.take_notices():
+            self.job.write(b"\n")
+        for notice in machine.notices.take():
             on_output("stderr", f"keyvm: {notice}\n".encode())
         if session.exit_code != 0:
             raise StepError(f"The step {step.name}", session, bytes(tail), step=step.name)
@@ -156,7 +184,7 @@ class Builder:
         try:
             machine = await runtime.borrow(folder)
         except CannotRestoreError:
-            self._job.say("Any named pipes are left out. To keep them, save the workspace while it runs.")
+            self.job.say("Any named pipes are left out. To keep them, save the workspace while it runs.")
             return []
         try:
             with contextlib.closing(await AgentConnection.establish(machine)) as agent:
@@ -165,9 +193,9 @@ class Builder:
             await machine.kill()
 
     async def from_workspace(self) -> tuple[Runtime, Base]:
-        workspaces, job = self._workspaces, self._job
-        source = await workspaces.registry.get(job.record.project_id, self._request["workspace_id"])
-        if capture := await workspaces.operations.get(self._request["checkpoint_id"]):
+        job = self.job
+        source = await self.registry.get(job.record.project_id, self._request["workspace_id"])
+        if capture := await self.operations.get(self._request["checkpoint_id"]):
             await capture.wait_for_end()
             if capture.kind == "snapshot":
                 await capture.require_success()
@@ -176,10 +204,7 @@ class Builder:
 
         async def copy(draft: Path) -> None:
             nonlocal pipes
-            async with source.lock:
-                await source.keeping.bring(source)
-                checkpoint = await workspaces.checkpoints.find(source, self._request["checkpoint_id"])
-                await source.runtime.clone(workspaces.checkpoints.folder / checkpoint.id, draft)
+            await self.checkpoints.clone(source, self._request["checkpoint_id"], draft)
             if pipes is None and not source.can("pipes_on_disk"):
                 pipes = await self._pipes_in_image(source.runtime, draft)
 
@@ -187,10 +212,18 @@ class Builder:
         immutable = [one["mount_path"] for one in attachments.attached(record)]
         job.say(f"Copying the files of {source.record.key}")
         async with (
-            workspaces.scratch.machine(record, copy=copy) as machine,
-            workspaces.access.agent(machine) as agent,
+            self.scratch.machine(record, copy=copy) as machine,
+            self.access.agent(machine) as agent,
         ):
             await layers.make_pipes(agent, pipes or [])
-            everything = await layers.export(agent, self._blobs, _NOT_KEPT, through=immutable)
-        base = read_base(workspaces.runtimes.images_folder / str(source.record.base))
+            everything = await layers.export(agent, self.blobs, _NOT_KEPT, through=immutable)
+        base = read_base(self.runtimes.images_folder / str(source.record.base))
         return source.runtime, await self._stack(source.runtime, base, [everything.blob], is_whole=True)
+
+    async def boot_once(self, runtime: Runtime, version: Version) -> None:
+        """Boot the version in its usual size, which leaves the snapshot that its first workspace needs."""
+        size = default_size(version.settings, self.host_mib)
+        shape = Shape(size.cpus, size.least_mib, size.disk_gib, bool(version.immutable_paths))
+        base = await self.sources.base(runtime, version, None, self.job.say)
+        blueprint = await runtime.blueprint(base, shape, self.job.say)
+        await self.sources.snapshot(runtime, version, blueprint, self.job.say, with_services=True)

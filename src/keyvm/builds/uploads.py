@@ -11,7 +11,7 @@ from keyvm.models.templates import UploadRequest
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import UploadRecord
-from keyvm.workspaces.machine.driver import require_disk_space
+from keyvm.workspaces.machine.disk_space import require_disk_space
 
 
 def _mismatch() -> KeyvmError:

@@ -7,13 +7,12 @@ import time
 from collections.abc import Callable
 
 from keyvm.cluster import leaving, volumes
-from keyvm.cluster.evacuating import Evacuating
 from keyvm.cluster.nomad import JOB_PREFIX
-from keyvm.cluster.parts import Parts, Stay
+from keyvm.cluster.parts import JobReserved, Parts, Stay
 from keyvm.settings import DaemonSettings
 from keyvm.store.records import now
 from keyvm.workspaces.backend import MovedError
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.machine.admission import Admission
 
 _MAY_MOVE = ("open", "resume", "fork", "resize")
@@ -23,24 +22,25 @@ _EVICTION_SECONDS = 2
 
 
 class NodeAdmission(Admission):
-    def __init__(self, settings: DaemonSettings, parts: Parts, evacuating: Evacuating) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: DaemonSettings, parts: Parts) -> None:
+        super().__init__(settings, parts.events)
         self._parts = parts
-        self._evacuating = evacuating
 
-    def release(self, workspace: Workspace) -> None:
+    def release(self, workspace: WorkspaceController) -> None:
         super().release(workspace)
         with contextlib.suppress(MovedError):
             leaving.stop_jobs(self._parts, self._parts.stay_of(workspace))
 
-    def _may_move(self, workspace: Workspace) -> bool:
+    def _may_move(self, workspace: WorkspaceController) -> bool:
         """Only if another node can do the rest from what is stored."""
         running = [one for one in workspace.operations if one.record.state != "queued"]
         is_replacing = any((self._parts.home.checkpoints / one.id).exists() for one in running)
         is_bound = workspace.machine or workspace.record.purpose == "scratch" or is_replacing
         return not is_bound and all(one.kind in _MAY_MOVE for one in running)
 
-    async def admit(self, workspace: Workspace, mib: int, keeps_waiting: Callable[[int], bool]) -> bool:
+    async def admit(
+        self, workspace: WorkspaceController, mib: int, keeps_waiting: Callable[[int], bool]
+    ) -> bool:
         parts, stay = self._parts, self._parts.stay_of(workspace)
         # With a job, Nomad has sent it here.
         may_move = self._may_move(workspace) and not stay.placement.jobs
@@ -61,7 +61,7 @@ class NodeAdmission(Admission):
 
     def watch_jobs(self, stay: Stay) -> None:
         for job_id in stay.placement.jobs.keys() - stay.watched_jobs:
-            self._parts.tasks.spawn(self._evacuating.watch(stay, job_id))
+            self._events.emit(JobReserved(stay, job_id))
         stay.watched_jobs = set(stay.placement.jobs)
 
     async def _note_start(self, stay: Stay) -> None:
@@ -116,6 +116,6 @@ class NodeAdmission(Admission):
             await self._parts.placements.change(stay.placement, waiting_since=since)
         return keeps_waiting(await self._parts.placements.position(since))
 
-    async def _evict_one(self, workspace: Workspace) -> bool:
+    async def _evict_one(self, workspace: WorkspaceController) -> bool:
         taken = sum(self.promised.values())
         return await self._evict_until(workspace, lambda: sum(self.promised.values()) < taken)

@@ -5,15 +5,15 @@ from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.tables import Placement
 from keyvm.store.records import OperationRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.operations.runner import failed
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.operations.handle import failed
 
 # They reach their goal from any state. The others were meant for the machine that is gone.
 _OUTLIVE_A_HOST = ("open", "resume", "fork", "suspend", "delete")
 _REPLACE_THE_FOLDER = ("rollback", "reset", "upgrade", "resume", "open")
 
 
-async def _find_files(parts: Parts, stay: Stay, unfinished: list[OperationRecord]) -> bool:
+async def _find_files(parts: Parts, stay: Stay, turn: Turn, unfinished: list[OperationRecord]) -> bool:
     """Whether a replacement of its folder is half done here."""
     workspace, placement = stay.workspace, stay.placement
     set_aside = (parts.home.checkpoints / one.id for one in unfinished if one.kind in _REPLACE_THE_FOLDER)
@@ -24,17 +24,17 @@ async def _find_files(parts: Parts, stay: Stay, unfinished: list[OperationRecord
         await parts.placements.change(placement, last_node=None, lost_at=lost_at)
     if placement.last_node != parts.me and workspace.folder.exists():
         await workspace.runtime.remove(workspace.folder)
-    workspace.is_away = has_had_files and placement.last_node != parts.me
+    if has_had_files and placement.last_node != parts.me:
+        turn.machine.mark_remote()
     return is_half_done
 
 
-async def prepare(
-    parts: Parts, workspace: Workspace, placement: Placement
-) -> tuple[Stay, list[OperationRecord]]:
+async def prepare(parts: Parts, placement: Placement, turn: Turn) -> tuple[Stay, list[OperationRecord]]:
     """With the operations that are still to be run."""
+    workspace = turn.workspace
     stay = Stay(workspace, placement)
     unfinished = await parts.store.unfinished_operations(workspace_id=workspace.id)
-    is_half_done = await _find_files(parts, stay, unfinished)
+    is_half_done = await _find_files(parts, stay, turn, unfinished)
     await commands.recall(parts, stay)
     if workspace.is_file_first:
         await parts.services.executions.load(workspace_id=workspace.id)
@@ -44,20 +44,20 @@ async def prepare(
         lost = [one for one in unfinished if not one.completed_at and one.kind not in _OUTLIVE_A_HOST]
         unfinished = [one for one in unfinished if one not in lost]
         if workspace.state == "running":
-            workspace.enter("suspended")
+            turn.enter("suspended")
         await parts.store.save(workspace.record, *(failed(one, refusals.resume_required()) for one in lost))
-    if workspace.folder.exists() and (machine := await workspace.runtime.adopt(workspace.folder)):
-        parts.workspaces.power.own(workspace, machine)
+    if workspace.folder.exists():
+        await turn.machine.adopt()
     return stay, unfinished
 
 
-async def go_on(parts: Parts, workspace: Workspace, unfinished: list[OperationRecord]) -> None:
+async def go_on(parts: Parts, workspace: WorkspaceController, unfinished: list[OperationRecord]) -> None:
     """Once calls can find it."""
     workspaces = parts.workspaces
     if workspace.record.purpose == "scratch":
         parts.tasks.spawn(workspaces.scratch.discard(workspace))
         return
     if workspace.state == "running" and not workspace.is_file_first:
-        await workspaces.go_on_running(workspace)
+        await workspaces.recovery.go_on_running(workspace)
     for operation in unfinished:
-        workspaces.run_again(workspace, operation)
+        workspaces.recovery.run_again(workspace, operation)

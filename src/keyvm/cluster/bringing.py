@@ -7,7 +7,7 @@ from keyvm.cluster import chunks, leaving, shelving
 from keyvm.cluster.chunks import Manifest
 from keyvm.cluster.parts import Parts, Stay
 from keyvm.host.files import fsync
-from keyvm.workspaces.machine.driver import require_disk_space
+from keyvm.workspaces.machine.disk_space import require_disk_space
 
 
 async def _download(parts: Parts, stay: Stay, manifest: Manifest, names: list[str]) -> None:
@@ -47,4 +47,3 @@ async def bring(parts: Parts, stay: Stay) -> None:
     except BaseException:
         vars(placement).update(before)
         raise
-    workspace.is_away = False

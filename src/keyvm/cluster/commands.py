@@ -1,17 +1,11 @@
 """The ids of the commands that a workspace has been given, so that no other machine runs one again."""
 
-import contextlib
-
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.tables import commands
-from keyvm.errors import KeyvmError
 from keyvm.workspaces.machine import sessions
-from keyvm.workspaces.refusals import GUEST_FAULTS
-
-_OF_ANOTHER_MACHINE = -1
 
 
 async def note(parts: Parts, stay: Stay, session_id: str) -> None:
@@ -29,21 +23,18 @@ async def recall(parts: Parts, stay: Stay) -> None:
     workspace = stay.workspace
     newest = commands.select().filter_by(workspace_id=workspace.id).order_by(commands.c.created_at.desc())
     for row in reversed(await parts.store.rows(newest.limit(sessions.REMEMBERED_COMMANDS))):
-        is_lost = row["is_lost"] or stay.placement.lost_at
-        workspace.generation_of_command[row["session_id"]] = _OF_ANOTHER_MACHINE if is_lost else 0
+        workspace.sessions.note(row["session_id"], is_lost=bool(row["is_lost"] or stay.placement.lost_at))
         if row["is_lost"]:
             stay.lost_commands.add(row["session_id"])
 
 
 async def settle(parts: Parts, stay: Stay) -> None:
     """After a start: stores which of them its machine does not have."""
-    workspace, generations = stay.workspace, stay.workspace.generation_of_command
-    if stay.placement.lost_at and workspace.agent:
-        with contextlib.suppress(*GUEST_FAULTS, KeyvmError):
-            known = generations.keys() & await sessions.known_sessions(workspace.agent)
-            generations |= dict.fromkeys(known, workspace.memory_generation)
-    lost = {name for name, generation in generations.items() if generation != workspace.memory_generation}
-    if changed := (lost ^ stay.lost_commands) & generations.keys():
+    workspace = stay.workspace
+    if stay.placement.lost_at:
+        await workspace.sessions.revive_known_to(workspace.agent)
+    lost = workspace.sessions.ids(lost=True)
+    if changed := (lost - stay.lost_commands) | (stay.lost_commands & workspace.sessions.ids(lost=False)):
         its = commands.update().filter_by(workspace_id=workspace.id).where(commands.c.session_id.in_(changed))
         await parts.store.rows(its.values(is_lost=commands.c.session_id.in_(lost)))
     stay.lost_commands = lost

@@ -7,11 +7,11 @@ import logging
 from keyvm.cluster import leaving
 from keyvm.cluster.leaving import TAKE, TAKE_SECONDS
 from keyvm.cluster.owning import Owning
-from keyvm.cluster.parts import Parts, Stay
+from keyvm.cluster.parts import JobReserved, Parts, Stay
 from keyvm.cluster.peers import Frame, Line
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import Turn, WorkspaceController
 
 _TRIES = 3
 _WAKES, _WAKE_AGAIN_SECONDS = 200, 1
@@ -23,7 +23,10 @@ class Evacuating:
     def __init__(self, parts: Parts, owning: Owning) -> None:
         self._parts = parts
         self._owning = owning
-        parts.peers.handlers[TAKE] = self._answer_take
+        parts.peers.route(TAKE, self._answer_take)
+        parts.events.subscribe(
+            JobReserved, lambda event: parts.tasks.spawn(self.watch(event.stay, event.job_id))
+        )
 
     async def _take(self, workspace_id: str, wakes: bool) -> bool:
         with contextlib.suppress(KeyvmError):
@@ -36,12 +39,12 @@ class Evacuating:
     async def _answer_take(self, asked: Frame, line: Line) -> None:
         await line.send({"is_done": True} if await self._take(asked["workspace_id"], asked["wakes"]) else {})
 
-    async def _wake(self, workspace: Workspace) -> None:
+    async def _wake(self, workspace: WorkspaceController) -> None:
         """Its commands go on only then, and it may have to wait for room."""
         for _ in range(_WAKES):
             with contextlib.suppress(KeyvmError):
                 workspace.note_use()
-                await self._parts.workspaces.power.take_up(workspace)
+                await workspace.run(lambda turn: turn.machine.wake_if_running())
             if workspace.has_left:
                 return await self.send(workspace.id, wakes=True)
             if workspace.machine or not workspace.state == workspace.record.desired_state == "running":
@@ -62,17 +65,21 @@ class Evacuating:
     async def evacuate(self, stay: Stay) -> None:
         """Raises KeyvmError, MachineError or OSError, and then it stays here."""
         parts, workspace = self._parts, stay.workspace
-        async with workspace.lock:
+
+        async def move_off(turn: Turn) -> None:
             if workspace.has_left or workspace.state == "deleted" or workspace.record.purpose == "scratch":
                 return
             was_awake = workspace.residency == "resident"
-            await parts.workspaces.power.close_reader(workspace)
-            await parts.workspaces.power.save(workspace)
-            has_work = was_awake or parts.workspaces.operations.has_live(workspace)
+            # The operator has asked for the node to be emptied, as with `keyvm stop`.
+            await turn.machine.save(force=True)
+            has_work = was_awake or parts.workspaces.operations.live_of(workspace.id)
             await leaving.give(parts, stay, None)
-        _log.info("a workspace was moved off", extra={"fields": {"workspace_id": workspace.id}})
-        if has_work:
-            await self.send(workspace.id, wakes=was_awake)
+            await turn.end()
+            _log.info("a workspace was moved off", extra={"fields": {"workspace_id": workspace.id}})
+            if has_work:
+                await self.send(workspace.id, wakes=was_awake)
+
+        await workspace.run(move_off)
 
     async def watch(self, stay: Stay, job_id: str) -> None:
         """A machine must not outlive its allocation, which a drain or an operator may stop."""

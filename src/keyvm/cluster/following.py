@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from keyvm.cluster.parts import Parts
 from keyvm.cluster.peers import Frame, Line
-from keyvm.cluster.postgres import adapter_of
+from keyvm.cluster.postgres import SharedRecordsStored, adapter_of
 from keyvm.cluster.tables import changes
 from keyvm.errors import KeyvmError
 from keyvm.store import consent_records, records, team_records
@@ -29,8 +29,8 @@ class Following:
         self._serial = (await self._parts.store.rows(newest))[0]["serial"]
 
     def begin(self) -> None:
-        self._parts.peers.handlers[_KIND] = self._answer
-        self._parts.store.tell_others = self._tell_others
+        self._parts.peers.route(_KIND, self._answer)
+        self._parts.events.subscribe(SharedRecordsStored, lambda _: self._tell_others())
 
     async def _tell_others(self) -> None:
         others = self._parts.members.nodes.keys() - {self._parts.me}

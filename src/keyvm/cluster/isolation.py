@@ -9,7 +9,7 @@ from keyvm.cluster.members import LostError
 from keyvm.cluster.parts import Parts
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import Turn, WorkspaceController
 
 _LOOK_SECONDS = 0.1
 _SAVING_SECONDS = 120
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 class Isolation:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._paused: set[Workspace] = set()
+        self._paused: set[WorkspaceController] = set()
         self.is_given_up = False
 
     async def keep_lease(self) -> None:
@@ -50,25 +50,28 @@ class Isolation:
                         workspace.agent.close()
                     parts.tasks.spawn(self._pause(workspace))
 
-    async def _pause(self, workspace: Workspace) -> None:
+    async def _pause(self, workspace: WorkspaceController) -> None:
         """What is saved at the end is used only if no other node has resumed the workspace."""
-        members, power = self._parts.members, self._parts.workspaces.power
+        members = self._parts.members
         _log.warning(
             "pausing a machine for want of a lease", extra={"fields": {"workspace_id": workspace.id}}
         )
+
+        async def pause(turn: Turn) -> None:
+            was_awake = workspace.residency == "resident"
+            await turn.machine.freeze(drains=False)
+            while not members.has_lease and not self.is_given_up:
+                await asyncio.sleep(_LOOK_SECONDS)
+            if self.is_given_up:
+                workspace.retire()
+                with contextlib.suppress(KeyvmError, MachineError, OSError):
+                    await turn.machine.save(force=True)
+                    await workspace.runtime.make_durable(workspace.folder)
+                await turn.machine.switch_off()
+            elif was_awake:
+                await turn.machine.wake()
+
         try:
-            async with workspace.lock:
-                was_awake = workspace.residency == "resident"
-                await power.freeze(workspace, drains=False)
-                while not members.has_lease and not self.is_given_up:
-                    await asyncio.sleep(_LOOK_SECONDS)
-                if self.is_given_up:
-                    workspace.has_left = True
-                    with contextlib.suppress(KeyvmError, MachineError, OSError):
-                        await power.save(workspace)
-                        await workspace.runtime.make_durable(workspace.folder)
-                    await power.switch_off(workspace)
-                elif was_awake:
-                    await power.wake(workspace)
+            await workspace.run(pause)
         finally:
             self._paused.remove(workspace)

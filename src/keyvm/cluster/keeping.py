@@ -12,8 +12,8 @@ from keyvm.cluster.parts import Parts
 from keyvm.errors import KeyvmError
 from keyvm.models.workspaces import HostLost, OperationResult
 from keyvm.store.records import BuildRecord, CheckpointRecord
-from keyvm.workspaces.backend import Keeping, MovedError
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.backend import Backend, MovedError
+from keyvm.workspaces.controller import WorkspaceController
 
 _UPLOAD_AGAIN_SECONDS = 2
 _log = logging.getLogger(__name__)
@@ -30,33 +30,30 @@ def _notice(loss: HostLost, result: OperationResult) -> str:
     )
 
 
-class NodeKeeping(Keeping):
+class NodeBackend(Backend):
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
 
     @property
-    def has_say(self) -> bool:
+    def has_lease(self) -> bool:
         return self._parts.members.has_lease
 
-    def require_owner(self, workspace: Workspace) -> None:
+    def require_owner(self, workspace: WorkspaceController) -> None:
         self._parts.stay_of(workspace)
 
-    async def bring(self, workspace: Workspace) -> None:
-        if workspace.has_left:
-            raise MovedError
-        if workspace.is_away:
-            await bringing.bring(self._parts, self._parts.stay_of(workspace))
+    async def download(self, workspace: WorkspaceController) -> None:
+        await bringing.bring(self._parts, self._parts.stay_of(workspace))
 
-    async def bring_images(self, names: Iterable[str]) -> None:
+    async def download_images(self, names: Iterable[str]) -> None:
         await self._parts.images.bring(names)
 
-    async def publish_image(self, name: str) -> None:
+    async def upload_image(self, name: str) -> None:
         await self._parts.images.publish([name])
 
-    async def make_durable(self, workspace: Workspace) -> bool:
+    async def make_durable(self, workspace: WorkspaceController) -> bool:
         """It goes on trying for as long as the bucket or the database is away."""
         stay = self._parts.stay_of(workspace)
-        if workspace.is_away:
+        if workspace.is_remote:
             return stay.placement.is_current
         starts = stay.starts
         if not await super().make_durable(workspace):
@@ -72,17 +69,19 @@ class NodeKeeping(Keeping):
                 await asyncio.sleep(_UPLOAD_AGAIN_SECONDS)
         return False
 
-    async def secure(self, workspace: Workspace, checkpoint: CheckpointRecord | None = None) -> None:
+    async def upload(
+        self, workspace: WorkspaceController, checkpoint: CheckpointRecord | None = None
+    ) -> None:
         stay = self._parts.stay_of(workspace)
         if checkpoint:
             await saving.upload_checkpoint(self._parts, stay, checkpoint.id)
         elif workspace.folder.exists():
             await saving.upload_at_rest(self._parts, stay)
 
-    def has_untold_loss(self, workspace: Workspace) -> bool:
+    def has_unreported_loss(self, workspace: WorkspaceController) -> bool:
         return bool(self._parts.stay_of(workspace).placement.lost_at)
 
-    async def note_start(self, workspace: Workspace, result: OperationResult) -> None:
+    async def note_start(self, workspace: WorkspaceController, result: OperationResult) -> None:
         stay = self._parts.stay_of(workspace)
         await commands.settle(self._parts, stay)
         if lost_at := (placement := stay.placement).lost_at:
@@ -94,18 +93,18 @@ class NodeKeeping(Keeping):
             await workspace.update(lambda record: replace(record, notice=result.notice))
             await self._parts.placements.change(placement, lost_at=None, restored_as_of=None)
 
-    async def note_command(self, workspace: Workspace, session_id: str) -> None:
+    async def note_command(self, workspace: WorkspaceController, session_id: str) -> None:
         if workspace.record.purpose != "scratch":
             await commands.note(self._parts, self._parts.stay_of(workspace), session_id)
 
-    def take_build(self, build: BuildRecord) -> BuildRecord | None:
+    def claim_build(self, build: BuildRecord) -> BuildRecord | None:
         members, me = self._parts.members, self._parts.me
         node_id = build.request.get("node", me)
         if node_id == me or (node_id not in members.nodes and members.keeper == me):
             return replace(build, request=build.request | {"node": me})
         return None
 
-    async def bring_log(self, build: BuildRecord, log: Path) -> None:
+    async def download_log(self, build: BuildRecord, log: Path) -> None:
         node_id = build.request.get("node")
         if node_id != self._parts.me and node_id in self._parts.members.nodes:
             raise MovedError(node_id)
@@ -115,6 +114,6 @@ class NodeKeeping(Keeping):
                 log.parent.mkdir(exist_ok=True)
                 log.write_bytes(content)
 
-    async def publish_log(self, log: Path) -> None:
+    async def upload_log(self, log: Path) -> None:
         with contextlib.suppress(KeyvmError):
             await asyncio.to_thread(self._parts.bucket.put, f"build-logs/{log.name}", log)

@@ -13,8 +13,7 @@ TAKE_SECONDS = 10
 
 def forget(parts: Parts, stay: Stay) -> None:
     workspace = stay.workspace
-    workspace.has_left = True
-    workspace.plan_changed.set()
+    workspace.retire()
     parts.workspaces.registry.unload(workspace)
     del parts.stays[workspace.id]
 
@@ -31,7 +30,7 @@ def stop_jobs(parts: Parts, stay: Stay, leaving_mib: int = 0) -> None:
 async def give(parts: Parts, stay: Stay, node_id: str | None, *, unless_wanted: bool = False) -> None:
     """Hold its lock. It has no machine. Operations that wait are stored, and its next owner runs them."""
     workspace, placement, asked_at = stay.workspace, stay.placement, stay.asked_at
-    if not workspace.is_away and workspace.folder.exists():
+    if not workspace.is_remote and workspace.folder.exists():
         if placement.is_current and not placement.manifest:
             # It has never run, and any node can make it again.
             await workspace.runtime.remove(workspace.folder)
@@ -43,7 +42,7 @@ async def give(parts: Parts, stay: Stay, node_id: str | None, *, unless_wanted: 
         stop_jobs(parts, stay)
     async with parts.lock(workspace.id):
         await workspace.store_facts()
-        if unless_wanted and (workspace.operations or workspace.calls or stay.asked_at != asked_at):
+        if unless_wanted and (workspace.operations or workspace.activity.calls or stay.asked_at != asked_at):
             return
         forget(parts, stay)
         await parts.placements.give(placement, node_id)

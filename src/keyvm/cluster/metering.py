@@ -10,11 +10,10 @@ from keyvm.billing.ledger import Ledger
 from keyvm.billing.storage import StorageMeter
 from keyvm.cluster.parts import Parts
 from keyvm.cluster.tables import placements
-from keyvm.file_first.revisions import Revisions
 from keyvm.store.records import now
 from keyvm.store.tables import storage_gauges as gauges
 from keyvm.store.tables import workspaces
-from keyvm.workspaces.assembly import Workspaces
+from keyvm.volumes.catalog import Volumes
 
 _COUNTED_EVERY = timedelta(hours=1)
 _MOST_IN_A_ROUND, _ROWS_AT_ONCE = 5000, 25
@@ -42,8 +41,8 @@ _ENDED = (
 
 
 class BucketMeter(StorageMeter):
-    def __init__(self, parts: Parts, ledger: Ledger, workspaces: Workspaces, revisions: Revisions) -> None:
-        super().__init__(parts.store, ledger, workspaces, revisions)
+    def __init__(self, parts: Parts, ledger: Ledger, volumes: Volumes) -> None:
+        super().__init__(parts.store, ledger, volumes, parts.events)
         self._parts = parts
         self._is_metering = False
 

@@ -112,7 +112,7 @@ async def _migrate(home: Home, report: Callable[[str], object]) -> list[Placemen
         for volume in await store.find(VolumeRecord, deleted_at=None):
             report(f"Uploading the volume {volume.name}")
             placements.append(await uploads.volume(volume))
-        authority = source.services.workspaces.vault.seal(home.authority.read_text(), AUTHORITY)
+        authority = source.vault.seal(home.authority.read_text(), AUTHORITY)
         await target.transact(lambda connection: _copy_rows(home, placements, authority, connection))
         return placements
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from dataclasses import replace
+from functools import partial
 
 from fastapi import FastAPI
 from starlette.types import ASGIApp
@@ -22,7 +23,7 @@ from keyvm.cluster.following import Following
 from keyvm.cluster.hardware import hardware_of
 from keyvm.cluster.images import Images
 from keyvm.cluster.isolation import Isolation
-from keyvm.cluster.keeping import NodeKeeping
+from keyvm.cluster.keeping import NodeBackend
 from keyvm.cluster.members import LostError, Members
 from keyvm.cluster.metering import BucketMeter
 from keyvm.cluster.nomad import Nomad
@@ -48,8 +49,9 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.secrets.vault import Vault
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
-from keyvm.workspaces.assembly import Seams, Workspaces
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.assembly import Deployment, Workspaces
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import MachineWoke
 
 _log = logging.getLogger(__name__)
 
@@ -57,15 +59,16 @@ _log = logging.getLogger(__name__)
 class NodeAssembly(Assembly):
     is_alone = False
 
-    async def _connect(self) -> tuple[Parts, Vault]:
+    async def _connect(self) -> Parts:
         stack, home, settings = self.stack, self.home, load_node_settings()
         if home.database.exists():
             raise invalid_setting(
                 f"{home.root} is a single host's home.", "Give the node its own KEYVM_HOME."
             )
         nomad = await stack.enter_async_context(contextlib.aclosing(Nomad(settings)))
-        node_id, vault = await nomad.own_node_id(), Vault(settings.secrets_key_file)
-        store = stack.enter_context(contextlib.closing(NodeStore(settings, node_id)))
+        node_id = await nomad.own_node_id()
+        self.vault = vault = Vault(settings.secrets_key_file)
+        store = stack.enter_context(contextlib.closing(NodeStore(settings, node_id, self.events)))
         sealed = await store.require_cluster()
         try:
             write_atomically(home.authority, vault.open(sealed, AUTHORITY))
@@ -85,29 +88,35 @@ class NodeAssembly(Assembly):
         )
         images = Images(bucket, self.runtimes.images_folder, cache_folder())
         peers = Peers(members, bytes.fromhex(vault.digest("nodes")), home.root)
-        return Parts(home, settings, store, members, Placements(store), bucket, images, nomad, peers), vault
+        return Parts(
+            home, settings, store, members, Placements(store), bucket, images, nomad, peers, self.events
+        )
 
     async def start(self, plans: Plans, listeners: Listeners) -> None:
-        self._parts, vault = await self._connect()
-        parts, following = self._parts, Following(self._parts)
+        self._parts = parts = await self._connect()
+        following = Following(parts)
         self._listener = self.stack.enter_context(bind(parts.settings.node_address, "KEYVM_NODE_ADDRESS"))
-        self._owning = owning = Owning(parts, self.runtimes, NodeKeeping(parts))
-        self._evacuating, self._isolation = Evacuating(parts, owning), Isolation(parts)
-        admission = NodeAdmission(self.settings, parts, self._evacuating)
+        admission = NodeAdmission(self.settings, parts)
         await following.mark()
-        seams = Seams(BucketBlobs(self.home.blobs, parts.bucket), admission, owning)
-        await self.load(parts.store, seams, plans, listeners)
+        blobs = BucketBlobs(self.home.blobs, parts.bucket)
+        deployment = Deployment(
+            blobs, admission, NodeBackend(parts), volumes.NodePlacing(parts), partial(Owning, parts)
+        )
+        await self.load(parts.store, deployment, plans, listeners)
         self.stack.push_async_callback(parts.tasks.cancel)
+        self.stack.push_async_callback(self.supervisor.close)
         parts.services = self.services
-        self.services.accounts.keys.lending_secret = bytes.fromhex(vault.digest("lent keys"))
-        self.services.billing.limits.elsewhere = parts.members.at_work_elsewhere
-        parts.workspaces.volumes.placing = volumes.NodePlacing(parts)
-        parts.workspaces.power.on_awake.append(self._note_awake)
+        owning = parts.workspaces.registry
+        assert isinstance(owning, Owning)
+        self._owning = owning
+        self._evacuating = Evacuating(parts, owning)
+        self._isolation = Isolation(parts)
         self._ports = NodePortServer(parts)
+        self.events.subscribe(MachineWoke, lambda event: self._note_awake(event.workspace))
         following.begin()
         await parts.members.join()
-        self._renewals = parts.tasks.supervise("lease", self._isolation.keep_lease)
-        parts.tasks.supervise("isolation", self._isolation.keep_watch)
+        self._renewals = self.supervisor.start("lease", self._isolation.keep_lease)
+        self.supervisor.start("isolation", self._isolation.keep_watch)
         await self._end_others_machines()
         await following.catch_up()
         await (rounds := Rounds(parts, owning, admission)).take_ours()
@@ -115,11 +124,11 @@ class NodeAssembly(Assembly):
         beat, slow = parts.members.beat_seconds, parts.settings.release_after_seconds
         quick_rounds = (rounds.watch_others, rounds.take_ours, rounds.tend_workspaces, rounds.tend_volumes)
         for each_beat in (following.catch_up, parts.refresh_me, *quick_rounds):
-            parts.tasks.spawn(repeat(parts, each_beat, beat))
+            self.supervisor.start("cluster", partial(repeat, parts, each_beat, beat))
         for now_and_then in (Chores(parts, self._evacuating).do, Cache(parts).sweep):
-            parts.tasks.spawn(repeat(parts, now_and_then, slow))
+            self.supervisor.start("cluster", partial(repeat, parts, now_and_then, slow))
 
-    def _note_awake(self, workspace: Workspace) -> None:
+    def _note_awake(self, workspace: WorkspaceController) -> None:
         if stay := self._parts.stays.get(workspace.id):
             stay.has_run_since = True
         volumes.note_awake(self._parts, workspace)
@@ -136,10 +145,17 @@ class NodeAssembly(Assembly):
                 if machine := await runtime.adopt(folder):
                     await machine.kill()
 
+    def lending_secret(self) -> bytes:
+        """Every node has the same, so that each takes the keys that the others have lent."""
+        return bytes.fromhex(self.vault.digest("lent keys"))
+
+    def at_work_elsewhere(self, organization_id: str) -> int:
+        return self._parts.members.at_work_elsewhere(organization_id)
+
     def storage_meter(
-        self, store: Store, workspaces: Workspaces, revisions: Revisions, ledger: Ledger
+        self, store: Store, ledger: Ledger, core: Workspaces, revisions: Revisions
     ) -> StorageMeter:
-        return BucketMeter(self._parts, ledger, workspaces, revisions)
+        return BucketMeter(self._parts, ledger, core.volumes)
 
     async def front(self, app: FastAPI) -> ASGIApp:
         routing = Routing(app, self._parts.members, self._parts.peers, self._owning)
@@ -167,7 +183,7 @@ class NodeAssembly(Assembly):
         parts.is_stopping, parts.members.me = True, replace(parts.members.me, is_open=False)
         with contextlib.suppress(LostError):
             await parts.members.renew()
-        await parts.workspaces.stop_scratch_work()
+        await parts.workspaces.shutdown.stop_scratch_work()
         await asyncio.gather(*map(self._move_off, list(parts.stays.values())))
         with contextlib.suppress(KeyvmError):
             for stay in list(parts.volumes.values()):

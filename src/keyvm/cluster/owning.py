@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
-from typing import NamedTuple
+from functools import partial
 
 from pydantic import TypeAdapter
 
@@ -13,33 +13,24 @@ from keyvm.cluster.parts import Parts, Stay
 from keyvm.cluster.peers import Frame, Line, UnreachableError
 from keyvm.cluster.tables import Placement
 from keyvm.errors import KeyvmError
-from keyvm.models.workspaces import Residency, State
-from keyvm.runtimes.choice import Runtimes
-from keyvm.store.records import OperationRecord, Record, WorkspaceRecord
-from keyvm.workspaces.backend import Keeping, MovedError
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.operations.runner import OperationHandle
+from keyvm.store.records import Record, WorkspaceRecord
+from keyvm.workspaces.backend import MovedError
+from keyvm.workspaces.controller import Snapshot, WorkspaceController
+from keyvm.workspaces.machine.host import Host
 from keyvm.workspaces.registry import Loss, Registry
 
-
-class _Glimpse(NamedTuple):
-    record: WorkspaceRecord
-    transition: State | None
-    residency: Residency
-    operations: list[OperationRecord]
-
-
-_GLIMPSES = TypeAdapter(list[_Glimpse])
+_SNAPSHOTS = TypeAdapter(list[Snapshot])
 _GLANCE_SECONDS = 1
 _DEPRIVE_SECONDS = 10
 _TRIES = 3
 
 
 class Owning(Registry):
-    def __init__(self, parts: Parts, runtimes: Runtimes, keeping: Keeping) -> None:
-        super().__init__(parts.store, parts.home.machines, runtimes, keeping)
+    def __init__(self, parts: Parts, host: Host) -> None:
+        super().__init__(host)
         self._parts = parts
-        parts.peers.handlers |= {"glance": self._answer_glance, "deprive": self._answer_deprive}
+        parts.peers.route("glance", self._answer_glance)
+        parts.peers.route("deprive", self._answer_deprive)
 
     def holds(self, workspace_id: str) -> bool:
         return workspace_id in self._parts.stays
@@ -61,36 +52,38 @@ class Owning(Registry):
         placement = (await self._parts.placements.read([workspace_id])).get(workspace_id)
         return self._choose(placement) if placement else self._parts.me
 
-    def load(self, record: WorkspaceRecord) -> Workspace:
+    def load(self, record: WorkspaceRecord) -> WorkspaceController:
         return self.peek(record)
 
-    def add(self, record: WorkspaceRecord) -> Workspace:
+    def add(
+        self, record: WorkspaceRecord, works_for: WorkspaceController | None = None
+    ) -> WorkspaceController:
         parts, options = self._parts, self._parts.members.open_nodes(None)
         is_free_to_go = record.observed_state == "creating" and record.purpose != "scratch"
         if is_free_to_go and not record.forked_from and options and parts.me not in options:
             raise MovedError(random.choice(options))
-        workspace = super().load(record)
+        workspace = super().add(record, works_for)
         parts.placements.add(record.id)
         parts.stays[record.id] = Stay(workspace, parts.placements.held[record.id])
         return workspace
 
-    def discard(self, workspace: Workspace) -> None:
+    def discard(self, workspace: WorkspaceController) -> None:
         stay = self._parts.stay_of(workspace)
         leaving.forget(self._parts, stay)
         self._parts.placements.drop(stay.placement)
 
-    def _held(self, workspace_id: str) -> Workspace | None:
+    def _held(self, workspace_id: str) -> WorkspaceController | None:
         if stay := self._parts.stays.get(workspace_id):
             stay.asked_at = time.monotonic()
         return stay.workspace if stay else None
 
-    async def find(self, workspace_id: str) -> Workspace | None:
+    async def find(self, workspace_id: str) -> WorkspaceController | None:
         return self._held(workspace_id) or await super().find(workspace_id)
 
-    async def get(self, project_id: str, workspace_id: str) -> Workspace:
+    async def get(self, project_id: str, workspace_id: str) -> WorkspaceController:
         return await self.take((await self.look_at(project_id, workspace_id)).record)
 
-    async def take(self, record: WorkspaceRecord) -> Workspace:
+    async def take(self, record: WorkspaceRecord) -> WorkspaceController:
         if workspace := self._held(record.id):
             return workspace
         if record.deleted_at:
@@ -98,7 +91,7 @@ class Owning(Registry):
         # A task of its own, since it must not stop halfway when its caller goes away.
         return await asyncio.shield(self._parts.tasks.spawn(self.take_on(record.id), for_request=True))
 
-    async def take_on(self, workspace_id: str, *, is_sent: bool = False) -> Workspace:
+    async def take_on(self, workspace_id: str, *, is_sent: bool = False) -> WorkspaceController:
         parts = self._parts
         async with parts.lock(workspace_id):
             if workspace := self._held(workspace_id):
@@ -116,7 +109,9 @@ class Owning(Registry):
             workspace = self.peek(record)
             parts.placements.held[workspace_id] = placement
             try:
-                parts.stays[workspace_id], unfinished = await arriving.prepare(parts, workspace, placement)
+                parts.stays[workspace_id], unfinished = await workspace.run(
+                    partial(arriving.prepare, parts, placement)
+                )
             except BaseException:
                 parts.placements.drop(placement)
                 raise
@@ -125,32 +120,26 @@ class Owning(Registry):
             await arriving.go_on(parts, workspace, unfinished)
             return workspace
 
-    async def _as_they_are(self, records: list[WorkspaceRecord]) -> list[Workspace]:
-        """What exists only in their owners' memory is asked for."""
-        parts, found = self._parts, {one.id: self.peek(one) for one in records}
-        found |= {one: parts.stays[one].workspace for one in found.keys() & parts.stays.keys()}
+    async def _snapshots_of(self, records: list[WorkspaceRecord]) -> list[Snapshot]:
+        """Other nodes are asked for what exists only in their memory."""
+        parts = self._parts
+        found = {one.id: self.peek(one).snapshot() for one in records}
+        found |= {one: parts.stays[one].workspace.snapshot() for one in found.keys() & parts.stays.keys()}
         placements = await parts.placements.read(found.keys() - parts.stays.keys())
 
         async def glance(node_id: str) -> None:
             ids = [one.id for one in placements.values() if one.node == node_id]
             answer = await parts.peers.ask(node_id, "glance", _GLANCE_SECONDS, ids=ids) or {}
-            for glimpse in _GLIMPSES.validate_json(answer.get("glimpses", "[]")):
-                workspace = found[glimpse.record.id] = self._build(glimpse.record)
-                workspace.transition, workspace.residency = glimpse.transition, glimpse.residency
-                workspace.operations = list(map(OperationHandle, glimpse.operations))
+            found.update(
+                {one.record.id: one for one in _SNAPSHOTS.validate_json(answer.get("glimpses", "[]"))}
+            )
 
         await asyncio.gather(*map(glance, {one.node for one in placements.values() if one.node} - {parts.me}))
         return list(found.values())
 
     async def _answer_glance(self, asked: Frame, line: Line) -> None:
         ours = (self._parts.stays[one].workspace for one in asked["ids"] if one in self._parts.stays)
-        glimpses = [
-            _Glimpse(
-                one.record, one.transition, one.residency, [first.record for first in one.operations[:1]]
-            )
-            for one in ours
-        ]
-        await line.send({"glimpses": _GLIMPSES.dump_json(glimpses)})
+        await line.send({"glimpses": _SNAPSHOTS.dump_json([one.snapshot() for one in ours])})
 
     async def _deprive_here(self, workspace_id: str, loss: Loss) -> None:
         if (workspace := await self.find(workspace_id)) and self.is_loaded(workspace):

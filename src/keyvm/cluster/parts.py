@@ -15,10 +15,11 @@ from keyvm.cluster.placements import Placements
 from keyvm.cluster.postgres import NodeStore
 from keyvm.cluster.settings import NodeSettings
 from keyvm.cluster.tables import Placement
+from keyvm.events import Events
 from keyvm.home import Home
 from keyvm.workspaces.assembly import Workspaces
 from keyvm.workspaces.backend import MovedError
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.tasks import Tasks
 
 
@@ -26,9 +27,9 @@ from keyvm.workspaces.tasks import Tasks
 class Stay:
     """A workspace, for as long as this node owns it."""
 
-    workspace: Workspace
+    workspace: WorkspaceController
     placement: Placement
-    # Taken after the workspace's own lock, never before it.
+    # This is taken during the workspace's turn or without one, but never before a turn.
     uploading: asyncio.Lock = field(default_factory=asyncio.Lock)
     asked_at: float = field(default_factory=time.monotonic)
     # Rises before a machine may change its folder.
@@ -45,7 +46,7 @@ class Stay:
 
     @property
     def quiet_seconds(self) -> float:
-        return time.monotonic() - max(self.asked_at, self.workspace.last_active)
+        return time.monotonic() - max(self.asked_at, self.workspace.activity.last_active)
 
 
 @dataclass(eq=False)
@@ -53,6 +54,14 @@ class VolumeStay:
     placement: Placement
     used_at: float = field(default_factory=time.monotonic)
     has_changed: bool = True
+
+
+@dataclass(frozen=True)
+class JobReserved:
+    """Nomad has set memory aside for a machine on this node, with this job."""
+
+    stay: Stay
+    job_id: str
 
 
 @dataclass
@@ -66,6 +75,7 @@ class Parts:
     images: Images
     nomad: Nomad
     peers: Peers
+    events: Events
     services: Services = field(init=False)
     tasks: Tasks = field(default_factory=Tasks)
     stays: dict[str, Stay] = field(default_factory=dict)
@@ -92,7 +102,7 @@ class Parts:
         """Held while a workspace or a volume is taken on, or its files leave this node's cache."""
         return self._locks.setdefault(subject_id, asyncio.Lock())
 
-    def stay_of(self, workspace: Workspace) -> Stay:
+    def stay_of(self, workspace: WorkspaceController) -> Stay:
         stay = self.stays.get(workspace.id)
         if not stay or stay.workspace is not workspace:
             raise MovedError

@@ -107,8 +107,11 @@ class Peers:
         self._idle = collections.defaultdict[str, list[Line]](list)
         self._busy = collections.defaultdict[str, set[Line]](set)
         self._tasks = Tasks()
-        # By the kind of an exchange's first frame.
-        self.handlers: dict[str, Handler] = {}
+        self._handlers: dict[str, Handler] = {}
+
+    def route(self, kind: str, handler: Handler) -> None:
+        """Have the handler answer the exchanges whose first frame is of this kind."""
+        self._handlers[kind] = handler
 
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
@@ -127,7 +130,7 @@ class Peers:
     async def _serve(self, line: Line) -> None:
         with contextlib.closing(line), contextlib.suppress(OSError):
             while (first := await line.receive())["format"] == _FORMAT:
-                await self.handlers[first["kind"]](first, line)
+                await self._handlers[first["kind"]](first, line)
 
     async def _dial(self, node_id: str) -> Line:
         while self._idle[node_id]:

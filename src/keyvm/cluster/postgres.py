@@ -21,6 +21,7 @@ from keyvm.cluster import tables as cluster
 from keyvm.cluster.settings import ClusterSettings
 from keyvm.cluster.tables import Placement
 from keyvm.errors import KeyvmError, invalid_setting
+from keyvm.events import Events
 from keyvm.store import tables
 from keyvm.store.database import Rows, Store, unavailable
 from keyvm.store.records import Record, WorkspaceRecord
@@ -212,15 +213,19 @@ class PostgresStore(Store):
         return authority
 
 
+class SharedRecordsStored:
+    """This event is awaited after a write of records that every node keeps in memory."""
+
+
 class NodeStore(PostgresStore):
-    def __init__(self, settings: ClusterSettings, node_id: str) -> None:
+    def __init__(self, settings: ClusterSettings, node_id: str, events: Events) -> None:
         super().__init__(settings)
         self.node_id = node_id
         # What this node owns.
         self.held: dict[str, Placement] = {}
         # Those of them that are stored with their workspace's first write.
         self.unstored: set[str] = set()
-        self.tell_others: Callable[[], Awaitable[None]] | None = None
+        self._events = events
         # For reading whole tables, behind which no request should wait.
         self.scans = PostgresStore(settings)
 
@@ -288,7 +293,7 @@ class NodeStore(PostgresStore):
             await written
             self.unstored -= owners
             # So that the caller's next request finds the change on any node.
-            if changes and self.tell_others:
-                await self.tell_others()
+            if changes:
+                await self._events.emit_and_wait(SharedRecordsStored())
 
         return asyncio.shield(finish(self._run(fenced)))

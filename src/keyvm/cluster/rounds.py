@@ -13,6 +13,7 @@ from keyvm.cluster.parts import Parts, Stay
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
 from keyvm.workspaces.backend import MovedError
+from keyvm.workspaces.machine.state import Reading
 
 # A request that has found a workspace has begun its work on it by then.
 _SETTLING_SECONDS = 1
@@ -93,9 +94,11 @@ class Rounds:
 
     def _is_at_rest(self, stay: Stay) -> bool:
         workspace, services = stay.workspace, self._parts.services
-        is_used = workspace.calls or workspace.reader or workspace.stand_in or workspace.lock.locked()
+        activity = workspace.activity
+        is_read = isinstance(workspace.machine_state, Reading)
+        is_used = activity.calls or activity.stand_ins or is_read or workspace.is_busy
         has_work = (
-            services.workspaces.operations.has_live(workspace) or workspace.id in services.revisions.holders
+            services.workspaces.operations.live_of(workspace.id) or workspace.id in services.revisions.holders
         )
         return not (is_used or has_work or stay.uploading.locked()) and stay.quiet_seconds > _SETTLING_SECONDS
 
@@ -111,17 +114,16 @@ class Rounds:
             return leaving.bury
         if is_scratch:
             return None
-        if not placement.is_current and not workspace.is_away and workspace.folder.exists():
+        if not placement.is_current and not workspace.is_remote and workspace.folder.exists():
             return saving.upload_at_rest
         is_misplaced = not parts.members.me.is_open or placement.lost_at or placement.jobs
         is_forgotten = stay.quiet_seconds > parts.settings.release_after_seconds
         return (
             _release
-            if is_misplaced or (is_forgotten and not parts.workspaces.idling.is_watching(workspace))
+            if is_misplaced or (is_forgotten and not parts.workspaces.idle.is_watching(workspace))
             else None
         )
 
 
 async def _release(parts: Parts, stay: Stay) -> None:
-    async with stay.workspace.lock:
-        await leaving.give(parts, stay, None, unless_wanted=True)
+    await stay.workspace.run(lambda _: leaving.give(parts, stay, None, unless_wanted=True))

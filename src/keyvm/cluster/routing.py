@@ -95,7 +95,7 @@ class Routing:
         self._app, self._members, self._peers, self._owning = app, members, peers, owning
         self._owners: OrderedDict[str, str] = OrderedDict()
         app.add_exception_handler(MovedError, _say_moved)
-        peers.handlers[relaying.KIND] = self._answer_peer
+        peers.route(relaying.KIND, self._answer_peer)
 
     async def _answer_peer(self, first: Frame, line: Line) -> None:
         await relaying.answer(self._serve if self._members.has_lease else _send_elsewhere, first, line)

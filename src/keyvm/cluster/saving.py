@@ -5,6 +5,7 @@ import contextlib
 import time
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from keyvm.cluster.parts import Parts, Stay
 from keyvm.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import now
+from keyvm.workspaces.controller import Turn
 
 
 @dataclass(frozen=True)
@@ -125,16 +127,20 @@ async def upload_checkpoint(parts: Parts, stay: Stay, checkpoint_id: str) -> Non
 async def upload_running(parts: Parts, stay: Stay) -> None:
     """It pauses as for a checkpoint, which does not count as use."""
     workspace = stay.workspace
-    async with parts.services.moving.staging.stage() as stage:
-        async with workspace.lock:
-            if not workspace.machine or workspace.state != "running" or workspace.has_left:
-                return
-            capture, stay.captured_at = _begin_capture(stay, stage), time.monotonic()
-            last_active, last_call_at = workspace.last_active, workspace.last_call_at
-            await parts.workspaces.power.copy(workspace, capture.folder)
-            if workspace.last_call_at == last_call_at:
-                workspace.last_active = last_active
-            was_frozen, wakes = workspace.residency == "frozen", workspace.last_active
+
+    async def capture_and_upload(stage: Path, turn: Turn) -> None:
+        if not workspace.machine or workspace.state != "running" or workspace.has_left:
+            return
+        capture = _begin_capture(stay, stage)
+        stay.captured_at = time.monotonic()
+        with workspace.activity.uncounted():
+            await turn.machine.copy_to(capture.folder)
+        was_frozen = workspace.residency == "frozen"
+        last_active = workspace.activity.last_active
+        await turn.end()
         async with stay.uploading:
             await _upload(parts, stay, capture)
-        stay.has_run_since = not was_frozen or workspace.last_active != wakes
+        stay.has_run_since = not was_frozen or workspace.activity.last_active != last_active
+
+    async with parts.services.moving.staging.stage() as stage:
+        await workspace.run(partial(capture_and_upload, stage))

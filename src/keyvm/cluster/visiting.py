@@ -20,9 +20,9 @@ _AGAIN_SECONDS = 0.2
 
 class NodePortServer(PortServer):
     def __init__(self, parts: Parts) -> None:
-        super().__init__(parts.services.exposures, parts.workspaces)
+        super().__init__(parts.services.exposures, parts.workspaces.registry, parts.workspaces.tunnels)
         self._parts = parts
-        parts.peers.handlers[_KIND] = self._answer_peer
+        parts.peers.route(_KIND, self._answer_peer)
 
     @contextlib.asynccontextmanager
     async def reach(self, workspace_id: str, port: int, resumes: bool) -> AsyncIterator[Way]:

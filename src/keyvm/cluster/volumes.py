@@ -15,7 +15,7 @@ from keyvm.store.records import now
 from keyvm.volumes.catalog import Placing
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.config import attachments
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 _PATIENCE_SECONDS = 15
 _AGAIN_SECONDS = 0.25
@@ -37,7 +37,7 @@ class NodePlacing(Placing):
                 raise MovedError(placement.node)
 
 
-def ids_of(workspace: Workspace) -> list[str]:
+def ids_of(workspace: WorkspaceController) -> list[str]:
     return sorted(one["source"] for one in attachments.attached(workspace.record, "volume"))
 
 
@@ -46,21 +46,21 @@ def _files(parts: Parts, volume_id: str) -> Path:
     return catalog.files_of(catalog.by_id[volume_id])
 
 
-def _users(parts: Parts, volume_id: str) -> list[Workspace]:
+def _users(parts: Parts, volume_id: str) -> list[WorkspaceController]:
     return [stay.workspace for stay in parts.stays.values() if volume_id in ids_of(stay.workspace)]
 
 
-def _is_active(workspace: Workspace) -> bool:
-    return bool(workspace.machine) or workspace.lock.locked()
+def _is_active(workspace: WorkspaceController) -> bool:
+    return bool(workspace.machine) or workspace.is_busy
 
 
-def has_company(parts: Parts, workspace: Workspace) -> bool:
+def has_company(parts: Parts, workspace: WorkspaceController) -> bool:
     """Whether another workspace keeps one of its volumes here."""
     users = (user for volume_id in ids_of(workspace) for user in _users(parts, volume_id))
     return any(user is not workspace and _is_active(user) for user in users)
 
 
-def note_awake(parts: Parts, workspace: Workspace) -> None:
+def note_awake(parts: Parts, workspace: WorkspaceController) -> None:
     for one in attachments.attached(workspace.record, "volume"):
         if one["mode"] == "rw" and (stay := parts.volumes.get(one["source"])):
             stay.has_changed = True
@@ -80,7 +80,7 @@ async def _fetch(parts: Parts, placement: Placement) -> None:
     await usage.sync(files)
 
 
-async def hold(parts: Parts, placement: Placement, user: Workspace | None = None) -> None:
+async def hold(parts: Parts, placement: Placement, user: WorkspaceController | None = None) -> None:
     """One that the database says is this node's. Hold its lock."""
     catalog = parts.workspaces.volumes
     volume, is_here = catalog.by_id[placement.id], placement.last_node == parts.me
@@ -88,14 +88,14 @@ async def hold(parts: Parts, placement: Placement, user: Workspace | None = None
         await _fetch(parts, placement)
         if user and not placement.is_current:
             as_of = (placement.state_as_of or volume.created_at).isoformat(timespec="seconds")
-            user.notify(f"The host of the volume {volume.name} failed. Its files are those of {as_of}.")
+            user.notices.add(f"The host of the volume {volume.name} failed. Its files are those of {as_of}.")
     parts.placements.held[placement.id] = placement
     await parts.placements.change(placement, last_node=parts.me, is_current=False, lost_at=None)
     parts.volumes[placement.id] = VolumeStay(placement)
     await catalog.measure(volume.id)
 
 
-async def _try_to_gather(parts: Parts, workspace: Workspace, ids: list[str]) -> list[str]:
+async def _try_to_gather(parts: Parts, workspace: WorkspaceController, ids: list[str]) -> list[str]:
     """The nodes that have them, or nothing once they are all here."""
     async with contextlib.AsyncExitStack() as locks:
         for volume_id in ids:
@@ -116,7 +116,7 @@ async def _try_to_gather(parts: Parts, workspace: Workspace, ids: list[str]) -> 
         return []
 
 
-async def gather(parts: Parts, workspace: Workspace, *, may_move: bool) -> str | None:
+async def gather(parts: Parts, workspace: WorkspaceController, *, may_move: bool) -> str | None:
     """Brings its volumes here, or else returns the node that it must go to."""
     ids, give_up_at = ids_of(workspace), time.monotonic() + _PATIENCE_SECONDS
     while holders := await _try_to_gather(parts, workspace, ids):
@@ -155,7 +155,7 @@ async def _upload(parts: Parts, stay: VolumeStay) -> None:
         await asyncio.to_thread(shelving.tidy, bucket, placement, manifest)
 
 
-async def upload_those_of(parts: Parts, workspace: Workspace) -> None:
+async def upload_those_of(parts: Parts, workspace: WorkspaceController) -> None:
     for volume_id in ids_of(workspace):
         async with parts.lock(volume_id):
             if stay := parts.volumes.get(volume_id):

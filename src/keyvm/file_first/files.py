@@ -30,8 +30,8 @@ from keyvm.protocol.messages import RefusalError
 from keyvm.store.blobs import Batch
 from keyvm.store.marks import Mark
 from keyvm.workspaces.calls.files import FileHead, require_one_kind
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.driver import require_disk_space
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.machine.disk_space import require_disk_space
 
 _CHUNK_BYTES = 256 * 1024
 _LATEST_TIME = 253402300799
@@ -52,7 +52,7 @@ def _resolve(text: str) -> str:
     return paths.resolve(paths.from_text(text), ROOT)
 
 
-def _describe(workspace: Workspace, path: str, entry: Entry, *, revision: bool = False) -> FileInfo:
+def _describe(workspace: WorkspaceController, path: str, entry: Entry, *, revision: bool = False) -> FileInfo:
     uid, gid = workspace.record.defaults["owner"]
     return FileInfo(
         path=paths.as_text(path),
@@ -79,7 +79,7 @@ def _file(old: Entry | None, mode: str | None, size: int, content: str) -> Entry
     )
 
 
-def _written(workspace: Workspace, path: str, entry: Entry, size: int) -> dict[str, Any]:
+def _written(workspace: WorkspaceController, path: str, entry: Entry, size: int) -> dict[str, Any]:
     info = _describe(workspace, path, entry, revision=True).model_dump(mode="json")
     return {
         "path": info["path"],
@@ -99,7 +99,7 @@ class TreeFiles:
         self._blobs = revisions.trees.blobs
         self._expected = expected
 
-    async def _find(self, workspace: Workspace, path: str, *, follow: bool = True) -> Entry:
+    async def _find(self, workspace: WorkspaceController, path: str, *, follow: bool = True) -> Entry:
         workspace.note_use()
         root = await self._revisions.root(workspace)
         with _as_a_guest_refuses(path):
@@ -108,14 +108,14 @@ class TreeFiles:
                 raise os_error(errno.ENOENT)
         return entry
 
-    async def stat(self, workspace: Workspace, path: str, revision: bool) -> FileInfo:
+    async def stat(self, workspace: WorkspaceController, path: str, revision: bool) -> FileInfo:
         entry = await self._find(workspace, path := _resolve(path), follow=False)
         if entry.type == "symlink":
             with contextlib.suppress(KeyvmError):
                 entry = await self._find(workspace, path)
         return _describe(workspace, path, entry, revision=revision)
 
-    async def list(self, workspace: Workspace, path: str, limit: int) -> Listing:
+    async def list(self, workspace: WorkspaceController, path: str, limit: int) -> Listing:
         folder = await self._find(workspace, path := _resolve(path))
         with _as_a_guest_refuses(path):
             if folder.type != "directory":
@@ -124,12 +124,12 @@ class TreeFiles:
         entries = [_describe(workspace, f"{path}/{name}", node[name]) for name in sorted(node)[:limit]]
         return Listing(entries=entries, truncated=len(node) > limit)
 
-    async def search(self, workspace: Workspace, request: SearchRequest) -> SearchReply:
+    async def search(self, workspace: WorkspaceController, request: SearchRequest) -> SearchReply:
         top = await self._find(workspace, path := _resolve(request.path))
         return await asyncio.to_thread(search, self._trees, path, top, request)
 
     async def read(
-        self, workspace: Workspace, path: str, offset: int, length: int | None
+        self, workspace: WorkspaceController, path: str, offset: int, length: int | None
     ) -> AsyncGenerator[FileHead | bytes]:
         entry = await self._find(workspace, path := _resolve(path))
         with _as_a_guest_refuses(path):
@@ -146,7 +146,7 @@ class TreeFiles:
 
     async def _change(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         batch: Batch,
         action: str,
         path: str,
@@ -187,7 +187,7 @@ class TreeFiles:
 
     async def write(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         path: str,
         content: AsyncIterator[bytes],
         *,
@@ -217,7 +217,9 @@ class TreeFiles:
             reply = await self._change(workspace, batch, "write", path, change, key, request, create_parents)
         return WriteReply.model_validate(reply)
 
-    async def patch(self, workspace: Workspace, request: PatchRequest, key: str | None) -> PatchReply:
+    async def patch(
+        self, workspace: WorkspaceController, request: PatchRequest, key: str | None
+    ) -> PatchReply:
         def change(old: Entry | None) -> tuple[Entry, dict[str, Any]]:
             if not _regular(old) and request.edits:
                 raise os_error(errno.ENOENT)
@@ -241,7 +243,9 @@ class TreeFiles:
             )
         return PatchReply.model_validate(reply)
 
-    async def remove(self, workspace: Workspace, path: str, recursive: bool, key: str | None) -> None:
+    async def remove(
+        self, workspace: WorkspaceController, path: str, recursive: bool, key: str | None
+    ) -> None:
         def change(old: Entry | None) -> tuple[None, dict[str, Any]]:
             if not old or (old.entries and not recursive):
                 raise os_error(errno.ENOTEMPTY if old else errno.ENOENT)

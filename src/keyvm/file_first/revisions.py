@@ -16,8 +16,8 @@ from keyvm.store import marks
 from keyvm.store.database import Store
 from keyvm.store.marks import Mark
 from keyvm.store.records import Record, RevisionRecord, WorkspaceRecord, now
-from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Change, Workspace
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.record import Change
 
 
 class Revisions:
@@ -28,18 +28,18 @@ class Revisions:
         self.holders: dict[str, str] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    def lock(self, workspace: Workspace) -> asyncio.Lock:
+    def lock(self, workspace: WorkspaceController) -> asyncio.Lock:
         return self._locks.setdefault(workspace.id, asyncio.Lock())
 
     @contextlib.asynccontextmanager
-    async def changing(self, workspace: Workspace) -> AsyncIterator[None]:
+    async def changing(self, workspace: WorkspaceController) -> AsyncIterator[None]:
         async with self.lock(workspace):
-            refusals.require_living(workspace)
+            workspace.require_living()
             workspace.note_use()
             with self.trees.blobs.lease():
                 yield
 
-    def require_free(self, workspace: Workspace, expected: int | None = None) -> None:
+    def require_free(self, workspace: WorkspaceController, expected: int | None = None) -> None:
         if holder := self.holders.get(workspace.id):
             raise KeyvmError(
                 "workspace_busy",
@@ -58,7 +58,7 @@ class Revisions:
                 details={"current_tree_revision": current},
             )
 
-    async def root(self, workspace: Workspace, number: int | None = None) -> str:
+    async def root(self, workspace: WorkspaceController, number: int | None = None) -> str:
         if not (number := workspace.record.tree_revision if number is None else number):
             return EMPTY
         if found := await self._store.find_one(RevisionRecord, workspace_id=workspace.id, number=number):
@@ -66,7 +66,7 @@ class Revisions:
         message = f"The tree has the revisions 0 to {workspace.record.tree_revision}."
         raise KeyvmError("not_found", message, reason="revision_not_found", hint="Give one of those.")
 
-    async def size(self, workspace: Workspace) -> int:
+    async def size(self, workspace: WorkspaceController) -> int:
         """Of the files that it has now."""
         return sum(
             one.size
@@ -79,7 +79,7 @@ class Revisions:
 
     async def publish(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         root: str,
         cause: str,
         *along: Record,
@@ -101,7 +101,9 @@ class Revisions:
 
         await workspace.commit(decide)
 
-    async def page(self, workspace: Workspace, before: str | None, limit: int) -> list[RevisionRecord]:
+    async def page(
+        self, workspace: WorkspaceController, before: str | None, limit: int
+    ) -> list[RevisionRecord]:
         return await self._store.page(RevisionRecord, before=before, limit=limit, workspace_id=workspace.id)
 
     async def changes(self, old: str, new: str, skip: int, limit: int) -> list[TreeChange]:
@@ -113,7 +115,7 @@ class Revisions:
         ]
 
     async def restore(
-        self, workspace: Workspace, number: int, expected: int | None, mark: Mark | None
+        self, workspace: WorkspaceController, number: int, expected: int | None, mark: Mark | None
     ) -> Revision:
         """As a new revision, so that it can be undone too."""
         async with self.changing(workspace):
@@ -127,6 +129,6 @@ class Revisions:
             await self.publish(workspace, root, made.cause, mark=mark, reply=made.model_dump(mode="json"))
             return made
 
-    async def forget(self, workspace: Workspace) -> None:
+    async def forget(self, workspace: WorkspaceController) -> None:
         async with self.lock(workspace):
             await self._store.delete_all(RevisionRecord, workspace_id=workspace.id)

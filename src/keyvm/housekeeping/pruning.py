@@ -9,6 +9,8 @@ import collections
 import shutil
 import time
 import uuid
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from keyvm.file_first.executions import Executions
@@ -19,6 +21,8 @@ from keyvm.housekeeping import roots
 from keyvm.housekeeping.roots import DAY_SECONDS, last_use
 from keyvm.images.bases import STACKED
 from keyvm.models.storage import Amount, StorageUse
+from keyvm.runtimes.choice import Runtimes
+from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import (
     BuildRecord,
@@ -28,7 +32,11 @@ from keyvm.store.records import (
     UploadRecord,
     now,
 )
-from keyvm.workspaces.assembly import Workspaces
+from keyvm.volumes.catalog import Volumes
+from keyvm.workspaces.checkpoints import Checkpoints
+from keyvm.workspaces.controller import Turn
+from keyvm.workspaces.operations.index import OperationIndex
+from keyvm.workspaces.registry import Registry
 
 # Some file systems round times down to a second.
 _CLOCK_SECONDS = 1
@@ -39,8 +47,8 @@ _ASIDE = "old-"
 
 
 class _Sweep:
-    def __init__(self, workspaces: Workspaces, cutoff: float, dry_run: bool) -> None:
-        self._workspaces = workspaces
+    def __init__(self, runtimes: Runtimes, cutoff: float, dry_run: bool) -> None:
+        self._runtimes = runtimes
         self.cutoff = cutoff
         self.dry_run = dry_run
         self.counts, self.sizes = collections.Counter[str](), collections.Counter[str]()
@@ -65,7 +73,7 @@ class _Sweep:
 
     async def take_machine(self, kind: str, folder: Path | None) -> None:
         if folder:
-            runtime = self._workspaces.runtimes.able_to_remove(folder)
+            runtime = self._runtimes.able_to_remove(folder)
             self.note(kind, await runtime.measure(folder))
             if not self.dry_run:
                 await runtime.remove(folder)
@@ -82,22 +90,27 @@ class _Sweep:
                 await usage.remove(folder)
 
 
+@dataclass
 class Housekeeping:
-    def __init__(
-        self, home: Home, store: Store, workspaces: Workspaces, executions: Executions, is_alone: bool
-    ) -> None:
-        """On a cluster's node, checkpoints and blobs are a cache with a sweep of its own."""
-        self._is_alone = is_alone
-        self._home = home
-        self._store = store
-        self._workspaces = workspaces
-        self._executions = executions
-        self._images = workspaces.runtimes.images_folder
-        self._snapshots = home.root / "snapshots/v1"
+    home: Home
+    store: Store
+    runtimes: Runtimes
+    blobs: Blobs
+    volumes: Volumes
+    registry: Registry
+    operations: OperationIndex
+    checkpoints: Checkpoints
+    executions: Executions
+    # On a cluster's node, checkpoints and blobs are a cache with a sweep of its own.
+    is_alone: bool
+
+    def __post_init__(self) -> None:
+        self._images = self.runtimes.images_folder
+        self._snapshots = self.home.root / "snapshots/v1"
         self.lock = asyncio.Lock()
 
     async def use(self) -> StorageUse:
-        home, runtimes = self._home, self._workspaces.runtimes
+        home, runtimes = self.home, self.runtimes
 
         async def machines(kind: str, folder: Path) -> Amount:
             found = list(folder.glob("*/"))
@@ -113,8 +126,8 @@ class Housekeeping:
             await machines("checkpoints", home.checkpoints),
             await plain("images", self._images, "*-*/"),
             await plain("snapshots", self._snapshots, "*/"),
-            await plain("volumes", self._workspaces.volumes.folder, "*/"),
-            await plain("blobs", self._workspaces.blobs.folder, "??/*"),
+            await plain("volumes", self.volumes.folder, "*/"),
+            await plain("blobs", self.blobs.folder, "??/*"),
             await plain("checkouts", home.checkouts, "*/"),
             await plain("build logs", home.build_logs, "*"),
             await plain("cache", cache_folder(), "*/*/*/"),
@@ -126,15 +139,13 @@ class Housekeeping:
         async with self.lock:
             # So that what ended just before the request counts as unused.
             await asyncio.sleep(0 if dry_run else _CLOCK_SECONDS)
-            oldest = min(
-                self._workspaces.blobs.oldest_lease, self._workspaces.operations.oldest_start().timestamp()
-            )
-            sweep = _Sweep(self._workspaces, oldest - (0 if dry_run else _CLOCK_SECONDS), dry_run)
-            if self._is_alone:
+            oldest = min(self.blobs.oldest_lease, self.operations.oldest_start().timestamp())
+            sweep = _Sweep(self.runtimes, oldest - (0 if dry_run else _CLOCK_SECONDS), dry_run)
+            if self.is_alone:
                 await self._sweep_checkpoints(sweep)
             await self._sweep_images(sweep, everything)
             await self._sweep_folders(sweep)
-            if self._is_alone:
+            if self.is_alone:
                 await self._sweep_blobs(sweep, everything)
         return [
             Amount(kind=kind, count=count, bytes=sweep.sizes[kind]) for kind, count in sweep.counts.items()
@@ -142,25 +153,26 @@ class Housekeeping:
 
     async def _sweep_checkpoints(self, sweep: _Sweep) -> None:
         """Those that have expired, and what a crash has left of others."""
-        workspaces = self._workspaces
-        for folder in list(self._home.checkpoints.glob("*/")):
-            operation = await workspaces.operations.get(folder.stem)
-            owner = operation and await workspaces.registry.find(operation.record.workspace_id)
+
+        async def sweep_one(folder: Path, turn: Turn) -> None:
+            record = await self.store.find_one(CheckpointRecord, id=folder.name)
+            if not record and folder.exists():
+                await sweep.take_machine("checkpoints", folder)
+            elif record and record.expires_at and record.expires_at < now():
+                sweep.note("checkpoints", await turn.workspace.runtime.measure(folder))
+                if not sweep.dry_run:
+                    await self.checkpoints.drop(turn, record)
+
+        for folder in list(self.home.checkpoints.glob("*/")):
+            operation = await self.operations.get(folder.stem)
+            owner = operation and await self.registry.find(operation.record.workspace_id)
             # Without its own folder, a workspace's only disk may be the one here.
-            if not owner or owner.operations or not (owner.folder.exists() or owner.state == "deleted"):
-                continue
-            async with owner.lock:
-                record = await self._store.find_one(CheckpointRecord, id=folder.name)
-                if not record and folder.exists():
-                    await sweep.take_machine("checkpoints", folder)
-                elif record and record.expires_at and record.expires_at < now():
-                    sweep.note("checkpoints", await owner.runtime.measure(folder))
-                    if not sweep.dry_run:
-                        await workspaces.checkpoints.drop(owner, record)
+            if owner and not owner.operations and (owner.folder.exists() or owner.state == "deleted"):
+                await owner.run(partial(sweep_one, folder))
 
     async def _sweep_images(self, sweep: _Sweep, everything: bool) -> None:
-        recorded, kept = await roots.images_in_records(self._store), []
-        of_versions = set(await self._store.values(TemplateVersionRecord, "base"))
+        recorded, kept = await roots.images_in_records(self.store), []
+        of_versions = set(await self.store.values(TemplateVersionRecord, "base"))
         for snapshot in list(self._snapshots.glob("*/")):
             is_stale = everything or last_use(snapshot) < time.time() - _SNAPSHOT_SECONDS
             is_unused = is_stale or snapshot.name.partition("_")[0] not in of_versions
@@ -169,7 +181,7 @@ class Housekeeping:
             else:
                 kept.append(snapshot)
         used = recorded | roots.images_of(
-            [*self._home.machines.glob("*"), *self._home.checkpoints.glob("*"), *kept]
+            [*self.home.machines.glob("*"), *self.home.checkpoints.glob("*"), *kept]
         )
         unused = [one for one in self._images.glob("*/") if one.name.startswith((*_USERS_IMAGES, _ASIDE))]
         unused = [one for one in unused if one.name not in used]
@@ -181,20 +193,20 @@ class Housekeeping:
             await sweep.take_machine("images", tree)
 
     async def _sweep_folders(self, sweep: _Sweep) -> None:
-        for folder in self._executions.idle_checkouts():
-            aside = folder if sweep.dry_run else self._executions.give_up_checkout(folder)
+        for folder in self.executions.idle_checkouts():
+            aside = folder if sweep.dry_run else self.executions.give_up_checkout(folder)
             await sweep.take_folder("checkouts", aside, is_a_guests=True)
-        for volume in list(self._workspaces.volumes.by_id.values()):
-            if volume.deleted_at and (folder := self._workspaces.volumes.folder / volume.id).exists():
+        for volume in list(self.volumes.by_id.values()):
+            if volume.deleted_at and (folder := self.volumes.folder / volume.id).exists():
                 await sweep.take_folder("volumes", folder, is_a_guests=True)
-        unfinished = set(await self._store.values(BuildRecord, "id", completed_at=None))
-        for log in self._home.build_logs.glob("*"):
+        unfinished = set(await self.store.values(BuildRecord, "id", completed_at=None))
+        for log in self.home.build_logs.glob("*"):
             if log.name.partition(".")[0] not in unfinished:
                 sweep.take_file("build logs", log, time.time() - _LOG_SECONDS)
 
     async def _sweep_blobs(self, sweep: _Sweep, everything: bool) -> None:
-        blobs = self._workspaces.blobs
-        used = await roots.blobs_in_use(self._store, blobs, with_caches=not everything)
+        blobs = self.blobs
+        used = await roots.blobs_in_use(self.store, blobs, with_caches=not everything)
 
         def remove_files() -> None:
             for path in (*blobs.all(), *blobs.drafts.glob("*")):
@@ -202,9 +214,9 @@ class Housekeeping:
                     sweep.take_file("blobs", path, sweep.cutoff)
 
         await asyncio.to_thread(remove_files)
-        steps = [(one, one.layer) for one in await self._store.find(StepRecord)]
-        uploads = [(one, one.sha256) for one in await self._store.find(UploadRecord)]
+        steps = [(one, one.layer) for one in await self.store.find(StepRecord)]
+        uploads = [(one, one.sha256) for one in await self.store.find(UploadRecord)]
         if not sweep.dry_run:
-            await self._store.delete(
+            await self.store.delete(
                 *(record for record, blob in (*steps, *uploads) if not blobs.path(blob).exists())
             )

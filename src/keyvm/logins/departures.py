@@ -48,7 +48,7 @@ class Departures:
                 raise _cannot_take_over("This role keeps its keys and logins.", "Leave take_over out.")
             else:
                 await self._directory.save(replace(member, role=role))
-            await self._directory.on_members_changed(organization_id)
+            await self._directory.note_members_changed(organization_id)
 
     async def _depart(
         self, actor: Membership, member: Membership, role: Role | None, take_over: Collection[str]

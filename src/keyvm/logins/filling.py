@@ -10,7 +10,7 @@ from keyvm.logins.values import code_of, new_password
 from keyvm.models.logins import FillOutcome, FillRequest, LoginField, Values, origin_of
 from keyvm.protocol.messages import Fields
 from keyvm.store.consent_records import LoginRecord, RequestRecord
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop.browser import Browser
 
 
@@ -69,7 +69,7 @@ class Filling:
         return min(found, key=lambda one: one.project_id is None, default=None)
 
     async def fill(
-        self, asker: Asker, workspace: Workspace, request: FillRequest, seconds: float
+        self, asker: Asker, workspace: WorkspaceController, request: FillRequest, seconds: float
     ) -> FillOutcome:
         """Waits `seconds` for a person. While it waits, the workspace may sleep."""
         login = await self._choose(asker, request)
@@ -89,7 +89,7 @@ class Filling:
         return await self._use(workspace, request, asked)
 
     async def _ask_without_login(
-        self, asker: Asker, workspace: Workspace, request: FillRequest, seconds: float
+        self, asker: Asker, workspace: WorkspaceController, request: FillRequest, seconds: float
     ) -> RequestRecord:
         site, account = request.site, request.account
         summary = f"Sign in to {site}{f' as {account}' if account else ''}, for which no login is saved"
@@ -117,7 +117,9 @@ class Filling:
             login = await self._logins.prepare(login, Values(password=new_password()))
             return await self._requests.spend_on(asked, login)
 
-    async def _use(self, workspace: Workspace, request: FillRequest, asked: RequestRecord) -> FillOutcome:
+    async def _use(
+        self, workspace: WorkspaceController, request: FillRequest, asked: RequestRecord
+    ) -> FillOutcome:
         login = await self._logins.get(asked.login_id or "", [asked.organization_id])
         _require_values(login, request)
         values = self._logins.values(login)
@@ -143,7 +145,7 @@ class Filling:
 
 
 def _wish_to_use(
-    asker: Asker, workspace: Workspace, request: FillRequest, login: LoginRecord
+    asker: Asker, workspace: WorkspaceController, request: FillRequest, login: LoginRecord
 ) -> RequestRecord:
     summary = f"Sign in to {login.site} as {login.username}"
     which = {"login_id": login.id, "username": login.username}

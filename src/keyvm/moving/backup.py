@@ -8,7 +8,7 @@ import contextlib
 import os
 import shutil
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keyvm.home import Home
@@ -17,10 +17,12 @@ from keyvm.host.files import copy_sparse, fsync, link_or_copy
 from keyvm.models.storage import Written
 from keyvm.moving.archive import walk
 from keyvm.moving.capture import Capture, Staging, failures_explained, new_place
+from keyvm.runtimes.choice import Runtimes
+from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import CheckpointRecord, WorkspaceRecord, now
 from keyvm.store.sqlite import SqliteStore
-from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.registry import Registry
 
 
 class _Copier:
@@ -49,18 +51,20 @@ class _Copier:
             shutil.copymode(path, copy)
 
 
+@dataclass
 class Backups:
-    def __init__(self, home: Home, store: Store, workspaces: Workspaces, staging: Staging) -> None:
-        self._home = home
-        self._store = store
-        self._workspaces = workspaces
-        self._staging = staging
+    home: Home
+    store: Store
+    staging: Staging
+    registry: Registry
+    runtimes: Runtimes
+    blobs: Blobs
 
     async def take(self, path: str) -> Written:
         """No prune may run meanwhile."""
         with failures_explained(path):
-            target = new_place(path, self._home.root)
-            async with self._staging.draft_beside(target) as draft:
+            target = new_place(path, self.home.root)
+            async with self.staging.draft_beside(target) as draft:
                 draft.mkdir(0o700)
                 await self._fill(Home(draft), _Copier(draft))
                 if sys.platform != "win32":
@@ -70,23 +74,24 @@ class Backups:
             return Written(path=str(target), bytes=await usage.measure(target))
 
     async def _fill(self, copy: Home, copier: _Copier) -> None:
-        home, workspaces, captures = self._home, self._workspaces, dict[str, Capture]()
-        for workspace_id in await self._store.values(
+        home = self.home
+        captures: dict[str, Capture] = {}
+        for workspace_id in await self.store.values(
             WorkspaceRecord, "id", deleted_at=None, mode="processful"
         ):
-            workspace = await workspaces.registry.find(workspace_id)
+            workspace = await self.registry.find(workspace_id)
             if workspace and workspace.record.purpose != "scratch":
-                async with self._staging.stage() as stage:
-                    captures[workspace_id] = await self._staging.capture(workspace, stage)
+                async with self.staging.stage() as stage:
+                    captures[workspace_id] = await self.staging.capture(workspace, stage)
                     for name, folder in captures[workspace_id].folders.items():
                         await asyncio.to_thread(copier.copy, name, folder)
-        await self._store.copy_to(copy.database)
+        await self.store.copy_to(copy.database)
         with contextlib.closing(SqliteStore(copy.database)) as store:
             await _agree(store, copy, captures)
-        images = [one for one in workspaces.runtimes.images_folder.glob("*") if _is_finished_image(one)]
+        images = [one for one in self.runtimes.images_folder.glob("*") if _is_finished_image(one)]
         for path in (
             *images,
-            *workspaces.blobs.all(),
+            *self.blobs.all(),
             home.build_logs,
             home.api_key,
             home.plans,

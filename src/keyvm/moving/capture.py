@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import json
 import logging
 import uuid
@@ -14,11 +13,12 @@ from keyvm.errors import KeyvmError
 from keyvm.host import usage
 from keyvm.host.files import fsync, remove_tree, write_atomically
 from keyvm.runtimes import abilities
+from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import CheckpointRecord, WorkspaceRecord
 from keyvm.workspaces import refusals
-from keyvm.workspaces.assembly import Workspaces
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.checkpoints import Checkpoints
+from keyvm.workspaces.controller import Turn, WorkspaceController
 
 # In a stage, this file has the path of a draft outside the home.
 _DRAFT_NOTE = "draft-path"
@@ -36,16 +36,17 @@ class Capture:
 class Staging:
     """Folders in the home for work under way. A starting daemon empties it."""
 
-    def __init__(self, folder: Path, workspaces: Workspaces) -> None:
+    def __init__(self, folder: Path, runtimes: Runtimes, checkpoints: Checkpoints) -> None:
         self._folder = folder
-        self._workspaces = workspaces
+        self._runtimes = runtimes
+        self._checkpoints = checkpoints
 
     async def _remove(self, stage: Path) -> None:
         if (note := stage / _DRAFT_NOTE).exists():
             await _remove_draft(Path(json.loads(note.read_text())))
         for machine in stage.glob("*/"):
             if (machine / "disk").is_dir():
-                await self._workspaces.runtimes.able_to_remove(machine).remove(machine)
+                await self._runtimes.able_to_remove(machine).remove(machine)
         await asyncio.to_thread(remove_tree, stage)
 
     async def clear(self) -> None:
@@ -69,7 +70,7 @@ class Staging:
             await asyncio.to_thread(fsync, self._folder, self._folder.parent)
             yield draft
 
-    async def capture(self, workspace: Workspace, stage: Path) -> Capture:
+    async def capture(self, workspace: WorkspaceController, stage: Path) -> Capture:
         """It pauses as for a checkpoint. There are no folders if it has no machine."""
         folders: dict[str, Path] = {}
 
@@ -77,23 +78,22 @@ class Staging:
             (folder := folders.setdefault(f"{kind}/{name}", stage / name)).mkdir()
             return folder
 
-        async with workspace.lock:
-            await workspace.keeping.bring(workspace)
-            checkpoints = await self._workspaces.checkpoints.of(workspace)
-            checkpoints = [
-                one for one in checkpoints if (self._workspaces.checkpoints.folder / one.id).exists()
-            ]
-            if workspace.folder.exists():
+        async def copy_all(turn: Turn) -> Capture:
+            await turn.machine.download()
+            kept = self._checkpoints.folder
+            checkpoints = [one for one in await self._checkpoints.of(workspace) if (kept / one.id).exists()]
+            if workspace.has_disk:
                 abilities.require(workspace.record.runtime, "movable_home")
-                await self._workspaces.power.copy(workspace, place("machines", workspace.id))
+                await turn.machine.copy_to(place("machines", workspace.id))
                 for one in checkpoints:
-                    source = self._workspaces.checkpoints.folder / one.id
-                    await workspace.runtime.clone(source, place("checkpoints", one.id))
-            record = copy.deepcopy(workspace.record)
+                    await workspace.runtime.clone(kept / one.id, place("checkpoints", one.id))
+            return Capture(workspace.record, checkpoints, folders)
+
+        captured = await workspace.run(copy_all)
         for folder in folders.values():
             await workspace.runtime.make_portable(folder)
             await workspace.runtime.make_durable(folder)
-        return Capture(record, checkpoints, folders)
+        return captured
 
 
 async def _remove_draft(draft: Path) -> None:

@@ -8,11 +8,12 @@ from keyvm.models.storage import Written
 from keyvm.moving import archive
 from keyvm.moving.capture import Capture, Staging, failures_explained, new_place
 from keyvm.runtimes.folder import Folder
+from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import RevisionRecord
+from keyvm.templates.catalog import Catalog
 from keyvm.workspaces import refusals
-from keyvm.workspaces.assembly import Workspaces
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 
 def _images_of(captured: Capture) -> set[str]:
@@ -25,10 +26,16 @@ def _images_of(captured: Capture) -> set[str]:
 
 
 async def export(
-    store: Store, workspaces: Workspaces, staging: Staging, workspace: Workspace, path: str
+    store: Store,
+    catalog: Catalog,
+    blobs: Blobs,
+    images: Path,
+    staging: Staging,
+    workspace: WorkspaceController,
+    path: str,
 ) -> Written:
-    refusals.require_living(workspace)
-    version = workspaces.catalog.version_of(workspace.record)
+    workspace.require_living()
+    version = catalog.version_of(workspace.record)
     with failures_explained(path):
         target = new_place(path, workspace.home)
         async with staging.stage() as stage, staging.draft_beside(target) as draft:
@@ -42,13 +49,9 @@ async def export(
                 revisions=[one for one in revisions if one.number <= captured.record.tree_revision],
                 template=(version.template, version.record) if version.template and version.record else None,
             )
-            blobs = await asyncio.to_thread(
-                blobs_below, workspaces.blobs, [one.root for one in manifest.revisions]
-            )
-            images = _images_of(captured) | ({version.record.base} if version.record else set())
-            trees: dict[str, Path] = {
-                f"images/{name}": workspaces.runtimes.images_folder / name for name in images
-            }
-            trees |= {f"blobs/{name}": workspaces.blobs.path(name) for name in blobs - {EMPTY}}
+            blob_names = await asyncio.to_thread(blobs_below, blobs, [one.root for one in manifest.revisions])
+            image_names = _images_of(captured) | ({version.record.base} if version.record else set())
+            trees: dict[str, Path] = {f"images/{name}": images / name for name in image_names}
+            trees |= {f"blobs/{name}": blobs.path(name) for name in blob_names - {EMPTY}}
             await asyncio.to_thread(archive.write, target, draft, manifest, captured.folders | trees)
     return Written(path=str(target), bytes=target.stat().st_size)

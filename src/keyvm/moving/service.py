@@ -1,6 +1,7 @@
 """Exports, imports and backups, one at a time and never beside a prune."""
 
 import asyncio
+from functools import partial
 
 from keyvm.home import Home
 from keyvm.models.storage import Written
@@ -10,24 +11,37 @@ from keyvm.moving.exporting import export
 from keyvm.moving.importing import Importing
 from keyvm.store.database import Store
 from keyvm.workspaces.assembly import Workspaces
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.requests.open import Opener
 
 
 class Moving:
-    def __init__(self, home: Home, store: Store, workspaces: Workspaces, no_prune: asyncio.Lock) -> None:
-        self._store = store
-        self._workspaces = workspaces
+    def __init__(self, home: Home, store: Store, core: Workspaces, no_prune: asyncio.Lock) -> None:
         self._no_prune = no_prune
-        self.staging = Staging(home.staging, workspaces)
-        self._importing = Importing(store, workspaces, self.staging)
-        self._backups = Backups(home, store, workspaces, self.staging)
+        self.staging = staging = Staging(home.staging, core.runtimes, core.checkpoints)
+        self._export = partial(export, store, core.catalog, core.blobs, core.runtimes.images_folder, staging)
+        self._backups = Backups(home, store, staging, core.registry, core.runtimes, core.blobs)
+        self._importing = Importing(
+            store,
+            staging,
+            core.registry,
+            core.runtimes,
+            core.blobs,
+            core.backend,
+            core.secrets,
+            core.catalog,
+            core.checkpoints,
+            core.dispatcher,
+            core.lifecycle,
+        )
 
-    async def export(self, workspace: Workspace, path: str) -> Written:
+    async def export(self, workspace: WorkspaceController, path: str) -> Written:
         async with self._no_prune:
-            return await export(self._store, self._workspaces, self.staging, workspace, path)
+            return await self._export(workspace, path)
 
-    async def take_in(self, opener: Opener, path: str, key: str | None) -> tuple[Workspace, list[str]]:
+    async def take_in(
+        self, opener: Opener, path: str, key: str | None
+    ) -> tuple[WorkspaceController, list[str]]:
         async with self._no_prune:
             return await self._importing.take_in(opener, path, key)
 

@@ -13,13 +13,15 @@ from typing import Any
 
 from keyvm.accounts.service import Accounts
 from keyvm.errors import KeyvmError
+from keyvm.events import Events
 from keyvm.models.ports import MAX_PORTS, Callback, CallbackInfo, LinkRequest, Port, PortLink, PortToken
 from keyvm.ports import passes
 from keyvm.ports.passes import Pass, checked_origins
 from keyvm.store.database import Store
 from keyvm.store.records import PortRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import Deleted
 
 RESERVED_PATH = "/__shardflux/"
 LINK_PATH = RESERVED_PATH + "auth"
@@ -101,13 +103,14 @@ class Exposure:
 
 
 class Exposures:
-    def __init__(self, store: Store, accounts: Accounts, url_pattern: str) -> None:
+    def __init__(self, store: Store, accounts: Accounts, events: Events, url_pattern: str) -> None:
         """The pattern has `{}` for the first label of the host's name."""
         self._store = store
         self._accounts = accounts
         self._url_pattern = url_pattern
         self._by_label: dict[str, Exposure] = {}
         self._by_workspace: dict[str, dict[int, Exposure]] = {}
+        events.subscribe(Deleted, lambda event: self.close_all(event.workspace))
 
     async def load(self) -> None:
         for record in await self._store.find(PortRecord):
@@ -134,11 +137,11 @@ class Exposures:
     def at_host(self, host: str) -> Exposure | None:
         return self._by_label.get(host.lower().partition(".")[0])
 
-    def ports_of(self, workspace: Workspace) -> list[int]:
+    def ports_of(self, workspace: WorkspaceController) -> list[int]:
         return sorted(self._by_workspace.get(workspace.id, ()))
 
-    def get(self, workspace: Workspace, port: int) -> Exposure:
-        refusals.require_living(workspace)
+    def get(self, workspace: WorkspaceController, port: int) -> Exposure:
+        workspace.require_living()
         if exposure := self._by_workspace.get(workspace.id, {}).get(port):
             return exposure
         raise _not_exposed(port)
@@ -146,11 +149,11 @@ class Exposures:
     def _locked(self, workspace_id: str) -> contextlib.AbstractAsyncContextManager[object]:
         return self._store.locked(f"ports of {workspace_id}")
 
-    async def expose(self, workspace: Workspace, port: int) -> Port:
+    async def expose(self, workspace: WorkspaceController, port: int) -> Port:
         if port in self.ports_of(workspace):
             return self.get(workspace, port).view()
         async with self._locked(workspace.id):
-            refusals.require_living(workspace)
+            workspace.require_living()
             if port in (exposed := self.ports_of(workspace)):
                 return self.get(workspace, port).view()
             if len(exposed) >= MAX_PORTS:
@@ -174,13 +177,13 @@ class Exposures:
         for visit in exposure.visits:
             visit.cancel()
 
-    async def close(self, workspace: Workspace, port: int) -> None:
+    async def close(self, workspace: WorkspaceController, port: int) -> None:
         async with self._locked(workspace.id):
             if exposure := self._by_workspace.get(workspace.id, {}).get(port):
                 await self._store.delete(exposure.record)
                 self.follow(exposure.record, is_gone=True)
 
-    def close_all(self, workspace: Workspace) -> None:
+    def close_all(self, workspace: WorkspaceController) -> None:
         """Forget the ports of a deleted workspace. A row that stays behind opens nothing."""
         for exposure in self._by_workspace.pop(workspace.id, {}).values():
             self._forget(exposure)

@@ -15,7 +15,8 @@ from keyvm.ports import gate
 from keyvm.ports.exposures import Exposure, Exposures
 from keyvm.ports.forwarding import Peer, forward
 from keyvm.protocol.link import EndOfStreamError, LinkDownError, StreamClosedError
-from keyvm.workspaces.assembly import Workspaces
+from keyvm.workspaces.calls.tunnels import Tunnels
+from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.tasks import Tasks
 
 MAX_CONNECTIONS = 512
@@ -57,9 +58,10 @@ async def _answer(
 
 
 class PortServer:
-    def __init__(self, exposures: Exposures, workspaces: Workspaces) -> None:
+    def __init__(self, exposures: Exposures, registry: Registry, tunnels: Tunnels) -> None:
         self._exposures = exposures
-        self._workspaces = workspaces
+        self._registry = registry
+        self._tunnels = tunnels
         self._tasks = Tasks()
         self._connections = 0
 
@@ -143,9 +145,9 @@ class PortServer:
 
     @contextlib.asynccontextmanager
     async def reach(self, workspace_id: str, port: int, resumes: bool) -> AsyncIterator[Way]:
-        workspace = await self._workspaces.registry.find(workspace_id)
+        workspace = await self._registry.find(workspace_id)
         assert workspace
-        async with self._workspaces.tunnels.connect(workspace, port, resumes=resumes) as stream:
+        async with self._tunnels.connect(workspace, port, resumes=resumes) as stream:
 
             async def read() -> bytes:
                 with contextlib.suppress(EndOfStreamError):
@@ -153,7 +155,7 @@ class PortServer:
                 return b""
 
             with contextlib.ExitStack() as transfer:
-                transfer.enter_context(workspace.transfer())
+                transfer.enter_context(workspace.activity.transfers.add(None))
                 yield Way(read, stream.write, transfer.close)
 
     async def _visit(

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 
 from keyvm import faults
 from keyvm.errors import KeyvmError
@@ -41,7 +41,6 @@ class AgentConnection(asyncio.BufferedProtocol):
         self.agent_version = 0
         # For the log.
         self.name = ""
-        self.before_command: Callable[[str], Awaitable[None]] | None = None
         self._complained = False
         self._paid_until = 0.0
 
@@ -146,8 +145,6 @@ class AgentConnection(asyncio.BufferedProtocol):
     @contextlib.asynccontextmanager
     async def open_call(self, method: str, fields: Fields, data: bytes = b"") -> AsyncIterator[Stream]:
         """Leaving the block cancels the call in the guest."""
-        if self.before_command and "argv" in fields and "session_id" in fields:
-            await self.before_command(fields["session_id"])
         with contextlib.closing(self._link.open()) as stream:
             await send(stream, {"method": method, **fields}, data)
             yield stream

@@ -56,7 +56,7 @@ class Placing:
 
 
 class Volumes:
-    def __init__(self, store: Store, folder: Path) -> None:
+    def __init__(self, store: Store, folder: Path, placing: Placing) -> None:
         self._store = store
         self.folder = folder / "v1"
         self.by_id: dict[str, VolumeRecord] = {}
@@ -64,7 +64,7 @@ class Volumes:
         self._unstored: set[str] = set()
         # One measurement of a volume at a time, so that a slow one never replaces a later one.
         self._measuring = weakref.WeakValueDictionary[str, asyncio.Lock]()
-        self.placing = Placing()
+        self.placing = placing
 
     def _locked(self, volume_id: str) -> contextlib.AbstractAsyncContextManager[object]:
         """Return the lock that is held from reading a volume's record until the next one is in its place."""

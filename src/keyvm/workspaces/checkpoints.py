@@ -1,23 +1,21 @@
-"""Saved copies of a workspace's machine. Callers that change them hold the workspace's lock."""
+"""Checkpoints are saved copies of a workspace's machine. They change only in the workspace's turn."""
 
 import contextlib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
-from keyvm.models.checkpoints import MAX_CHECKPOINTS, MAX_REPLACED
-from keyvm.models.workspaces import MAX_KEY_LENGTH, OperationResult
+from keyvm.models.checkpoints import MAX_REPLACED
+from keyvm.models.workspaces import MAX_KEY_LENGTH
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.database import Store
-from keyvm.store.records import CheckpointRecord, OperationRecord, WorkspaceRecord, now
-from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Change, Workspace
-from keyvm.workspaces.machine.drafts import DRAFT_SUFFIX, fill_folder
-from keyvm.workspaces.machine.driver import Power
+from keyvm.store.records import CheckpointRecord, WorkspaceRecord, now
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.machine.drafts import DRAFT_SUFFIX
+from keyvm.workspaces.record import Change
 
 AUTOMATIC_LIFETIME = timedelta(days=7)
 _REPLACED = ".replaced-"
@@ -55,16 +53,15 @@ def _beyond_the_bound(checkpoints: Iterable[CheckpointRecord]) -> list[Checkpoin
 
 
 class Checkpoints:
-    def __init__(self, store: Store, power: Power, folder: Path) -> None:
+    def __init__(self, store: Store, folder: Path) -> None:
         self._store = store
-        self._power = power
         self.folder = folder
 
-    async def of(self, workspace: Workspace) -> list[CheckpointRecord]:
-        """The oldest first."""
+    async def of(self, workspace: WorkspaceController) -> list[CheckpointRecord]:
+        """Return the workspace's checkpoints, the oldest first."""
         return await self._store.find(CheckpointRecord, workspace_id=workspace.id)
 
-    async def find(self, workspace: Workspace, name_or_id: str) -> CheckpointRecord:
+    async def find(self, workspace: WorkspaceController, name_or_id: str) -> CheckpointRecord:
         checkpoints = await self.of(workspace)
         if found := [one for one in checkpoints if name_or_id in (one.name, one.id)]:
             return found[-1]
@@ -76,46 +73,29 @@ class Checkpoints:
             hint=f"It has: {names}.",
         )
 
-    async def take(self, workspace: Workspace, operation: OperationRecord) -> OperationResult:
-        name, folder = operation.input.get("label") or operation.id, self.folder / operation.id
-        is_for_forks = "forks" in operation.input
-        kept = [one for one in await self.of(workspace) if one.name != name and not one.expires_at]
-        if len(kept) >= MAX_CHECKPOINTS and not is_for_forks:
-            raise KeyvmError(
-                "conflict",
-                f"A workspace may have {MAX_CHECKPOINTS} checkpoints.",
-                reason="checkpoint_limit",
-                hint="Use the name of one that may be replaced, or delete one.",
-            )
-        if not workspace.folder.exists():
-            raise refusals.not_running()
-        if not folder.exists():
-            capture = partial(self._power.copy, workspace, for_forks=bool(operation.input.get("forks")))
-            await fill_folder(workspace.runtime, folder, capture)
-        checkpoint = CheckpointRecord(
-            id=operation.id,
-            workspace_id=workspace.id,
-            name=name,
-            applied=workspace.record.applied,
-            expires_at=now() + AUTOMATIC_LIFETIME if is_for_forks else None,
-        )
-        try:
-            if not is_for_forks:
-                await workspace.runtime.make_durable(folder)
-                await workspace.keeping.secure(workspace, checkpoint)
-            notice = await self.keep(workspace, checkpoint)
-        except Exception:
-            await self._remove_folder(workspace, checkpoint)
-            raise
-        return OperationResult(checkpoint_id=checkpoint.id, notice=notice)
+    async def clone(self, workspace: WorkspaceController, name_or_id: str, folder: Path) -> CheckpointRecord:
+        async def clone(turn: Turn) -> CheckpointRecord:
+            await turn.machine.download()
+            checkpoint = await self.find(workspace, name_or_id)
+            await workspace.runtime.clone(self.folder / checkpoint.id, folder)
+            return checkpoint
+
+        return await workspace.run(clone)
+
+    async def delete(self, workspace: WorkspaceController, name_or_id: str) -> None:
+        async def delete(turn: Turn) -> None:
+            await self.drop(turn, await self.find(workspace, name_or_id))
+
+        await workspace.run(delete)
 
     async def keep(
-        self,
-        workspace: Workspace,
-        newest: CheckpointRecord,
-        along: Callable[[WorkspaceRecord], Change] = Change,
+        self, turn: Turn, newest: CheckpointRecord, along: Callable[[WorkspaceRecord], Change] = Change
     ) -> str | None:
-        """Store a checkpoint, and give one that has its name another. Return what had to go for it."""
+        """Store a checkpoint together with a change, and rename one that has its name.
+
+        Return a notice if older checkpoints had to go for it.
+        """
+        workspace = turn.workspace
         others = [one for one in await self.of(workspace) if one.id != newest.id]
         changed = _with_own_names(newest, others)
         everything = {one.id: one for one in (*others, *changed)}
@@ -130,7 +110,7 @@ class Checkpoints:
         for checkpoint in surplus:
             # A prune removes what is left of it.
             with contextlib.suppress(OSError, KeyvmError, MachineError):
-                await self._remove_folder(workspace, checkpoint)
+                await self.remove_folder(turn, checkpoint)
         if not surplus:
             return None
         names = ", ".join(one.name for one in surplus)
@@ -138,13 +118,13 @@ class Checkpoints:
             f"The checkpoint {names} was deleted, because only the last {MAX_REPLACED} of its kind are kept."
         )
 
-    async def drop(self, workspace: Workspace, checkpoint: CheckpointRecord) -> None:
+    async def drop(self, turn: Turn, checkpoint: CheckpointRecord) -> None:
         """A half-deleted one must never be taken for whole, so its record goes first, and then its name."""
         await self._store.delete(checkpoint)
-        await self._remove_folder(workspace, checkpoint)
+        await self.remove_folder(turn, checkpoint)
 
-    async def _remove_folder(self, workspace: Workspace, checkpoint: CheckpointRecord) -> None:
+    async def remove_folder(self, turn: Turn, checkpoint: CheckpointRecord) -> None:
         folder = self.folder / checkpoint.id
         if folder.exists():
             folder.rename(folder.with_suffix(DRAFT_SUFFIX))
-        await workspace.runtime.remove(folder.with_suffix(DRAFT_SUFFIX))
+        await turn.workspace.runtime.remove(folder.with_suffix(DRAFT_SUFFIX))

@@ -1,4 +1,4 @@
-"""Errors that more than one rule gives."""
+"""The errors that several parts of the core give."""
 
 import errno
 from typing import Any
@@ -9,7 +9,7 @@ from keyvm.errors import KeyvmError
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.runtimes.contract import MachineError
-from keyvm.workspaces.controller import Workspace
+from keyvm.store.records import WorkspaceRecord
 
 GUEST_FAULTS = (LinkDownError, StreamClosedError, ProtocolError, ValidationError, TimeoutError)
 
@@ -27,13 +27,8 @@ def deleted() -> KeyvmError:
     )
 
 
-def require_living(workspace: Workspace) -> None:
-    if workspace.record.desired_state == "deleted":
-        raise deleted()
-
-
-def require_suspendable(workspace: Workspace) -> None:
-    if workspace.record.lifetime == "session":
+def require_suspendable(record: WorkspaceRecord) -> None:
+    if record.lifetime == "session":
         hint = "Close it, or leave it: it parks by itself."
         raise KeyvmError("conflict", "A session cannot be suspended.", reason="session_lifetime", hint=hint)
 
@@ -81,7 +76,7 @@ def explain(error: Exception, *, is_start: bool = False) -> KeyvmError:
 
 
 def failure_of(error: dict[str, Any]) -> KeyvmError:
-    """That of a failed operation."""
+    """Return the error that a failed operation has stored."""
     return KeyvmError(error["code"], error["message"], retryable=error["retryable"], details=error["details"])
 
 

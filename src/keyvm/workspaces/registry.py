@@ -1,18 +1,15 @@
-"""Finding workspaces, so that each has one object in memory."""
+"""Finding workspaces, so that each has one controller in memory."""
 
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from keyvm.errors import KeyvmError
-from keyvm.runtimes.choice import Runtimes
-from keyvm.store.database import Store
 from keyvm.store.records import Record, WorkspaceRecord
-from keyvm.workspaces.backend import Keeping
 from keyvm.workspaces.config import attachments
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import Snapshot, WorkspaceController
+from keyvm.workspaces.machine.host import Host
 
 
 def no_workspace() -> KeyvmError:
@@ -21,7 +18,7 @@ def no_workspace() -> KeyvmError:
 
 
 class Loss(NamedTuple):
-    """A secret or a volume that is being deleted."""
+    """This names a secret or a volume that is being deleted."""
 
     secret: str | None = None
     volume_id: str | None = None
@@ -32,70 +29,80 @@ class Loss(NamedTuple):
 
 
 class Registry:
-    def __init__(self, store: Store, machines: Path, runtimes: Runtimes, keeping: Keeping) -> None:
-        self.keeping = keeping
-        self._runtimes = runtimes
-        self._store = store
-        self.machines = machines
-        self._loaded: dict[str, Workspace] = {}
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._store = host.store
+        self.machines = host.machines
+        self._loaded: dict[str, WorkspaceController] = {}
         # A deleted workspace is found here for as long as its operation is still storing that.
-        self._buried = weakref.WeakValueDictionary[str, Workspace]()
+        self._buried = weakref.WeakValueDictionary[str, WorkspaceController]()
 
-    def loaded(self) -> list[Workspace]:
+    def loaded(self) -> list[WorkspaceController]:
         return list(self._loaded.values())
 
-    def peek(self, record: WorkspaceRecord) -> Workspace:
-        """For looking only: a workspace that is not loaded stays so."""
-        return self._loaded.get(record.id) or self._buried.get(record.id) or self._build(record)
+    def peek(self, record: WorkspaceRecord) -> WorkspaceController:
+        """Return a controller to look at. A workspace that is not loaded stays so."""
+        return (
+            self._loaded.get(record.id)
+            or self._buried.get(record.id)
+            or WorkspaceController(record, self._host)
+        )
 
-    def _build(self, record: WorkspaceRecord) -> Workspace:
-        return Workspace(record, self.machines / record.id, self._store, self._runtimes, self.keeping)
-
-    def is_loaded(self, workspace: Workspace) -> bool:
+    def is_loaded(self, workspace: WorkspaceController) -> bool:
         return self._loaded.get(workspace.id) is workspace
 
-    def add(self, record: WorkspaceRecord) -> Workspace:
-        """A new one."""
+    def add(
+        self, record: WorkspaceRecord, works_for: WorkspaceController | None = None
+    ) -> WorkspaceController:
+        """Load a new workspace, which the caller is about to store."""
+        workspace = self._loaded[record.id] = WorkspaceController(record, self._host, works_for)
+        return workspace
+
+    async def take(self, record: WorkspaceRecord) -> WorkspaceController:
+        """Load a stored workspace to work on. In a cluster, raise MovedError if that is for another node."""
         return self.load(record)
 
-    async def take(self, record: WorkspaceRecord) -> Workspace:
-        """A stored one, to work on. In a cluster it raises MovedError if that is for another node."""
-        return self.load(record)
-
-    def load(self, record: WorkspaceRecord) -> Workspace:
+    def load(self, record: WorkspaceRecord) -> WorkspaceController:
         workspace = self.peek(record)
         if workspace.state != "deleted":
             self._loaded[record.id] = workspace
         return workspace
 
-    def unload(self, workspace: Workspace) -> None:
+    def unload(self, workspace: WorkspaceController) -> None:
         if self.is_loaded(workspace):
             del self._loaded[workspace.id]
 
-    def discard(self, workspace: Workspace) -> None:
+    def discard(self, workspace: WorkspaceController) -> None:
         """Forget a new workspace that could not be stored."""
         self.unload(workspace)
 
-    def bury(self, workspace: Workspace) -> None:
+    def bury(self, workspace: WorkspaceController) -> None:
         self.unload(workspace)
         self._buried[workspace.id] = workspace
 
     async def deprive(self, stored: list[WorkspaceRecord], loss: Loss, deleted: Record) -> None:
         """Store the deleted secret or volume, and take it from these workspaces in the same transaction."""
-        await Workspace.update_all(self._store, list(map(self.load, stored)), loss.take_from, deleted)
+        await WorkspaceController.update_all(
+            self._host, list(map(self.load, stored)), loss.take_from, deleted
+        )
 
-    async def find(self, workspace_id: str) -> Workspace | None:
+    async def store_facts(self) -> None:
+        """Store what has only been noted in memory, such as the time of each workspace's last call."""
+        if changed := [one for one in self._loaded.values() if one.has_unstored_facts]:
+            await WorkspaceController.update_all(self._host, changed, lambda record: record)
+
+    async def find(self, workspace_id: str) -> WorkspaceController | None:
         if loaded := self._loaded.get(workspace_id):
             return loaded
         record = await self._store.find_one(WorkspaceRecord, id=workspace_id)
         return await self.take(record) if record else None
 
-    async def get(self, project_id: str, workspace_id: str) -> Workspace:
+    async def get(self, project_id: str, workspace_id: str) -> WorkspaceController:
         workspace = await self.look_at(project_id, workspace_id)
         return workspace if self.is_loaded(workspace) else await self.take(workspace.record)
 
-    async def look_at(self, project_id: str, workspace_id: str) -> Workspace:
-        """As `peek` does."""
+    async def look_at(self, project_id: str, workspace_id: str) -> WorkspaceController:
+        """Find a workspace to look at, without loading it."""
         workspace = self._loaded.get(workspace_id)
         if not workspace and (record := await self._store.find_one(WorkspaceRecord, id=workspace_id)):
             workspace = self.peek(record)
@@ -107,12 +114,12 @@ class Registry:
             raise no_workspace()
         return workspace
 
-    async def look_at_key(self, project_id: str, key: str) -> Workspace | None:
+    async def look_at_key(self, project_id: str, key: str) -> WorkspaceController | None:
         record = await self._store.find_one(WorkspaceRecord, project_id=project_id, key=key, deleted_at=None)
         return self.peek(record) if record and record.purpose != "scratch" else None
 
-    async def _as_they_are(self, records: list[WorkspaceRecord]) -> list[Workspace]:
-        return list(map(self.peek, records))
+    async def _snapshots_of(self, records: list[WorkspaceRecord]) -> list[Snapshot]:
+        return [self.peek(record).snapshot() for record in records]
 
     async def page(
         self,
@@ -125,15 +132,15 @@ class Registry:
         newest_first: bool,
         is_visible: Callable[[WorkspaceRecord], bool],
         **equal: object,
-    ) -> list[Workspace]:
+    ) -> list[Snapshot]:
         """State and labels are matched here, since a state in transition exists only in memory."""
-        found: list[Workspace] = []
+        found: list[Snapshot] = []
         batch_size = 500 if state or labels else limit
         while len(found) < limit:
             batch = await self._store.page_workspaces(
                 after=after, limit=batch_size, key_prefix=key_prefix, newest_first=newest_first, **equal
             )
-            for workspace in await self._as_they_are(batch):
+            for workspace in await self._snapshots_of(batch):
                 has_just_gone = "deleted_at" in equal and workspace.record.deleted_at
                 is_shown = is_visible(workspace.record) and not has_just_gone
                 has_labels = labels.items() <= workspace.record.labels.items()

@@ -1,4 +1,4 @@
-"""An owner for work that outlives the request that began it."""
+"""The owners of work that no request waits for: single tasks, and the background loops."""
 
 import asyncio
 import contextvars
@@ -30,34 +30,14 @@ class Tasks:
         self._running: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T], *, for_request: bool = False) -> asyncio.Task[T]:
-        """With `for_request`, its lines in the log have the id of the request under way."""
+        """Start a task. With `for_request`, its lines in the log have the id of the request under way."""
         task = asyncio.create_task(work, context=None if for_request else contextvars.Context())
         self._running.add(task)
         task.add_done_callback(self._on_done)
         return task
 
-    def supervise(self, name: str, loop: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
-        """Run a loop until it returns. After any error it is logged, counted and started again."""
-
-        async def keep_running() -> None:
-            pause = _FIRST_RESTART_SECONDS
-            while True:
-                started = time.monotonic()
-                try:
-                    await loop()
-                    return
-                except Exception as error:
-                    log_failure(f"the {name} loop", error)
-                    metrics.LOOP_FAILURES.labels(name).inc()
-                if time.monotonic() - started > _LONGEST_RESTART_SECONDS:
-                    pause = _FIRST_RESTART_SECONDS
-                await asyncio.sleep(pause)
-                pause = min(pause * 2, _LONGEST_RESTART_SECONDS)
-
-        return self.spawn(keep_running())
-
     def follow(self, begun: Awaitable[object]) -> None:
-        """For a write that nobody waits for."""
+        """Log the failure of a write that has begun, and that nobody waits for."""
 
         async def wait() -> None:
             await begun
@@ -80,3 +60,35 @@ class Tasks:
         for task in self._running:
             task.cancel()
         await self.wait()
+
+
+class Supervisor:
+    """A daemon has one supervisor, which owns all of its background loops."""
+
+    def __init__(self) -> None:
+        self._tasks = Tasks()
+        self._is_closed = False
+
+    def start(self, name: str, loop: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        """Run a loop until it returns. After any error it is logged, counted and started again."""
+
+        async def keep_running() -> None:
+            pause = _FIRST_RESTART_SECONDS
+            while not self._is_closed:
+                started = time.monotonic()
+                try:
+                    await loop()
+                    return
+                except Exception as error:
+                    log_failure(f"the {name} loop", error)
+                    metrics.LOOP_FAILURES.labels(name).inc()
+                if time.monotonic() - started > _LONGEST_RESTART_SECONDS:
+                    pause = _FIRST_RESTART_SECONDS
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _LONGEST_RESTART_SECONDS)
+
+        return self._tasks.spawn(keep_running())
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._tasks.cancel()

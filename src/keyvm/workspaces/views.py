@@ -16,7 +16,6 @@ from keyvm.models.workspaces import (
     Startup,
     SuspendRequest,
     TemplateRef,
-    UpgradeTarget,
     WorkspaceView,
 )
 from keyvm.runtimes.abilities import PROFILES
@@ -26,11 +25,11 @@ from keyvm.version import VERSION
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.mounts import mounts_of
 from keyvm.workspaces.config.shapes import Size
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.sizing import todays_agent, within_reach
+from keyvm.workspaces.controller import Snapshot, WorkspaceController
+from keyvm.workspaces.machine.sizing import upgrade_target
 from keyvm.workspaces.monitors.expiry import Expiry
 from keyvm.workspaces.monitors.idle import seconds_to_suspend
-from keyvm.workspaces.operations.runner import OperationHandle
+from keyvm.workspaces.operations.handle import OperationHandle
 
 
 def operation_view(operation: OperationHandle | None) -> Operation | None:
@@ -47,26 +46,14 @@ def _suspend_request(record: WorkspaceRecord) -> SuspendRequest | None:
     )
 
 
-def upgrade_target(workspace: Workspace) -> UpgradeTarget | None:
-    """What a boot with today's agent would change, if anything."""
-    record, size = workspace.record, Size.of(workspace.record)
-    if not record.applied or record.deleted_at or not workspace.folder.exists():
-        return None
-    has_its_size = (record.applied["cpus"], record.applied["memory_mib"]) == (size.cpus, size.least_mib)
-    is_current = record.applied.get("agent") == todays_agent() or not workspace.can("new_agent")
-    if is_current and (has_its_size or within_reach(workspace, size) == size):
-        return None
-    return UpgradeTarget(agent=todays_agent(), caps=size.caps)
-
-
-def idle_view(workspace: Workspace) -> IdleView:
+def idle_view(workspace: WorkspaceController) -> IdleView:
     record, delay = workspace.record, seconds_to_suspend(workspace)
     mode, _, seconds = record.idle_policy.partition(":")
     return IdleView(
         observed_state=workspace.state,
         residency=workspace.residency if workspace.state == "running" else None,
-        idle_since=None if workspace.calls else record.last_used_at,
-        last_tool_at=workspace.last_call_at,
+        idle_since=None if workspace.activity.calls else record.last_used_at,
+        last_tool_at=workspace.activity.last_call_at,
         keepalive_until=record.keepalive_until if workspace.kept_alive_seconds > 0 else None,
         suspend_at=None if delay is None else now() + timedelta(seconds=max(0, delay)),
         suspend_request=_suspend_request(record),
@@ -81,27 +68,31 @@ def _origin(record: WorkspaceRecord) -> Origin | None:
 
 
 def workspace_view(
-    workspace: Workspace,
+    workspace: WorkspaceController,
+    snapshot: Snapshot,
     expiry: Expiry,
     computer_use: ComputerUse,
     egress: EgressPolicy,
     organization_id: str,
     endpoint: str,
 ) -> WorkspaceView:
-    record, size, upgrade = workspace.record, Size.of(workspace.record), upgrade_target(workspace)
-    profile, is_session = PROFILES.get(record.runtime), record.lifetime == "session"
-    is_queued = workspace.operations and workspace.operations[0].record.state == "capacity_pending"
+    """In a cluster, the snapshot may come from the node that owns the workspace."""
+    record = snapshot.record
+    size = Size.of(record)
+    upgrade = upgrade_target(workspace)
+    profile = PROFILES.get(record.runtime)
+    is_session = record.lifetime == "session"
+    active = next((Operation.model_validate(one, from_attributes=True) for one in snapshot.operations), None)
+    is_queued = active and active.state == "capacity_pending"
     return WorkspaceView(
         id=record.id,
         organization_id=organization_id,
         project_id=record.project_id,
         workspace_key=record.key,
         labels=record.labels,
-        observed_state=workspace.state,
+        observed_state=snapshot.state,
         desired_state=record.desired_state,
-        residency=workspace.residency
-        if workspace.state == "running" and not workspace.is_file_first
-        else None,
+        residency=snapshot.residency if snapshot.state == "running" and not workspace.is_file_first else None,
         mode=record.mode,
         purpose=record.purpose,
         tree_revision=record.tree_revision if workspace.is_file_first else None,
@@ -119,7 +110,7 @@ def workspace_view(
         computer_use=computer_use,
         cell_endpoint=endpoint,
         ownership_epoch=record.epoch,
-        active_operation=operation_view(next(iter(workspace.operations), None)),
+        active_operation=active,
         pending_reason="host_capacity" if is_queued else None,
         caps=size.caps,
         memory=MemoryView(

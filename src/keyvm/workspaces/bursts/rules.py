@@ -8,7 +8,7 @@ from keyvm.models.base import ErrorDetail
 from keyvm.models.commands import Burst, ExecRequest, Session
 from keyvm.store.records import RunRecord
 from keyvm.workspaces.config.shapes import invalid
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 _USUAL_VCPUS, _USUAL_MIB, _LEAST_MIB = 8, 8192, 512
 
@@ -33,7 +33,7 @@ def wants_burst(request: ExecRequest) -> bool:
     return request.burst == "always"
 
 
-def size_of(workspace: Workspace, request: ExecRequest, host_mib: int) -> Burst:
+def size_of(workspace: WorkspaceController, request: ExecRequest, host_mib: int) -> Burst:
     """The workspace keeps its own memory meanwhile."""
     record = workspace.record
     most_vcpus, most_mib = os.cpu_count() or 1, host_mib - record.applied["memory_mib"]

@@ -9,8 +9,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from keyvm.errors import KeyvmError
+from keyvm.events import Events
 from keyvm.models.commands import Burst, ExecRequest, Session
 from keyvm.models.workspaces import OperationResult
 from keyvm.protocol.messages import Fields
@@ -25,9 +27,11 @@ from keyvm.workspaces.calls import layers
 from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.calls.commands import Commands
 from keyvm.workspaces.config import attachments
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.driver import Power
-from keyvm.workspaces.operations.runner import OperationHandle
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.events import Deleting, DiskReplacing
+from keyvm.workspaces.operations.base import Operation, Toolbox
+from keyvm.workspaces.operations.handle import OperationHandle
+from keyvm.workspaces.requests.dispatcher import Dispatcher
 from keyvm.workspaces.requests.lifecycle import Lifecycle
 from keyvm.workspaces.scratch.machines import NoRoomError, Scratch, record_like
 
@@ -46,18 +50,38 @@ _OF_THE_COMMAND = (
 )
 
 
+@dataclass(frozen=True)
+class RunBurst(Operation):
+    kind = "burst"
+    session_id: str
+    bursts: "Bursts"
+
+    def input(self) -> dict[str, Any]:
+        return {"session_id": self.session_id}
+
+    async def run(self, turn: Turn, handle: OperationHandle, tools: Toolbox) -> OperationResult:
+        await self.bursts.perform(turn, self.session_id)
+        return OperationResult()
+
+
 @dataclass
 class Bursts:
     store: Store
     blobs: Blobs
-    power: Power
+    events: Events
+    dispatcher: Dispatcher
     lifecycle: Lifecycle
     access: Access
     commands: Commands
     scratch: Scratch
+    host_mib: int
     # By workspace and session id. Other sessions are thus told apart without a query.
     _known: set[tuple[str, str]] = field(default_factory=set)
     _live: dict[tuple[str, str], BurstSession] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.events.subscribe(Deleting, self._forget)
+        self.events.subscribe(DiskReplacing, self._void_waiting_changes)
 
     async def load(self, **equal: object) -> None:
         for record in await self.store.find(RunRecord, kind="burst", **equal):
@@ -68,7 +92,7 @@ class Bursts:
                 result = failed.result | {"session": session.model_dump(mode="json")}
                 await self.store.save(replace(failed, result=result, completed_at=now()))
 
-    async def find(self, workspace: Workspace, session_id: str) -> BurstSession | None:
+    async def find(self, workspace: WorkspaceController, session_id: str) -> BurstSession | None:
         if (key := (workspace.id, session_id)) not in self._known or key in self._live:
             return self._live.get(key)
         if not (record := await self.store.find_one(RunRecord, workspace_id=workspace.id, name=session_id)):
@@ -77,12 +101,12 @@ class Bursts:
         await asyncio.to_thread(found.load_output, self.blobs)
         return self._live.get(key, found)
 
-    async def start(self, workspace: Workspace, request: ExecRequest) -> BurstSession | None:
-        """None for an ordinary command. A known session is found, and its apply finished if need be."""
+    async def start(self, workspace: WorkspaceController, request: ExecRequest) -> BurstSession | None:
+        """Start a burst, or find a known one and finish its apply. Return None for an ordinary command."""
         key = workspace.id, request.session_id
         if not wants_burst(request) and key not in self._known:
             return None
-        async with self.lifecycle.lock(("burst", workspace.id)):
+        async with self.dispatcher.lock(("burst", workspace.id)):
             if burst := await self.find(workspace, request.session_id):
                 if burst.is_active:
                     return burst
@@ -93,17 +117,17 @@ class Bursts:
                 return None
             if workspace.state != "running":
                 raise refusals.not_running()
-            self.lifecycle.refuse_while_stopping()
+            self.dispatcher.refuse_while_stopping()
             burst = burst or await self._new(workspace, request)
             burst.is_active, self._live[key] = True, burst
             try:
-                await self.lifecycle.add(workspace, "burst", None, session_id=request.session_id)
+                await self.lifecycle.add(workspace, RunBurst(request.session_id, self))
             except KeyvmError:
                 del self._live[key]
                 raise
             return burst
 
-    async def _new(self, workspace: Workspace, request: ExecRequest) -> BurstSession:
+    async def _new(self, workspace: WorkspaceController, request: ExecRequest) -> BurstSession:
         if not workspace.can("layers"):
             message = (
                 f"The {workspace.record.runtime} runtime cannot run a burst; {runtime_with('layers')} can."
@@ -120,7 +144,7 @@ class Bursts:
             if "layer" in earlier.blobs:
                 hint = f"Repeat the burst with the session_id {earlier.name} first."
                 raise unavailable("apply_pending", "An earlier burst's changes are not all applied.", hint)
-        size = size_of(workspace, request, self.power.admission.budget_mib)
+        size = size_of(workspace, request, self.host_mib)
         session = Session(session_id=request.session_id, state="running", created_at=now(), burst=size)
         result = {"session": session.model_dump(mode="json")}
         record = RunRecord(
@@ -130,39 +154,46 @@ class Bursts:
         self._known.add((workspace.id, request.session_id))
         return BurstSession(workspace, record, request)
 
-    async def forget(self, workspace: Workspace) -> None:
-        """The files to which a waiting apply belonged have been replaced or deleted."""
-        if any(workspace_id == workspace.id for workspace_id, _ in self._known):
-            self._known -= {key for key in self._known if key[0] == workspace.id and key not in self._live}
-            await self.store.delete_all(RunRecord, workspace_id=workspace.id, kind="burst")
+    def _keys_of(self, workspace: WorkspaceController) -> set[tuple[str, str]]:
+        return {key for key in self._known if key[0] == workspace.id}
 
-    async def perform(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
-        """The caller holds the workspace's lock. A failure is the session's, not the operation's."""
-        key, began = (workspace.id, step.record.input["session_id"]), time.monotonic()
-        burst = await self.find(workspace, key[1])
+    async def _forget(self, event: Deleting) -> None:
+        if keys := self._keys_of(event.workspace):
+            await self.store.delete_all(RunRecord, workspace_id=event.workspace.id, kind="burst")
+            self._known -= keys - self._live.keys()
+
+    async def _void_waiting_changes(self, event: DiskReplacing) -> None:
+        """Changes that wait to be applied belong to the files that are being replaced."""
+        if self._keys_of(event.workspace):
+            event.void.extend(await self.store.find(RunRecord, workspace_id=event.workspace.id, kind="burst"))
+
+    async def perform(self, turn: Turn, session_id: str) -> None:
+        """Run a burst. A failure is the session's, and not the operation's."""
+        workspace = turn.workspace
+        key = workspace.id, session_id
+        began = time.monotonic()
+        burst = await self.find(workspace, session_id)
         if not burst or not (burst.request or "layer" in burst.record.blobs):
-            return OperationResult()
+            return
         burst.is_active, self._live[key] = True, burst
         try:
-            await self._run_unless_deleted(workspace, burst)
+            await self._run_unless_deleted(turn, burst)
         except Exception as error:
             burst.record = note_failure(burst.record, burst.session, refusals.explain(error))
         finally:
-            workspace.is_fenced, timings = False, burst.burst.timings
-            burst.burst.overhead_ms += round((time.monotonic() - began) * 1000) - timings.get(
-                "exec_ms", 0
-            ) * bool(burst.request)
+            turn.machine.unfence()
+            command_ms = burst.burst.timings.get("exec_ms", 0) if burst.request else 0
+            burst.burst.overhead_ms += round((time.monotonic() - began) * 1000) - command_ms
         try:
             burst.record = replace(burst.record, completed_at=now())
             await self._save(burst)
             if workspace.state == "running" and workspace.record.desired_state != "deleted":
-                await self.power.wake(workspace)
+                await turn.machine.wake()
         finally:
             workspace.note_use()
             burst.is_active = False
             del self._live[key]
             burst.announce()
-        return OperationResult()
 
     async def _save(self, burst: BurstSession, **blobs: str) -> None:
         blobs |= await asyncio.to_thread(burst.store_output, self.blobs)
@@ -171,26 +202,26 @@ class Bursts:
         await self.store.save(record)
         burst.record = record
 
-    async def _run_unless_deleted(self, workspace: Workspace, burst: BurstSession) -> None:
-        work = self.scratch.spawn(self._run(workspace, burst))
+    async def _run_unless_deleted(self, turn: Turn, burst: BurstSession) -> None:
+        work = self.scratch.spawn(self._run(turn, burst))
         while not (await asyncio.wait([work], timeout=_DELETION_CHECK_SECONDS))[0]:
-            if workspace.record.desired_state == "deleted" and not work.cancelling():
+            if turn.workspace.record.desired_state == "deleted" and not work.cancelling():
                 work.cancel()
         if work.cancelled():
             raise interrupted()
         if failure := work.result():
             raise failure
 
-    async def _run(self, workspace: Workspace, burst: BurstSession) -> Exception | None:
+    async def _run(self, turn: Turn, burst: BurstSession) -> Exception | None:
         try:
-            if workspace.state != "running":
+            if turn.workspace.state != "running":
                 raise interrupted()
-            await self.power.wake(workspace)
-            await self.power.freeze(workspace)
+            await turn.machine.wake()
+            await turn.machine.pause()
             if burst.request:
-                await self._run_on_a_copy(workspace, burst, burst.request)
+                await self._run_on_a_copy(turn, burst, burst.request)
             if "layer" in burst.record.blobs:
-                await self._apply(workspace, burst)
+                await self._apply(turn, burst)
         except NoRoomError:
             return unavailable(
                 "host_capacity", "The host has no memory for the burst just now.", "Ask for less."
@@ -199,11 +230,12 @@ class Bursts:
             return error
         return None
 
-    async def _run_on_a_copy(self, workspace: Workspace, burst: BurstSession, request: ExecRequest) -> None:
+    async def _run_on_a_copy(self, turn: Turn, burst: BurstSession, request: ExecRequest) -> None:
+        workspace = turn.workspace
+
         async def copy(draft: Path) -> None:
-            await self.power.copy(workspace, draft)
-            source = await self.power.hold_still(workspace)
-            workspace.is_fenced = True
+            await turn.machine.copy_to(draft)
+            source = await turn.machine.fence()
             if not workspace.can("pipes_on_disk"):
                 pipes.extend(await layers.find_pipes(source))
 
@@ -221,8 +253,8 @@ class Bursts:
                 ended = await self.commands.run_to_end(machine, request, burst.take_output)
             for name in _OF_THE_COMMAND:
                 setattr(burst.session, name, getattr(ended, name))
-            for notice in machine.take_notices():
-                workspace.notify(notice)
+            for notice in machine.notices.take():
+                workspace.notices.add(notice)
             if ended.state == "lost":
                 raise interrupted()
             if ended.state == "exited":
@@ -231,9 +263,9 @@ class Bursts:
                 burst.session.burst = summary.model_copy(update=layer.model_dump(exclude={"blob"}))
                 await self._save(burst, layer=layer.blob)
 
-    async def _apply(self, workspace: Workspace, burst: BurstSession) -> None:
-        agent = await self.power.hold_still(workspace)
-        workspace.is_fenced, record = True, burst.record
+    async def _apply(self, turn: Turn, burst: BurstSession) -> None:
+        agent = await turn.machine.fence()
+        record = burst.record
         archive = layers.chunks_of(self.blobs.path(record.blobs["layer"]))
         with _timed(burst.burst, "apply_ms"):
             await layers.apply(agent, archive, {"skip": record.result.get("applied_entries", 0)})

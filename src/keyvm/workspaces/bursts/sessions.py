@@ -21,7 +21,7 @@ from keyvm.protocol.output import HEAD_BYTES, TAIL_BYTES, Output
 from keyvm.store.blobs import Blobs
 from keyvm.store.records import RunRecord
 from keyvm.workspaces.calls.commands import Event
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 _STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
 _HEARTBEAT_SECONDS = 15
@@ -29,7 +29,9 @@ _CHUNK_BYTES = 256 * 1024
 
 
 class BurstSession:
-    def __init__(self, workspace: Workspace, record: RunRecord, request: ExecRequest | None = None) -> None:
+    def __init__(
+        self, workspace: WorkspaceController, record: RunRecord, request: ExecRequest | None = None
+    ) -> None:
         self.workspace = workspace
         self.record = record
         # It may hold secrets, so it is never stored.
@@ -88,7 +90,7 @@ class BurstSession:
             for size, head, tail in parts
         )
         return RunReply(
-            session=self.describe(), stdout=stdout, stderr=stderr, notices=self.workspace.take_notices()
+            session=self.describe(), stdout=stdout, stderr=stderr, notices=self.workspace.notices.take()
         )
 
     async def read_reply(
@@ -101,7 +103,7 @@ class BurstSession:
         )
         stdout, stderr = (Slice(offset=offset, data=data) for offset, data in pieces)
         return ReadReply(
-            session=self.describe(), stdout=stdout, stderr=stderr, notices=self.workspace.take_notices()
+            session=self.describe(), stdout=stdout, stderr=stderr, notices=self.workspace.notices.take()
         )
 
     async def events(self, offsets: tuple[int, int], follow: bool) -> AsyncGenerator[Event]:

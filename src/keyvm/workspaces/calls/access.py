@@ -9,18 +9,20 @@ from pydantic import BaseModel
 
 from keyvm import metrics
 from keyvm.errors import KeyvmError
+from keyvm.events import Events
 from keyvm.models.workspaces import Residency
 from keyvm.protocol.link import LinkDownError
 from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.runtimes.contract import MachineError
 from keyvm.workspaces import refusals
+from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.config import mounts
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.driver import Power
-from keyvm.workspaces.monitors.idle import Idling
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.events import WorkspaceChanged
+from keyvm.workspaces.machine.state import Paused
 from keyvm.workspaces.refusals import GUEST_FAULTS
-from keyvm.workspaces.requests.lifecycle import Lifecycle
+from keyvm.workspaces.requests.limits import Limits
 from keyvm.workspaces.tasks import Tasks
 
 T = TypeVar("T")
@@ -33,31 +35,28 @@ _PING_SECONDS = 5
 
 
 class Access:
-    def __init__(self, power: Power, lifecycle: Lifecycle, idling: Idling, tasks: Tasks) -> None:
-        self._power = power
-        self._lifecycle = lifecycle
-        self._idling = idling
+    def __init__(self, limits: Limits, backend: Backend, events: Events, tasks: Tasks) -> None:
+        self._limits = limits
+        self._backend = backend
+        self._events = events
         self._tasks = tasks
 
-    async def _prepare(self, workspace: Workspace, reads_only: bool) -> AgentConnection:
-        if workspace.state == "running" and workspace.residency != "resident":
-            self._lifecycle.limits.require_slot(workspace)
-        async with workspace.lock:
-            if workspace.record.desired_state == "deleted":
-                raise refusals.deleted()
-            if reads_only and workspace.keeping.has_untold_loss(workspace):
+    async def _prepare(self, workspace: WorkspaceController, reads_only: bool) -> AgentConnection:
+        async def prepare(turn: Turn) -> AgentConnection:
+            workspace.require_living()
+            if reads_only and self._backend.has_unreported_loss(workspace):
                 raise refusals.not_running("offline_unavailable")
             if workspace.state == "running" or reads_only:
-                await workspace.keeping.bring(workspace)
+                await turn.machine.download()
             if workspace.state == "suspended" and reads_only:
-                return await self._power.open_reader(workspace)
+                return await turn.machine.open_reader()
             if workspace.state != "running":
                 raise refusals.not_running()
             try:
                 if workspace.residency == "resident":
-                    return await self._power.wake(workspace)
+                    return await turn.machine.wake()
                 with metrics.WAKES.labels(workspace.residency).time():
-                    return await self._power.wake(workspace)
+                    return await turn.machine.wake()
             except (MachineError, OSError) as error:
                 cause = refusals.explain(error, is_start=True)
                 raise KeyvmError(
@@ -67,10 +66,20 @@ class Access:
                     hint=cause.hint,
                 ) from error
             finally:
-                self._idling.watch(workspace)
+                self._events.emit(WorkspaceChanged(workspace))
 
-    async def _reach(self, workspace: Workspace, reads_only: bool) -> AgentConnection:
-        # A task of its own, since a wake must not stop halfway when its caller goes away.
+        if workspace.state == "running" and workspace.residency != "resident":
+            self._limits.require_slot(workspace)
+        return await workspace.run(prepare)
+
+    async def _reach(self, workspace: WorkspaceController, reads_only: bool) -> AgentConnection:
+        if isinstance(state := workspace.machine_state, Paused) and state.is_fenced:
+            if not reads_only:
+                raise _fenced()
+            return state.agent
+        if (agent := workspace.ready_agent) and mounts.are_served(workspace):
+            return agent
+        # The wake has a task of its own, since it must not stop halfway when its caller goes away.
         preparing = self._tasks.spawn(self._prepare(workspace, reads_only), for_request=True)
         await asyncio.wait([preparing], timeout=_QUEUE_SECONDS)
         if preparing.done():
@@ -86,24 +95,19 @@ class Access:
 
     @contextlib.asynccontextmanager
     async def agent(
-        self, workspace: Workspace, *, reads_only: bool = False, is_transfer: bool = False
+        self, workspace: WorkspaceController, *, reads_only: bool = False, is_transfer: bool = False
     ) -> AsyncIterator[AgentConnection]:
-        """The workspace does not park inside this block, and a suspend gives transfers time to end.
+        """Yield the agent. The workspace does not park meanwhile, and a suspend gives transfers time to end.
 
         LinkDownError passes through; any other misbehaviour of the guest becomes a KeyvmError.
         """
-        workspace.calls += 1
         try:
-            await self._lifecycle.cancel_suspend_when_idle(workspace)
-            agent = workspace.ready_agent if self._power.serves_current_folders(workspace) else None
-            if workspace.is_fenced:
-                if not reads_only:
-                    raise _fenced()
-                agent = workspace.agent
-            agent = agent or await self._reach(workspace, reads_only)
-            mounts.report_missing(workspace)
-            with workspace.transfer() if is_transfer else contextlib.nullcontext():
-                yield agent
+            with workspace.activity.calls.add(None):
+                await workspace.cancel_suspend_when_idle()
+                agent = await self._reach(workspace, reads_only)
+                mounts.report_missing(workspace)
+                with workspace.activity.transfers.add(None) if is_transfer else contextlib.nullcontext():
+                    yield agent
         except LinkDownError:
             raise
         except TimeoutError as error:
@@ -116,12 +120,11 @@ class Access:
         except GUEST_FAULTS as error:
             raise refusals.unresponsive("gave an answer that makes no sense") from error
         finally:
-            workspace.calls -= 1
             workspace.note_use()
 
     async def ask(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         question: Callable[[AgentConnection], Awaitable[T]],
         *,
         reads_only: bool = False,
@@ -136,21 +139,21 @@ class Access:
         raise refusals.unresponsive("keeps breaking its link")
 
     async def call(
-        self, workspace: Workspace, method: str, fields: Fields, reply: type[M], data: bytes = b""
+        self, workspace: WorkspaceController, method: str, fields: Fields, reply: type[M], data: bytes = b""
     ) -> M:
-        """`ask`, for a call with one answer."""
+        """Ask a question that has one answer, and check that against a model."""
 
         async def question(agent: AgentConnection) -> M:
             return reply.model_validate((await agent.call(method, fields, data)).fields)
 
         return await self.ask(workspace, question)
 
-    async def send(self, workspace: Workspace, method: str, fields: Fields) -> Message:
-        """`ask`, for a caller that checks the answer itself."""
+    async def send(self, workspace: WorkspaceController, method: str, fields: Fields) -> Message:
+        """Ask a question whose answer the caller checks itself."""
         waits = fields.get("wait_ms", 0) / 1000
         return await self.ask(workspace, lambda agent: agent.call(method, fields), waits=waits)
 
-    def hint(self, workspace: Workspace) -> Residency:
+    def hint(self, workspace: WorkspaceController) -> Residency:
         """Begin to wake a parked workspace, and say how far it was parked."""
         if workspace.is_file_first:
             return "resident"

@@ -22,7 +22,7 @@ from keyvm.protocol.paths import as_text, from_text
 from keyvm.runtimes import abilities
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.calls.access import Access
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 Kind = Literal["added", "modified", "metadata", "deleted", "replaced"]
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
@@ -135,7 +135,7 @@ async def _describe(agent: AgentConnection, kind: Kind, entry: _Entry, with_hash
 async def list_changes(
     access: Access,
     images: Path,
-    workspace: Workspace,
+    workspace: WorkspaceController,
     *,
     prefix: str,
     after: bytes,

@@ -31,11 +31,11 @@ from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream
 from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.config import mounts
 from keyvm.workspaces.config.environment import Environment
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.sessions import lost_session, note_start
+from keyvm.workspaces.controller import WorkspaceController
 
 T = TypeVar("T")
 Event = Session | OutputEvent | HeartbeatEvent | ExitEvent
@@ -69,18 +69,21 @@ def check_cwd(request: Surroundings) -> None:
 
 
 class Commands:
-    def __init__(self, access: Access, environment: Environment) -> None:
+    def __init__(self, access: Access, environment: Environment, backend: Backend) -> None:
+        self._backend = backend
         self._access = access
         self._environment = environment
 
-    def start_fields(self, workspace: Workspace, request: Launch, tool: Tool | None = "exec") -> Fields:
+    def start_fields(
+        self, workspace: WorkspaceController, request: Launch, tool: Tool | None = "exec"
+    ) -> Fields:
         """Without a tool, it gets no secret."""
         check_cwd(request)
         fields = request.model_dump(exclude=_NOT_FOR_THE_GUEST, exclude_none=True)
         return fields | {"env": self._environment.variables(workspace, tool, request)} if tool else fields
 
     async def launch_fields(
-        self, workspace: Workspace, request: Launch, tool: Tool | None = "exec"
+        self, workspace: WorkspaceController, request: Launch, tool: Tool | None = "exec"
     ) -> Fields:
         """With the agent accounts that are active now, beneath all other variables."""
         fields = self.start_fields(workspace, request, tool)
@@ -90,58 +93,77 @@ class Commands:
             else fields
         )
 
+    async def _note_start(self, workspace: WorkspaceController, session_id: str) -> None:
+        workspace.sessions.note(session_id)
+        await self._backend.note_command(workspace, session_id)
+
     async def ask(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         method: str,
         fields: Fields,
         parse: Callable[[Message], T],
         if_lost: Callable[[Session], T],
         data: bytes = b"",
+        *,
+        starts: bool = False,
     ) -> T:
+        """Ask about a session, unless it is lost. `starts` says that the call may start its command."""
         session_id = fields["session_id"]
 
         async def question(agent: AgentConnection) -> T:
-            if lost := lost_session(workspace, session_id):
+            if lost := workspace.sessions.if_lost(session_id):
                 return if_lost(lost)
-            if "argv" in fields:
-                note_start(workspace, session_id)
+            if starts:
+                await self._note_start(workspace, session_id)
             return parse(await agent.call(method, fields, data))
 
         waits = (fields.get("wait_ms", 0) + fields.get("grace_ms", 0)) / 1000
         try:
             return await self._access.ask(workspace, question, waits=waits)
         except KeyvmError as error:
-            if error.code == "workspace_not_running" and (lost := lost_session(workspace, session_id)):
+            if error.code == "workspace_not_running" and (lost := workspace.sessions.if_lost(session_id)):
                 return if_lost(lost)
             raise
 
     async def _ask_for_session(
-        self, workspace: Workspace, method: str, fields: Fields, data: bytes = b""
+        self,
+        workspace: WorkspaceController,
+        method: str,
+        fields: Fields,
+        data: bytes = b"",
+        *,
+        starts: bool = False,
     ) -> Session:
         def parse(answer: Message) -> Session:
             return Session.model_validate(answer.fields)
 
-        return await self.ask(workspace, method, fields, parse, lambda lost: lost, data)
+        return await self.ask(workspace, method, fields, parse, lambda lost: lost, data, starts=starts)
 
-    async def start(self, workspace: Workspace, request: ExecRequest) -> Session:
+    async def start(self, workspace: WorkspaceController, request: ExecRequest) -> Session:
         return await self._ask_for_session(
-            workspace, "exec.start", await self.launch_fields(workspace, request), request.stdin or b""
+            workspace,
+            "exec.start",
+            await self.launch_fields(workspace, request),
+            request.stdin or b"",
+            starts=True,
         )
 
-    async def get(self, workspace: Workspace, session_id: str) -> Session:
+    async def get(self, workspace: WorkspaceController, session_id: str) -> Session:
         return await self._ask_for_session(workspace, "exec.get", {"session_id": session_id})
 
-    async def cancel(self, workspace: Workspace, session_id: str, grace_ms: int) -> Session:
+    async def cancel(self, workspace: WorkspaceController, session_id: str, grace_ms: int) -> Session:
         fields = {"session_id": session_id, "grace_ms": grace_ms or _DEFAULT_GRACE_MS}
         return await self._ask_for_session(workspace, "exec.cancel", fields)
 
-    async def signal(self, workspace: Workspace, session_id: str, signal: str) -> Session:
+    async def signal(self, workspace: WorkspaceController, session_id: str, signal: str) -> Session:
         return await self._ask_for_session(
             workspace, "exec.signal", {"session_id": session_id, "signal": signal}
         )
 
-    async def write_stdin(self, workspace: Workspace, session_id: str, request: StdinRequest) -> StdinReply:
+    async def write_stdin(
+        self, workspace: WorkspaceController, session_id: str, request: StdinRequest
+    ) -> StdinReply:
         def parse(answer: Message) -> StdinReply:
             return StdinReply.model_validate(answer.fields)
 
@@ -151,7 +173,9 @@ class Commands:
         fields = {"session_id": session_id, "offset": request.offset, "close": request.close}
         return await self.ask(workspace, "exec.stdin", fields, parse, refuse, request.data)
 
-    async def run(self, workspace: Workspace, request: RunRequest, tool: Tool | None = "exec") -> RunReply:
+    async def run(
+        self, workspace: WorkspaceController, request: RunRequest, tool: Tool | None = "exec"
+    ) -> RunReply:
         def parse(answer: Message) -> RunReply:
             output = _Output.model_validate(answer.fields)
             parts, session = output.split(answer.data, 4), output.session
@@ -175,11 +199,12 @@ class Commands:
             parse,
             if_lost,
             request.stdin or b"",
+            starts=True,
         )
 
     async def read(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         session_id: str,
         offsets: tuple[int | None, int | None],
         max_bytes: int,
@@ -205,12 +230,17 @@ class Commands:
         fields |= {"max_bytes": max_bytes, "wait_ms": wait_ms}
         return await self.ask(workspace, "exec.read", fields, parse, if_lost)
 
-    async def start_and_follow(self, workspace: Workspace, request: ExecRequest) -> AsyncGenerator[Event]:
+    async def start_and_follow(
+        self, workspace: WorkspaceController, request: ExecRequest
+    ) -> AsyncGenerator[Event]:
         fields = await self.launch_fields(workspace, request) | {"follow": True}
-        return self._events(workspace, fields, request.stdin or b"")
+        return self._events(workspace, fields, request.stdin or b"", starts=True)
 
     async def run_to_end(
-        self, workspace: Workspace, request: ExecRequest, on_output: Callable[[StreamName, bytes], object]
+        self,
+        workspace: WorkspaceController,
+        request: ExecRequest,
+        on_output: Callable[[StreamName, bytes], object],
     ) -> Session:
         """For the daemon's own use. Its time limit also holds against an agent that ignores it."""
         fields = await self.launch_fields(workspace, request) | {"follow": True}
@@ -219,7 +249,7 @@ class Commands:
             for _ in range(_ATTACH_ATTEMPTS):
                 with contextlib.suppress(LinkDownError):
                     async with contextlib.aclosing(
-                        self._events(workspace, fields, request.stdin or b"")
+                        self._events(workspace, fields, request.stdin or b"", starts=True)
                     ) as events:
                         async for event in events:
                             if isinstance(event, ExitEvent):
@@ -231,7 +261,7 @@ class Commands:
 
     def output(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         session_id: str,
         offsets: tuple[int, int],
         follow: bool,
@@ -240,18 +270,20 @@ class Commands:
         fields = {"session_id": session_id, "stdout_offset": offsets[0], "stderr_offset": offsets[1]}
         return self._events(workspace, fields | {"follow": follow, "cancel_if_cut": cancel_if_cut})
 
-    async def _events(self, workspace: Workspace, fields: Fields, data: bytes = b"") -> AsyncGenerator[Event]:
+    async def _events(
+        self, workspace: WorkspaceController, fields: Fields, data: bytes = b"", *, starts: bool = False
+    ) -> AsyncGenerator[Event]:
         """The session, then its events. If the link drops they end, and the client asks again by offset."""
         session_id = fields["session_id"]
         begun = False
         try:
             async with self._access.agent(workspace) as agent:
-                if lost := lost_session(workspace, session_id):
+                if lost := workspace.sessions.if_lost(session_id):
                     yield lost
                     yield ExitEvent(session=lost)
                     return
-                if "argv" in fields:
-                    note_start(workspace, session_id)
+                if starts:
+                    await self._note_start(workspace, session_id)
                 async with agent.open_call("exec.output", fields, data) as stream:
                     async with asyncio.timeout(ANSWER_SECONDS):
                         first = _Output.model_validate((await receive_answer(stream)).fields)

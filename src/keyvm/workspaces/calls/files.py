@@ -28,7 +28,8 @@ from keyvm.protocol.paths import from_text, holds_mount
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.config import attachments
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.machine.state import Reading
 
 M = TypeVar("M", bound=BaseModel)
 _CHUNK_BYTES = 256 * 1024
@@ -47,8 +48,8 @@ class _Nothing(BaseModel):
     pass
 
 
-def served_from(workspace: Workspace) -> str:
-    return "disk" if workspace.reader or workspace.is_file_first else "guest"
+def served_from(workspace: WorkspaceController) -> str:
+    return "disk" if isinstance(workspace.machine_state, Reading) or workspace.is_file_first else "guest"
 
 
 def _once(method: str, fields: Fields, key: str | None, data: bytes = b"") -> Fields:
@@ -73,7 +74,7 @@ def _addressed(agent: AgentConnection, fields: Fields) -> Fields:
     return fields | {"path": guest_path(agent, fields["path"])}
 
 
-async def _require_no_mount(agent: AgentConnection, workspace: Workspace, path: str) -> None:
+async def _require_no_mount(agent: AgentConnection, workspace: WorkspaceController, path: str) -> None:
     """Refuse what an earlier agent would not. Unlike today's, this does not see through links."""
     record = workspace.record
     points = [one["guest_path"] for one in record.mounts]
@@ -105,7 +106,7 @@ class Files:
         self._access = access
 
     async def _ask(
-        self, workspace: Workspace, method: str, fields: Fields, reply: type[M], data: bytes = b""
+        self, workspace: WorkspaceController, method: str, fields: Fields, reply: type[M], data: bytes = b""
     ) -> M:
         async def question(agent: AgentConnection) -> M:
             if fields.get("recursive"):
@@ -114,27 +115,31 @@ class Files:
 
         return await self._access.ask(workspace, question, reads_only="idempotency_key" not in fields)
 
-    async def stat(self, workspace: Workspace, path: str, revision: bool) -> FileInfo:
+    async def stat(self, workspace: WorkspaceController, path: str, revision: bool) -> FileInfo:
         return await self._ask(workspace, "files.stat", {"path": path, "revision": revision}, FileInfo)
 
-    async def list(self, workspace: Workspace, path: str, limit: int) -> Listing:
+    async def list(self, workspace: WorkspaceController, path: str, limit: int) -> Listing:
         return await self._ask(workspace, "files.list", {"path": path, "limit": limit}, Listing)
 
-    async def search(self, workspace: Workspace, request: SearchRequest) -> SearchReply:
+    async def search(self, workspace: WorkspaceController, request: SearchRequest) -> SearchReply:
         return await self._ask(workspace, "files.search", request.model_dump(exclude_none=True), SearchReply)
 
-    async def remove(self, workspace: Workspace, path: str, recursive: bool, key: str | None) -> None:
+    async def remove(
+        self, workspace: WorkspaceController, path: str, recursive: bool, key: str | None
+    ) -> None:
         fields = _once("remove", {"path": path, "recursive": recursive}, key)
         await self._ask(workspace, "files.remove", fields, _Nothing)
 
-    async def patch(self, workspace: Workspace, request: PatchRequest, key: str | None) -> PatchReply:
+    async def patch(
+        self, workspace: WorkspaceController, request: PatchRequest, key: str | None
+    ) -> PatchReply:
         require_one_kind(request)
         content = (request.content or "").encode()
         fields = _once("patch", request.model_dump(exclude={"content"}, exclude_none=True), key, content)
         return await self._ask(workspace, "files.patch", fields, PatchReply, content)
 
     async def read(
-        self, workspace: Workspace, path: str, offset: int, length: int | None
+        self, workspace: WorkspaceController, path: str, offset: int, length: int | None
     ) -> AsyncGenerator[FileHead | bytes]:
         """The head, then the bytes. Raises LinkDownError."""
         fields = {"path": path, "offset": offset, "length": length}
@@ -158,7 +163,7 @@ class Files:
 
     async def write(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         path: str,
         content: AsyncIterator[bytes],
         *,

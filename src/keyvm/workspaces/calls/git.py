@@ -8,7 +8,7 @@ from keyvm.models.commands import MAX_READ_BYTES, Excerpt, RunReply, RunRequest
 from keyvm.models.git import CloneRequest, CommitRequest, GitEntry, GitResult, GitStatus
 from keyvm.protocol.paths import as_text, from_text
 from keyvm.workspaces.calls.commands import Commands
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 _TIMEOUT_MS = 120_000
 _TEXT_BYTES = 16_384
@@ -73,7 +73,7 @@ class Git:
         self._commands = commands
 
     async def _run(
-        self, workspace: Workspace, argv: list[str], key: str | None, **fields: object
+        self, workspace: WorkspaceController, argv: list[str], key: str | None, **fields: object
     ) -> RunReply:
         """With the same key and request, it finds the command that ran or runs."""
         identity = hashlib.sha256(repr((key or uuid.uuid4(), argv, fields.get("stdin"))).encode()).hexdigest()
@@ -88,7 +88,9 @@ class Git:
             notices += reply.notices
         return reply.model_copy(update={"notices": notices + reply.notices})
 
-    async def clone(self, workspace: Workspace, request: CloneRequest, key: str | None) -> GitResult:
+    async def clone(
+        self, workspace: WorkspaceController, request: CloneRequest, key: str | None
+    ) -> GitResult:
         argv = ["git"]
         if workers := request.parallelism:
             argv += ["-c", f"pack.threads={workers}", "-c", f"checkout.workers={workers}"]
@@ -97,7 +99,7 @@ class Git:
         argv += ["--", request.url, _place(request.path)]
         return _result(await self._run(workspace, argv, key, timeout_ms=request.timeout_ms))
 
-    async def status(self, workspace: Workspace, path: str) -> GitStatus:
+    async def status(self, workspace: WorkspaceController, path: str) -> GitStatus:
         argv = [
             "git",
             "-C",
@@ -115,7 +117,9 @@ class Git:
             update={"truncated": bool(reply.stdout.omitted_bytes)}
         )
 
-    async def commit(self, workspace: Workspace, request: CommitRequest, key: str | None) -> GitResult:
+    async def commit(
+        self, workspace: WorkspaceController, request: CommitRequest, key: str | None
+    ) -> GitResult:
         author = {"GIT_AUTHOR_NAME": request.author_name, "GIT_AUTHOR_EMAIL": request.author_email}
         env = {name: value for name, value in author.items() if value} | {"KEYVM_ALL": "1" * request.all}
         argv = ["bash", "-c", _COMMIT, "git", _place(request.path), *(request.paths or ())]

@@ -13,7 +13,7 @@ from keyvm.protocol.link import StreamClosedError
 from keyvm.protocol.messages import Fields, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.store.blobs import Blobs
-from keyvm.workspaces.machine.driver import require_disk_space
+from keyvm.workspaces.machine.disk_space import require_disk_space
 
 _CHUNK_BYTES = 256 * 1024
 _MAX_BYTES = 64 << 30

@@ -15,10 +15,10 @@ from keyvm.protocol.frames import ProtocolError
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.calls.files import guest_path
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 
-def _generation(workspace: Workspace, wanted: str | None) -> str:
+def _generation(workspace: WorkspaceController, wanted: str | None) -> str:
     """Nothing changes a workspace's files without raising its epoch first."""
     if workspace.state != "suspended":
         hint = "Suspend it first, or read the files one by one."
@@ -46,7 +46,7 @@ async def _read(agent: AgentConnection, index: int, path: str, limit: int) -> Se
     )
 
 
-async def read_sealed(access: Access, workspace: Workspace, request: SealedRequest) -> SealedReply:
+async def read_sealed(access: Access, workspace: WorkspaceController, request: SealedRequest) -> SealedReply:
     generation = _generation(workspace, request.generation)
 
     async def question(agent: AgentConnection) -> SealedReply:

@@ -17,7 +17,7 @@ from keyvm.models.terminals import (
 from keyvm.protocol.messages import Fields
 from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.calls.commands import Commands
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 # No command's id has a slash, so neither permission reaches the other's sessions.
 PREFIX = "pty/"
@@ -34,7 +34,7 @@ class Terminals:
         self._commands = commands
 
     async def _ask(
-        self, workspace: Workspace, session_id: str, method: str, fields: Fields, data: bytes = b""
+        self, workspace: WorkspaceController, session_id: str, method: str, fields: Fields, data: bytes = b""
     ) -> Terminal:
         terminal = await self._commands.ask(
             workspace,
@@ -43,34 +43,35 @@ class Terminals:
             lambda answer: Terminal.model_validate(answer.fields),
             lambda lost: Terminal.model_validate(lost.model_dump()),
             data,
+            starts=method == "exec.start",
         )
         return _shown(terminal)
 
-    async def open(self, workspace: Workspace, request: TerminalRequest) -> Terminal:
+    async def open(self, workspace: WorkspaceController, request: TerminalRequest) -> Terminal:
         fields = await self._commands.launch_fields(workspace, request, "pty") | {
             "stdin_open": True,
             "resource_hint": "light",
         }
         return await self._ask(workspace, request.session_id, "exec.start", fields)
 
-    async def get(self, workspace: Workspace, session_id: str) -> Terminal:
+    async def get(self, workspace: WorkspaceController, session_id: str) -> Terminal:
         return await self._ask(workspace, session_id, "exec.get", {})
 
-    async def close(self, workspace: Workspace, session_id: str) -> Terminal:
+    async def close(self, workspace: WorkspaceController, session_id: str) -> Terminal:
         return await self._ask(workspace, session_id, "exec.cancel", {"grace_ms": _CLOSE_GRACE_MS})
 
     async def type(
-        self, workspace: Workspace, session_id: str, data: bytes, key: str | None = None
+        self, workspace: WorkspaceController, session_id: str, data: bytes, key: str | None = None
     ) -> Terminal:
         return await self._ask(
             workspace, session_id, "terminal.type", {"input_id": key or uuid.uuid4().hex}, data
         )
 
-    async def resize(self, workspace: Workspace, session_id: str, size: TerminalSize) -> Terminal:
+    async def resize(self, workspace: WorkspaceController, session_id: str, size: TerminalSize) -> Terminal:
         return await self._ask(workspace, session_id, "terminal.resize", size.model_dump())
 
     async def read(
-        self, workspace: Workspace, session_id: str, offset: int, max_bytes: int, wait_ms: int
+        self, workspace: WorkspaceController, session_id: str, offset: int, max_bytes: int, wait_ms: int
     ) -> TerminalOutput:
         output = await self._commands.ask(
             workspace,
@@ -82,13 +83,13 @@ class Terminals:
         return output.model_copy(update={"session": _shown(output.session)})
 
     async def follow(
-        self, workspace: Workspace, session_id: str, offset: int, *, keeps_awake: bool
+        self, workspace: WorkspaceController, session_id: str, offset: int, *, keeps_awake: bool
     ) -> AsyncGenerator[OutputEvent | HeartbeatEvent | Terminal]:
         """A heartbeat once attached; at last the terminal, unless the link drops first."""
         events = self._commands.output(workspace, PREFIX + session_id, (offset, 0), True, False)
         async with contextlib.aclosing(events):
             await anext(events)
-            with contextlib.nullcontext() if keeps_awake else workspace.uncounted_call():
+            with contextlib.nullcontext() if keeps_awake else workspace.activity.calls.omit(None):
                 yield HeartbeatEvent()
                 async for event in events:
                     if isinstance(event, ExitEvent):
@@ -96,8 +97,8 @@ class Terminals:
                     elif isinstance(event, OutputEvent | HeartbeatEvent):
                         yield event
 
-    async def list_processes(self, workspace: Workspace) -> ProcessList:
+    async def list_processes(self, workspace: WorkspaceController) -> ProcessList:
         return await self._access.call(workspace, "processes.list", {}, ProcessList)
 
-    async def signal_process(self, workspace: Workspace, pid: int, request: ProcessSignal) -> None:
+    async def signal_process(self, workspace: WorkspaceController, pid: int, request: ProcessSignal) -> None:
         await self._access.call(workspace, "processes.signal", request.model_dump() | {"pid": pid}, Reply)

@@ -11,7 +11,7 @@ from keyvm.protocol.link import LinkDownError, Stream
 from keyvm.runtimes.connection import receive_answer
 from keyvm.workspaces import refusals
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop.service import Desktop
 from keyvm.workspaces.requests.lifecycle import Lifecycle
 
@@ -27,7 +27,7 @@ class Tunnels:
 
     @contextlib.asynccontextmanager
     async def connect(
-        self, workspace: Workspace, port: int, *, resumes: bool = True
+        self, workspace: WorkspaceController, port: int, *, resumes: bool = True
     ) -> AsyncIterator[Stream]:
         """The workspace stays awake inside the block."""
         give_up_at, is_viewer = time.monotonic() + _WAKE_SECONDS, port in VIEWER_PORTS.values()
@@ -51,29 +51,25 @@ class Tunnels:
                     if resumes or workspace.state == "running":
                         await self._overcome(workspace, error, give_up_at - time.monotonic())
                 else:
-                    stream.on_read = workspace.count_egress
+                    stream.on_read = workspace.activity.count_sent
                     if is_viewer:
-                        held.enter_context(workspace.view(stream))
+                        held.enter_context(workspace.activity.views.add(stream))
                     yield stream
                     return
 
     async def _overcome(
-        self, workspace: Workspace, obstacle: KeyvmError | LinkDownError, seconds: float
+        self, workspace: WorkspaceController, obstacle: KeyvmError | LinkDownError, seconds: float
     ) -> None:
         if isinstance(obstacle, LinkDownError):
             await asyncio.sleep(_AFTER_DROP_SECONDS)
         elif obstacle.code == "workspace_not_running":
             try:
-                resume = (
-                    await self._lifecycle.once(None, lambda: self._lifecycle.resume(workspace, None))
-                ).operation
+                failure = await self._lifecycle.ensure_running(workspace, seconds)
             except KeyvmError as refusal:
                 await self._overcome(workspace, refusal, seconds)
                 return
-            if resume:
-                await resume.wait_for_end(seconds)
-                if failure := resume.record.error:
-                    raise KeyvmError("service_unavailable", failure["message"], reason="wake_failed")
+            if failure:
+                raise KeyvmError("service_unavailable", failure.message, reason="wake_failed")
         elif obstacle.code == "quota_exceeded":
             await asyncio.sleep(obstacle.details["retry_after_seconds"])
         elif obstacle.code != "workspace_busy" and obstacle.reason != "host_capacity":

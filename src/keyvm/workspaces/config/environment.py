@@ -1,7 +1,7 @@
 """What commands get besides their own variables: the template's inputs, secrets, and agent accounts."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from keyvm.errors import KeyvmError
@@ -13,11 +13,13 @@ from keyvm.secrets.catalog import Secrets
 from keyvm.store.database import Store
 from keyvm.store.records import SecretRecord, WorkspaceRecord
 from keyvm.templates.catalog import Catalog
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop import computer_use
 from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.requests.clearance import Clearance
 
+# This returns the variables of the agent accounts that are active for a workspace.
+AccountVariables = Callable[[WorkspaceRecord], Awaitable[dict[str, str]]]
 _MAX_INPUT_BYTES = 4096
 
 
@@ -46,13 +48,13 @@ def _inputs(settings: Settings, given: Mapping[str, str]) -> dict[str, str]:
     return values
 
 
+@dataclass
 class Environment:
-    def __init__(self, store: Store, registry: Registry, catalog: Catalog, secrets: Secrets) -> None:
-        self._store = store
-        self._registry = registry
-        self._catalog = catalog
-        self._secrets = secrets
-        self.account_variables: Callable[[WorkspaceRecord], Awaitable[dict[str, str]]]
+    store: Store
+    registry: Registry
+    catalog: Catalog
+    secrets: Secrets
+    account_variables: AccountVariables
 
     def chosen(
         self,
@@ -62,12 +64,12 @@ class Environment:
         clearance: Clearance,
     ) -> WorkspaceRecord:
         """Return the record with these inputs and secrets. None keeps those that it has."""
-        settings = self._catalog.version_of(record).settings
+        settings = self.catalog.version_of(record).settings
         values = _inputs(settings, record.inputs if inputs is None else inputs)
         clearance.require_secrets({*(names or ())} - {*record.secrets})
-        self._secrets.require_available(record, names or ())
+        self.secrets.require_available(record, names or ())
         wanted = settings.secret_inputs
-        found = [name for name in wanted if self._secrets.is_available(record, name)]
+        found = [name for name in wanted if self.secrets.is_available(record, name)]
         if record.observed_state == "creating":
             missing = (name for name, one in wanted.items() if one.required and name not in found)
             _refuse(missing, "input_required", "the template needs this secret", "Run `keyvm secret set`.")
@@ -79,32 +81,32 @@ class Environment:
         _refuse(both, "env_collision", "the template sets this variable too", "Give the secret another name.")
         return replace(record, inputs=values, secrets=bound)
 
-    async def bind(self, workspace: Workspace, names: list[str], clearance: Clearance) -> Binding:
+    async def bind(self, workspace: WorkspaceController, names: list[str], clearance: Clearance) -> Binding:
         await workspace.update(lambda record: self.chosen(record, None, names, clearance))
-        return self._secrets.binding(workspace.record)
+        return self.secrets.binding(workspace.record)
 
     async def holders_of(self, secret: SecretRecord) -> list[WorkspaceRecord]:
-        stored = await self._store.living_workspaces_that_mention("secrets", f'"{secret.name}"')
+        stored = await self.store.living_workspaces_that_mention("secrets", f'"{secret.name}"')
         return [one for one in stored if one.project_id == secret.project_id]
 
     async def delete_secret(self, project_id: str, secret_id: str) -> None:
-        if (secret := await self._secrets.get(project_id, secret_id)).deleted_at:
+        if (secret := await self.secrets.get(project_id, secret_id)).deleted_at:
             return
         bound = await self.holders_of(secret)
-        await self._secrets.delete(secret, partial(self._registry.deprive, bound, Loss(secret=secret.name)))
+        await self.secrets.delete(secret, partial(self.registry.deprive, bound, Loss(secret=secret.name)))
 
     def variables(
-        self, workspace: Workspace, tool: Tool = "exec", given: Surroundings | None = None
+        self, workspace: WorkspaceController, tool: Tool = "exec", given: Surroundings | None = None
     ) -> dict[str, str]:
         record, own = workspace.principal.record, (given and given.env) or {}
-        secrets = self._secrets.variables(record, tool, (given and given.secret_refs) or ())
+        secrets = self.secrets.variables(record, tool, (given and given.secret_refs) or ())
         _refuse(
             own.keys() & secrets.keys(), "env_collision", "a secret has this name", "Leave it out of env."
         )
-        has_desktop = not workspace.works_for and computer_use.of(record, self._catalog).enabled
+        has_desktop = not workspace.works_for and computer_use.of(record, self.catalog).enabled
         return (desktop.VARIABLES if has_desktop else {}) | record.inputs | secrets | own
 
-    async def of_accounts(self, workspace: Workspace) -> dict[str, str]:
+    async def of_accounts(self, workspace: WorkspaceController) -> dict[str, str]:
         """A build gets none, since what it leaves behind is shared."""
         record = workspace.principal.record
         return {} if record.purpose == "scratch" else await self.account_variables(record)

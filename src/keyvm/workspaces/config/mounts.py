@@ -1,21 +1,26 @@
 """A workspace's host folders: checking a request, and turning the record into what a machine is given."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import os
 import posixpath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keyvm.errors import KeyvmError
 from keyvm.host.files import most_open_files
 from keyvm.models.mounts import RESERVED, Mount
 from keyvm.protocol.messages import Fields
 from keyvm.runtimes import abilities
-from keyvm.runtimes.contract import Share, Shares
+from keyvm.runtimes.contract import NO_SHARES, Share, Shares
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.config import attachments
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.config.shapes import shares_folders
+
+if TYPE_CHECKING:
+    from keyvm.workspaces.controller import WorkspaceController
 
 _CHANGEABLE = {"hide", "private"}
 _STATE = "protection/v1"
@@ -110,17 +115,24 @@ def _host_folders(record: WorkspaceRecord) -> list[Share]:
     ]
 
 
-def folders_of(workspace: Workspace) -> Shares:
-    """Return enough to tell whether a running machine still serves the right folders."""
+def are_served(workspace: WorkspaceController) -> bool:
+    """Tell whether the workspace's machine, if it runs, still serves the folders that it should."""
+    machine = workspace.machine
+    return not machine or not shares_folders(workspace.record) or machine.serves(_folders_of(workspace))
+
+
+def _folders_of(workspace: WorkspaceController) -> Shares:
     return Shares((*_host_folders(workspace.record), *attachments.shares(workspace.record, workspace.home)))
 
 
-def _remarks_file(workspace: Workspace) -> Path:
+def _remarks_file(workspace: WorkspaceController) -> Path:
     return workspace.folder / "remarks"
 
 
-def shares_of(workspace: Workspace, private_to_host: list[Path]) -> Shares:
-    shares = folders_of(workspace)
+def shares_of(workspace: WorkspaceController, private_to_host: list[Path]) -> Shares:
+    if not shares_folders(workspace.record):
+        return NO_SHARES
+    shares = _folders_of(workspace)
     hidden = [*private_to_host, *(share.path / path for share in shares.folders for path in share.hide)]
     return dataclasses.replace(
         shares,
@@ -131,7 +143,7 @@ def shares_of(workspace: Workspace, private_to_host: list[Path]) -> Shares:
     )
 
 
-def take_notices(workspace: Workspace) -> list[str]:
+def take_notices(workspace: WorkspaceController) -> list[str]:
     """Return the workspace's notices, after the warden's reasons for what it has refused."""
     remarks = []
     if workspace.record.mounts:
@@ -139,7 +151,7 @@ def take_notices(workspace: Workspace) -> list[str]:
             taken = _remarks_file(workspace).rename(workspace.folder / "remarks.taken")
             remarks = taken.read_text(errors="replace").splitlines()
             taken.unlink()
-    return remarks + workspace.take_notices()
+    return remarks + workspace.notices.take()
 
 
 def guest_settings(record: WorkspaceRecord) -> Fields:
@@ -155,10 +167,10 @@ def guest_settings(record: WorkspaceRecord) -> Fields:
     return {"mounts": mounts + attachments.for_guest(record), "host_open_files": most_open_files()[1]}
 
 
-def report_missing(workspace: Workspace) -> None:
+def report_missing(workspace: WorkspaceController) -> None:
     for share in _host_folders(workspace.record):
         notice = f"The host folder {share.path} is gone. Its mount is empty and read-only until it is back."
         if share.is_present:
-            workspace.retract(notice)
+            workspace.notices.retract(notice)
         else:
-            workspace.notify(notice)
+            workspace.notices.add(notice)

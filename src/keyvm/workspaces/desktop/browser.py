@@ -13,7 +13,7 @@ from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.messages import Fields, Message, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.calls.access import Access
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop import helpers
 
 T = TypeVar("T")
@@ -26,9 +26,9 @@ class SignInReport(Reply):
     passkey: Passkey | None = None
 
 
-def _with_notices(workspace: Workspace, error: KeyvmError) -> KeyvmError:
+def _with_notices(workspace: WorkspaceController, error: KeyvmError) -> KeyvmError:
     """To the browser, a denied host is one that does not exist."""
-    if error.reason in ("navigation_failed", "page_timeout") and (notices := workspace.take_notices()):
+    if error.reason in ("navigation_failed", "page_timeout") and (notices := workspace.notices.take()):
         error.details["hint"] = " ".join(notices)
     return error
 
@@ -37,26 +37,28 @@ class Browser:
     def __init__(self, access: Access) -> None:
         self._access = access
 
-    async def _visit(self, workspace: Workspace, name: str, visit: Visit, read: Callable[[Message], T]) -> T:
+    async def _visit(
+        self, workspace: WorkspaceController, name: str, visit: Visit, read: Callable[[Message], T]
+    ) -> T:
         fields = visit.model_dump() | {"helper": "browser", "call": name}
         try:
             return await helpers.call(self._access, workspace, fields, read, visit.timeout_ms / 1000)
         except KeyvmError as error:
             raise _with_notices(workspace, error) from None
 
-    async def screenshot(self, workspace: Workspace, request: ScreenshotRequest) -> bytes:
+    async def screenshot(self, workspace: WorkspaceController, request: ScreenshotRequest) -> bytes:
         return await self._visit(
             workspace, "screenshot", request, lambda answer: helpers.checked_image(answer.data, "png")
         )
 
-    async def content(self, workspace: Workspace, request: ContentRequest) -> PageContent:
+    async def content(self, workspace: WorkspaceController, request: ContentRequest) -> PageContent:
         return await self._visit(
             workspace, "content", request, lambda answer: PageContent.model_validate(answer.fields)
         )
 
     async def sign_in(
         self,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         request: FillRequest,
         origins: list[str],
         give: Callable[[LoginField], Awaitable[Fields]],

@@ -4,7 +4,7 @@ from keyvm.errors import KeyvmError, not_for_mode
 from keyvm.models.computer import ComputerUse
 from keyvm.store.records import WorkspaceRecord
 from keyvm.templates.catalog import Catalog
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 
 def of(record: WorkspaceRecord, catalog: Catalog) -> ComputerUse:
@@ -40,7 +40,7 @@ def switched_off() -> KeyvmError:
     )
 
 
-def end_views_if_off(workspace: Workspace, catalog: Catalog) -> None:
+def end_views_if_off(workspace: WorkspaceController, catalog: Catalog) -> None:
     if not of(workspace.record, catalog).enabled:
-        for stream in list(workspace.views):
+        for stream in list(workspace.activity.views):
             stream.close()

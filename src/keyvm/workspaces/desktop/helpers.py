@@ -10,7 +10,7 @@ from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.protocol.messages import Fields, Message
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 T = TypeVar("T")
 METHOD = "helpers.call"
@@ -32,7 +32,11 @@ def crashed(helper: str) -> KeyvmError:
 
 
 async def call(
-    access: Access, workspace: Workspace, fields: Fields, read: Callable[[Message], T], waits: float = 0
+    access: Access,
+    workspace: WorkspaceController,
+    fields: Fields,
+    read: Callable[[Message], T],
+    waits: float = 0,
 ) -> T:
     async def ask(agent: AgentConnection) -> T:
         return read(await agent.call(METHOD, fields))
@@ -42,7 +46,7 @@ async def call(
 
 async def talk(
     access: Access,
-    workspace: Workspace,
+    workspace: WorkspaceController,
     helper: str,
     converse: Callable[[AgentConnection], Awaitable[T]],
     waits: float,

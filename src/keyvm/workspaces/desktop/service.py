@@ -24,7 +24,7 @@ from keyvm.runtimes.connection import receive_answer
 from keyvm.templates.catalog import Catalog
 from keyvm.workspaces import refusals
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop import computer_use, helpers
 from keyvm.workspaces.registry import Registry
 
@@ -55,16 +55,16 @@ class Desktop:
         self._catalog = catalog
         self._access = access
 
-    def use_of(self, workspace: Workspace) -> ComputerUse:
+    def use_of(self, workspace: WorkspaceController) -> ComputerUse:
         return computer_use.of(workspace.record, self._catalog)
 
-    def require_on(self, workspace: Workspace) -> None:
+    def require_on(self, workspace: WorkspaceController) -> None:
         if not self.use_of(workspace).enabled:
             computer_use.require_available(workspace.record, self._catalog)
             raise computer_use.switched_off()
 
-    async def switch(self, workspace: Workspace, enabled: bool | None) -> ComputerUse:
-        refusals.require_living(workspace)
+    async def switch(self, workspace: WorkspaceController, enabled: bool | None) -> ComputerUse:
+        workspace.require_living()
         if enabled:
             computer_use.require_available(workspace.record, self._catalog)
         await workspace.update(lambda record: replace(record, computer_use=enabled))
@@ -76,7 +76,7 @@ class Desktop:
         for workspace in self._registry.loaded():
             computer_use.end_views_if_off(workspace, self._catalog)
 
-    async def _status_after(self, workspace: Workspace, **fields: object) -> DesktopStatus:
+    async def _status_after(self, workspace: WorkspaceController, **fields: object) -> DesktopStatus:
         return await helpers.call(
             self._access,
             workspace,
@@ -84,20 +84,20 @@ class Desktop:
             lambda answer: DesktopStatus.model_validate(answer.fields),
         )
 
-    async def status(self, workspace: Workspace) -> DesktopStatus:
+    async def status(self, workspace: WorkspaceController) -> DesktopStatus:
         return await self._status_after(workspace, call="status", otherwise={"running": False})
 
-    async def start(self, workspace: Workspace, size: StartRequest) -> DesktopStatus:
+    async def start(self, workspace: WorkspaceController, size: StartRequest) -> DesktopStatus:
         return await self._status_after(workspace, call="start", **size.model_dump())
 
-    async def stop(self, workspace: Workspace) -> None:
+    async def stop(self, workspace: WorkspaceController) -> None:
         await self._access.send(workspace, "helpers.stop", _HELPER)
 
-    async def act(self, workspace: Workspace, request: ActionsRequest) -> ActionsReply:
+    async def act(self, workspace: WorkspaceController, request: ActionsRequest) -> ActionsReply:
         fields = request.model_dump(exclude_none=True) | _HELPER | {"call": "act"}
         return await helpers.call(self._access, workspace, fields, _with_images, request.longest_seconds)
 
-    async def open_viewer(self, workspace: Workspace, interactive: bool) -> Viewer:
+    async def open_viewer(self, workspace: WorkspaceController, interactive: bool) -> Viewer:
         fields = _HELPER | {"call": "open_viewer", "interactive": interactive}
         return await helpers.call(
             self._access,
@@ -106,24 +106,24 @@ class Desktop:
             lambda _: Viewer(port=VIEWER_PORTS[interactive], interactive=interactive),
         )
 
-    async def close_viewers(self, workspace: Workspace) -> None:
+    async def close_viewers(self, workspace: WorkspaceController) -> None:
         await helpers.call(
             self._access, workspace, _HELPER | {"call": "close_viewers", "otherwise": {}}, bool
         )
 
     @contextlib.asynccontextmanager
-    async def view(self, workspace: Workspace, call: str, options: Fields) -> AsyncIterator[Stream]:
+    async def view(self, workspace: WorkspaceController, call: str, options: Fields) -> AsyncIterator[Stream]:
         """`frames` or `vnc`. The workspace stays awake inside the block."""
         try:
             async with (
                 self._access.agent(workspace) as agent,
                 agent.open_call(helpers.METHOD, _HELPER | options | {"call": call}) as stream,
             ):
-                if len(workspace.views) >= MAX_VIEWS:
+                if len(workspace.activity.views) >= MAX_VIEWS:
                     message = f"The desktop has {MAX_VIEWS} views already."
                     raise KeyvmError("rate_limited", message, hint="Close one.", retryable=True)
                 try:
-                    with workspace.view(stream):
+                    with workspace.activity.views.add(stream):
                         async with asyncio.timeout(ANSWER_SECONDS):
                             await receive_answer(stream)
                         yield stream

@@ -1,15 +1,18 @@
-"""Never promising more memory than the host has: park the idle first, then queue."""
+"""Admission never promises more memory than the host has. It parks idle workspaces, and then queues."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 
 import psutil
 
 from keyvm.errors import KeyvmError
+from keyvm.events import Events
 from keyvm.settings import DaemonSettings
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import EvictIfIdle, EvictIfSpare, MemoryChanged
 from keyvm.workspaces.tasks import log_failure
 
 _HOSTS_OWN_SHARE = 0.1
@@ -22,18 +25,21 @@ RETRY_AFTER_SECONDS = 1
 
 
 class Admission:
-    def __init__(self, settings: DaemonSettings) -> None:
+    def __init__(self, settings: DaemonSettings, events: Events) -> None:
+        self._events = events
+        self.queue_time = timedelta(seconds=settings.capacity_wait_seconds)
         host_mib = psutil.virtual_memory().total >> 20
         self.budget_mib = min(host_mib, settings.host_memory_mib or int(host_mib * (1 - _HOSTS_OWN_SHARE)))
-        self.promised: dict[Workspace, int] = {}
-        # Each frees the workspace's memory if it can, and is tried on all of them before the next.
-        self.ways_to_evict: list[Callable[[Workspace], Awaitable[None]]] = []
-        self.on_change: Callable[[Workspace], object] = lambda _: None
-        self._evicting: dict[Workspace, asyncio.Future[None]] = {}
-        self._queue: list[Workspace] = []
+        self.promised: dict[WorkspaceController, int] = {}
+        self._evicting: dict[WorkspaceController, asyncio.Future[None]] = {}
+        self._queue: list[WorkspaceController] = []
         self._changed = asyncio.Event()
 
-    def release(self, workspace: Workspace) -> None:
+    def assume(self, workspace: WorkspaceController, mib: int) -> None:
+        """Count memory that a machine has already, whether or not it fits."""
+        self.promised.setdefault(workspace, mib)
+
+    def release(self, workspace: WorkspaceController) -> None:
         self.promised.pop(workspace, None)
         self._announce()
 
@@ -44,28 +50,32 @@ class Admission:
     def has_room(self, mib: int) -> bool:
         return not self._queue and sum(self.promised.values()) + mib <= self.budget_mib
 
-    def _fits(self, workspace: Workspace, mib: int) -> bool:
+    def _fits(self, workspace: WorkspaceController, mib: int) -> bool:
         return sum(self.promised.values()) - self.promised.get(workspace, 0) + mib <= self.budget_mib
 
-    async def _evict_until(self, workspace: Workspace, has_room: Callable[[], bool]) -> bool:
-        for evict in self.ways_to_evict:
-            for other in sorted(self.promised, key=lambda one: max(one.last_active, one.last_work)):
+    async def _evict_until(self, workspace: WorkspaceController, has_room: Callable[[], bool]) -> bool:
+        for evict in (EvictIfSpare, EvictIfIdle):
+            for other in sorted(self.promised, key=lambda one: one.activity.last_sign_of_life):
                 if other is not workspace and other not in self._evicting and not has_room():
-                    eviction = self._evicting[other] = asyncio.ensure_future(evict(other))
+                    eviction = self._evicting[other] = asyncio.ensure_future(
+                        self._events.emit_and_wait(evict(other))
+                    )
                     eviction.add_done_callback(partial(self._end_eviction, other))
                     await asyncio.wait([eviction], timeout=_EVICTION_SECONDS)
         return has_room()
 
-    def _end_eviction(self, workspace: Workspace, eviction: asyncio.Future[None]) -> None:
+    def _end_eviction(self, workspace: WorkspaceController, eviction: asyncio.Future[None]) -> None:
         del self._evicting[workspace]
         if not eviction.cancelled() and (error := eviction.exception()):
             log_failure("making room", error)
 
-    async def admit(self, workspace: Workspace, mib: int, keeps_waiting: Callable[[int], bool]) -> bool:
-        """First come, first served. `keeps_waiting` gets the position whenever there is still no room."""
+    async def admit(
+        self, workspace: WorkspaceController, mib: int, keeps_waiting: Callable[[int], bool]
+    ) -> bool:
+        """Set memory aside, first come first served. `keeps_waiting` gets the position in the queue."""
         if mib <= self.promised.get(workspace, 0) or (not self._queue and self._fits(workspace, mib)):
             self.promised[workspace] = mib
-            self.on_change(workspace)
+            self._events.emit(MemoryChanged(workspace))
             self._announce()
             return True
         # One that runs goes first: those in the queue may be waiting for its command to end.
@@ -76,7 +86,7 @@ class Admission:
                 is_first = self._queue[0] is workspace
                 if is_first and await self._evict_until(workspace, lambda: self._fits(workspace, mib)):
                     self.promised[workspace] = mib
-                    self.on_change(workspace)
+                    self._events.emit(MemoryChanged(workspace))
                     return True
                 if not keeps_waiting(self._queue.index(workspace) + 1):
                     return False
@@ -86,8 +96,8 @@ class Admission:
             self._queue.remove(workspace)
             self._announce()
 
-    async def admit_soon(self, workspace: Workspace, mib: int) -> None:
-        """For a caller that has no operation to wait in, and must come again."""
+    async def admit_soon(self, workspace: WorkspaceController, mib: int) -> None:
+        """Set memory aside within seconds, or refuse a caller that has no operation to wait in."""
         clock, positions = asyncio.get_running_loop().time, []
         give_up_at = clock() + _CALL_WAIT_SECONDS
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from keyvm import faults
 from keyvm.host.files import fsync
 from keyvm.runtimes.contract import Runtime
-from keyvm.workspaces.machine.driver import require_disk_space
+from keyvm.workspaces.machine.disk_space import require_disk_space
 
 DRAFT_SUFFIX = ".draft"
 Fill = Callable[[Path], Awaitable[None]]

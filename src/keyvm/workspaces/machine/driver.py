@@ -1,393 +1,466 @@
-"""Taking a workspace's machine between resident, frozen and saved. Callers hold the workspace's lock."""
+"""Taking a workspace's machine from one state to another. Only a turn has a driver."""
+
+from __future__ import annotations
 
 import asyncio
 import contextlib
 import logging
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, assert_never
 
 from pydantic import TypeAdapter
 
 from keyvm import faults
 from keyvm.errors import KeyvmError
+from keyvm.models.workspaces import State
+from keyvm.protocol.link import Stream
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
-from keyvm.runtimes.contract import (
-    NO_SHARES,
-    CannotRestoreError,
-    CannotSaveError,
-    Machine,
-    MachineError,
-    Shares,
-)
+from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Machine, MachineError
 from keyvm.store.records import now
 from keyvm.workspaces import refusals
+from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.config import attachments, mounts
-from keyvm.workspaces.config.shapes import shape_of, shares_folders
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.admission import Admission
-from keyvm.workspaces.machine.egress import Egress
-from keyvm.workspaces.machine.sizing import (
-    Sizing,
-    guest_memory,
-    memory_to_start,
-    needs_resizing,
-    note_start_size,
+from keyvm.workspaces.config.shapes import Size, shape_of, shares_folders
+from keyvm.workspaces.events import MachineEnding, MachineStarted, MachineWoke
+from keyvm.workspaces.machine import sizing
+from keyvm.workspaces.machine.disk_space import require_disk_space
+from keyvm.workspaces.machine.losses import NotSavableError
+from keyvm.workspaces.machine.state import (
+    Awake,
+    Frozen,
+    MachineState,
+    Paused,
+    Reading,
+    Remote,
+    Restoring,
+    Stopped,
+    WithProcess,
 )
 from keyvm.workspaces.refusals import GUEST_FAULTS
-from keyvm.workspaces.tasks import Tasks
+
+if TYPE_CHECKING:
+    from keyvm.workspaces.controller import Turn, WorkspaceController
+    from keyvm.workspaces.machine.host import Host
 
 _ANSWER_SECONDS = 60
 _PREPARING_SECONDS = 300
 _DRAIN_SECONDS = 10
-LONGEST_FREEZE_SECONDS = _DRAIN_SECONDS + _ANSWER_SECONDS
-_AT_RISK = TypeAdapter(list[str])
+LONGEST_PAUSE_SECONDS = _DRAIN_SECONDS + _ANSWER_SECONDS
 _READER_IDLE_SECONDS = 10
-# A machine whose RAM file cannot grow is killed, so none starts on a disk that is nearly full.
-_LEAST_FREE_BYTES = 256 << 20
-
+_AT_RISK = TypeAdapter(list[str])
 _log = logging.getLogger(__name__)
 
 
-class Power:
+class MachineDriver:
     def __init__(
-        self, tasks: Tasks, egress: Egress, admission: Admission, private_to_host: list[Path]
+        self,
+        workspace: WorkspaceController,
+        host: Host,
+        set_state: Callable[[MachineState], None],
+        enter: Callable[[State], None],
     ) -> None:
-        self.admission = admission
-        self.sizing = Sizing(admission)
-        self.private_to_host = private_to_host
-        self._egress = egress
-        self._tasks = tasks
-        self.on_awake: list[Callable[[Workspace], object]] = []
-        self.on_owned: Callable[[Workspace, Machine], object] = lambda *_: None
-        # While the process can still be read.
-        self.before_end: Callable[[Workspace], object] = lambda _: None
+        self._workspace = workspace
+        self._host = host
+        self._set = set_state
+        self._enter = enter
 
-    def own(self, workspace: Workspace, machine: Machine) -> None:
-        workspace.machine, workspace.residency = machine, "frozen"
-        self.admission.promised.setdefault(workspace, workspace.record.applied["memory_mib"])
-        self.on_owned(workspace, machine)
-        self._tasks.spawn(self._notice_death(workspace, machine))
+    @property
+    def _state(self) -> MachineState:
+        return self._workspace.machine_state
 
-    async def _notice_death(self, workspace: Workspace, machine: Machine) -> None:
-        await machine.wait_for_exit()
-        if workspace.machine is machine:
-            async with workspace.lock:
-                if workspace.machine is machine:
-                    await self._give_up_memory(workspace)
+    def mark_remote(self) -> None:
+        self._set(Remote())
 
-    async def _give_up_memory(self, workspace: Workspace) -> None:
-        """It becomes suspended, so that the resume that boots it can tell the caller what was lost."""
+    async def download(self) -> None:
+        """Make sure that the machine's folder and its checkpoints are on this host."""
+        if self._workspace.has_left:
+            raise MovedError
+        if isinstance(self._state, Remote):
+            await self._host.backend.download(self._workspace)
+            self._set(Stopped())
+
+    async def adopt(self) -> bool:
+        """Take over the process that an earlier daemon has left running, and tell whether there is one."""
+        if machine := await self._workspace.runtime.adopt(self._workspace.folder):
+            self._own(machine)
+        return bool(machine)
+
+    def _own(self, machine: Machine) -> None:
+        workspace = self._workspace
+        self._set(Frozen(machine))
+        self._host.admission.assume(workspace, workspace.record.applied["memory_mib"])
+        self._host.events.emit(MachineStarted(workspace, machine))
+        self._host.tasks.spawn(_watch_for_exit(workspace, machine))
+
+    async def _connect(self) -> AgentConnection:
+        state, workspace, host = self._state, self._workspace, self._host
+        assert isinstance(state, WithProcess)
+        if state.agent and state.agent.is_up:
+            return state.agent
+
+        def accept(stream: Stream) -> None:
+            if host.backend.has_lease:
+                host.egress.accept(workspace, stream)
+            else:
+                stream.close()
+
+        agent = await AgentConnection.establish(state.machine, accept)
+        agent.name = workspace.id
+        self._set(replace(state, agent=agent))
+        if workspace.can("hotplug"):
+            host.tasks.spawn(sizing.serve_elastic(workspace, agent, host.admission))
+        return agent
+
+    async def _greet(self, machine: Machine, seconds: float) -> AgentConnection:
+        """Give the agent its clock, its identity and its settings, upon which the user's processes run."""
+        workspace = self._workspace
+        async with asyncio.timeout(seconds):
+            agent = await self._connect()
+            record = workspace.record
+            machine_id = workspace.id.replace("-", "")
+            settings = record.defaults | {"network": self._host.egress.guest_settings(workspace)}
+            settings |= mounts.guest_settings(record) | {"memory": sizing.guest_memory(workspace)}
+            await agent.wake(machine_id, f"ws-{machine_id[-8:]}", settings)
+        self._set(Awake(machine, agent, Size.of(record)))
+        workspace.activity.note_active()
+        faults.reach("guest.woken")
+        self._host.events.emit(MachineWoke(workspace))
+        return agent
+
+    async def restore(self) -> AgentConnection:
+        """Continue from the memory image. Raises CannotRestoreError."""
+        workspace = self._workspace
+        await self.close_reader()
+        if (
+            shares_folders(workspace.record)
+            and not workspace.runtime.blueprint_of(workspace.folder).shares_folders
+        ):
+            raise CannotRestoreError("volume_attached")
+        stopped = self._state
+        self._set(Restoring())
+        try:
+            require_disk_space(workspace.folder)
+            await self._host.admission.admit_soon(workspace, sizing.memory_to_start(workspace))
+            shares = mounts.shares_of(workspace, self._host.private_folders)
+            machine = await workspace.runtime.restore(workspace.folder, shares)
+        except BaseException:
+            self._set(stopped)
+            self._host.admission.release(workspace)
+            raise
+        self._own(machine)
+        try:
+            return await self._greet(machine, _ANSWER_SECONDS)
+        except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
+            # The guest may only be waiting for room on the disk, with its memory whole.
+            require_disk_space(workspace.folder)
+            await self.switch_off()
+            raise CannotRestoreError("guest_unresponsive") from error
+
+    async def boot(self, *, is_second_try: bool = False) -> None:
+        """Start from the disk. The caller has had the machine admitted."""
+        workspace = self._workspace
+        try:
+            require_disk_space(workspace.folder)
+            workspace.sessions.lose_all()
+            workspace.runtime.reshape(workspace.folder, shape_of(workspace.record))
+            sizing.note_start_size(workspace)
+            await workspace.update(lambda record: replace(record, attachments=attachments.attached(record)))
+            shares = mounts.shares_of(workspace, self._host.private_folders)
+            machine = await workspace.runtime.boot(workspace.folder, shares)
+        except BaseException:
+            self._host.admission.release(workspace)
+            raise
+        self._own(machine)
+        try:
+            await self._greet(machine, BOOT_SECONDS)
+        except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
+            console = await machine.diagnose()
+            has_crashed = await _has_died(machine)
+            await self.switch_off()
+            require_disk_space(workspace.folder)
+            # An emulating QEMU now and then aborts while the processors of a booting guest remap its devices.
+            if has_crashed and not is_second_try:
+                await self._host.admission.admit_soon(workspace, shape_of(workspace.record).memory_mib)
+                return await self.boot(is_second_try=True)
+            raise MachineError(f"The workspace did not boot: {console}") from error
+
+    async def wake(self) -> AgentConnection:
+        """Make a running workspace awake, however far it is parked."""
+        agent = await self._wake()
+        if mounts.are_served(self._workspace):
+            return agent
+        # A machine's folders are fixed when its process starts.
+        await self.save()
+        return await self._wake()
+
+    async def _wake(self) -> AgentConnection:
+        match state := self._state:
+            case Awake() if state.agent.is_up:
+                return state.agent
+            case Awake() | Paused() | Frozen():
+                try:
+                    await state.machine.thaw()
+                    return await self._greet(state.machine, _ANSWER_SECONDS)
+                except (*GUEST_FAULTS, MachineError) as error:
+                    self._disconnect()
+                    if not await _has_died(state.machine):
+                        require_disk_space(self._workspace.folder)
+                        raise refusals.unresponsive() from error
+            case Stopped() | Remote() | Reading() | Restoring():
+                await self.download()
+                with contextlib.suppress(CannotRestoreError):
+                    return await self.restore()
+            case _:
+                assert_never(state)
+        await self.give_up_memory()
+        raise refusals.not_running()
+
+    async def wake_if_running(self, *, then_freeze: bool = False) -> None:
+        """Wake a workspace that was stopped for another's sake. If that fails, its next call tries again."""
+        workspace = self._workspace
+        was_saved = not workspace.machine
+        if not was_saved or workspace.state == workspace.record.desired_state == "running":
+            with contextlib.suppress(KeyvmError, MachineError, OSError):
+                await self.wake()
+                if was_saved and then_freeze:
+                    await self.freeze()
+        if not workspace.machine:
+            self._host.admission.release(workspace)
+
+    async def resize(self) -> None:
+        """Wake the machine, and bring it as near to the size in its record as it can come without a boot."""
+        await self.wake()
+        state = self._state
+        assert isinstance(state, Awake)
+        self._set(replace(state, size=Size.of(self._workspace.record)))
+        await sizing.apply(self._workspace, state, self._host.admission)
+
+    async def pause(self, *, drains: bool = True) -> None:
+        """Stop the user's processes and sync the guest's disk, if the machine is awake."""
+        if not isinstance(self._state, Awake):
+            return
+        if drains:
+            await drain(self._workspace)
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await (await self._wake()).call("pause", {})
+        except (*GUEST_FAULTS, KeyvmError):
+            # A guest must not be able to keep its machine running. Its memory still holds unsynced writes.
+            _log.warning(
+                "a guest did not sync its disk", extra={"fields": {"workspace_id": self._workspace.id}}
+            )
+        if isinstance(state := self._state, Awake):
+            self._set(Paused(state.machine, state.agent))
+
+    async def freeze(self, *, drains: bool = True) -> None:
+        """Pause the machine, and then stop its agent too, so that it uses no CPU."""
+        await self.pause(drains=drains)
+        if isinstance(state := self._state, Paused):
+            self._set(Frozen(state.machine, state.agent))
+            await state.machine.freeze()
+            faults.reach("guest.frozen")
+
+    async def _pause_or_thaw(self) -> Paused:
+        await self.pause()
+        if not isinstance(state := self._state, WithProcess):
+            raise refusals.not_running()
+        if isinstance(state, Frozen):
+            await state.machine.thaw()
+        self._set(paused := Paused(state.machine, await self._connect()))
+        return paused
+
+    async def fence(self) -> AgentConnection:
+        """Pause the machine, and let only reads through to it until `unfence`."""
+        paused = await self._pause_or_thaw()
+        self._set(replace(paused, is_fenced=True))
+        return paused.agent
+
+    def unfence(self) -> None:
+        if isinstance(state := self._state, Paused):
+            self._set(replace(state, is_fenced=False))
+
+    async def _freeze_for_image(self) -> list[str]:
+        """Freeze the machine, and return the open files that its memory image might not bring back."""
+        await self.pause()
+        machine = self._workspace.machine
+        if not machine or self._workspace.can("saving_open_files"):
+            await self.freeze()
+            return []
+        try:
+            async with asyncio.timeout(_PREPARING_SECONDS):
+                answer = await (await self._pause_or_thaw()).agent.call("prepare_to_save", {})
+            return _AT_RISK.validate_python(answer.fields.get("at_risk"))
+        except GUEST_FAULTS:
+            return []
+        finally:
+            # A machine that was thawed, and whose agent could not be reached, still counts as frozen.
+            await (machine.freeze() if isinstance(self._state, Frozen) else self.freeze())
+
+    async def _write_image(self, *, force: bool = False) -> None:
+        if not isinstance(state := self._state, Frozen):
+            return
+        self._host.events.emit(MachineEnding(self._workspace))
+        try:
+            await state.machine.save(or_disk_alone=force)
+        except CannotSaveError as error:
+            self._set(replace(state, can_hibernate=False, can_suspend=False))
+            raise NotSavableError(error.held) from error
+        self._disconnect()
+        self._set(Stopped(now()))
+        self._host.admission.release(self._workspace)
+
+    async def save(self, *, force: bool = False, unless_at_risk: bool = False) -> None:
+        """Write the machine's memory to its folder, and end its process.
+
+        If its processes cannot be saved, the machine stays frozen and NotSavableError is raised. With
+        `force`, they are given up instead. With `unless_at_risk`, the machine also stays frozen if its
+        processes could be lost later, by what the host does to a mounted folder.
+        """
+        await self.close_reader()
+        if not (machine := self._workspace.machine):
+            return
+        try:
+            is_at_risk = await self._freeze_for_image()
+            if is_at_risk and unless_at_risk and isinstance(state := self._state, Frozen):
+                self._set(replace(state, can_hibernate=False))
+            else:
+                await self._write_image(force=force)
+        except MachineError:
+            if not await _has_died(machine):
+                raise
+            await self.give_up_memory()
+
+    async def copy_to(self, folder: Path, *, for_forks: bool = False) -> None:
+        """Fill a folder with a saved copy. The workspace is left as it was: awake, parked or suspended."""
+        workspace = self._workspace
+        if self._host.backend.has_unreported_loss(workspace):
+            raise refusals.resume_required()
+        require_disk_space(folder)
+        was_awake = isinstance(self._state, Awake)
+        try:
+            with workspace.activity.copies.add(None):
+                if not await self._freeze_for_image() and for_forks:
+                    await self._share_memory(was_awake)
+                if workspace.machine:
+                    await workspace.machine.copy_to(folder)
+                else:
+                    await workspace.runtime.clone(workspace.folder, folder)
+        finally:
+            if was_awake and workspace.machine:
+                with contextlib.suppress(KeyvmError):
+                    await self.wake()
+
+    async def _share_memory(self, was_awake: bool) -> None:
+        """Save and later restore the machine, if its copies then share memory that would be copied."""
+        workspace, admission = self._workspace, self._host.admission
+        activity = workspace.activity
+        # The new process would cut the workspace's connections.
+        is_connected = activity.calls or activity.views or self._host.egress.has_connections(workspace)
+        if is_connected or not workspace.machine or not await workspace.machine.is_quicker_saved():
+            return
+        promised = admission.promised[workspace]
+        with contextlib.suppress(NotSavableError):
+            await self._write_image()
+            if workspace.state == "running":
+                admission.assume(workspace, promised)
+                wake = workspace.run(lambda turn: turn.machine.wake_if_running(then_freeze=not was_awake))
+                self._host.tasks.spawn(wake)
+
+    async def switch_off(self) -> None:
+        """End the machine's process without saving its memory."""
+        await self.close_reader()
+        self._host.events.emit(MachineEnding(self._workspace))
+        if machine := self._workspace.machine:
+            self._disconnect()
+            self._set(Stopped(now()))
+            await machine.kill()
+            faults.reach("machine.ended")
+        self._host.admission.release(self._workspace)
+
+    async def give_up_memory(self) -> None:
+        """The workspace becomes suspended, so that the resume that boots it can say what was lost."""
+        workspace = self._workspace
         _log.warning("a machine's memory is lost", extra={"fields": {"workspace_id": workspace.id}})
-        await self.switch_off(workspace)
-        workspace.memory_generation += 1
+        await self.switch_off()
+        workspace.sessions.lose_all()
         if workspace.state == "running":
-            workspace.enter("suspended")
-            workspace.end_suspend_request()
+            self._enter("suspended")
+            workspace.observe(suspend_requested_at=None, suspend_after_seconds=None)
             # Otherwise the next sweep stores it, and a daemon that starts before that finds the same.
             with contextlib.suppress(KeyvmError):
                 await workspace.store_facts()
 
-    def _shares(self, workspace: Workspace) -> Shares:
-        return (
-            mounts.shares_of(workspace, self.private_to_host)
-            if shares_folders(workspace.record)
-            else NO_SHARES
-        )
-
-    def serves_current_folders(self, workspace: Workspace) -> bool:
-        if not shares_folders(workspace.record) or not workspace.machine:
-            return True
-        return workspace.machine.serves(mounts.folders_of(workspace))
-
-    async def _connect(self, workspace: Workspace) -> AgentConnection:
-        assert workspace.machine
-        if not workspace.agent or not workspace.agent.is_up:
-            workspace.agent = await AgentConnection.establish(
-                workspace.machine,
-                lambda stream: (
-                    self._egress.accept(workspace, stream) if workspace.keeping.has_say else stream.close()
-                ),
-            )
-            workspace.agent.name = workspace.id
-            workspace.agent.before_command = partial(workspace.keeping.note_command, workspace)
-            if workspace.can("hotplug"):
-                self._tasks.spawn(self.sizing.serve_elastic(workspace, workspace.agent))
-        return workspace.agent
-
-    async def _greet(self, workspace: Workspace, seconds: float) -> None:
-        async with asyncio.timeout(seconds):
-            agent = await self._connect(workspace)
-            machine_id = workspace.id.replace("-", "")
-            settings = workspace.record.defaults | {"network": self._egress.guest_settings(workspace)}
-            settings |= mounts.guest_settings(workspace.record) | {"memory": guest_memory(workspace)}
-            await agent.wake(machine_id, f"ws-{machine_id[-8:]}", settings)
-        workspace.residency, workspace.stays_frozen = "resident", False
-        workspace.last_active = time.monotonic()
-        workspace.plan_changed.set()
-        faults.reach("guest.woken")
-        for listener in self.on_awake:
-            listener(workspace)
-
-    async def restore(self, workspace: Workspace) -> None:
-        """Raises CannotRestoreError."""
-        blueprint = workspace.runtime.blueprint_of(workspace.folder)
-        if shares_folders(workspace.record) and not blueprint.shares_folders:
-            raise CannotRestoreError("volume_attached")
-        workspace.residency = "restoring"
-        try:
-            require_disk_space(workspace.folder)
-            await self.admission.admit_soon(workspace, memory_to_start(workspace))
-            self.own(workspace, await workspace.runtime.restore(workspace.folder, self._shares(workspace)))
-        except BaseException:
-            workspace.residency = "hibernated"
-            self.admission.release(workspace)
-            raise
-        try:
-            await self._greet(workspace, _ANSWER_SECONDS)
-        except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
-            # The guest may only be waiting for room, with its memory whole.
-            workspace.residency = "frozen"
-            require_disk_space(workspace.folder)
-            await self.switch_off(workspace)
-            raise CannotRestoreError("guest_unresponsive") from error
-
-    async def boot(self, workspace: Workspace, *, is_second_try: bool = False) -> None:
-        """It must have been admitted."""
-        try:
-            require_disk_space(workspace.folder)
-            workspace.memory_generation += 1
-            workspace.runtime.reshape(workspace.folder, shape_of(workspace.record))
-            note_start_size(workspace)
-            await workspace.update(lambda record: replace(record, attachments=attachments.attached(record)))
-            machine = await workspace.runtime.boot(workspace.folder, self._shares(workspace))
-        except BaseException:
-            self.admission.release(workspace)
-            raise
-        self.own(workspace, machine)
-        try:
-            await self._greet(workspace, BOOT_SECONDS)
-        except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
-            console, has_crashed = await machine.diagnose(), await _has_died(machine)
-            await self.switch_off(workspace)
-            require_disk_space(workspace.folder)
-            # An emulating QEMU now and then aborts while the processors of a booting guest remap its devices.
-            if has_crashed and not is_second_try:
-                await self.admission.admit_soon(workspace, shape_of(workspace.record).memory_mib)
-                return await self.boot(workspace, is_second_try=True)
-            raise MachineError(f"The workspace did not boot: {console}") from error
-
-    async def catch_up_on_size(self, workspace: Workspace) -> None:
-        """A size that cannot be had must not keep the workspace from running."""
-        if needs_resizing(workspace):
-            await self.wake(workspace)
-            try:
-                await self.sizing.apply(workspace)
-            except KeyvmError as error:
-                workspace.notify(f"The workspace does not have its new size yet. {error.message}")
-
-    async def wake(self, workspace: Workspace) -> AgentConnection:
-        """Make a running workspace resident, however far it is parked."""
-        agent = await self._wake(workspace)
-        if self.serves_current_folders(workspace):
-            return agent
-        # A machine's folders are fixed when its process starts.
-        await self.save(workspace)
-        return await self._wake(workspace)
-
-    async def _wake(self, workspace: Workspace) -> AgentConnection:
-        if not workspace.machine:
-            await workspace.keeping.bring(workspace)
-            try:
-                await self.restore(workspace)
-            except CannotRestoreError:
-                await self._give_up_memory(workspace)
-                raise refusals.not_running() from None
-        elif workspace.residency != "resident" or not workspace.agent or not workspace.agent.is_up:
-            try:
-                await workspace.machine.thaw()
-                await self._greet(workspace, _ANSWER_SECONDS)
-            except (*GUEST_FAULTS, MachineError) as error:
-                self._disconnect(workspace)
-                if not await _has_died(workspace.machine):
-                    require_disk_space(workspace.folder)
-                    raise refusals.unresponsive() from error
-                await self._give_up_memory(workspace)
-                raise refusals.not_running() from None
-        assert workspace.agent
-        return workspace.agent
-
-    async def freeze(self, workspace: Workspace, *, drains: bool = True) -> None:
-        """Stop user processes, sync the guest's disk, then stop the machine."""
-        if not workspace.machine or workspace.residency != "resident":
-            return
-        if drains:
-            await drain(workspace)
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                await (await self._wake(workspace)).call("pause", {})
-        except (*GUEST_FAULTS, KeyvmError):
-            # A guest must not be able to keep its machine running. Its memory still holds unsynced writes.
-            _log.warning("a guest did not sync its disk", extra={"fields": {"workspace_id": workspace.id}})
-        if workspace.machine:
-            workspace.residency = "frozen"
-            await workspace.machine.freeze()
-            faults.reach("guest.frozen")
-
-    async def hold_still(self, workspace: Workspace) -> AgentConnection:
-        """Its agent runs, and its user processes are paused until the next `wake`."""
-        await self.freeze(workspace)
-        if not workspace.machine:
-            raise refusals.not_running()
-        await workspace.machine.thaw()
-        return await self._connect(workspace)
-
-    async def _prepare_to_save(self, workspace: Workspace) -> list[str]:
-        """Freezes it, and returns the open files that its memory image might not bring back."""
-        await self.freeze(workspace)
-        if not workspace.machine or workspace.can("saving_open_files"):
-            return []
-        await workspace.machine.thaw()
-        try:
-            async with asyncio.timeout(_PREPARING_SECONDS):
-                answer = await (await self._connect(workspace)).call("prepare_to_save", {})
-                return _AT_RISK.validate_python(answer.fields.get("at_risk"))
-        except GUEST_FAULTS:
-            return []
-        finally:
-            await workspace.machine.freeze()
-
-    async def save(self, workspace: Workspace, *, only_if_whole: bool = False) -> str | None:
-        """Afterwards there is no process. Returns why there is no memory image, if it had to be given up.
-
-        With `only_if_whole` it raises CannotSaveError instead, and the machine stays frozen.
-        """
-        machine, loss = workspace.machine, None
-        if not machine:
-            return None
-        try:
-            if await self._prepare_to_save(workspace) and only_if_whole:
-                raise CannotSaveError("a process holds a file that a restore might not find")
-            self.before_end(workspace)
-            loss = await machine.save(or_disk_alone=not only_if_whole)
-        except CannotSaveError:
-            raise
-        except MachineError:
-            if not await _has_died(machine):
-                raise
-            await self._give_up_memory(workspace)
-        workspace.machine, workspace.residency, workspace.stopped_at = None, "hibernated", now()
-        self._disconnect(workspace)
-        self.admission.release(workspace)
-        return loss
-
-    async def copy(self, workspace: Workspace, folder: Path, *, for_forks: bool = False) -> None:
-        """The workspace is left as it was: awake, parked or suspended."""
-        if workspace.keeping.has_untold_loss(workspace):
-            raise refusals.resume_required()
-        require_disk_space(folder)
-        was_resident = workspace.residency == "resident"
-        workspace.copies += 1
-        try:
-            await self._prepare_to_save(workspace)
-            if for_forks and await self._can_lend_memory(workspace):
-                promised = self.admission.promised[workspace]
-                await self.save(workspace)
-                if workspace.state == "running":
-                    self.admission.promised[workspace] = promised
-                    self._tasks.spawn(self.take_up(workspace, stays_awake=was_resident))
-            if workspace.machine:
-                await workspace.machine.copy_to(folder)
-            else:
-                await workspace.runtime.clone(workspace.folder, folder)
-        finally:
-            workspace.copies -= 1
-            if was_resident and workspace.machine:
-                with contextlib.suppress(KeyvmError):
-                    await self.wake(workspace)
-
-    async def _can_lend_memory(self, workspace: Workspace) -> bool:
-        """It takes a new process, which would cut the workspace's connections."""
-        is_connected = workspace.calls or workspace.views or self._egress.has_connections(workspace)
-        return bool(workspace.machine and not is_connected and await workspace.machine.is_quicker_saved())
-
-    async def take_up(self, workspace: Workspace, *, stays_awake: bool = True) -> None:
-        """Takes the lock, and wakes a workspace that was stopped for another's sake."""
-        async with workspace.lock:
-            is_saved = not workspace.machine
-            if not is_saved or workspace.state == workspace.record.desired_state == "running":
-                with contextlib.suppress(KeyvmError, MachineError, OSError):
-                    await self.wake(workspace)
-                    if is_saved and not stays_awake:
-                        await self.freeze(workspace)
-            if not workspace.machine:
-                self.admission.release(workspace)
-
-    async def switch_off(self, workspace: Workspace) -> None:
-        self.before_end(workspace)
-        machine, workspace.machine, workspace.residency = workspace.machine, None, "hibernated"
-        self._disconnect(workspace)
-        if machine:
-            await machine.kill()
-            faults.reach("machine.ended")
-        self.admission.release(workspace)
-
-    def _disconnect(self, workspace: Workspace) -> None:
-        if workspace.agent:
-            workspace.agent.close()
-            workspace.agent = None
-
-    async def open_reader(self, workspace: Workspace) -> AgentConnection:
-        """The copy is never woken, so its user processes stay frozen and its files are as they were saved."""
-        if workspace.reader and workspace.reader[1].is_up:
-            return workspace.reader[1]
-        await self.close_reader(workspace)
-        machine = None
-        try:
-            machine = await workspace.runtime.borrow(workspace.folder)
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                workspace.reader = machine, await AgentConnection.establish(machine)
-        except (*GUEST_FAULTS, CannotRestoreError, MachineError) as error:
-            if machine:
-                await machine.kill()
-            raise refusals.not_running("offline_unavailable") from error
-        workspace.last_active = time.monotonic()
-        self._tasks.spawn(self._close_reader_when_idle(workspace, workspace.reader))
-        return workspace.reader[1]
-
-    async def _close_reader_when_idle(self, workspace: Workspace, reader: object) -> None:
-        while workspace.reader is reader:
-            await asyncio.sleep(_READER_IDLE_SECONDS / 4)
-            if not workspace.calls and time.monotonic() > workspace.last_active + _READER_IDLE_SECONDS:
-                async with workspace.lock:
-                    if workspace.reader is reader:
-                        await self.close_reader(workspace)
-
-    async def close_reader(self, workspace: Workspace) -> None:
-        if workspace.reader:
-            await drain(workspace)
-            (machine, agent), workspace.reader = workspace.reader, None
+    def _disconnect(self) -> None:
+        if agent := self._workspace.agent:
             agent.close()
-            await machine.kill()
+
+    async def prepare_restore(self) -> None:
+        """Let the runtime do ahead what it can of the next restore."""
+        if isinstance(self._state, Stopped) and self._workspace.folder.exists():
+            await self._workspace.runtime.stand_by(self._workspace.folder)
+
+    async def open_reader(self) -> AgentConnection:
+        """The copy is never woken, so its user processes stay paused and its files are as they were saved."""
+        workspace = self._workspace
+        if isinstance(state := self._state, Reading) and state.copys_agent.is_up:
+            return state.copys_agent
+        await self.close_reader()
+        copy = None
+        try:
+            copy = await workspace.runtime.borrow(workspace.folder)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                reading = Reading(copy, await AgentConnection.establish(copy))
+        except (*GUEST_FAULTS, CannotRestoreError, MachineError) as error:
+            if copy:
+                await copy.kill()
+            raise refusals.not_running("offline_unavailable") from error
+        self._set(reading)
+        workspace.activity.note_active()
+        self._host.tasks.spawn(_close_reader_when_idle(workspace, reading))
+        return reading.copys_agent
+
+    async def close_reader(self) -> None:
+        if isinstance(state := self._state, Reading):
+            await drain(self._workspace)
+            self._set(Stopped(now()))
+            state.copys_agent.close()
+            await state.copy.kill()
 
 
-def require_disk_space(folder: Path) -> None:
-    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
-        raise refusals.host_disk_full()
+async def _watch_for_exit(workspace: WorkspaceController, machine: Machine) -> None:
+    async def note_death(turn: Turn) -> None:
+        if workspace.machine is machine:
+            await turn.machine.give_up_memory()
+
+    await machine.wait_for_exit()
+    if workspace.machine is machine:
+        await workspace.run(note_death)
 
 
-async def drain(workspace: Workspace) -> None:
-    """Let uploads and downloads finish; one that is cut has to start again."""
+async def _close_reader_when_idle(workspace: WorkspaceController, reading: Reading) -> None:
+    async def close(turn: Turn) -> None:
+        if workspace.machine_state is reading:
+            await turn.machine.close_reader()
+
+    activity = workspace.activity
+    while workspace.machine_state is reading:
+        await asyncio.sleep(_READER_IDLE_SECONDS / 4)
+        if not activity.calls and time.monotonic() > activity.last_active + _READER_IDLE_SECONDS:
+            await workspace.run(close)
+
+
+async def drain(workspace: WorkspaceController) -> None:
+    """Let uploads and downloads finish, since one that is cut has to start again."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_DRAIN_SECONDS):
-            await workspace.no_transfers.wait()
+            await workspace.activity.transfers.wait_until_empty()
 
 
 async def _has_died(machine: Machine) -> bool:
-    """Its sockets close a moment before its process is gone."""
+    """A machine's sockets close a moment before its process is gone."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(2):
             await machine.wait_for_exit()

@@ -17,8 +17,8 @@ from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
 from keyvm.secrets.catalog import Secrets
 from keyvm.store.records import ProjectRecord, Record, WorkspaceRecord, now
-from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Change, Workspace
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.record import Change
 from keyvm.workspaces.tasks import Tasks
 
 _MAX_DENIALS = 50
@@ -38,20 +38,20 @@ class Egress:
         self._secrets = secrets
         self._tasks = tasks
         self._uplink = Uplink(SUITE, authority)
-        self._gateways: weakref.WeakKeyDictionary[Workspace, Gateway] = weakref.WeakKeyDictionary()
-        self._denials: weakref.WeakKeyDictionary[Workspace, _Denials] = weakref.WeakKeyDictionary()
+        self._gateways: weakref.WeakKeyDictionary[WorkspaceController, Gateway] = weakref.WeakKeyDictionary()
+        self._denials: weakref.WeakKeyDictionary[WorkspaceController, _Denials] = weakref.WeakKeyDictionary()
 
-    def _ceiling_of(self, workspace: Workspace) -> ceilings.Stored | None:
+    def _ceiling_of(self, workspace: WorkspaceController) -> ceilings.Stored | None:
         return self._projects[workspace.record.project_id].egress_ceiling
 
-    def policy_of(self, workspace: Workspace) -> EgressPolicy:
+    def policy_of(self, workspace: WorkspaceController) -> EgressPolicy:
         """Return the policy in force: the workspace's own, as far as its project's ceiling allows.
 
         Every machine's gateway gets its policy here, whichever way the machine was made.
         """
         return ceilings.narrowed(workspace.principal.record.egress, self._ceiling_of(workspace))
 
-    def _gateway(self, workspace: Workspace) -> Gateway:
+    def _gateway(self, workspace: WorkspaceController) -> Gateway:
         if workspace not in self._gateways:
             # A strong reference would keep the workspace, and so its gateway, for ever.
             principal = weakref.proxy(workspace.principal)
@@ -62,25 +62,25 @@ class Egress:
             )
         return self._gateways[workspace]
 
-    def guest_settings(self, workspace: Workspace) -> Fields:
-        """Sent at every wake."""
+    def guest_settings(self, workspace: WorkspaceController) -> Fields:
+        """Return the network's settings, which the agent gets at every wake."""
         return self._gateway(workspace).guest_settings()
 
-    def has_connections(self, workspace: Workspace) -> bool:
+    def has_connections(self, workspace: WorkspaceController) -> bool:
         return self._gateway(workspace).is_in_use
 
-    def accept(self, workspace: Workspace, stream: Stream) -> None:
-        """A stream that the guest opened."""
+    def accept(self, workspace: WorkspaceController, stream: Stream) -> None:
+        """Serve a stream that the guest has opened."""
         gateway = self._gateway(workspace)
         if gateway.reserve():
-            stream.on_read = workspace.count_egress
+            stream.on_read = workspace.activity.count_sent
             self._tasks.spawn(gateway.serve(stream, functools.partial(self._report, workspace)))
         else:
-            workspace.notify(_TOO_MANY)
+            workspace.notices.add(_TOO_MANY)
             stream.close()
 
-    def on_policy_change(self, workspace: Workspace) -> None:
-        """The record has a new policy."""
+    def on_policy_change(self, workspace: WorkspaceController) -> None:
+        """Apply the policy that the workspace's record now has."""
         self._apply_policy(workspace)
 
     async def on_ceiling_change(self, project_id: str) -> None:
@@ -88,24 +88,24 @@ class Egress:
         affected = [one for one in self._gateways if one.record.project_id == project_id]
         await asyncio.shield(asyncio.gather(*map(self._apply_policy, affected)))
 
-    def _apply_policy(self, workspace: Workspace) -> asyncio.Task[None]:
+    def _apply_policy(self, workspace: WorkspaceController) -> asyncio.Task[None]:
         gateway = self._gateway(workspace)
         gateway.set_policy(self.policy_of(workspace))
-        if stand_in := workspace.stand_in:
+        for stand_in in workspace.activity.stand_ins:
             self._apply_policy(stand_in)
         return self._tasks.spawn(gateway.cut_denied())
 
-    async def set_policy(self, workspace: Workspace, policy: EgressPolicy) -> None:
+    async def set_policy(self, workspace: WorkspaceController, policy: EgressPolicy) -> None:
         await self.change_policy(workspace, lambda _: policy)
 
     async def change_policy(
-        self, workspace: Workspace, edit: Callable[[EgressPolicy], EgressPolicy], *others: Record
+        self, workspace: WorkspaceController, edit: Callable[[EgressPolicy], EgressPolicy], *others: Record
     ) -> None:
         """Store the edited policy with `others`, and then cut the connections that it denies."""
         cutting: list[asyncio.Task[None]] = []
 
         def decide(record: WorkspaceRecord) -> Change:
-            refusals.require_living(workspace)
+            workspace.require_living()
             edited = replace(record, egress=edit(EgressPolicy.model_validate(record.egress)).model_dump())
             return Change(edited, others, on_stored=lambda: cutting.append(self._apply_policy(workspace)))
 
@@ -115,11 +115,11 @@ class Egress:
     async def _registries_for(self, mode: str) -> set[Host]:
         return await self._uplink.registries.hosts() if mode == "registries" else set()
 
-    async def admits(self, workspace: Workspace, host: str) -> bool:
+    async def admits(self, workspace: WorkspaceController, host: str) -> bool:
         allowed = self._gateway(workspace).allowed
         return allowed.admits(parse_host(host), await self._registries_for(allowed.mode))
 
-    async def view(self, workspace: Workspace) -> EgressView:
+    async def view(self, workspace: WorkspaceController) -> EgressView:
         policy = self.policy_of(workspace)
         return EgressView(
             mode=policy.mode,
@@ -130,11 +130,15 @@ class Egress:
         )
 
     def _report(
-        self, workspace: Workspace, host: Host, port: int | None, failure: DeniedError | UnreachableError
+        self,
+        workspace: WorkspaceController,
+        host: Host,
+        port: int | None,
+        failure: DeniedError | UnreachableError,
     ) -> None:
         if isinstance(failure, UnreachableError):
             # The guest's connect() has succeeded by now, so its program sees only a reset.
-            workspace.notify(f"Could not connect to {host}{f' port {port}' if port else ''}: {failure}.")
+            workspace.notices.add(f"Could not connect to {host}{f' port {port}' if port else ''}: {failure}.")
             return
         message = failure.explain(workspace.principal.record.key, self._gateway(workspace).allowed.mode)
         if workspace.principal.record.purpose == "scratch":
@@ -145,7 +149,7 @@ class Egress:
                 f"Network access to {host} was denied by the project's network ceiling. "
                 "An admin can raise that with `keyvm projects ceiling`."
             )
-        workspace.notify(message)
+        workspace.notices.add(message)
         denials = self._denials.setdefault(workspace.principal, {})
         earlier = denials.pop((host, port), None)
         count = earlier.count + 1 if earlier else 1

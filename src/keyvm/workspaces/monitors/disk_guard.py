@@ -7,11 +7,13 @@ import shutil
 from pathlib import Path
 
 from keyvm.errors import KeyvmError
+from keyvm.events import Events
 from keyvm.protocol.messages import Fields
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import MachineWoke
 from keyvm.workspaces.refusals import GUEST_FAULTS
 from keyvm.workspaces.requests.lifecycle import Lifecycle
-from keyvm.workspaces.tasks import Tasks
+from keyvm.workspaces.tasks import Supervisor, Tasks
 
 _LOOK_SECONDS = 0.25
 # Measuring begins this long before the reserve is reached, since it takes two to see who grows.
@@ -19,7 +21,7 @@ _WARNING_BYTES = 1 << 30
 _HARMLESS_BYTES = 16 << 20
 _ANSWER_SECONDS = 10
 _NOTICE = "The host's disk is nearly full, so processes that went on writing were killed. Delete some files."
-# Each time that it has grown again. Root in a guest can keep its agent from obeying.
+# The next step is taken each time that a workspace grows again, since a guest's root may stop its agent.
 _STEPS: list[tuple[str, Fields]] = [
     ("volumes.stop_writers", {"mount_path": "/"}),
     *[("services.others", {"kill": True})] * 2,
@@ -27,21 +29,31 @@ _STEPS: list[tuple[str, Fields]] = [
 
 
 class DiskGuard:
-    def __init__(self, reserve_mib: int, home: Path, lifecycle: Lifecycle, tasks: Tasks) -> None:
+    def __init__(
+        self,
+        reserve_mib: int,
+        home: Path,
+        lifecycle: Lifecycle,
+        events: Events,
+        tasks: Tasks,
+        supervisor: Supervisor,
+    ) -> None:
+        self._supervisor = supervisor
         self._reserve = reserve_mib << 20
         self._home = home
         self._lifecycle = lifecycle
         self._tasks = tasks
-        # For each that is awake, its size when it was last found harmless or stopped.
-        self._sizes: dict[Workspace, int | None] = {}
-        self._strikes = collections.Counter[Workspace]()
+        # This has the size of each awake workspace when it was last found harmless or stopped.
+        self._sizes: dict[WorkspaceController, int | None] = {}
+        self._strikes = collections.Counter[WorkspaceController]()
         self._watching: asyncio.Task[None] | None = None
+        events.subscribe(MachineWoke, self._on_wake)
 
-    def watch(self, workspace: Workspace) -> None:
+    def _on_wake(self, event: MachineWoke) -> None:
         if self._reserve:
-            self._sizes.setdefault(workspace, None)
+            self._sizes.setdefault(event.workspace, None)
             if not self._watching or self._watching.done():
-                self._watching = self._tasks.supervise("disk guard", self._watch)
+                self._watching = self._supervisor.start("disk guard", self._watch)
 
     async def _watch(self) -> None:
         measured_at = shutil.disk_usage(self._home).free
@@ -58,20 +70,20 @@ class DiskGuard:
                 judged = [self._tasks.spawn(self._judge(one, free < self._reserve)) for one in self._sizes]
                 await asyncio.gather(*judged, return_exceptions=True)
 
-    async def _judge(self, workspace: Workspace, is_short: bool) -> None:
+    async def _judge(self, workspace: WorkspaceController, is_short: bool) -> None:
         before, size = self._sizes[workspace], await workspace.runtime.measure(workspace.folder)
         if before is None or not is_short or size < before:
             self._sizes[workspace] = size
         elif size > before + _HARMLESS_BYTES:
-            workspace.notify(_NOTICE)
+            workspace.notices.add(_NOTICE)
             with contextlib.suppress(*GUEST_FAULTS, KeyvmError):
                 await self._stop(workspace)
             self._sizes[workspace] = await workspace.runtime.measure(workspace.folder)
 
-    async def _stop(self, workspace: Workspace) -> None:
+    async def _stop(self, workspace: WorkspaceController) -> None:
         self._strikes[workspace] += 1
         if self._strikes[workspace] > len(_STEPS):
-            await self._lifecycle.suspend(workspace, None)
+            await self._lifecycle.suspend(workspace, automatic=True)
         elif workspace.agent:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 await workspace.agent.call(*_STEPS[self._strikes[workspace] - 1])

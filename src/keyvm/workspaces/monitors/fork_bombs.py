@@ -7,39 +7,44 @@ import sys
 from functools import partial
 
 from keyvm.errors import KeyvmError
+from keyvm.events import Events
 from keyvm.host import processes
 from keyvm.runtimes.contract import Machine, MachineError, Unprioritized
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.events import MachineWoke
+from keyvm.workspaces.machine.state import Awake
 from keyvm.workspaces.refusals import GUEST_FAULTS
-from keyvm.workspaces.tasks import Tasks
+from keyvm.workspaces.tasks import Supervisor
 
-# On the host. Half as many in one command mark it as the cause.
+# A machine with this many processes on the host is crowded. A command with half as many is the cause.
 _CROWD = 200
 _LOOK_SECONDS = 2
 _PATIENCE_SECONDS = 3
 _RESCUE_SECONDS = 60
 
 
-class Crowding:
-    def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
-        self._watched: set[Workspace] = set()
+class ForkBombMonitor:
+    def __init__(self, events: Events, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._watched: set[WorkspaceController] = set()
+        events.subscribe(MachineWoke, self._on_wake)
 
-    def watch(self, workspace: Workspace) -> None:
+    def _on_wake(self, event: MachineWoke) -> None:
+        workspace = event.workspace
         if isinstance(workspace.machine, Unprioritized) and workspace not in self._watched:
             self._watched.add(workspace)
-            self._tasks.supervise("fork bomb", partial(self._watch, workspace))
+            self._supervisor.start("fork bomb", partial(self._watch, workspace))
 
-    async def _watch(self, workspace: Workspace) -> None:
+    async def _watch(self, workspace: WorkspaceController) -> None:
         while workspace.residency == "resident":
             await asyncio.sleep(_LOOK_SECONDS)
             with contextlib.suppress(*GUEST_FAULTS, KeyvmError, MachineError):
                 if (machine := workspace.machine) and await _is_starved(workspace, machine):
-                    await _rescue(workspace, machine)
+                    await workspace.run(partial(_rescue, machine))
         self._watched.remove(workspace)
 
 
-async def _is_starved(workspace: Workspace, machine: Machine) -> bool:
+async def _is_starved(workspace: WorkspaceController, machine: Machine) -> bool:
     if not (agent := workspace.ready_agent):
         return False
     try:
@@ -50,25 +55,22 @@ async def _is_starved(workspace: Workspace, machine: Machine) -> bool:
     return False
 
 
-async def _rescue(workspace: Workspace, machine: Machine) -> None:
+async def _rescue(machine: Machine, turn: Turn) -> None:
     """With all else stopped, the agent has the time to find the command and kill it."""
+    workspace = turn.workspace
+    state = workspace.machine_state
     if sys.platform != "linux" or not isinstance(machine, Unprioritized):
         return
-    async with workspace.lock:
-        if (
-            workspace.machine is not machine
-            or workspace.residency != "resident"
-            or not (agent := workspace.agent)
-        ):
-            return
-        try:
-            await machine.signal_guest(signal.SIGSTOP)
-            await machine.signal_guest(signal.SIGCONT, only_agent=True)
-            async with asyncio.timeout(_RESCUE_SECONDS):
-                answer = await agent.call("processes.end_crowds", {"least": _CROWD // 2})
-        finally:
-            await machine.signal_guest(signal.SIGCONT)
+    if not isinstance(state, Awake) or workspace.machine is not machine:
+        return
+    try:
+        await machine.signal_guest(signal.SIGSTOP)
+        await machine.signal_guest(signal.SIGCONT, only_agent=True)
+        async with asyncio.timeout(_RESCUE_SECONDS):
+            answer = await state.agent.call("processes.end_crowds", {"least": _CROWD // 2})
+    finally:
+        await machine.signal_guest(signal.SIGCONT)
     if answer.fields.get("ended"):
-        workspace.notify(
+        workspace.notices.add(
             "A command was killed, because its many processes kept the workspace from answering."
         )

@@ -10,12 +10,14 @@ import time
 from functools import partial
 
 from keyvm.errors import KeyvmError
+from keyvm.events import Events
 from keyvm.store.records import VolumeRecord
 from keyvm.volumes.catalog import Volumes, is_full
 from keyvm.workspaces.config import attachments
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import MachineWoke
 from keyvm.workspaces.refusals import GUEST_FAULTS
-from keyvm.workspaces.tasks import Tasks
+from keyvm.workspaces.tasks import Supervisor
 
 _SHARE_OF_TIME = 0.05
 _LEAST_PAUSE_SECONDS = 1
@@ -23,22 +25,24 @@ _ANSWER_SECONDS = 10
 
 
 def pause_after(started: float) -> float:
-    """How long to wait after a measurement that began then."""
+    """Return how long to wait after a measurement that began at this time."""
     return max(_LEAST_PAUSE_SECONDS, (time.monotonic() - started) / _SHARE_OF_TIME)
 
 
 class Quotas:
-    def __init__(self, volumes: Volumes, tasks: Tasks) -> None:
+    def __init__(self, volumes: Volumes, events: Events, supervisor: Supervisor) -> None:
         self._volumes = volumes
-        self._tasks = tasks
-        # For each volume that is being watched, where its awake writers have it.
-        self._writers: dict[str, dict[Workspace, str]] = {}
+        self._supervisor = supervisor
+        # For each volume that is being watched, this has its awake writers and the path at which each has it.
+        self._writers: dict[str, dict[WorkspaceController, str]] = {}
+        events.subscribe(MachineWoke, self._on_wake)
 
-    def watch(self, workspace: Workspace) -> None:
+    def _on_wake(self, event: MachineWoke) -> None:
+        workspace = event.workspace
         for one in attachments.attached(workspace.record, "volume"):
             if one["mode"] == "rw":
                 if one["source"] not in self._writers:
-                    self._tasks.supervise("volume quota", partial(self._watch, one["source"]))
+                    self._supervisor.start("volume quota", partial(self._watch, one["source"]))
                 self._writers.setdefault(one["source"], {})[workspace] = one["mount_path"]
 
     async def _watch(self, volume_id: str) -> None:
@@ -56,12 +60,14 @@ class Quotas:
             await asyncio.gather(*(self._hold_to_quota(*writer, volume, grew) for writer in writers.items()))
         del self._writers[volume_id]
 
-    async def _hold_to_quota(self, workspace: Workspace, path: str, volume: VolumeRecord, grew: bool) -> None:
+    async def _hold_to_quota(
+        self, workspace: WorkspaceController, path: str, volume: VolumeRecord, grew: bool
+    ) -> None:
         notice = (
             f"The volume at {path} has reached its quota. Nothing can be added to it, and processes that go "
             "on writing are killed. Delete files there, or open it with a larger quota_gib."
         )
-        (workspace.notify if is_full(volume) else workspace.retract)(notice)
+        (workspace.notices.add if is_full(volume) else workspace.notices.retract)(notice)
         if is_full(volume) and grew and workspace.agent:
             with contextlib.suppress(*GUEST_FAULTS, KeyvmError):
                 async with asyncio.timeout(_ANSWER_SECONDS):

@@ -1,113 +1,75 @@
-"""What each kind of operation does when its turn comes. The workspace's lock is held."""
+"""What all operations have in common.
 
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
+An operation is stored before it acts, and converges on its goal. After a crash it is simply run again.
+"""
 
-from keyvm.models.sizes import ResizeRequest
-from keyvm.models.workspaces import OperationResult
+import abc
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from keyvm.models.workspaces import DesiredState, OperationKind, OperationResult, State
+from keyvm.store.records import OperationRecord, new_id
 from keyvm.workspaces import refusals
 from keyvm.workspaces.checkpoints import Checkpoints
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.driver import Power
-from keyvm.workspaces.operations.resize import resize
-from keyvm.workspaces.operations.runner import STARTS, OperationHandle, Operations
-from keyvm.workspaces.operations.start import Transitions
-from keyvm.workspaces.operations.swap import Replacing
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.machine.host import Host
+from keyvm.workspaces.machine.templates import TemplateMachines
+from keyvm.workspaces.operations.handle import OperationHandle
+from keyvm.workspaces.operations.index import OperationIndex
 from keyvm.workspaces.registry import Registry
 
+# These kinds put no workspace to work, and need none of its files on this host.
+PASSIVE_KINDS = ("suspend", "delete")
 
-class Performer:
-    def __init__(
-        self,
-        registry: Registry,
-        operations: Operations,
-        power: Power,
-        transitions: Transitions,
-        checkpoints: Checkpoints,
-        replacing: Replacing,
-    ) -> None:
-        self._registry = registry
-        self._operations = operations
-        self._power = power
-        self._transitions = transitions
-        self._checkpoints = checkpoints
-        self._replacing = replacing
-        self.burst: Callable[[Workspace, OperationHandle], Awaitable[OperationResult]]
-        self.on_started: Callable[[Workspace, OperationHandle, OperationResult], None]
-        self.before_delete: list[Callable[[Workspace], Awaitable[None]]] = []
 
-    async def perform(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
-        if step.record.kind not in ("suspend", "delete"):
-            await workspace.keeping.bring(workspace)
-        result = await self._perform(workspace, step)
-        if workspace.state == "running" and step.record.kind in STARTS:
-            await workspace.keeping.note_start(workspace, result)
-            self.on_started(workspace, step, result)
-        return result
+@dataclass(frozen=True)
+class Toolbox:
+    """Operations work with these parts of the core."""
 
-    async def _perform(self, workspace: Workspace, step: OperationHandle) -> OperationResult:
-        operation = step.record
-        if operation.kind == "delete":
-            for clean_up in self.before_delete:
-                await clean_up(workspace)
-            for checkpoint in await self._checkpoints.of(workspace):
-                await self._checkpoints.drop(workspace, checkpoint)
-            return await self._transitions.delete(workspace)
-        if workspace.state == "deleted":
+    host: Host
+    registry: Registry
+    index: OperationIndex
+    templates: TemplateMachines
+    checkpoints: Checkpoints
+
+
+@dataclass(frozen=True)
+class Operation(abc.ABC):
+    """A subclass's fields are the operation's input, which is stored under their names."""
+
+    kind: ClassVar[OperationKind]
+    # Asking for the operation makes this the workspace's desired state.
+    goal: ClassVar[DesiredState | None] = None
+    # The operation is refused if its turn comes in another state.
+    states: ClassVar[tuple[State, ...] | None] = None
+    needs_disk: ClassVar[bool] = False
+    id: str = field(default_factory=new_id, kw_only=True)
+
+    @abc.abstractmethod
+    async def run(self, turn: Turn, handle: OperationHandle, tools: Toolbox) -> OperationResult: ...
+
+    def can_join(self, last: OperationRecord) -> bool:
+        """Tell whether the last operation in the queue does all that this one would."""
+        return False
+
+    def require_allowed(self, workspace: WorkspaceController) -> None:
+        """This is the one place that refuses an operation for the workspace's state."""
+        if workspace.state == "deleted" and self.goal != "deleted":
             raise refusals.deleted()
-        if operation.input.get("has_run"):
-            await self._transitions.start(workspace, step)
-            return OperationResult(recovery_checkpoint_id=operation.id)
-        match operation.kind:
-            case "suspend":
-                return await self._transitions.suspend(workspace, step)
-            case "burst":
-                return await self.burst(workspace, step)
-            case "fork":
-                return await self._fork(workspace, step)
-            case "resize":
-                return await resize(self._power, workspace, ResizeRequest(**operation.input))
-            case "snapshot":
-                return await self._checkpoints.take(workspace, operation)
-            case "rollback":
-                return await self._replacing.roll_back(workspace, step)
-            case "reset":
-                return await self._replacing.reset(workspace, step)
-            case "upgrade" if operation.input["at"] == "next_resume":
-                await workspace.update(lambda record: replace(record, upgrade_pending=True))
-                return OperationResult(upgrade="scheduled")
-        if operation.kind == "upgrade" or (
-            workspace.record.upgrade_pending and workspace.state == "suspended"
+        if (self.states and workspace.state not in self.states) or (
+            self.needs_disk and not workspace.has_disk
         ):
-            return await self._replacing.upgrade(workspace, step)
-        return await self._transitions.start(workspace, step)
+            raise refusals.not_running()
 
-    async def _fork(self, copy: Workspace, step: OperationHandle) -> OperationResult:
-        """Takes the source's lock for the capture alone."""
-        given = step.record.input
-        find_source = partial(self._registry.get, copy.record.project_id, given["source_workspace_id"])
+    def to_record(self, workspace_id: str) -> OperationRecord:
+        return OperationRecord(id=self.id, workspace_id=workspace_id, kind=self.kind, input=self.input())
 
-        async def capture(draft: Path) -> None:
-            async with (source := await find_source()).lock:
-                await source.keeping.bring(source)
-                if not source.folder.exists():
-                    raise refusals.deleted() if source.state == "deleted" else refusals.not_running()
-                await self._power.copy(source, draft, for_forks=True)
-                copy.observe(applied=source.record.applied)
-            await copy.store_facts()
+    def input(self) -> dict[str, Any]:
+        given = (one for one in dataclasses.fields(self) if one.name != "id")
+        return {one.name: value for one in given if (value := getattr(self, one.name)) != one.default}
 
-        async def take_shared_capture(draft: Path) -> None:
-            snapshot = await self._operations.get(given["checkpoint_id"])
-            assert snapshot
-            await snapshot.require_success()
-            async with (source := await find_source()).lock:
-                checkpoint = await self._checkpoints.find(source, snapshot.id)
-                await source.runtime.clone(self._checkpoints.folder / checkpoint.id, draft)
-            copy.observe(applied=checkpoint.applied)
-            await copy.store_facts()
-
-        return await self._transitions.fork(
-            copy, step, take_shared_capture if "checkpoint_id" in given else capture
-        )
+    @classmethod
+    def from_record(cls, record: OperationRecord) -> Self:
+        names = {one.name for one in dataclasses.fields(cls)} & record.input.keys()
+        return cls(id=record.id, **{name: record.input[name] for name in names})

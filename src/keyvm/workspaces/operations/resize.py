@@ -1,28 +1,27 @@
-"""The resize operation, and its account of what applies when."""
+"""The operation that changes a workspace's size, and its account of what applies when."""
 
 import contextlib
 import os
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 from keyvm.errors import KeyvmError
 from keyvm.models.sizes import CpuResized, DiskResized, MemoryResized, ResizeRequest
 from keyvm.models.workspaces import OperationResult
-from keyvm.workspaces import refusals
+from keyvm.store.records import OperationRecord
 from keyvm.workspaces.config import shapes
 from keyvm.workspaces.config.shapes import Size
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.driver import Power
+from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.machine.sizing import within_reach
+from keyvm.workspaces.operations.base import Operation, Toolbox
+from keyvm.workspaces.operations.handle import OperationHandle
 
 _AMOUNTS = ("cpu_millis", "memory_mib", "memory_mib_held", "disk_gib")
 
 
-def target_of(workspace: Workspace, request: ResizeRequest, host_mib: int) -> Size:
+def target_of(workspace: WorkspaceController, request: ResizeRequest, host_mib: int) -> Size:
     if not request.model_dump(exclude={"at_least"}, exclude_none=True):
         raise shapes.invalid("caps", "nothing_to_resize", "No size was given.", "Name at least one.")
-    if not workspace.folder.exists():
-        raise refusals.not_running()
     if request.at_least:
         has = Size.of(workspace.record).caps
         enough = [name for name in _AMOUNTS if (getattr(request, name) or 0) <= (getattr(has, name) or 0)]
@@ -30,26 +29,42 @@ def target_of(workspace: Workspace, request: ResizeRequest, host_mib: int) -> Si
     return shapes.resized(workspace.record, request, host_mib)
 
 
-async def resize(power: Power, workspace: Workspace, request: ResizeRequest) -> OperationResult:
-    """The caller holds the workspace's lock."""
-    record, host_mib = workspace.record, power.admission.budget_mib
-    before, target = Size.of(record), target_of(workspace, request, host_mib)
-    if workspace.state != "running":
-        await workspace.update(target.applied_to)
-    else:
-        await power.wake(workspace)
-        await workspace.update(target.applied_to)
-        try:
-            await power.sizing.apply(workspace)
-        except KeyvmError:
-            workspace.observe(**asdict(before))
-            with contextlib.suppress(KeyvmError):
-                await power.sizing.apply(workspace)
-            raise
-    return _account(workspace, request, before, host_mib)
+@dataclass(frozen=True)
+class Resize(Operation):
+    kind = "resize"
+    needs_disk = True
+    request: ResizeRequest
+
+    def input(self) -> dict[str, Any]:
+        return self.request.model_dump(exclude_none=True)
+
+    @classmethod
+    def from_record(cls, record: OperationRecord) -> Self:
+        return cls(ResizeRequest(**record.input), id=record.id)
+
+    async def run(self, turn: Turn, handle: OperationHandle, tools: Toolbox) -> OperationResult:
+        workspace = turn.workspace
+        host_mib = tools.host.admission.budget_mib
+        before = Size.of(workspace.record)
+        target = target_of(workspace, self.request, host_mib)
+        if workspace.state != "running":
+            await workspace.update(target.applied_to)
+        else:
+            await turn.machine.wake()
+            await workspace.update(target.applied_to)
+            try:
+                await turn.machine.resize()
+            except KeyvmError:
+                workspace.observe(**asdict(before))
+                with contextlib.suppress(KeyvmError):
+                    await turn.machine.resize()
+                raise
+        return _account(workspace, self.request, before, host_mib)
 
 
-def _account(workspace: Workspace, request: ResizeRequest, before: Size, host_mib: int) -> OperationResult:
+def _account(
+    workspace: WorkspaceController, request: ResizeRequest, before: Size, host_mib: int
+) -> OperationResult:
     target, applied = Size.of(workspace.record), workspace.record.applied
     reach, result = within_reach(workspace, target), OperationResult()
 

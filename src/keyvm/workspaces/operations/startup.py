@@ -14,8 +14,8 @@ from keyvm.templates import services
 from keyvm.templates.catalog import Catalog
 from keyvm.templates.services import StepError
 from keyvm.workspaces import refusals
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.operations.runner import OperationHandle
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.operations.handle import OperationHandle
 
 _WHEN = {"create": ("create", "boot"), "boot": ("boot",), "resume": ("resume",), None: ()}
 _INTERRUPTIONS = ("workspace_not_running", "workspace_busy")
@@ -26,7 +26,7 @@ def is_unfinished(record: WorkspaceRecord) -> bool:
 
 
 def _trigger(result: OperationResult) -> str | None:
-    """None if it was running already."""
+    """Return the kind of start that this was, or None if the workspace was running already."""
     if result.start_path in ("template_snapshot", "cold_boot") or result.resume_path == "reset_blank_layer":
         return "create"
     return {True: "resume", False: "boot", None: None}[result.memory_restored]
@@ -59,29 +59,34 @@ class Startups:
     def __init__(
         self,
         catalog: Catalog,
-        call: Callable[[Workspace, str, Fields], Awaitable[Message]],
-        environment: Callable[[Workspace], dict[str, str]],
+        call: Callable[[WorkspaceController, str, Fields], Awaitable[Message]],
+        environment: Callable[[WorkspaceController], dict[str, str]],
     ) -> None:
         self._catalog = catalog
         self._call = call
         self._environment = environment
 
-    def follow(self, workspace: Workspace, step: OperationHandle, result: OperationResult) -> None:
-        record, trigger = workspace.record, _trigger(result)
+    def plan(
+        self, workspace: WorkspaceController, handle: OperationHandle, result: OperationResult
+    ) -> Callable[[], Awaitable[None]] | None:
+        """Return what is left to do after this start, if anything. It runs once the turn has ended."""
+        record = workspace.record
+        trigger = _trigger(result)
         if not record.template_version or record.purpose == "scratch" or workspace.is_file_first:
-            return
+            return None
         settings = self._catalog.version_of(record).settings
         has_more = any(one.when in _WHEN[trigger] for one in settings.start)
         if has_more or is_unfinished(record) or (settings.services and trigger in ("create", "boot")):
             was_sound = not is_unfinished(record)
-            plan = _plan(record.startup or {}, settings, trigger, step.record.id)
+            plan = _plan(record.startup or {}, settings, trigger, handle.record.id)
             workspace.observe(startup=dict(plan))
-            step.sequels.append(lambda: self._run(workspace, step, settings, plan, was_sound))
+            return lambda: self._run(workspace, handle, settings, plan, was_sound)
+        return None
 
     async def _run(
         self,
-        workspace: Workspace,
-        step: OperationHandle,
+        workspace: WorkspaceController,
+        handle: OperationHandle,
         settings: Settings,
         plan: dict[str, Any],
         was_sound: bool,
@@ -90,7 +95,7 @@ class Startups:
         plan["state"] = "running"
         workspace.observe(startup=dict(plan))
         try:
-            await self._start(workspace, step, settings, plan, was_sound)
+            await self._start(workspace, handle, settings, plan, was_sound)
             plan["state"] = "ready"
         except (KeyvmError, ValidationError) as cause:
             error = refusals.explain(cause)
@@ -109,8 +114,8 @@ class Startups:
 
     async def _start(
         self,
-        workspace: Workspace,
-        step: OperationHandle,
+        workspace: WorkspaceController,
+        handle: OperationHandle,
         settings: Settings,
         plan: dict[str, Any],
         was_sound: bool,
@@ -126,7 +131,7 @@ class Startups:
         env = self._environment(workspace)
         for number, command in enumerate(settings.start):
             if command.name in plan["to_run"]:
-                step.report(f"Running the start command {command.name}")
+                handle.report(f"Running the start command {command.name}")
                 await workspace.store_facts()
                 session_id = f"start-{plan['attempt']}-{number}"
                 ended = await services.run(
@@ -141,7 +146,7 @@ class Startups:
         }
         for number, (name, service) in enumerate(settings.services.items()):
             if not (running[name] and was_sound):
-                step.report(f"Waiting for the service {name}")
+                handle.report(f"Waiting for the service {name}")
                 await services.wait_until_ready(call, name, service, env)
             if name in plan["to_reset"] and (reset := service.initialized_cpu):
                 clone = dict.fromkeys(("KEYVM_CLONE_ID", "SHARDFLUX_CLONE_ID"), workspace.id)

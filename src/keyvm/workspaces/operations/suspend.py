@@ -1,16 +1,19 @@
-"""The part of a suspend that can be called off, and how far one has come."""
+"""The operation that saves a workspace and stops its machine, and how far such a one has come."""
 
-import asyncio
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
 from keyvm.errors import KeyvmError
-from keyvm.models.workspaces import SuspendProgress
+from keyvm.models.workspaces import OperationResult, SuspendProgress
+from keyvm.protocol.racing import until_first_ends
 from keyvm.store.records import OperationRecord
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.driver import LONGEST_FREEZE_SECONDS, Power, drain
-from keyvm.workspaces.operations.runner import OperationHandle
-from keyvm.workspaces.refusals import CanceledError
+from keyvm.workspaces import refusals
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.machine import losses
+from keyvm.workspaces.machine.driver import LONGEST_PAUSE_SECONDS, drain
+from keyvm.workspaces.operations.base import Operation, Toolbox
+from keyvm.workspaces.operations.handle import OperationHandle
 
 _PREPARING = "preparing_snapshot"
 _AFTERWARDS: dict[str, Literal["resume", "retry_tools", "inspect_failure"]] = {
@@ -20,39 +23,73 @@ _AFTERWARDS: dict[str, Literal["resume", "retry_tools", "inspect_failure"]] = {
 }
 
 
-async def prepare(power: Power, workspace: Workspace, step: OperationHandle) -> None:
-    """Freeze it, or raise CanceledError with the workspace as it was."""
-    was_resident = workspace.residency == "resident"
-    if workspace.transfers:
-        waits = [asyncio.create_task(drain(workspace)), asyncio.create_task(step.called_off.wait())]
+@dataclass(frozen=True)
+class Suspend(Operation):
+    kind = "suspend"
+    goal = "suspended"
+    states = ("running", "suspended")
+    # With this, processes that cannot be saved are given up. Without it, the suspend fails.
+    force: bool = False
+    # The daemon wants the machine to stop working, so it stays frozen if it cannot be saved.
+    automatic: bool = False
+
+    def can_join(self, last: OperationRecord) -> bool:
+        has_force = last.input.get("force") or not self.force
+        return last.kind == "suspend" and has_force and not last.input.get("called_off")
+
+    async def run(self, turn: Turn, handle: OperationHandle, tools: Toolbox) -> OperationResult:
+        workspace = turn.workspace
+        result = OperationResult(durable=False)
+        if workspace.state == "running":
+            turn.enter("suspending")
+            try:
+                await self._save(turn, handle)
+            except Exception:
+                turn.enter("running")
+                raise
+            turn.enter("suspended")
+            if loss := workspace.runtime.memory_loss(workspace.folder):
+                result.cold_boot_reason = loss.reason
+                result.notice = losses.suspend_notice(loss)
+        workspace.observe(suspend_requested_at=None, suspend_after_seconds=None)
+        return result
+
+    async def _save(self, turn: Turn, handle: OperationHandle) -> None:
+        workspace = turn.workspace
+        was_awake = workspace.residency == "resident"
+        if workspace.activity.transfers:
+            await until_first_ends(drain(workspace), handle.called_off.wait())
+        if not handle.called_off.is_set():
+            await turn.machine.pause(drains=False)
+        if handle.called_off.is_set():
+            if was_awake:
+                await turn.machine.wake()
+            workspace.observe(suspend_requested_at=None, suspend_after_seconds=None)
+            raise refusals.CanceledError(
+                "suspend_canceled", "The suspend was canceled.", hint="The workspace runs on."
+            )
+        handle.report("capturing")
         try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-    if not step.called_off.is_set():
-        await power.freeze(workspace, drains=False)
-    if step.called_off.is_set():
-        if was_resident:
-            await power.wake(workspace)
-        workspace.end_suspend_request()
-        raise CanceledError("suspend_canceled", "The suspend was canceled.", hint="The workspace runs on.")
-    step.report("capturing")
+            await turn.machine.save(force=self.force)
+        except losses.NotSavableError as error:
+            if self.automatic:
+                workspace.notices.add(f"{error.message} It was frozen instead.")
+            elif was_awake:
+                await turn.machine.wake()
+            raise
 
 
-def progress_of(workspace: Workspace, operation: OperationRecord) -> SuspendProgress:
+def progress_of(workspace: WorkspaceController, operation: OperationRecord) -> SuspendProgress:
     if operation.kind != "suspend":
         message = f"That operation is of the kind {operation.kind}."
         raise KeyvmError("conflict", message, reason="not_a_suspend", hint="Give the id of a suspend.")
     called_off = bool(operation.input.get("called_off"))
-    phase = (
-        "done"
-        if operation.completed_at
-        else "recovering"
-        if called_off
-        else operation.state_reason or _PREPARING
-    )
-    deadline = operation.started_at and operation.started_at + timedelta(seconds=LONGEST_FREEZE_SECONDS)
+    phase = operation.state_reason or _PREPARING
+    if operation.completed_at:
+        phase = "done"
+    elif called_off:
+        phase = "recovering"
+    deadline = operation.started_at and operation.started_at + timedelta(seconds=LONGEST_PAUSE_SECONDS)
     return SuspendProgress(
         operation_id=operation.id,
         state=operation.state,

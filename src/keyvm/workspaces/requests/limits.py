@@ -1,20 +1,18 @@
-"""What the workspace rules ask, and tell, whoever keeps the accounts."""
+"""The questions that the core asks of whoever keeps the accounts, before it uses compute."""
 
 from typing import Protocol
 
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 
 
 class Limits(Protocol):
-    """Each raises KeyvmError."""
+    """Each method refuses by raising KeyvmError."""
 
     def require_standing(self, project_id: str) -> None:
-        """Before anything that takes compute."""
+        """Check that the project may use compute at all."""
 
     def require_slots(self, project_id: str, count: int = 1) -> None:
-        """Before new workspaces start. Await nothing between this and `Lifecycle.holding_slots`."""
+        """Check that new workspaces may start. Await nothing between this and `Dispatcher.holding_slots`."""
 
-    def require_slot(self, workspace: Workspace) -> None:
-        """Before one that exists is put to work."""
-
-    def note_start(self, workspace: Workspace) -> None: ...
+    def require_slot(self, workspace: WorkspaceController) -> None:
+        """Check that a workspace which exists may be put to work."""

@@ -15,14 +15,17 @@ from keyvm.workspaces.config.attachments import Stored
 from keyvm.workspaces.config.environment import Environment
 from keyvm.workspaces.config.records import blank, configured_like
 from keyvm.workspaces.config.shapes import Size
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop import computer_use
 from keyvm.workspaces.machine.egress import Egress
+from keyvm.workspaces.operations.resume import Open
 from keyvm.workspaces.registry import Registry
 from keyvm.workspaces.requests.clearance import Clearance, host_folders_refusal
+from keyvm.workspaces.requests.dispatcher import Dispatcher
 from keyvm.workspaces.requests.lifecycle import Lifecycle
+from keyvm.workspaces.requests.limits import Limits
 from keyvm.workspaces.requests.receipts import Attempt, Outcome
-from keyvm.workspaces.requests.volumes import Attaching, new_among
+from keyvm.workspaces.requests.volumes import VolumeRequests, new_among
 from keyvm.workspaces.scratch.pool import Pool
 
 
@@ -42,24 +45,26 @@ class Opener:
 
 
 @dataclass
-class Opening:
+class OpenRequests:
     registry: Registry
+    dispatcher: Dispatcher
+    limits: Limits
     lifecycle: Lifecycle
     egress: Egress
     catalog: Catalog
     environment: Environment
-    attaching: Attaching
+    volumes: VolumeRequests
     runtimes: Runtimes
     pool: Pool
     host_mib: int
 
-    async def find_model(self, project_id: str, id_or_key: str) -> Workspace:
+    async def find_model(self, project_id: str, id_or_key: str) -> WorkspaceController:
         return await self.registry.look_at_key(project_id, id_or_key) or await self.registry.look_at(
             project_id, id_or_key
         )
 
     async def open(
-        self, opener: Opener, request: OpenRequest, model: Workspace | None, attempt: Attempt | None
+        self, opener: Opener, request: OpenRequest, model: WorkspaceController | None, attempt: Attempt | None
     ) -> Outcome:
         is_test = opener.purpose == "template_test"
         if not (is_test and request.key.startswith("sf:test:")):
@@ -67,31 +72,31 @@ class Opening:
         shapes.check_request(request)
         if request.egress:
             opener.clearance.require_network(request.egress)
-        self.lifecycle.limits.require_standing(opener.project_id)
+        self.limits.require_standing(opener.project_id)
         version = FROM_IMAGE
         if not request.image:
             version = self.catalog.resolve(opener.organization_id, request.template, or_unpublished=is_test)
-        volumes = self.attaching.entries(opener.organization_id, opener.project_id, request.volumes or {})
-        async with self.lifecycle.lock((opener.project_id, request.key)):
+        volumes = self.volumes.entries(opener.organization_id, opener.project_id, request.volumes or {})
+        async with self.dispatcher.lock((opener.project_id, request.key)):
             if workspace := await self.lifecycle.find_living(opener.project_id, request.key):
                 opener.clearance.require_use(workspace.record)
                 if is_test:
                     raise shapes.key_in_use(request.key)
                 if workspace.state != "running" and not workspace.is_file_first:
-                    self.lifecycle.limits.require_slot(workspace)
+                    self.limits.require_slot(workspace)
                 return await self._reopen(opener.clearance, workspace, request, version, volumes, attempt)
             record = self._new(opener, request, model, version, volumes)
             if record.mode == "processful":
-                self.lifecycle.limits.require_slots(opener.project_id)
+                self.limits.require_slots(opener.project_id)
             if outcome := await self.pool.open(record, attempt):
                 return outcome
-            return await self.lifecycle.create(self.registry.add(record), "open", attempt)
+            return await self.dispatcher.create(self.registry.add(record), Open(), attempt)
 
     def _new(
         self,
         opener: Opener,
         request: OpenRequest,
-        model: Workspace | None,
+        model: WorkspaceController | None,
         version: Version,
         volumes: list[Stored],
     ) -> WorkspaceRecord:
@@ -170,7 +175,7 @@ class Opening:
     async def _reopen(
         self,
         clearance: Clearance,
-        workspace: Workspace,
+        workspace: WorkspaceController,
         request: OpenRequest,
         version: Version,
         volumes: list[Stored],
@@ -182,15 +187,15 @@ class Opening:
 
         # Every refusal comes before the volumes are attached.
         edit(workspace.record)
-        await self.attaching.attach(workspace, volumes)
-        outcome = await self.lifecycle.resume(workspace, attempt, "open", edit)
+        await self.volumes.attach(workspace, volumes)
+        outcome = await self.lifecycle.resume(workspace, attempt, Open, edit)
         computer_use.end_views_if_off(workspace, self.catalog)
         if request.egress:
             self.egress.on_policy_change(workspace)
         return outcome
 
     def _reopened(
-        self, workspace: Workspace, record: WorkspaceRecord, request: OpenRequest, version: Version
+        self, workspace: WorkspaceController, record: WorkspaceRecord, request: OpenRequest, version: Version
     ) -> WorkspaceRecord:
         for name in ("lifetime", "mode"):
             if getattr(request, name) not in (None, getattr(record, name)):

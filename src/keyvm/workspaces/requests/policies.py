@@ -3,44 +3,46 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from keyvm.events import Events
 from keyvm.models.workspaces import RetentionPolicy
 from keyvm.store.records import WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.config import shapes
-from keyvm.workspaces.controller import Edit, Workspace
-from keyvm.workspaces.monitors.idle import Idling
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import WorkspaceChanged
+from keyvm.workspaces.record import Edit
 
 
 class Policies:
-    def __init__(self, idling: Idling, access: Access) -> None:
-        self._idling = idling
+    def __init__(self, events: Events, access: Access) -> None:
+        self._events = events
         self._access = access
 
-    async def _change(self, workspace: Workspace, edit: Edit) -> None:
+    async def _change(self, workspace: WorkspaceController, edit: Edit) -> None:
         def changed(record: WorkspaceRecord) -> WorkspaceRecord:
-            refusals.require_living(workspace)
+            workspace.require_living()
             # New labels may bring it under a project's retention policy, which must not take it at once.
             return replace(edit(record), updated_at=now(), last_used_at=now())
 
         await workspace.update(changed)
-        self._idling.watch(workspace)
+        self._events.emit(WorkspaceChanged(workspace))
 
-    async def set_labels(self, workspace: Workspace, labels: dict[str, str]) -> None:
+    async def set_labels(self, workspace: WorkspaceController, labels: dict[str, str]) -> None:
         await self._change(workspace, lambda record: replace(record, labels=labels))
 
-    async def set_idle_policy(self, workspace: Workspace, policy: str | None) -> None:
+    async def set_idle_policy(self, workspace: WorkspaceController, policy: str | None) -> None:
         if policy and policy.startswith("fixed:"):
-            refusals.require_suspendable(workspace)
+            refusals.require_suspendable(workspace.record)
         await self._change(workspace, lambda record: replace(record, idle_policy=policy or "adaptive"))
 
-    async def set_retention(self, workspace: Workspace, policy: RetentionPolicy | None) -> None:
+    async def set_retention(self, workspace: WorkspaceController, policy: RetentionPolicy | None) -> None:
         if policy:
             shapes.require_persistent(workspace.record, "retention")
         days = policy.delete_after_idle_days if policy else None
         await self._change(workspace, lambda record: replace(record, retention_days=days))
 
-    async def keep_alive(self, workspace: Workspace, seconds: int) -> datetime:
+    async def keep_alive(self, workspace: WorkspaceController, seconds: int) -> datetime:
         """The work that it declares cannot go on while parked, so this does wake a parked workspace."""
         self._access.hint(workspace)
         until = now() + timedelta(seconds=seconds)

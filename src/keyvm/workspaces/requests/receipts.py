@@ -7,8 +7,8 @@ from datetime import timedelta
 from keyvm.store.database import Store
 from keyvm.store.marks import Mark, key_reused
 from keyvm.store.records import ReceiptRecord
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.operations.runner import OperationHandle
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.operations.handle import OperationHandle
 
 __all__ = ["RETENTION", "Attempt", "Mark", "Outcome"]
 RETENTION = timedelta(hours=24)
@@ -16,18 +16,18 @@ RETENTION = timedelta(hours=24)
 
 @dataclass(frozen=True)
 class Outcome:
-    workspace: Workspace
+    workspace: WorkspaceController
     operation: OperationHandle | None = None
     created: bool = False
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A request that may be sent again."""
+    """An attempt is a request with an idempotency key, which may be sent again."""
 
     project_id: str
     key: str
-    # A hash of the method, path and body.
+    # This is a hash of the method, path and body.
     fingerprint: str
 
     @property

@@ -1,7 +1,7 @@
 """Attaching volumes to workspaces, and taking them away."""
 
 import asyncio
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pydantic import BaseModel
@@ -20,8 +20,8 @@ from keyvm.workspaces.calls.access import ANSWER_SECONDS
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.attachments import Stored
 from keyvm.workspaces.config.shapes import invalid
-from keyvm.workspaces.controller import Workspace
-from keyvm.workspaces.machine.driver import Power
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.record import Edit
 from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.requests.lifecycle import Lifecycle
 
@@ -31,7 +31,7 @@ class _Count(BaseModel):
 
 
 def new_among(record: WorkspaceRecord, wanted: list[Stored]) -> list[Stored]:
-    """Those that it does not have yet. Raises KeyvmError if one of them does not fit."""
+    """Return the volumes that the workspace lacks, or raise KeyvmError if one of them does not fit."""
     has, new = attachments.attached(record), []
     for one in wanted:
         path, same = one["mount_path"], [other for other in has if other["source"] == one["source"]]
@@ -59,59 +59,64 @@ def new_among(record: WorkspaceRecord, wanted: list[Stored]) -> list[Stored]:
     return new
 
 
-class Attaching:
-    def __init__(
-        self,
-        store: Store,
-        registry: Registry,
-        volumes: Volumes,
-        power: Power,
-        lifecycle: Lifecycle,
-    ) -> None:
-        self._store = store
-        self._registry = registry
-        self._volumes = volumes
-        self._power = power
-        self._lifecycle = lifecycle
+async def _count(turn: Turn, method: str, fields: Fields) -> int:
+    """Ask the agent for a number. One that is too old for volumes refuses here."""
+    turn.workspace.require_living()
+    if turn.workspace.state != "running":
+        raise refusals.not_running()
+    async with asyncio.timeout(ANSWER_SECONDS):
+        agent = await turn.machine.wake()
+        return _Count.model_validate((await agent.call(method, fields)).fields).count
+
+
+async def _change_folders(turn: Turn, edit: Edit, *, needs_boot: bool = False) -> None:
+    """A machine's folders change only at a restore. It is saved first, so that a refusal changes nothing."""
+    try:
+        await turn.machine.save()
+        await turn.workspace.update(edit)
+    except KeyvmError:
+        await turn.machine.wake_if_running()
+        raise
+    if needs_boot:
+        turn.enter("suspended")
+    else:
+        await turn.machine.wake()
+
+
+@dataclass
+class VolumeRequests:
+    store: Store
+    registry: Registry
+    volumes: Volumes
+    lifecycle: Lifecycle
 
     def entry(self, volume: VolumeRecord, mount_path: str, mode: Access) -> Stored:
         if volume.deleted_at:
             raise KeyvmError(
                 "conflict", "The volume is deleted.", reason="volume_deleted", hint="Use another."
             )
-        folder = self._volumes.files_of(volume).relative_to(self._registry.machines.parent)
+        folder = self.volumes.files_of(volume).relative_to(self.registry.machines.parent)
         return attachments.make("volume", volume.id, volume.name, folder, mount_path, mode)
 
     def entries(self, organization_id: str, project_id: str, wanted: Wanted) -> list[Stored]:
         named = {path: NamedVolume(name=one) if isinstance(one, str) else one for path, one in wanted.items()}
         return [
-            self.entry(self._volumes.named(organization_id, project_id, one.name), path, one.mode)
+            self.entry(self.volumes.named(organization_id, project_id, one.name), path, one.mode)
             for path, one in named.items()
         ]
 
-    async def _resume(self, workspace: Workspace) -> None:
-        if operation := (await self._lifecycle.resume(workspace, None)).operation:
-            await operation.require_success()
+    async def _resume(self, workspace: WorkspaceController) -> None:
+        if failure := await self.lifecycle.ensure_running(workspace):
+            raise failure
 
-    async def _count(self, workspace: Workspace, method: str, fields: Fields) -> int:
-        """The caller holds the lock. An agent that is too old for volumes refuses here."""
-        refusals.require_living(workspace)
-        if workspace.state != "running":
-            raise refusals.not_running()
-        await workspace.keeping.bring(workspace)
-        async with asyncio.timeout(ANSWER_SECONDS):
-            return _Count.model_validate(
-                (await (await self._power.wake(workspace)).call(method, fields)).fields
-            ).count
+    async def attach(self, workspace: WorkspaceController, wanted: list[Stored]) -> None:
+        """A workspace without the device for folders is left suspended, for the caller's resume to boot."""
 
-    async def attach(self, workspace: Workspace, wanted: list[Stored]) -> None:
-        """If it lacks the device for folders it is left suspended, and the caller's resume boots it."""
-        if not new_among(workspace.record, wanted):
-            return
-        await self._resume(workspace)
-        abilities.require(workspace.record.runtime, "volumes")
-        async with workspace.lock:
-            processes = await self._count(workspace, "services.others", {"kill": False})
+        def with_volumes(record: WorkspaceRecord) -> WorkspaceRecord:
+            return replace(record, attachments=record.attachments + new_among(record, wanted))
+
+        async def attach(turn: Turn) -> None:
+            processes = await _count(turn, "services.others", {"kill": False})
             needs_boot = not workspace.runtime.blueprint_of(workspace.folder).shares_folders
             if needs_boot and processes:
                 raise KeyvmError(
@@ -120,35 +125,34 @@ class Attaching:
                     reason="attach_needs_boot",
                     hint="End them first, or give the volumes when you open a new key.",
                 )
-            if needs_boot:
-                await self._power.save(workspace)
-            await workspace.update(
-                lambda record: replace(record, attachments=record.attachments + new_among(record, wanted))
-            )
-            if needs_boot:
-                workspace.enter("suspended")
-            else:
-                await self._power.wake(workspace)
+            await _change_folders(turn, with_volumes, needs_boot=needs_boot)
 
-    async def detach(self, workspace: Workspace, volume_id: str) -> Stored:
+        if new_among(workspace.record, wanted):
+            await self._resume(workspace)
+            abilities.require(workspace.record.runtime, "volumes")
+            await workspace.run(attach)
+
+    async def detach(self, workspace: WorkspaceController, volume_id: str) -> Stored:
         found = [one for one in workspace.record.attachments if one["source"] == volume_id]
         if not found:
             message = "That volume is not attached."
             raise KeyvmError("not_found", message, reason="attachment_not_found", hint="List its volumes.")
+
+        async def detach(turn: Turn) -> None:
+            if await _count(turn, "volumes.in_use", {"mount_path": found[-1]["mount_path"]}):
+                message = f"A process has a file or its working folder in {found[-1]['mount_path']}."
+                raise KeyvmError("conflict", message, reason="volume_busy", hint="End it first.")
+            await _change_folders(turn, lambda record: attachments.detached(record, [volume_id]))
+
         if found[-1]["state"] == "attached":
             await self._resume(workspace)
-            async with workspace.lock:
-                if await self._count(workspace, "volumes.in_use", {"mount_path": found[-1]["mount_path"]}):
-                    message = f"A process has a file or its working folder in {found[-1]['mount_path']}."
-                    raise KeyvmError("conflict", message, reason="volume_busy", hint="End it first.")
-                await workspace.update(lambda record: attachments.detached(record, [volume_id]))
-                await self._power.wake(workspace)
+            await workspace.run(detach)
         return found[-1] | {"state": "detached"}
 
-    async def users_of(self, volume: VolumeRecord) -> list[Workspace]:
-        """Those that have it, or have had it since their last boot."""
-        stored = await self._store.living_workspaces_that_mention("attachments", volume.id)
-        return [self._registry.load(one) for one in stored if one.purpose != "scratch"]
+    async def users_of(self, volume: VolumeRecord) -> list[WorkspaceController]:
+        """Return the workspaces that have the volume, or have had it since their last boot."""
+        stored = await self.store.living_workspaces_that_mention("attachments", volume.id)
+        return [self.registry.load(one) for one in stored if one.purpose != "scratch"]
 
     async def delete(self, volume: VolumeRecord, force: bool) -> None:
         users = await self.users_of(volume)
@@ -164,4 +168,4 @@ class Attaching:
                 reason="volume_in_use",
                 hint="Detach it or delete them, or use force.",
             )
-        await self._volumes.delete(volume, partial(self._registry.deprive, held, Loss(volume_id=volume.id)))
+        await self.volumes.delete(volume, partial(self.registry.deprive, held, Loss(volume_id=volume.id)))

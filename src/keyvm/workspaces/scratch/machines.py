@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Coroutine
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,11 +15,12 @@ from keyvm.workspaces import refusals
 from keyvm.workspaces.calls.access import ANSWER_SECONDS
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.records import configured_like
-from keyvm.workspaces.controller import Workspace
+from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.machine.drafts import DRAFT_SUFFIX, Fill, fill_folder
-from keyvm.workspaces.machine.driver import Power
+from keyvm.workspaces.operations.delete import Delete
+from keyvm.workspaces.operations.resume import Open
 from keyvm.workspaces.registry import Registry
-from keyvm.workspaces.requests.lifecycle import Lifecycle
+from keyvm.workspaces.requests.dispatcher import Dispatcher
 from keyvm.workspaces.tasks import Tasks
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class NoRoomError(Exception):
 
 
 def record_like(source: WorkspaceRecord) -> WorkspaceRecord:
-    """Of its folders it has the immutable ones alone."""
+    """Return the record of a scratch machine like this workspace. It has only the immutable folders."""
     record = configured_like(source, "")
     return replace(
         record,
@@ -46,60 +47,56 @@ def record_like(source: WorkspaceRecord) -> WorkspaceRecord:
     )
 
 
+@dataclass
 class Scratch:
-    def __init__(
-        self,
-        store: Store,
-        registry: Registry,
-        power: Power,
-        lifecycle: Lifecycle,
-        tasks: Tasks,
-    ) -> None:
-        self._store = store
-        self._registry = registry
-        self._power = power
-        self._lifecycle = lifecycle
-        self._tasks = tasks
-        self._work = Tasks()
+    store: Store
+    registry: Registry
+    dispatcher: Dispatcher
+    tasks: Tasks
+    _work: Tasks = field(default_factory=Tasks)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Work that needs such a machine. It is cancelled when the daemon stops."""
+        """Start work that needs a scratch machine. It is cancelled when the daemon stops."""
         return self._work.spawn(work)
 
     async def stop(self) -> None:
         await self._work.cancel()
 
     async def remove_leftovers(self) -> None:
-        for record in await self._store.find(WorkspaceRecord, purpose="scratch"):
-            self._tasks.spawn(self.discard(self._registry.load(record)))
+        for record in await self.store.find(WorkspaceRecord, purpose="scratch"):
+            self.tasks.spawn(self.discard(self.registry.load(record)))
 
-    def load(self, record: WorkspaceRecord) -> Workspace:
+    def load(
+        self,
+        record: WorkspaceRecord,
+        works_for: WorkspaceController | None = None,
+        prefix: str = "sf:scratch:",
+    ) -> WorkspaceController:
         record = replace(
             record,
-            key=f"sf:scratch:{record.id}",
+            key=prefix + record.id,
             purpose="scratch",
             idle_policy="never",
             lifetime="persistent",
             retention_days=None,
             labels={},
         )
-        return self._registry.add(record)
+        return self.registry.add(record, works_for)
 
     @contextlib.asynccontextmanager
     async def machine(
         self,
         record: WorkspaceRecord,
         *,
-        works_for: Workspace | None = None,
+        works_for: WorkspaceController | None = None,
         copy: Fill | None = None,
         report: Report | None = None,
-    ) -> AsyncIterator[Workspace]:
-        """From its template, or booted from the disk that `copy` gives.
+    ) -> AsyncIterator[WorkspaceController]:
+        """Yield a machine that is made from its template, or booted from the disk that `copy` gives.
 
         One that works for a workspace has a caller waiting, and raises NoRoomError in place of queueing.
         """
-        workspace = self.load(record)
-        workspace.works_for = works_for
+        workspace = self.load(record, works_for)
 
         async def copy_disk(draft: Path) -> None:
             assert copy
@@ -107,22 +104,18 @@ class Scratch:
             workspace.runtime.drop_memory(draft, "copied")
 
         try:
-            if works_for:
-                works_for.stand_in = workspace
-            if copy:
-                await workspace.store_facts()
-                await fill_folder(workspace.runtime, workspace.folder, copy_disk)
-            await self.open(workspace, report)
-            yield workspace
+            with works_for.activity.stand_ins.add(workspace) if works_for else contextlib.nullcontext():
+                if copy:
+                    await workspace.store_facts()
+                    await fill_folder(workspace.runtime, workspace.folder, copy_disk)
+                await self.open(workspace, report)
+                yield workspace
         finally:
-            if works_for:
-                works_for.stand_in = None
-            discarding = self._tasks.spawn(self.discard(workspace))
+            discarding = self.tasks.spawn(self.discard(workspace))
             await asyncio.wait([discarding])
 
-    async def open(self, workspace: Workspace, report: Report | None) -> None:
-        opening = (await self._lifecycle.aim(workspace, "open", None, created=True)).operation
-        assert opening
+    async def open(self, workspace: WorkspaceController, report: Report | None) -> None:
+        opening = await self.dispatcher.submit(workspace, Open())
         said, queued_at = None, 0.0
         while not opening.record.completed_at:
             if report and opening.record.state_reason not in (None, said):
@@ -135,24 +128,25 @@ class Scratch:
             await opening.wait_for_change(1)
         await opening.require_success()
 
-    async def halt(self, workspace: Workspace) -> None:
-        """Afterwards all that it wrote is on the host, and nothing of it runs."""
-        async with workspace.lock:
+    async def halt(self, workspace: WorkspaceController) -> None:
+        """Sync and end the machine, so that all that it wrote is on the host and nothing of it runs."""
+
+        async def halt(turn: Turn) -> None:
             if not workspace.machine:
                 raise refusals.not_running()
             async with asyncio.timeout(ANSWER_SECONDS):
-                await (await self._power.wake(workspace)).call("pause", {})
-            await self._power.switch_off(workspace)
+                await (await turn.machine.wake()).call("pause", {})
+            await turn.machine.switch_off()
 
-    async def discard(self, workspace: Workspace) -> None:
+        await workspace.run(halt)
+
+    async def discard(self, workspace: WorkspaceController) -> None:
         if workspace.state != "deleted":
-            deletion = (await self._lifecycle.aim(workspace, "delete", None)).operation
-            assert deletion
-            await deletion.wait_for_end()
+            await (await self.dispatcher.submit(workspace, Delete())).wait_for_end()
         if workspace.state == "deleted":
             draft = workspace.folder.with_suffix(DRAFT_SUFFIX)
             if draft.exists():
                 await workspace.runtime.remove(draft)
-            await self._store.delete(
-                *await self._store.find(OperationRecord, workspace_id=workspace.id), workspace.record
+            await self.store.delete(
+                *await self.store.find(OperationRecord, workspace_id=workspace.id), workspace.record
             )
