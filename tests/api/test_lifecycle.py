@@ -1,4 +1,5 @@
 import contextlib
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,8 +71,9 @@ def test_reading_a_suspended_workspace_leaves_it_as_it_was(daemon, needs):
     workspace.suspend(durable=True)
 
     def saved():
-        files = (path for path in workspace.folder.rglob("*") if not path.name.startswith("borrower"))
-        return {path: path.lstat().st_mtime_ns for path in files}
+        # A gVisor disk is closed to its owner, except as root of a user namespace.
+        listing = ["find", ".", "-mindepth", "1", "!", "-name", "borrower*", "-printf", "%p %T@\\n"]
+        return sorted(subprocess.check_output(["unshare", "-r", *listing], cwd=workspace.folder).splitlines())
 
     before, ticks = saved(), workspace.read("ticks")
     response = workspace.request("GET", "/files", params={"path": "note"})

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import copy
 import itertools
-import logging
 import os
 import shutil
 import tempfile
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from fakes.clock import skipping_loop
-from fakes.daemon import FakeDaemon, make_database
+from fakes.daemon import FakeDaemon
 from fakes.faults import CRASH, OF_THE_MACHINE, OF_THE_STORE, Fault
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -36,7 +35,6 @@ from keyvm.models.commands import RunRequest
 from keyvm.models.sizes import ResizeRequest
 from keyvm.models.workspaces import ForkRequest, OpenRequest
 from keyvm.protocol.link import LinkDownError
-from keyvm.runtimes.abilities import PROFILES
 
 EXAMPLES = int(os.environ.get("KEYVM_TEST_EXAMPLES", 20))
 MOST_KEYS = 3
@@ -364,14 +362,8 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 @pytest.fixture
-def new_run(tmp_path, monkeypatch):
-    monkeypatch.setitem(PROFILES, "fake", PROFILES["gvisor"])
-    monkeypatch.setenv("KEYVM_CACHE", str(tmp_path / "cache"))
-    # The faults are simulated above the disk, so waiting for it would show nothing.
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(logging.getLogger("keyvm"), "level", logging.CRITICAL)
-    asyncio.run(make_database(database := tmp_path / "keyvm.db"))
-    return lambda: Lifecycle(tmp_path, database)
+def new_run(tmp_path, fake_database):
+    return lambda: Lifecycle(tmp_path, fake_database)
 
 
 def test_no_fault_loses_a_write_runs_a_command_twice_or_takes_memory_in_silence(new_run):

@@ -25,6 +25,7 @@ from keyvm.file_first.executions import Executions
 from keyvm.file_first.revisions import Revisions
 from keyvm.housekeeping.pruning import Housekeeping
 from keyvm.models.accounts import TokenRequest, ToolToken
+from keyvm.models.base import NOTICE_HEADER
 from keyvm.models.workspaces import Mode, WorkspaceView
 from keyvm.moving.service import Moving
 from keyvm.ports.exposures import Exposures
@@ -173,6 +174,12 @@ class Control:
             self.endpoint,
         )
 
+    def note_told(self, outcome: Outcome) -> None:
+        """A client that shows the notice in this operation's result need not be given it again."""
+        result = outcome.operation and outcome.operation.record.result
+        if result and NOTICE_HEADER in self._request.headers:
+            outcome.workspace.notices.note_told(result.get("notice"))
+
     async def token(self, workspace: WorkspaceController, request: TokenRequest) -> ToolToken:
         if self.caller.person_id:
             raise KeyvmError(
@@ -255,8 +262,7 @@ async def workspace_for_tool(
         request.state.trail.take_caller(credential)
         request.state.trail.target(workspace.id, workspace.record.key)
     _require_clearance(clearance_of(request), workspace)
-    if workspace.is_file_first:
-        request.state.tree_of = workspace
+    request.state.workspace = workspace
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
     if tool == "computer":

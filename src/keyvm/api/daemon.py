@@ -11,7 +11,7 @@ from keyvm.accounts.people import person_view
 from keyvm.api.account import account_of
 from keyvm.api.context import Controller, control_of, services_of
 from keyvm.errors import KeyvmError
-from keyvm.models.accounts import ClientVersion, ClientVersions, DaemonStatus, Health, Me
+from keyvm.models.accounts import ClientVersion, ClientVersions, DaemonStatus, Health, Me, Stopped
 from keyvm.models.proofs import Proof, sign_challenge
 from keyvm.models.storage import Pruned, PruneRequest, StorageUse
 from keyvm.models.teams import PersonalMe
@@ -73,19 +73,22 @@ async def daemon_status(control: Controller) -> DaemonStatus:
     return daemon_view(control.workspaces.runtimes, control.services.url)
 
 
-@router.post("/daemon/stop", status_code=204)
-async def stop_daemon(control: Controller) -> None:
+@router.post("/daemon/stop", response_model=Stopped, responses={204: {"description": "Nothing was lost"}})
+async def stop_daemon(control: Controller) -> object:
     """Suspend every workspace durably, then exit."""
     control.require_operator("stop the daemon")
-    failures = (await control.workspaces.shutdown.suspend_everything()).failures
+    report = await control.workspaces.shutdown.suspend_everything()
     control.services.exit()
-    if failures:
+    if report.failures:
         raise KeyvmError(
             "conflict",
-            f"The daemon stops, but could not save every workspace. {' '.join(failures)}",
+            " ".join(
+                ["The daemon stops, but could not save every workspace.", *report.failures, *report.notices]
+            ),
             reason="workspaces_not_saved",
             hint="Their machines are left for the next daemon. Remove the cause, and start it.",
         )
+    return Stopped(notices=report.notices) if report.notices else Response(status_code=204)
 
 
 @router.get("/storage")

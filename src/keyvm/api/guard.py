@@ -24,6 +24,7 @@ from keyvm.api.limits import MAX_JSON_BYTES, with_checked_body
 from keyvm.api.origins import own_origin, require_no_other_site
 from keyvm.errors import KeyvmError
 from keyvm.logs import REQUEST_ID
+from keyvm.models.base import NOTICE_HEADER
 from keyvm.models.files import spell_bytes
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import WorkspaceController
@@ -104,8 +105,15 @@ class _Exchange:
             self._end_with_credential()
         self.is_answered = True
         _note_answer(scope, status, time.perf_counter() - self._started)
-        if isinstance(tree := state.get("tree_of"), WorkspaceController):
-            headers.append((b"x-tree-revision", b"%d" % tree.record.tree_revision))
+        if isinstance(workspace := state.get("workspace"), WorkspaceController):
+            if workspace.is_file_first:
+                headers.append((b"x-tree-revision", b"%d" % workspace.record.tree_revision))
+            if (
+                200 <= status < 300
+                and NOTICE_HEADER in self.headers
+                and (notice := workspace.notices.take_loss())
+            ):
+                headers.append((NOTICE_HEADER.encode(), quote(notice).encode()))
         if status == 101 and SUBPROTOCOL in scope["subprotocols"]:
             message["subprotocol"] = SUBPROTOCOL
         if status == 401:

@@ -40,10 +40,12 @@ async def list_operations(
 
 @router.get("/operations/{operation_id}")
 async def get_operation(operation_id: str, control: Controller, hold: Hold) -> OperationReply:
-    operation = (await _find(control, operation_id)).operation
+    found = await _find(control, operation_id)
+    operation = found.operation
     assert operation
     if hold:
         await operation.wait_for_change(hold)
+    control.note_told(found)
     return OperationReply(operation=Operation.model_validate(operation.record, from_attributes=True))
 
 

@@ -52,4 +52,5 @@ async def reply_to(
         response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
     if ready and token and not control.caller.person_id:
         reply.tool_token = await control.token(workspace, token)
+    control.note_told(outcome)
     return reply

@@ -29,6 +29,7 @@ from keyvm.models.workspaces import (
     Lifetime,
     OpenRequest,
     State,
+    SuspendOptions,
     SuspendWhenIdleReply,
     SuspendWhenIdleRequest,
     WorkspaceView,
@@ -154,11 +155,13 @@ async def suspend_workspace(
     control: Controller,
     hold: Hold,
     response: Response,
+    body: SuspendOptions | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
     workspace = await control.workspace(workspace_id)
     refusals.require_suspendable(workspace.record)
-    outcome = await control.once(idempotency_key, partial(control.workspaces.lifecycle.suspend, workspace))
+    suspend = partial(control.workspaces.lifecycle.suspend, workspace, force=bool(body and body.force))
+    outcome = await control.once(idempotency_key, suspend)
     return await reply_to(control, response, outcome, hold)
 
 

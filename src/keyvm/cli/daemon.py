@@ -57,13 +57,13 @@ def stop() -> None:
         return
     with errors_reported(False), client:
         try:
-            client.stop_daemon()
+            notices = client.stop_daemon()
         except KeyvmError as error:
             if error.reason == "workspaces_not_saved":
                 anyio.run(local.wait_until_gone)
             raise
     anyio.run(local.wait_until_gone)
-    print("The daemon has stopped. Its workspaces are suspended.")
+    print("The daemon has stopped. Its workspaces are suspended.", *notices, sep="\n")
 
 
 def env() -> None:

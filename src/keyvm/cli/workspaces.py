@@ -158,12 +158,15 @@ def suspend(
     durable: Annotated[
         bool, typer.Option("--durable", help="Wait until it would survive a power cut.")
     ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Give up its processes if they cannot be saved.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Save a workspace's memory and processes, and stop it."""
     with connect(as_json) as client:
         workspace = client.get(key)
-        workspace.suspend(durable=durable)
+        workspace.suspend(durable=durable, force=force)
         show(workspace, "Suspended", as_json)
 
 

@@ -21,7 +21,7 @@ from keyvm.client.volumes import AsyncVolumes
 from keyvm.client.wire import Exchange, M, checked, parse
 from keyvm.client.workspace import AsyncWorkspace, Size, caps_of
 from keyvm.errors import KeyvmError
-from keyvm.models.accounts import ClientVersions, DaemonStatus, Me
+from keyvm.models.accounts import ClientVersions, DaemonStatus, Me, Stopped
 from keyvm.models.agent_accounts import AgentAccount, AgentAccounts
 from keyvm.models.approvals import Features
 from keyvm.models.base import Page, Request
@@ -296,6 +296,7 @@ class AsyncClient:
         exchange = Exchange("POST", route, body=body, repeatable=False, waits=_LONGEST_MOVE_SECONDS)
         return parse(reply, await self._transport.send(exchange))
 
-    async def stop_daemon(self) -> None:
-        """Suspend every workspace. The daemon exits just after this returns."""
-        await self._transport.send(Exchange("POST", "/v1/daemon/stop", repeatable=False))
+    async def stop_daemon(self) -> list[str]:
+        """Suspend every workspace, and return a notice for each that lost its processes. The daemon exits."""
+        response = await self._transport.send(Exchange("POST", "/v1/daemon/stop", repeatable=False))
+        return parse(Stopped, response).notices if response.content else []

@@ -3,7 +3,7 @@
 import contextlib
 from contextlib import AbstractContextManager
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import anyio
 import httpx
@@ -12,11 +12,11 @@ from keyvm.client.challenge import on_connect
 from keyvm.client.config import ClientConfig
 from keyvm.client.local_daemon import LocalDaemon
 from keyvm.client.routes import Route, local_route, route_to
-from keyvm.client.tracing import begin_wait
+from keyvm.client.tracing import begin_wait, current_trace
 from keyvm.client.wire import Exchange, M, RefusedError, parse
 from keyvm.errors import KeyvmError
 from keyvm.models.accounts import Me
-from keyvm.models.base import Page
+from keyvm.models.base import NOTICE_HEADER, Page
 from keyvm.version import VERSION
 
 _RESEND_DELAYS = (0, 0.1, 0.5, 1)
@@ -88,6 +88,8 @@ class Transport:
     async def send(self, exchange: Exchange, token: str | None = None) -> httpx.Response:
         """A successful answer. Without a tool token, the request carries the API key."""
         give_up_at, waiting = anyio.current_time() + self.config.wake_timeout, None
+        if trace := current_trace():
+            exchange.headers = exchange.headers | {NOTICE_HEADER: "wanted"}
         while True:
             try:
                 response = await self._deliver(exchange, token)
@@ -103,6 +105,8 @@ class Transport:
             else:
                 if waiting:
                     waiting.finish("succeeded")
+                if trace and (notice := response.headers.get(NOTICE_HEADER)):
+                    trace.notices.append(unquote(notice))
                 return response
 
     async def _deliver(self, exchange: Exchange, token: str | None) -> httpx.Response:

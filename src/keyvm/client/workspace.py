@@ -106,10 +106,13 @@ class AsyncWorkspace:
         return self.view
 
     async def suspend(
-        self, *, wait: bool = True, durable: bool = False, timeout: float | None = None
+        self, *, wait: bool = True, durable: bool = False, force: bool = False, timeout: float | None = None
     ) -> Operation | None:
-        """Save memory and processes, and stop the machine. `durable` also waits until that is on disk."""
-        exchange = Exchange("POST", f"{self._cell.path}/suspend")
+        """Save memory and processes, and stop the machine. `durable` also waits until that is on disk.
+
+        If the processes cannot be saved, it fails and they run on. With `force`, they are given up instead.
+        """
+        exchange = Exchange("POST", f"{self._cell.path}/suspend", body={"force": True} if force else None)
         reply, progress = await operations.perform(
             self._transport, "suspend", exchange, wait=wait or durable, timeout=timeout
         )

@@ -92,6 +92,10 @@ class DaemonAddress(Reply):
     former_ports: list[int] = Field(default_factory=list)
 
 
+class Stopped(Reply):
+    notices: list[str] = Field(description="Each names a workspace that was saved without its processes")
+
+
 class DaemonStatus(Reply):
     pid: int
     url: str

@@ -8,6 +8,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 T = TypeVar("T")
 
+# A client that will show a notice asks for one with this header. The answer has it in the same header.
+NOTICE_HEADER = "x-keyvm-notice"
+
 
 class Request(BaseModel):
     """Unknown fields are refused, so that nothing is accepted and then ignored."""

@@ -90,6 +90,10 @@ class ForkManyRequest(ForkOptions):
     keys: list[Key] = Field(min_length=1, max_length=MAX_FORKS)
 
 
+class SuspendOptions(Request):
+    force: bool = Field(False, description="Give up the processes if they cannot be saved")
+
+
 class SuspendWhenIdleRequest(Request):
     after_seconds: int = Field(ge=0, le=3600)
 

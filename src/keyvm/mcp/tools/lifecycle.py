@@ -178,21 +178,22 @@ async def workspace_status(call: Call) -> Fields:
     optional={
         "wait": WAIT,
         "durable": boolean("Wait until the saved state would also survive a power cut."),
+        "force": boolean("Give up its processes if they cannot be saved."),
         "after_seconds": integer("Suspend once it has been idle this long, instead of now.", 0, 3600),
     },
 )
 async def workspace_suspend(
-    call: Call, *, wait: bool, durable: bool, after_seconds: int | None = None
+    call: Call, *, wait: bool, durable: bool, force: bool, after_seconds: int | None = None
 ) -> Fields:
     """Save a workspace's memory and processes and stop it, so that it uses no CPU or RAM. The next command or
     change resumes it. When you finish your work, call this with after_seconds: running commands postpone
     that suspend, and your next command or file call cancels it.
     """
-    if after_seconds is not None and (wait or durable):
-        raise invalid_arguments(("/after_seconds", "cannot be combined with wait or durable"))
+    if after_seconds is not None and (wait or durable or force):
+        raise invalid_arguments(("/after_seconds", "cannot be combined with wait, durable or force"))
     workspace = await call.look_up()
     if after_seconds is None:
-        operation = await workspace.suspend(wait=wait, durable=durable)
+        operation = await workspace.suspend(wait=wait, durable=durable, force=force)
         return outcome(call, workspace, operation, timed=wait or durable)
     reply = await workspace.suspend_when_idle(after_seconds)
     if request := reply.suspend_request:
