@@ -9,8 +9,8 @@ from clusters.cluster import Cluster
 from harness import wait_until
 
 from bench.rig import Samples, row, table, timing_table, verdict
-from keyvm.cluster.nomad import job_of
-from keyvm.host.processes import resident_bytes
+from keyvm.runtimes.host.processes import resident_bytes
+from keyvm.server.cluster.nomad import job_of
 
 COMMANDS, RESUMES, LOOKUPS, NEW_KEYS = 300, 20, 200, 10
 FEW, MANY = 1000, 100_000

@@ -3,15 +3,15 @@
 import contextlib
 import uuid
 
-from keyvm.home import Home, cache_folder
-from keyvm.images.bases import TEMPLATE_DEFAULTS
+from keyvm.common.home import Home, cache_folder
+from keyvm.common.settings import load_daemon_settings
 from keyvm.protocol.messages import send
+from keyvm.resources.templates.snapshots import Templates
 from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.contract import Shape
-from keyvm.settings import load_daemon_settings
-from keyvm.templates.snapshots import Templates
+from keyvm.runtimes.images.bases import TEMPLATE_DEFAULTS
 
 
 class BareMachine:

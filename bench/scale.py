@@ -9,9 +9,9 @@ import httpx
 import psutil
 
 from bench.rig import Samples, gauges_of, other_daemon, row, timing_table, verdict
-from keyvm.home import Home
+from keyvm.common.home import Home
+from keyvm.common.settings import load_daemon_settings
 from keyvm.runtimes.choice import Runtimes
-from keyvm.settings import load_daemon_settings
 from keyvm.store.records import WorkspaceRecord, new_id
 from keyvm.store.sqlite import SqliteStore
 from tests.harness import jails_using

@@ -6,7 +6,7 @@ import dataclasses
 import sys
 
 from bench.rig import Samples, gauges_of, other_daemon, timing_table
-from keyvm.home import Home
+from keyvm.common.home import Home
 from keyvm.store.records import WorkspaceRecord, new_id
 from keyvm.store.sqlite import SqliteStore
 

@@ -1,11 +1,11 @@
 """A daemon that takes every request for the operator's and meters nothing: the floor of `teams`."""
 
-from keyvm.api import guard
-from keyvm.api.identifying import Identity
-from keyvm.billing.limits import PlanLimits
-from keyvm.billing.service import Billing
-from keyvm.daemon import serve
-from keyvm.home import Home
+from keyvm.common.home import Home
+from keyvm.features.billing.limits import PlanLimits
+from keyvm.features.billing.service import Billing
+from keyvm.server.api import guard
+from keyvm.server.api.identity import Identity
+from keyvm.server.daemon import serve
 
 
 def _the_operator(services, scope, headers):

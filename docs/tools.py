@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from keyvm.mcp import tools as declared
-from keyvm.shell.tools import TOOLS as SHELL_TOOLS
+from keyvm.mcp.shell.tools import TOOLS as SHELL_TOOLS
 
 _HEAD = """\
 # Tool reference

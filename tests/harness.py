@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from keyvm.faults import PATIENCE
+from keyvm.common.faults import PATIENCE
 
 HELD = {"Prefer": "wait=20"}
 _DEFAULT_SIZE = {"caps": json.loads(caps)} if (caps := os.environ.get("KEYVM_TEST_CAPS")) else {}

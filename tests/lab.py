@@ -10,14 +10,14 @@ import time
 from pathlib import Path
 
 from harness import Daemon, kill_and_wait
-from images.systems import UNPACKED_PACKAGES
+from runtimes.images.systems import UNPACKED_PACKAGES
 
-from keyvm.home import cache_folder
-from keyvm.host.architecture import this_architecture
-from keyvm.images import debian
-from keyvm.images.archives import write_docker_archive
-from keyvm.images.shelf import Recipe, Shelf
-from keyvm.templates.builtin import PACKAGES
+from keyvm.common.home import cache_folder
+from keyvm.resources.templates.builtin import PACKAGES
+from keyvm.runtimes.host.architecture import this_architecture
+from keyvm.runtimes.images import debian
+from keyvm.runtimes.images.archives import write_docker_archive
+from keyvm.runtimes.images.shelf import Recipe, Shelf
 
 ROOT = Path(__file__).parent.parent
 _LOCK = ROOT / "requirements/dev.txt"

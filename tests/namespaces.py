@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from keyvm.host.requirements import SUBORDINATE_IDS, first_subordinate_ids
+from keyvm.runtimes.host.requirements import SUBORDINATE_IDS, first_subordinate_ids
 
 SCRATCH = "KEYVM_TEST_SCRATCH"
 DISK_MIB = 3072

@@ -48,7 +48,7 @@ jobs:
           python-version: "3.11"
       - run: pip install --require-hashes -r requirements/dev.txt && pip install --no-deps .
       - name: The daemon, the CLI and both MCP servers
-        run: pytest --noconftest tests/host/test_portable.py tests/shell/test_paths.py
+        run: pytest --noconftest tests/common/test_portable.py tests/mcp_servers/shell/test_paths.py
       # Hosted runners of these kinds cannot always nest virtual machines. Set the variable where they can.
       - name: The demo on microsandbox
         if: vars.DESKTOP_RUNNERS_VIRTUALIZE == 'true'

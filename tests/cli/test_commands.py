@@ -12,7 +12,7 @@ from typer.main import get_command
 from keyvm import Client
 from keyvm.cli.app import app
 from keyvm.cli.quick import OVERVIEW
-from keyvm.version import VERSION
+from keyvm.common.version import VERSION
 
 
 @pytest.fixture

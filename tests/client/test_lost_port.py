@@ -9,15 +9,15 @@ import psutil
 import pytest
 from client.relay import Relay
 from client.support import as_json, eventually, keyvm, refused
-from network.servers import Pages, serving
+from resources.egress.servers import Pages, serving
 
 from keyvm import Client
 from keyvm.client import ClientConfig
 
 # This runs the daemon as Windows has it, in place of the command that follows it.
 WITHOUT_UNIX_SOCKETS = """
-import sys, keyvm.cli, keyvm.listening
-keyvm.listening.HAS_UNIX_SOCKETS = False
+import sys, keyvm.cli, keyvm.server.listeners
+keyvm.server.listeners.HAS_UNIX_SOCKETS = False
 sys.argv = ["keyvm", "serve"]
 keyvm.cli.main()
 """

@@ -4,11 +4,11 @@ import asyncio
 
 from fakes.runtime import FakeRuntime, Host
 
-from keyvm.events import Events
-from keyvm.home import Home
+from keyvm.common.events import Events
+from keyvm.common.home import Home
+from keyvm.common.settings import DaemonSettings
+from keyvm.resources.secrets.vault import Vault
 from keyvm.runtimes.choice import Choice, Runtimes
-from keyvm.secrets.vault import Vault
-from keyvm.settings import DaemonSettings
 from keyvm.store.blobs import Blobs
 from keyvm.store.records import OperationRecord, OrganizationRecord, ProjectRecord, WorkspaceRecord
 from keyvm.store.sqlite import SqliteStore

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
 
 OF_THE_STORE = ("write fails", "store is down")

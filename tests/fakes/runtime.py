@@ -8,9 +8,9 @@ from dataclasses import replace
 from fakes.faults import Faults
 from fakes.guest import DISK, Process
 
-from keyvm.images.bases import TEMPLATE_DEFAULTS, Base
 from keyvm.runtimes.contract import NO_SHARES, Accelerator, CannotRestoreError, MachineError, plan
 from keyvm.runtimes.folder import Folder
+from keyvm.runtimes.images.bases import TEMPLATE_DEFAULTS, Base
 from keyvm.runtimes.sealing import SealingRuntime
 
 IMAGE = "memory.json"

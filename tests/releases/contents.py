@@ -7,10 +7,10 @@ import base64
 import uuid
 from types import SimpleNamespace
 
+from features.ports.visiting import serve_site, token_for, visitor
+from features.teams.asking import SECRET, SITE, answer, ask, save_login, set_policy, state_of
+from features.teams.people import PASSWORD, KeyHolder, Person, succeeded
 from harness import HELD, Counter, Workspace, refusal
-from ports.visiting import serve_site, token_for, visitor
-from teams.asking import SECRET, SITE, answer, ask, save_login, set_policy, state_of
-from teams.people import PASSWORD, KeyHolder, Person, succeeded
 from terminals import Terminal
 
 # The second step deletes files of the base and of the first step, so its layer has whiteouts.

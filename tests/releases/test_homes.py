@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 from client.support import eventually, keyvm
+from features.teams.people import Server, running, succeeded
 from harness import Counter, refusal, wait_until
-from network.servers import HOST, Pages, serving
 from releases import contents
 from releases.history import RELEASES, check_out, short
-from teams.people import Server, running, succeeded
+from resources.egress.servers import HOST, Pages, serving
 from terminals import Terminal
 
 _RUNTIMES = ["gvisor", pytest.param("qemu", marks=pytest.mark.heavy)]

@@ -9,15 +9,15 @@ import uuid
 import pytest
 from fakes.runtime import FakeRuntime, Host
 
-from keyvm.errors import KeyvmError
-from keyvm.home import Home, cache_folder
+from keyvm.common.errors import KeyvmError
+from keyvm.common.home import Home, cache_folder
+from keyvm.common.settings import load_daemon_settings
 from keyvm.protocol.messages import send
+from keyvm.resources.templates.snapshots import Templates
 from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.contract import CannotRestoreError, Shape
-from keyvm.settings import load_daemon_settings
-from keyvm.templates.snapshots import Templates
 
 pytestmark = pytest.mark.contract
 NOTE = "/home/user/note"

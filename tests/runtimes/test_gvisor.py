@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from harness import HELD, Counter, kill_and_wait, wait_until
-from images.building import TOKEN_BASH, Image, file, layer, write_layout
+from runtimes.images.building import TOKEN_BASH, Image, file, layer, write_layout
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from harness import Counter
 
-from keyvm.host import usage
+from keyvm.runtimes.host import usage
 
 GIB = 1 << 30
 MARGIN = 256 << 20

@@ -7,11 +7,11 @@ import pytest
 from client.support import keyvm
 from harness import HELD, Counter
 
-from keyvm.home import Home, cache_folder
-from keyvm.images.shelf import Shelf
+from keyvm.common.home import Home, cache_folder
 from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, HeldFile, MemoryLoss, Share, Shares
 from keyvm.runtimes.gvisor import patches
 from keyvm.runtimes.gvisor.runtime import GvisorRuntime
+from keyvm.runtimes.images.shelf import Shelf
 
 
 def original_runsc(daemon):

@@ -10,7 +10,7 @@ from fakes.daemon import FakeDaemon
 from fakes.faults import Fault
 from fakes.runtime import FakeMachine
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import OpenRequest
 
 

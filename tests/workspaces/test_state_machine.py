@@ -29,7 +29,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.checkpoints import MAX_REPLACED
 from keyvm.models.commands import RunRequest
 from keyvm.models.sizes import ResizeRequest

@@ -23,7 +23,7 @@ from keyvm.cli import (
     workspaces,
 )
 from keyvm.cli.quick import serve_mcp
-from keyvm.version import VERSION
+from keyvm.common.version import VERSION
 
 # Tracebacks stay plain because Rich's would show local variables, and so keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

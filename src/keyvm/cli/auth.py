@@ -8,7 +8,7 @@ import typer
 
 from keyvm.cli.reporting import Json, print_json, printable
 from keyvm.cli.scopes import as_person
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 app = typer.Typer(no_args_is_help=True, help="Sign in to a team's server, which KEYVM_API_URL names.")
 

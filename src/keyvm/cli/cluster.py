@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from keyvm.cli.reporting import Json, errors_reported, in_units, print_json, print_table, printable, tell
-from keyvm.errors import KeyvmError
-from keyvm.home import Home
+from keyvm.common.errors import KeyvmError
+from keyvm.common.home import Home
 
 app = typer.Typer(no_args_is_help=True, help="Run on several hosts, with Nomad, PostgreSQL and S3.")
 
@@ -29,7 +29,7 @@ def _with_the_extra(as_json: bool = False) -> Iterator[None]:
 def migrate() -> None:
     """Make a cluster of this home: its workspaces, accounts, templates and all else. It may be empty."""
     with _with_the_extra():
-        from keyvm.cluster.migrating import migrate as move
+        from keyvm.server.cluster.bootstrap import migrate as move
 
         home = Home.from_environment()
         moved = move(home, lambda line: tell(printable(line)))
@@ -47,8 +47,8 @@ def node(
 ) -> None:
     """Run this host's node in the foreground. Ctrl-C moves its workspaces to the others."""
     with _with_the_extra():
-        from keyvm.cluster.node import NodeAssembly
-        from keyvm.daemon import serve
+        from keyvm.server.cluster.node import NodeAssembly
+        from keyvm.server.daemon import serve
 
         serve(Home.from_environment(), allows_plain_http=allow_plain_http, kind=NodeAssembly)
 
@@ -57,7 +57,7 @@ def node(
 def status(as_json: Json = False) -> None:
     """Show the nodes and what they hold. Fails if no node takes machines."""
     with _with_the_extra(as_json):
-        from keyvm.cluster.status import read_status
+        from keyvm.server.cluster.status import read_status
 
         found = asyncio.run(read_status())
     if as_json:
@@ -95,7 +95,7 @@ def status(as_json: Json = False) -> None:
 def retire(hardware: str) -> None:
     """Let the workspaces of hardware that is gone run on any node. They may lose their memory."""
     with _with_the_extra():
-        from keyvm.cluster.status import retire as free
+        from keyvm.server.cluster.status import retire as free
 
         count = asyncio.run(free(hardware.strip().lower()))
     print(f"Workspaces that may now run on any node: {count}")

@@ -4,7 +4,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from keyvm.cli.reporting import Json, errors_reported, print_json
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 if TYPE_CHECKING:
     from keyvm.client import Client

@@ -7,7 +7,7 @@ import typer
 
 from keyvm.cli.options import Key
 from keyvm.cli.reporting import Json, connect, print_json
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 
 def view(

@@ -11,7 +11,7 @@ import typer
 
 from keyvm.cli.options import Key, parse_pairs
 from keyvm.cli.reporting import Json, connect, print_json, printable, tell
-from keyvm.errors import not_for_mode
+from keyvm.common.errors import not_for_mode
 
 if TYPE_CHECKING:
     from keyvm.client import Workspace

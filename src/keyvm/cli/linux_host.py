@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import typer
 
-from keyvm.errors import KeyvmError
-from keyvm.home import Home, cache_folder
-from keyvm.host.findings import Finding
-from keyvm.host.requirements import check_host, check_kvm
-from keyvm.images.shelf import Shelf
-from keyvm.images.tools import tools_recipe
+from keyvm.common.errors import KeyvmError
+from keyvm.common.home import Home, cache_folder
+from keyvm.runtimes.host.findings import Finding
+from keyvm.runtimes.host.requirements import check_host, check_kvm
+from keyvm.runtimes.images.shelf import Shelf
+from keyvm.runtimes.images.tools import tools_recipe
 
 
 def _fix(finding: Finding) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.home import Home, cache_folder
+from keyvm.common.home import Home, cache_folder
 
 if TYPE_CHECKING:
     from keyvm.runtimes.choice import Choice
@@ -30,11 +30,11 @@ def _prepare_runtime(templates: list[str]) -> "Choice":
     import asyncio
     import signal
 
+    from keyvm.common.settings import load_daemon_settings
+    from keyvm.resources.templates.builtin import resolve_slug
+    from keyvm.resources.templates.snapshots import Templates
     from keyvm.runtimes.choice import Runtimes
     from keyvm.runtimes.contract import MachineError, Shape
-    from keyvm.settings import load_daemon_settings
-    from keyvm.templates.builtin import resolve_slug
-    from keyvm.templates.snapshots import Templates
     from keyvm.workspaces.refusals import explain
 
     home, started = Home.from_environment(), time.monotonic()
@@ -120,6 +120,6 @@ def serve(
     ] = False,
 ) -> None:
     """Run the daemon in the foreground. Ctrl-C suspends every workspace and stops it."""
-    from keyvm.daemon import serve as run_daemon
+    from keyvm.server.daemon import serve as run_daemon
 
     run_daemon(Home.from_environment(), allows_plain_http=allow_plain_http)

@@ -65,7 +65,7 @@ def answer_hook() -> None:
     """Refuse a client's own shell tool. The client runs this before each tool call."""
     import json
 
-    from keyvm.shell.clients import hook
+    from keyvm.mcp.shell.clients import hook
 
     try:
         print(json.dumps(hook.decide(sys.stdin.buffer.read())))

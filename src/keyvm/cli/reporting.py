@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

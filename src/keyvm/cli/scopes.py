@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from keyvm.cli.reporting import errors_reported
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 if TYPE_CHECKING:
     from keyvm.client.people import PersonClient

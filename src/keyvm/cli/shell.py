@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keyvm.cli.reporting import errors_reported, progress_shown, tell
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 if TYPE_CHECKING:
-    from keyvm.shell.flags import Flags
+    from keyvm.mcp.shell.flags import Flags
 
 _BAD_FLAGS = 2
 
@@ -59,7 +59,7 @@ Allowed = Annotated[Many, _repeatable("allow", "HOST", "A domain, *.domain, addr
 def _flags(context: typer.Context) -> "Flags":
     from dataclasses import fields
 
-    from keyvm.shell.flags import Flags
+    from keyvm.mcp.shell.flags import Flags
 
     given = {one.name: context.params.get(one.name) for one in fields(Flags)}
     return Flags(**{name: value for name, value in given.items() if value not in (None, [], ())})
@@ -84,7 +84,7 @@ def shell_mcp(
     check: Annotated[bool, _option("check", None, "Check the flags, change nothing, and exit.")] = False,
 ) -> None:
     """Serve a sandboxed shell to a coding agent on stdin and stdout."""
-    from keyvm.shell.flags import check_flags, invalid_flag
+    from keyvm.mcp.shell.flags import check_flags, invalid_flag
 
     with errors_reported(exit_code=_BAD_FLAGS):
         wanted = check_flags(_flags(context))
@@ -93,8 +93,8 @@ def shell_mcp(
                 "--check changes nothing, and --prepare makes the sandbox.", "Pass one of them."
             )
     if not prepare and not check:
+        from keyvm.mcp.shell.server import create_server
         from keyvm.mcp.stdio import serve
-        from keyvm.shell.server import create_server
 
         serve("keyvm-shell", lambda config: create_server(config.client, wanted))
         return
@@ -102,7 +102,7 @@ def shell_mcp(
     import asyncio
 
     from keyvm.client import ClientConfig
-    from keyvm.shell import preparing
+    from keyvm.mcp.shell import preparing
 
     config = ClientConfig.from_env(os.environ, default_label="cli")
     with progress_shown():
@@ -133,7 +133,7 @@ def init(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes and write nothing.")] = False,
 ) -> None:
     """Set up a coding agent in this folder to run its commands in a sandbox."""
-    from keyvm.shell.clients.plan import plan_for
+    from keyvm.mcp.shell.clients.plan import plan_for
 
     try:
         plan = plan_for(client, Path.cwd(), _flags(context), command, reset=reset)

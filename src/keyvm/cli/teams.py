@@ -93,9 +93,9 @@ def create_key(
     as_json: Json = False,
 ) -> None:
     """Make a key and print its secret, this once."""
+    from keyvm.mcp.shell.flags import parse_egress
     from keyvm.models.accounts import PERMISSIONS
     from keyvm.models.teams import NewKey
-    from keyvm.shell.flags import parse_egress
 
     body: dict[str, object] = {
         "name": name,
@@ -158,8 +158,8 @@ def network_ceiling(
     network: Network = None, allow: Allow = None, project: InProject = None, as_json: Json = False
 ) -> None:
     """Show or replace the widest network that the project's machines may have. It applies at once."""
+    from keyvm.mcp.shell.flags import parse_egress
     from keyvm.models.teams import Project
-    from keyvm.shell.flags import parse_egress
 
     with as_person(as_json) as client:
         chosen = choose_project(client, project)

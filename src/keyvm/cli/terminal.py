@@ -12,7 +12,7 @@ import typer
 
 from keyvm.cli.options import Key
 from keyvm.cli.reporting import Json, connect, print_json, printable, run_async
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 if TYPE_CHECKING:
     from keyvm.client import AsyncClient

@@ -63,7 +63,7 @@ def open_workspace(
     as_json: Json = False,
 ) -> None:
     """Create the workspace of a key, or find it as it was left."""
-    from keyvm.shell.flags import absolute_image, parse_egress, parse_mount
+    from keyvm.mcp.shell.flags import absolute_image, parse_egress, parse_mount
 
     with connect(as_json) as client:
         workspace = client.open(

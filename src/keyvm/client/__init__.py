@@ -7,7 +7,7 @@ from keyvm.client.config import ClientConfig
 from keyvm.client.files import FileContent
 from keyvm.client.tracing import Trace, Wait, trace
 from keyvm.client.workspace import AsyncWorkspace
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 __all__ = [
     "AsyncClient",

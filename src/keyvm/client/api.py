@@ -20,7 +20,7 @@ from keyvm.client.transport import Transport
 from keyvm.client.volumes import AsyncVolumes
 from keyvm.client.wire import Exchange, M, checked, parse
 from keyvm.client.workspace import AsyncWorkspace, Size, caps_of
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.accounts import ClientVersions, DaemonStatus, Me, Stopped
 from keyvm.models.agent_accounts import AgentAccount, AgentAccounts
 from keyvm.models.approvals import Features

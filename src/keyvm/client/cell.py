@@ -10,7 +10,7 @@ from keyvm.client import operations
 from keyvm.client.tracing import Wait, begin_wait
 from keyvm.client.transport import Transport
 from keyvm.client.wire import Exchange, RefusedError, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.accounts import ToolToken
 from keyvm.models.workspaces import LifecycleReply
 

@@ -14,7 +14,7 @@ from keyvm.client.cell import Cell
 from keyvm.client.following import Follower
 from keyvm.client.operations import seconds_left
 from keyvm.client.wire import Exchange, RefusedError, checked, milliseconds, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import (
     CancelRequest,
     Excerpt,

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from keyvm.client.cell import Cell
 from keyvm.client.ports import AsyncPorts
 from keyvm.client.wire import Exchange, checked, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.computer import (
     ActionsReply,
     ActionsRequest,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 PREFIXES = ("KEYVM_", "SHARDFLUX_")
 _SWITCH = {

@@ -12,7 +12,7 @@ import httpx
 
 from keyvm.client.cell import Cell
 from keyvm.client.wire import Exchange, checked, if_match, once, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Request
 from keyvm.models.files import (
     Changes,

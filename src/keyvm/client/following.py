@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from keyvm.client.cell import Cell, is_not_running
 from keyvm.client.wire import Exchange, RefusedError
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import ErrorEvent, Event, ExitEvent, OutputEvent, Session
 
 _NDJSON = {"Accept": "application/x-ndjson"}

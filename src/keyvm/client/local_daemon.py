@@ -15,9 +15,9 @@ import httpx
 from pydantic import ValidationError
 
 from keyvm.client.routes import local_route
-from keyvm.errors import KeyvmError
-from keyvm.home import Home, cache_folder
-from keyvm.logs import redact
+from keyvm.common.errors import KeyvmError
+from keyvm.common.home import Home, cache_folder
+from keyvm.common.logs import redact
 from keyvm.models.accounts import DaemonAddress
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import anyio
 from keyvm.client.tracing import Wait, begin_wait
 from keyvm.client.transport import Transport
 from keyvm.client.wire import Exchange, once, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import LifecycleReply, Operation, OperationReply, WorkspaceView
 
 # Most operations finish within this. Of a slower one, the caller should soon learn the id and the progress.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from keyvm.home import Home
+from keyvm.common.home import Home
 from keyvm.models.recipes import MAX_ARCHIVE_ENTRIES, MAX_UPLOAD_BYTES, FileEntry, refuse
 
 

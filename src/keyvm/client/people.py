@@ -18,7 +18,7 @@ from keyvm.client.local_daemon import LocalDaemon
 from keyvm.client.routes import local_route, route_to
 from keyvm.client.transport import unreachable
 from keyvm.client.wire import M, RefusedError, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Page, Reply
 from keyvm.models.teams import Link, SignedIn
 

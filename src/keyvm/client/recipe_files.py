@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 MAX_FILE_BYTES = 1 << 20
 _MAX_VALUES, _MAX_EXPANDED_BYTES, _MAX_DEPTH = 100_000, 4 << 20, 20

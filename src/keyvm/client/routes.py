@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 
 from keyvm.client.config import is_loopback
-from keyvm.daemon_socket import socket_address
-from keyvm.home import Home
+from keyvm.common.daemon_socket import socket_address
+from keyvm.common.home import Home
 from keyvm.models.accounts import DaemonAddress
 
 

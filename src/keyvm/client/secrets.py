@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keyvm.client.transport import Transport
 from keyvm.client.wire import Exchange, checked, once, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.secrets import Rotation, Secret, SecretRequest
 
 

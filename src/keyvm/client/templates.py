@@ -14,7 +14,7 @@ from keyvm.client.operations import patience
 from keyvm.client.tracing import begin_wait
 from keyvm.client.transport import Transport
 from keyvm.client.wire import Exchange, checked, once, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models import recipes
 from keyvm.models.base import Page
 from keyvm.models.templates import (

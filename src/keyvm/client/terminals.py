@@ -10,7 +10,7 @@ from keyvm.client.cell import Cell, is_not_running
 from keyvm.client.commands import Command, argv_of
 from keyvm.client.operations import seconds_left
 from keyvm.client.wire import Exchange, RefusedError, checked, once, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import ErrorEvent
 from keyvm.models.terminals import (
     Process,

@@ -14,10 +14,10 @@ from keyvm.client.local_daemon import LocalDaemon
 from keyvm.client.routes import Route, local_route, route_to
 from keyvm.client.tracing import begin_wait, current_trace
 from keyvm.client.wire import Exchange, M, RefusedError, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
+from keyvm.common.version import VERSION
 from keyvm.models.accounts import Me
 from keyvm.models.base import NOTICE_HEADER, Page
-from keyvm.version import VERSION
 
 _RESEND_DELAYS = (0, 0.1, 0.5, 1)
 _LONGEST_RETRY_AFTER = 5

@@ -10,7 +10,7 @@ from keyvm.client.cell import Cell
 from keyvm.client.commands import Command, argv_of
 from keyvm.client.operations import patience
 from keyvm.client.wire import Exchange, checked, if_match, milliseconds, once, parse
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Page
 from keyvm.models.trees import Execution, ExecutionRequest, Revision, TreeChange
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from mcp import types
 
 from keyvm.client import AsyncClient, AsyncWorkspace, KeyvmError, Trace
-from keyvm.errors import not_for_mode
+from keyvm.common.errors import not_for_mode
 from keyvm.mcp.config import Config
 from keyvm.mcp.tool import Fields, Tool
 

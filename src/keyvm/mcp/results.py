@@ -8,7 +8,7 @@ from mcp import types
 
 from keyvm.client import KeyvmError, Trace, Wait
 from keyvm.client.wire import RefusedError
-from keyvm.logs import redact
+from keyvm.common.logs import redact
 from keyvm.mcp.tool import Fields
 from keyvm.models.workspaces import Operation
 

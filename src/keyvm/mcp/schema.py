@@ -6,7 +6,7 @@ from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 Schema = dict[str, Any]
 

@@ -12,6 +12,7 @@ from mcp.server.models import InitializationOptions
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 
 from keyvm.client import AsyncClient, KeyvmError, Trace
+from keyvm.common.version import VERSION
 from keyvm.mcp.call import Call, Connection
 from keyvm.mcp.calling import answer, deadline
 from keyvm.mcp.config import Config
@@ -20,7 +21,6 @@ from keyvm.mcp.schema import Arguments, Schema, integer, string
 from keyvm.mcp.tool import Fields, Tool
 from keyvm.mcp.updates import check_for_update
 from keyvm.models.workspaces import MAX_KEY_LENGTH
-from keyvm.version import VERSION
 
 T = TypeVar("T")
 _INSTRUCTIONS = """\

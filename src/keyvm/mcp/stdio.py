@@ -12,10 +12,10 @@ import anyio
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
-from keyvm.errors import KeyvmError
-from keyvm.logs import log_to_stderr
+from keyvm.common.errors import KeyvmError
+from keyvm.common.logs import log_to_stderr
+from keyvm.common.version import VERSION
 from keyvm.mcp.config import Config, load_config
-from keyvm.version import VERSION
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import logging
 import re
 
 from keyvm.client import AsyncClient, KeyvmError
+from keyvm.common.version import VERSION
 from keyvm.mcp.calling import deadline
-from keyvm.version import VERSION
 
 log = logging.getLogger(__name__)
 

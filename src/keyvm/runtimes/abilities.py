@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 Ability = Literal[
     "disk_growth",

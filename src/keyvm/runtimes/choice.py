@@ -7,11 +7,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
-from keyvm.home import Home, cache_folder
-from keyvm.images.shelf import Report, Shelf
+from keyvm.common.errors import KeyvmError
+from keyvm.common.home import Home, cache_folder
+from keyvm.common.settings import DaemonSettings
 from keyvm.runtimes.contract import Accelerator, MachineError, Runtime
-from keyvm.settings import DaemonSettings
+from keyvm.runtimes.images.shelf import Report, Shelf
 
 _SLOW = "Emulated programs run 10 to 30 times slower than on the host."
 _log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable
 
-from keyvm import faults
-from keyvm.errors import KeyvmError
+from keyvm.common import faults
+from keyvm.common.errors import KeyvmError
 from keyvm.models.base import ErrorDetail
 from keyvm.protocol.frames import PADDING, Decoder, Kind, ProtocolError, encode
 from keyvm.protocol.link import Link, LinkDownError, Stream

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from keyvm.host.cgroups import Limits
-from keyvm.images.bases import Base, Layers
-from keyvm.images.shelf import Report
+from keyvm.runtimes.host.cgroups import Limits
+from keyvm.runtimes.images.bases import Base, Layers
+from keyvm.runtimes.images.shelf import Report
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from keyvm import faults
-from keyvm.host.files import boot_id, fsync, write_atomically
+from keyvm.common import faults
 from keyvm.runtimes.contract import Blueprint, CannotRestoreError, HeldFile, MachineError
+from keyvm.runtimes.host.files import boot_id, fsync, write_atomically
 
 _FORMAT = 1
 PACKED = ".zst"

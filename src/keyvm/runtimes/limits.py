@@ -1,8 +1,8 @@
 """Which limits hold for a runtime on this host, and why not."""
 
-from keyvm.host.cgroups import find_delegation
-from keyvm.host.findings import Finding
 from keyvm.runtimes.abilities import PROFILES
+from keyvm.runtimes.host.cgroups import find_delegation
+from keyvm.runtimes.host.findings import Finding
 
 _DELEGATE = "keyvm stop; systemd-run --user --scope keyvm serve"
 # What is left of each limit without the host's help, by kind of isolation.

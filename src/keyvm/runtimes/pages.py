@@ -10,8 +10,8 @@ from typing import IO, NamedTuple
 
 import zstandard
 
-from keyvm.host.files import copy_sparse, data_ranges
 from keyvm.runtimes.contract import CannotRestoreError
+from keyvm.runtimes.host.files import copy_sparse, data_ranges
 
 PAGE = 4096
 LONGEST_RUN = 1 << 20

@@ -14,8 +14,8 @@ from typing import IO
 
 import psutil
 
-from keyvm import faults
-from keyvm.host import cgroups
+from keyvm.common import faults
+from keyvm.runtimes.host import cgroups
 
 _LOG_BYTES = 2048
 

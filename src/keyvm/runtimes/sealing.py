@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from keyvm.host.usage import measure_plainly
-from keyvm.images.shelf import Report
 from keyvm.runtimes import packing
 from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError, MemoryLoss, Shape
 from keyvm.runtimes.folder import Folder, Seal
+from keyvm.runtimes.host.usage import measure_plainly
+from keyvm.runtimes.images.shelf import Report
 
 # Writes another form of an image beside it, for as long as that is wanted, and returns its files.
 Rewrite = Callable[[Callable[[], bool]], list[Path]]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from keyvm.host.files import fsync, use
+from keyvm.runtimes.host.files import fsync, use
 
 _CHUNK_BYTES = 1 << 20
 

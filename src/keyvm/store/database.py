@@ -17,8 +17,8 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 
-from keyvm import faults
-from keyvm.errors import KeyvmError
+from keyvm.common import faults
+from keyvm.common.errors import KeyvmError
 from keyvm.models.usage import METERS
 from keyvm.store import tables
 from keyvm.store.marks import Mark, key_reused

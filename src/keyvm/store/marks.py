@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 
 
 class Mark(NamedTuple):

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from keyvm.events import Events
-from keyvm.home import Home, cache_folder
-from keyvm.network.authority import Authority
+from keyvm.common.events import Events
+from keyvm.common.home import Home, cache_folder
+from keyvm.common.settings import DaemonSettings
+from keyvm.resources.egress.authority import Authority
+from keyvm.resources.secrets.catalog import Secrets
+from keyvm.resources.secrets.vault import Vault
+from keyvm.resources.templates.catalog import Catalog
+from keyvm.resources.templates.sources import Sources
+from keyvm.resources.volumes.catalog import Placing, Volumes
 from keyvm.runtimes.choice import Runtimes
-from keyvm.secrets.catalog import Secrets
-from keyvm.secrets.vault import Vault
-from keyvm.settings import DaemonSettings
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import ProjectRecord
-from keyvm.templates.catalog import Catalog
-from keyvm.templates.sources import Sources
-from keyvm.volumes.catalog import Placing, Volumes
 from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.bursts.service import Bursts
 from keyvm.workspaces.calls.access import Access

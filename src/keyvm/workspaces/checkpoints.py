@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.checkpoints import MAX_REPLACED
 from keyvm.models.workspaces import MAX_KEY_LENGTH
 from keyvm.runtimes.contract import MachineError

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from keyvm.events import Events
+from keyvm.common.events import Events
 from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, WorkspaceRecord
 from keyvm.workspaces.bursts.service import Bursts, RunBurst

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.runtimes.contract import MachineError

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.store.records import Record, WorkspaceRecord
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.controller import Snapshot, WorkspaceController

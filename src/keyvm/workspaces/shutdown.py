@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.machine.host import Host

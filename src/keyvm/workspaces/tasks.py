@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from keyvm import metrics
-from keyvm.errors import KeyvmError
+from keyvm.common import metrics
+from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
 
 T = TypeVar("T")

@@ -3,6 +3,7 @@
 import os
 from datetime import timedelta
 
+from keyvm.common.version import VERSION
 from keyvm.models.accounts import DaemonStatus
 from keyvm.models.computer import ComputerUse
 from keyvm.models.egress import EgressPolicy
@@ -21,7 +22,6 @@ from keyvm.models.workspaces import (
 from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import WorkspaceRecord, now
-from keyvm.version import VERSION
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.mounts import mounts_of
 from keyvm.workspaces.config.shapes import Size

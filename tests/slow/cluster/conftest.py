@@ -1,7 +1,7 @@
 import pytest
 from clusters.cluster import Cluster
+from features.teams.people import PLANS
 from slow.cluster.earlier import fill_home
-from teams.people import PLANS
 
 HOST_MIB = 4096
 _SETTINGS = {

@@ -4,9 +4,9 @@ import signal
 from types import SimpleNamespace
 
 from client.support import client_of, sh
+from features.ports.visiting import serve_site, token_for
 from harness import Counter, Daemon
-from ports.visiting import serve_site, token_for
-from templates.recipes import build
+from resources.templates.recipes import build
 
 PERSON = {"email": "owner@example.com", "password": "correct horse battery"}
 

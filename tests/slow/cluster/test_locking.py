@@ -9,8 +9,8 @@ import psycopg
 import pytest
 from client.support import refused
 
-from keyvm.cluster.postgres import PostgresStore
-from keyvm.cluster.settings import ClusterSettings
+from keyvm.server.cluster.database.postgres import PostgresStore
+from keyvm.server.cluster.settings import ClusterSettings
 from keyvm.store.records import StepRecord
 
 

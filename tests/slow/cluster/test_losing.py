@@ -7,8 +7,8 @@ import httpx
 import pytest
 from clusters.servers import FRONT
 from harness import HELD, Counter, Result, refusal, wait_until
-from mcp_server.driver import OnKey, connect
-from network.servers import serving
+from mcp_servers.workspaces.driver import OnKey, connect
+from resources.egress.servers import serving
 
 from keyvm.store.records import now
 

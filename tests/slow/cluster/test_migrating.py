@@ -1,5 +1,5 @@
 from client.support import client_of, sh
-from ports.visiting import visitor
+from features.ports.visiting import visitor
 from slow.cluster.earlier import PERSON
 
 

@@ -10,11 +10,11 @@ import pytest
 import trustme
 from client.support import client_of, refused, sh
 from clusters.cluster import PORTS_PORT
+from features.ports.visiting import serve_site, token_for
+from features.teams.people import hosted
 from harness import refusal, wait_until
-from ports.visiting import serve_site, token_for
+from resources.templates.recipes import build
 from slow.cluster.earlier import PERSON
-from teams.people import hosted
-from templates.recipes import build
 
 
 def test_a_port_request_to_any_node_wakes_the_workspace_and_is_answered(cluster):

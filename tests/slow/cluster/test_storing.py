@@ -6,8 +6,8 @@ from harness import HELD, Counter, wait_until
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keyvm.cluster import chunks
-from keyvm.cluster.bucket import Bucket
+from keyvm.server.cluster.storage import chunks
+from keyvm.server.cluster.storage.bucket import Bucket
 
 MIB = 1 << 20
 

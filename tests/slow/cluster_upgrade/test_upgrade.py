@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from clusters.cluster import Cluster
+from features.teams.people import Server
 from harness import wait_until
 from releases import contents
 from releases.history import RELEASES, check_out, short
-from teams.people import Server
 
 
 @pytest.mark.timeout(1800)

@@ -1,7 +1,7 @@
 import pytest
+from features.teams.people import running
+from features.teams.provider import openid_provider
 from slow.console.browsing import open_browser
-from teams.people import running
-from teams.provider import openid_provider
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.twofactor.totp import TOTP
-from network.servers import HOST, serving
+from resources.egress.servers import HOST, serving
 
 TOTP_KEY = "GEZDGNBVGY3TQOJQGEZDGNBVGY3TQOJQ"
 _EMAIL = "<label>Email <input name=email type=email></label>"

@@ -1,8 +1,8 @@
 """The console's pages for requests, the policy, logins and agent accounts."""
 
+from features.teams.asking import SECRET, SITE, ask, save_login, set_policy, state_of
 from playwright.sync_api import expect
 from slow.console.browsing import MARKUP, click, look, submit
-from teams.asking import SECRET, SITE, ask, save_login, set_policy, state_of
 
 
 def enter(page, person, name):

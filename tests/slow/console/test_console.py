@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from client.support import keyvm
+from features.teams.people import PASSWORD, hosted
 from mcp.client.auth import AuthorizationCodeResult, OAuthClientProvider
 from mcp.shared.auth import OAuthClientMetadata
-from network.servers import Pages, serving
 from playwright.sync_api import expect
+from resources.egress.servers import Pages, serving
 from slow.console.browsing import MARKUP, click, look, sign_in_link, submit
-from teams.people import PASSWORD, hosted
 
 
 def sign_in(page, person, password=PASSWORD):

@@ -4,13 +4,13 @@ import json
 
 import pytest
 from client.support import eventually, examples
-from mcp_server.driver import OnKey, connect
-from network.servers import HOST
+from features.teams.asking import SECRET, answer, holders_of, save_login, set_policy, waiting
+from features.teams.people import PASSWORD, running, succeeded
+from mcp_servers.workspaces.driver import OnKey, connect
 from playwright.sync_api import expect
+from resources.egress.servers import HOST
 from slow.console.browsing import click, look, submit
 from slow.console.shop import TOTP_KEY, shops
-from teams.asking import SECRET, answer, holders_of, save_login, set_policy, waiting
-from teams.people import PASSWORD, running, succeeded
 
 BUYER = "buyer@example.com"
 # The part of SECRET that no encoding of text changes.

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from client.support import eventually, refused
-from mcp_server.driver import OnKey, connect
+from mcp_servers.workspaces.driver import OnKey, connect
 from slow.desktop.using import do, held, notes, picture, show_page, show_terminal
 
 HARD = "Żółć ñ 東京 <a|b> ~`^\"' 🙂"

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 from client.support import client_of, eventually, refused
-from network.servers import HOST, Pages, serving
+from resources.egress.servers import HOST, Pages, serving
 from slow.desktop.using import SITE, notes, picture
 
 from keyvm import KeyvmError

@@ -8,9 +8,9 @@ import subprocess
 import pytest
 from client.support import KEYVM, eventually, examples, refused
 from harness import wait_until
-from mcp_server.driver import OnKey, connect
+from mcp_servers.workspaces.driver import OnKey, connect
+from resources.templates.recipes import build
 from slow.desktop.using import SITE, do, notes, open_desktop, picture, show_page, show_terminal
-from templates.recipes import build
 
 
 def look(workspace, tool, **arguments):

@@ -4,10 +4,10 @@ import asyncio
 
 from harness import wait_until
 
-from keyvm.home import cache_folder
-from keyvm.images import debian
-from keyvm.images.archives import write_docker_archive
-from keyvm.images.shelf import Recipe, Shelf
+from keyvm.common.home import cache_folder
+from keyvm.runtimes.images import debian
+from keyvm.runtimes.images.archives import write_docker_archive
+from keyvm.runtimes.images.shelf import Recipe, Shelf
 
 PACKAGES = ["docker.io", "docker-cli", "busybox-static"]
 DOCKERFILE = b"""FROM scratch

@@ -6,12 +6,12 @@ import os
 from harness import Daemon, wait_until
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["keyvm.daemon", "sqlalchemy.dialects.sqlite", "uvloop", __name__])
+_FORKS.set_forkserver_preload(["keyvm.server.daemon", "sqlalchemy.dialects.sqlite", "uvloop", __name__])
 
 
 def _serve(env):
-    from keyvm.daemon import serve
-    from keyvm.home import Home
+    from keyvm.common.home import Home
+    from keyvm.server.daemon import serve
 
     os.environ.clear()
     os.environ.update(env)

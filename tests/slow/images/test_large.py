@@ -3,12 +3,12 @@
 import asyncio
 import re
 
-from images.building import TOKEN_BASH, Image, file, layer, write_layout
-from images.opening import open_image
+from runtimes.images.building import TOKEN_BASH, Image, file, layer, write_layout
+from runtimes.images.opening import open_image
 
-from keyvm.images.bases import SUITE
-from keyvm.images.debian import bootstrap
-from keyvm.images.shelf import Recipe
+from keyvm.runtimes.images.bases import SUITE
+from keyvm.runtimes.images.debian import bootstrap
+from keyvm.runtimes.images.shelf import Recipe
 
 
 def test_a_whole_debian(daemon, shared_shelf, registry, key):

@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 
 from harness import wait_until
-from images.building import Image, file, layer, plain
-from images.opening import failure_to_open, open_image
-from images.systems import bash_and_glibc
+from runtimes.images.building import Image, file, layer, plain
+from runtimes.images.opening import failure_to_open, open_image
+from runtimes.images.systems import bash_and_glibc
 
 MIB = 1 << 20
 

@@ -7,7 +7,7 @@ import pytest
 from client.support import KEYVM
 from harness import Counter
 
-from keyvm.host.cgroups import group_of
+from keyvm.runtimes.host.cgroups import group_of
 from keyvm.runtimes.qemu.probe import boot_failure
 
 

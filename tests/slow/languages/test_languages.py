@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 from client.support import sh
-from templates.recipes import build
+from resources.templates.recipes import build
 
-from keyvm.home import cache_folder
-from keyvm.images import debian
-from keyvm.images.archives import write_docker_archive
-from keyvm.images.shelf import Recipe, Shelf
+from keyvm.common.home import cache_folder
+from keyvm.runtimes.images import debian
+from keyvm.runtimes.images.archives import write_docker_archive
+from keyvm.runtimes.images.shelf import Recipe, Shelf
 
 pytestmark = pytest.mark.timeout(3600)
 VERSIONS = {

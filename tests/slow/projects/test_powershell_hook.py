@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from shell.test_init import check_hook
+from mcp_servers.shell.test_init import check_hook
 
 
 def test_powershell_denies_the_hosts_shell_and_whatever_it_cannot_decide(tmp_path, tmp_path_factory):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from shell.driver import shell_server
+from mcp_servers.shell.driver import shell_server
 
 PYPROJECT = """
 [project]

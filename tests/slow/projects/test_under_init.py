@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 from client.support import KEYVM
-from mcp_server.driver import connect
-from shell.driver import Shell
+from mcp_servers.shell.driver import Shell
+from mcp_servers.workspaces.driver import connect
 
 FILES = {
     "pyproject.toml": '[project]\nname = "app"\nversion = "1"\ndependencies = ["pytest"]\n',

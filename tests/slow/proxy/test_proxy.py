@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from network.servers import Echo, Pages, serving
+from resources.egress.servers import Echo, Pages, serving
 
 FAR, OWN = "9.9.9.9", "9.9.9.10"
 _INSIDE = "KEYVM_TEST_OWN_NETWORK"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from client.support import KEYVM
-from mcp_server.driver import connect
+from mcp_servers.workspaces.driver import connect
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import shutil
 
 from client.support import ROOT
+from features.teams.asking import SITE, save_login, set_policy
+from features.teams.people import running
 from harness import Counter, refusal
-from teams.asking import SITE, save_login, set_policy
-from teams.people import running
 
 
 def test_an_upgrade_brings_a_newer_agent_and_a_failed_one_changes_nothing(new_daemon, tmp_path):

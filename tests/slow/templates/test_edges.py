@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from client.support import examples, keyvm
-from mcp_server.driver import connect
+from mcp_servers.workspaces.driver import connect
 
 
 def test_an_agent_builds_from_its_working_directory_alone(daemon, tmp_path, monkeypatch, key, name):

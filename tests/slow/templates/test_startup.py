@@ -2,7 +2,7 @@
 
 import pytest
 from client.support import client_of, eventually, kill_machine, refused, sh
-from templates.recipes import build
+from resources.templates.recipes import build
 
 SERVER = {"run": "exec python3 -m http.server 8000", "ready": {"port": 8000}}
 LOGGING = [{"name": when, "when": when, "run": f"echo {when} >>log"} for when in ("create", "boot", "resume")]

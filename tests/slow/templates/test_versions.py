@@ -1,7 +1,7 @@
 import os
 
 from client.support import client_of, eventually, refused, sh
-from templates.recipes import build, states
+from resources.templates.recipes import build, states
 
 
 def test_steps_are_cached_one_by_one_and_a_failure_leaves_earlier_versions_whole(client, daemon, key, name):

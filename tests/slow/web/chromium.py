@@ -9,10 +9,10 @@ import subprocess
 from harness import wait_until
 from websockets.sync.client import connect
 
-from keyvm.home import cache_folder
-from keyvm.host.jail import jail_command
-from keyvm.images import debian
-from keyvm.images.shelf import Recipe, Shelf
+from keyvm.common.home import cache_folder
+from keyvm.runtimes.host.jail import jail_command
+from keyvm.runtimes.images import debian
+from keyvm.runtimes.images.shelf import Recipe, Shelf
 
 _PACKAGES = ["chromium", "fonts-dejavu-core", "fonts-inter"]
 _OPTIONS = [

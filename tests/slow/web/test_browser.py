@@ -4,9 +4,9 @@ import html
 import ssl
 
 import pytest
+from features.ports.visiting import link_to, operators_domain, serve_site
 from harness import wait_until
-from network.servers import Pages, serving
-from ports.visiting import link_to, operators_domain, serve_site
+from resources.egress.servers import Pages, serving
 from slow.web.chromium import chromium
 
 MAIN = "window.loads ??= 0; document.body.textContent = '{} ' + ++window.loads; import.meta.hot.accept()"

@@ -2,14 +2,14 @@
 
 from typing import get_args
 
-from keyvm.logs import redact
+from keyvm.common.logs import redact
+from keyvm.common.version import VERSION
 from keyvm.mcp import text
 from keyvm.mcp.call import Call
 from keyvm.mcp.results import present
 from keyvm.mcp.schema import boolean, choice, string
 from keyvm.mcp.tool import Fields, tool
 from keyvm.models.feedback import MAX_MESSAGE_LENGTH, Category
-from keyvm.version import VERSION
 
 
 @tool("usage_summary", "reads", modes=())

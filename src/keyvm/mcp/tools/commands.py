@@ -7,7 +7,7 @@ import anyio
 
 from keyvm.client import AsyncWorkspace
 from keyvm.client.operations import patience
-from keyvm.errors import KeyvmError, not_for_mode
+from keyvm.common.errors import KeyvmError, not_for_mode
 from keyvm.mcp import output, text
 from keyvm.mcp.call import Call
 from keyvm.mcp.schema import boolean, choice, integer, invalid_arguments, string

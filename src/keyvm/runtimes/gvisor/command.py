@@ -7,10 +7,10 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from keyvm.host.jail import jail_command
 from keyvm.runtimes.contract import Blueprint, Shares
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.gvisor.paths import SHARES, STAND_INS
+from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.sharing.binds import ROOT_IN_JAIL, bind_shares
 
 OPTIONS = [

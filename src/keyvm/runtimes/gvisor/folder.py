@@ -5,9 +5,9 @@ import os
 import zlib
 from pathlib import Path
 
-from keyvm.host.files import link_or_copy
 from keyvm.runtimes.folder import Folder, Seal, new_stamp
 from keyvm.runtimes.gvisor.patches import EPOCHS
+from keyvm.runtimes.host.files import link_or_copy
 
 _STAMP = "user.keyvm.stamp"
 # The guest's main user is the host's user. If the host's programs could enter the disk, a link in a mounted

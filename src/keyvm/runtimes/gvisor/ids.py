@@ -6,8 +6,8 @@ import os
 import subprocess
 from pathlib import Path
 
-from keyvm.host.requirements import SUBORDINATE_IDS, first_subordinate_ids
 from keyvm.runtimes.contract import MachineError
+from keyvm.runtimes.host.requirements import SUBORDINATE_IDS, first_subordinate_ids
 
 Owner = tuple[int, int]
 Ranges = list[tuple[int, int, int]]

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import psutil
 
-from keyvm.host import cgroups
 from keyvm.runtimes.contract import CannotSaveError, HeldFile, MachineError, Shares
 from keyvm.runtimes.gvisor import control
 from keyvm.runtimes.gvisor.folder import GvisorFolder
@@ -22,6 +21,7 @@ from keyvm.runtimes.gvisor.held.holders import holders_of_deleted_files, note_ho
 from keyvm.runtimes.gvisor.held.steps import HeldFiles
 from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL
 from keyvm.runtimes.gvisor.trees import Trees
+from keyvm.runtimes.host import cgroups
 from keyvm.runtimes.process import JailedProcess, attach
 from keyvm.runtimes.sharing.binds import serves
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import psutil
 
-from keyvm.errors import KeyvmError
-from keyvm.host.jail import jail_command, run_program
-from keyvm.images.shelf import Build, Recipe, Report, Shelf
+from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
 from keyvm.runtimes.gvisor import patches
 from keyvm.runtimes.gvisor.command import OPTIONS
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.trees import Trees
+from keyvm.runtimes.host.jail import jail_command, run_program
+from keyvm.runtimes.images.shelf import Build, Recipe, Report, Shelf
 
 _PROBE_SECONDS = 30
 _MISFIT = "misfit"

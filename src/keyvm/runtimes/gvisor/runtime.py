@@ -10,14 +10,8 @@ import socket
 from dataclasses import replace
 from pathlib import Path
 
-from keyvm import faults
-from keyvm.errors import KeyvmError
-from keyvm.host.architecture import cpu_features
-from keyvm.host.files import fsync
-from keyvm.host.usage import measure_with
-from keyvm.images.bases import Base
-from keyvm.images.linux import LinuxImages
-from keyvm.images.shelf import Report, Shelf
+from keyvm.common import faults
+from keyvm.common.errors import KeyvmError
 from keyvm.protocol.link import LinkDownError
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import (
@@ -42,6 +36,12 @@ from keyvm.runtimes.gvisor.paths import ROOT_IN_GOFER, SHARES
 from keyvm.runtimes.gvisor.probe import Runsc, check_runsc, patched_runsc
 from keyvm.runtimes.gvisor.trees import Trees
 from keyvm.runtimes.gvisor.warden.launch import warden_command
+from keyvm.runtimes.host.architecture import cpu_features
+from keyvm.runtimes.host.files import fsync
+from keyvm.runtimes.host.usage import measure_with
+from keyvm.runtimes.images.bases import Base
+from keyvm.runtimes.images.linux import LinuxImages
+from keyvm.runtimes.images.shelf import Report, Shelf
 from keyvm.runtimes.process import JailedProcess
 from keyvm.runtimes.sealing import SealingRuntime
 from keyvm.runtimes.sharing import binds

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from filelock import AsyncFileLock
 
-from keyvm.errors import KeyvmError
-from keyvm.host.jail import jail_command, run_program
-from keyvm.host.usage import REPEATABLE_TAR
-from keyvm.images.bases import ARCHIVE
+from keyvm.common.errors import KeyvmError
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Blueprint, MachineError
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.gvisor.ids import Namespaces, Owner
+from keyvm.runtimes.host.jail import jail_command, run_program
+from keyvm.runtimes.host.usage import REPEATABLE_TAR
+from keyvm.runtimes.images.bases import ARCHIVE
 
 _TAR = [
     "tar",

@@ -10,8 +10,8 @@ from typing import Any
 
 from microsandbox import Image, MicrosandboxError, Sandbox
 
-from keyvm.images.archives import add_documents
-from keyvm.images.oci import adapt, refusals
+from keyvm.runtimes.images.archives import add_documents
+from keyvm.runtimes.images.oci import adapt, refusals
 from keyvm.runtimes.microsandbox import sdk
 
 _FINISH_DISK = """

@@ -6,8 +6,8 @@ Otherwise it is in the sandbox, which microsandbox keeps in its own home.
 
 from pathlib import Path
 
-from keyvm.host.files import fsync, link_tree, remove_tree
 from keyvm.runtimes.folder import Folder
+from keyvm.runtimes.host.files import fsync, link_tree, remove_tree
 
 
 class SandboxFolder(Folder):

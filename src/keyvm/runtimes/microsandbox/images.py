@@ -14,10 +14,11 @@ from typing import Any
 
 from microsandbox import Image, ImageNotFoundError, MicrosandboxError, Network, PullPolicy, Sandbox, Volume
 
-from keyvm.errors import KeyvmError
-from keyvm.host.architecture import this_architecture
-from keyvm.images.archives import write_docker_archive
-from keyvm.images.bases import (
+from keyvm.common.errors import KeyvmError
+from keyvm.runtimes import abilities
+from keyvm.runtimes.host.architecture import this_architecture
+from keyvm.runtimes.images.archives import write_docker_archive
+from keyvm.runtimes.images.bases import (
     SUITE,
     TEMPLATE_DEFAULTS,
     Base,
@@ -26,11 +27,10 @@ from keyvm.images.bases import (
     read_base,
     write_defaults,
 )
-from keyvm.images.oci import complaints, refusals
-from keyvm.images.oci.references import LocalImage, RegistryImage, parse_reference
-from keyvm.images.shelf import Build, Recipe, Report, Shelf
-from keyvm.images.sources import PROGRAMS, agent_digest, copy_with_agent
-from keyvm.runtimes import abilities
+from keyvm.runtimes.images.oci import errors, refusals
+from keyvm.runtimes.images.oci.references import LocalImage, RegistryImage, parse_reference
+from keyvm.runtimes.images.shelf import Build, Recipe, Report, Shelf
+from keyvm.runtimes.images.sources import PROGRAMS, agent_digest, copy_with_agent
 from keyvm.runtimes.microsandbox import adapting, sdk
 
 _ARCHIVE = "image.tar"
@@ -155,7 +155,7 @@ class SandboxImages:
             details = await Image.inspect(known)
         except MicrosandboxError as error:
             if "registry error" in str(error):
-                raise complaints.explain(parse_reference(reference), str(error), is_pulling=False) from error
+                raise errors.explain(parse_reference(reference), str(error), is_pulling=False) from error
             hint = "Check that it is a whole image, for this processor."
             raise refusals.unusable(
                 "image_unreadable", f"{reference} could not be read: {error}", hint

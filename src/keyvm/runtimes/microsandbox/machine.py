@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 from microsandbox import GuestFlush, MicrosandboxError, Sandbox, Snapshot
 
-from keyvm.host import cgroups
-from keyvm.host.files import remove_tree
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import MachineError, Shares
+from keyvm.runtimes.host import cgroups
+from keyvm.runtimes.host.files import remove_tree
 from keyvm.runtimes.microsandbox import sdk
 from keyvm.runtimes.microsandbox.folder import SandboxFolder
 

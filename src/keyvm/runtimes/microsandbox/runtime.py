@@ -27,10 +27,6 @@ from microsandbox import (
     Volume,
 )
 
-from keyvm.host import cgroups
-from keyvm.host.files import fsync, remove_tree
-from keyvm.images.bases import Base
-from keyvm.images.shelf import Report, Shelf
 from keyvm.protocol import VSOCK_PORT
 from keyvm.runtimes.contract import (
     NO_SHARES,
@@ -44,6 +40,10 @@ from keyvm.runtimes.contract import (
     plan,
 )
 from keyvm.runtimes.folder import Hardware
+from keyvm.runtimes.host import cgroups
+from keyvm.runtimes.host.files import fsync, remove_tree
+from keyvm.runtimes.images.bases import Base
+from keyvm.runtimes.images.shelf import Report, Shelf
 from keyvm.runtimes.microsandbox import sdk
 from keyvm.runtimes.microsandbox.folder import SandboxFolder
 from keyvm.runtimes.microsandbox.images import SandboxImages
@@ -76,7 +76,7 @@ class MicrosandboxRuntime(SealingRuntime):
 
     async def probe(self, report: Report) -> Accelerator:
         if sys.platform == "linux":
-            from keyvm.host.requirements import check_kvm
+            from keyvm.runtimes.host.requirements import check_kvm
 
             if problem := check_kvm().problem:
                 raise MachineError(f"microsandbox needs KVM. {problem}")

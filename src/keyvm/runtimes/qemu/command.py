@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from keyvm.host.architecture import cpu_info, this_architecture
-from keyvm.host.jail import jail_command
+from keyvm.runtimes.host.architecture import cpu_info, this_architecture
+from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.qemu.folder import QemuFolder
 
 STATE_IN_JAIL = "/machine/state"

@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from keyvm.host.files import copy_sparse, link_or_copy
 from keyvm.runtimes import packing, pages
 from keyvm.runtimes.folder import PACKED, STAMP_BYTES, Folder, Seal, new_stamp
+from keyvm.runtimes.host.files import copy_sparse, link_or_copy
 
 # The header of a qcow2 file has its first cluster to itself, and uses only the start.
 _STAMP_IN_DISK = 65536 - STAMP_BYTES

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from qemu.qmp import EventListener, Message, QMPClient, QMPError
 
-from keyvm import faults
-from keyvm.host import cgroups
+from keyvm.common import faults
 from keyvm.runtimes.contract import MachineError, Shares
+from keyvm.runtimes.host import cgroups
 from keyvm.runtimes.pages import Run
 from keyvm.runtimes.process import JailedProcess, attach, connect
 from keyvm.runtimes.qemu.borrowing import PrivateMemory

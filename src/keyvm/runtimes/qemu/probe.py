@@ -5,11 +5,11 @@ import json
 import os
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
-from keyvm.host.files import boot_id, write_atomically
-from keyvm.host.jail import jail_command, run_program
-from keyvm.host.requirements import check_kvm
+from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import Accelerator
+from keyvm.runtimes.host.files import boot_id, write_atomically
+from keyvm.runtimes.host.jail import jail_command, run_program
+from keyvm.runtimes.host.requirements import check_kvm
 from keyvm.runtimes.qemu.command import base_command, devices_for
 
 PROBE_SECONDS = 8

@@ -9,17 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from keyvm import faults
-from keyvm.errors import KeyvmError
-from keyvm.host.architecture import cpu_features, this_architecture
-from keyvm.host.files import copy_sparse, fsync, remove_tree
-from keyvm.host.jail import run_jailed
-from keyvm.host.requirements import check_kvm
-from keyvm.images.bases import Base
-from keyvm.images.boot import boot_recipe, kernel_recipe
-from keyvm.images.disks import ROOT_DISK, root_disk_recipe
-from keyvm.images.linux import LinuxImages
-from keyvm.images.shelf import Report, Shelf
+from keyvm.common import faults
+from keyvm.common.errors import KeyvmError
 from keyvm.runtimes import pages
 from keyvm.runtimes.contract import (
     NO_SHARES,
@@ -33,6 +24,15 @@ from keyvm.runtimes.contract import (
     plan,
 )
 from keyvm.runtimes.folder import Hardware, Seal
+from keyvm.runtimes.host.architecture import cpu_features, this_architecture
+from keyvm.runtimes.host.files import copy_sparse, fsync, remove_tree
+from keyvm.runtimes.host.jail import run_jailed
+from keyvm.runtimes.host.requirements import check_kvm
+from keyvm.runtimes.images.bases import Base
+from keyvm.runtimes.images.boot import boot_recipe, kernel_recipe
+from keyvm.runtimes.images.disks import ROOT_DISK, root_disk_recipe
+from keyvm.runtimes.images.linux import LinuxImages
+from keyvm.runtimes.images.shelf import Report, Shelf
 from keyvm.runtimes.process import JailedProcess, listen
 from keyvm.runtimes.qemu.command import PRIVATE_MAPPING, Launch, machine_command, machine_jail
 from keyvm.runtimes.qemu.folder import QemuFolder

@@ -6,7 +6,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from keyvm.host.files import copy_sparse, fsync, link_or_copy
+from keyvm.runtimes.host.files import copy_sparse, fsync, link_or_copy
 from keyvm.runtimes.qemu.folder import QemuFolder
 
 _MOST_SPARES = 2

@@ -4,8 +4,8 @@ import os
 import socket
 from pathlib import Path
 
-from keyvm.host.jail import jail_command
 from keyvm.runtimes.contract import Shares
+from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.process import JailedProcess, connect, listen
 from keyvm.runtimes.sharing.binds import ROOT_IN_JAIL, bind_shares, warden_command
 

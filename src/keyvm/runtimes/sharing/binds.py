@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from keyvm.host.architecture import this_architecture
 from keyvm.runtimes.contract import Shares
+from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.process import JailedProcess
 
 ROOT_IN_JAIL = "/shares"

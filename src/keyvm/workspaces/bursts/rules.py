@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.base import ErrorDetail
 from keyvm.models.commands import Burst, ExecRequest, Session
 from keyvm.store.records import RunRecord

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
 from keyvm.models.commands import Burst, ExecRequest, Session
 from keyvm.models.workspaces import OperationResult
 from keyvm.protocol.messages import Fields

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from keyvm import metrics
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
+from keyvm.common import metrics
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
 from keyvm.models.workspaces import Residency
 from keyvm.protocol.link import LinkDownError
 from keyvm.protocol.messages import Fields, Message

@@ -14,13 +14,13 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, TypeAdapter
 
-from keyvm.errors import KeyvmError
-from keyvm.images.bases import ARCHIVE
+from keyvm.common.errors import KeyvmError
 from keyvm.models.files import Change, Changes, FileInfo
 from keyvm.protocol.link import Stream
 from keyvm.protocol.paths import as_text, from_text
 from keyvm.runtimes import abilities
 from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.runtimes.images.bases import ARCHIVE
 from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.controller import WorkspaceController
 

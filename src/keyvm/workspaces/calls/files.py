@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, Field
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.files import (
     FileInfo,
     Listing,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.protocol.link import StreamClosedError
 from keyvm.protocol.messages import Fields, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.files import (
     MAX_SEALED_BYTES,
     FileInfo,

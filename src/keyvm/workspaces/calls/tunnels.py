@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import LinkDownError, Stream
 from keyvm.runtimes.connection import receive_answer

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from keyvm.images.bases import IMMUTABLE
 from keyvm.models.volumes import Attachment
 from keyvm.protocol.messages import Fields
+from keyvm.resources.templates.catalog import Version
+from keyvm.resources.volumes.catalog import FULL_MARK
 from keyvm.runtimes.contract import Share
+from keyvm.runtimes.images.bases import IMMUTABLE
 from keyvm.store.records import WorkspaceRecord, new_id, now
-from keyvm.templates.catalog import Version
-from keyvm.volumes.catalog import FULL_MARK
 
 MAX_PLACES = 200
 Kind = Literal["volume", "immutable", "tree"]

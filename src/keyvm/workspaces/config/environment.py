@@ -4,15 +4,15 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import Surroundings
 from keyvm.models.recipes import Settings
 from keyvm.models.secrets import Binding, Tool
 from keyvm.protocol import desktop
-from keyvm.secrets.catalog import Secrets
+from keyvm.resources.secrets.catalog import Secrets
+from keyvm.resources.templates.catalog import Catalog
 from keyvm.store.database import Store
 from keyvm.store.records import SecretRecord, WorkspaceRecord
-from keyvm.templates.catalog import Catalog
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop import computer_use
 from keyvm.workspaces.registry import Loss, Registry

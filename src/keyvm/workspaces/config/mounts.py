@@ -9,12 +9,12 @@ import posixpath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keyvm.errors import KeyvmError
-from keyvm.host.files import most_open_files
+from keyvm.common.errors import KeyvmError
 from keyvm.models.mounts import RESERVED, Mount
 from keyvm.protocol.messages import Fields
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import NO_SHARES, Share, Shares
+from keyvm.runtimes.host.files import most_open_files
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.shapes import shares_folders

@@ -1,8 +1,8 @@
 """New records of workspaces."""
 
-from keyvm.images.bases import TEMPLATE_DEFAULTS
+from keyvm.resources.templates.catalog import Version
+from keyvm.runtimes.images.bases import TEMPLATE_DEFAULTS
 from keyvm.store.records import WorkspaceRecord
-from keyvm.templates.catalog import Version
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.shapes import Size
 

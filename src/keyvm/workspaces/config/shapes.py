@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.recipes import Settings
 from keyvm.models.sizes import Caps, CapsRequest
 from keyvm.models.workspaces import OpenRequest

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Reply
 from keyvm.models.browser import ContentRequest, PageContent, ScreenshotRequest, Visit
 from keyvm.models.logins import FillRequest, LoginField, Passkey

@@ -1,9 +1,9 @@
 """Whether a workspace's desktop may be used."""
 
-from keyvm.errors import KeyvmError, not_for_mode
+from keyvm.common.errors import KeyvmError, not_for_mode
 from keyvm.models.computer import ComputerUse
+from keyvm.resources.templates.catalog import Catalog
 from keyvm.store.records import WorkspaceRecord
-from keyvm.templates.catalog import Catalog
 from keyvm.workspaces.controller import WorkspaceController
 
 

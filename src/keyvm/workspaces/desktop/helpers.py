@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.protocol.messages import Fields, Message

@@ -6,7 +6,7 @@ import io
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.computer import (
     ActionsReply,
     ActionsRequest,
@@ -20,8 +20,8 @@ from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.messages import Fields, Message
+from keyvm.resources.templates.catalog import Catalog
 from keyvm.runtimes.connection import receive_answer
-from keyvm.templates.catalog import Catalog
 from keyvm.workspaces import refusals
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.controller import WorkspaceController

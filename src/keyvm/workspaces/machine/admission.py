@@ -8,9 +8,9 @@ from functools import partial
 
 import psutil
 
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
-from keyvm.settings import DaemonSettings
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
+from keyvm.common.settings import DaemonSettings
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.events import EvictIfIdle, EvictIfSpare, MemoryChanged
 from keyvm.workspaces.tasks import log_failure

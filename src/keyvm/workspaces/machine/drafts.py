@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from keyvm import faults
-from keyvm.host.files import fsync
+from keyvm.common import faults
 from keyvm.runtimes.contract import Runtime
+from keyvm.runtimes.host.files import fsync
 from keyvm.workspaces.machine.disk_space import require_disk_space
 
 DRAFT_SUFFIX = ".draft"

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, assert_never
 
 from pydantic import TypeAdapter
 
-from keyvm import faults
-from keyvm.errors import KeyvmError
+from keyvm.common import faults
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import State
 from keyvm.protocol.link import Stream
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection

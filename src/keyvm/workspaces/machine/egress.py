@@ -6,16 +6,16 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from keyvm.images.bases import SUITE
 from keyvm.models.egress import Denial, EgressPolicy, EgressView
-from keyvm.network import ceilings
-from keyvm.network.authority import Authority
-from keyvm.network.gateway import MAX_STREAMS, Gateway, Uplink
-from keyvm.network.policy import Host, parse_host
-from keyvm.network.refusals import DeniedError, UnreachableError
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
-from keyvm.secrets.catalog import Secrets
+from keyvm.resources.egress import ceilings
+from keyvm.resources.egress.authority import Authority
+from keyvm.resources.egress.gateway import MAX_STREAMS, Gateway, Uplink
+from keyvm.resources.egress.policy import Host, parse_host
+from keyvm.resources.egress.refusals import DeniedError, UnreachableError
+from keyvm.resources.secrets.catalog import Secrets
+from keyvm.runtimes.images.bases import SUITE
 from keyvm.store.records import ProjectRecord, Record, WorkspaceRecord, now
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.record import Change

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from keyvm.events import Events
+from keyvm.common.events import Events
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.database import Store
 from keyvm.workspaces.backend import Backend

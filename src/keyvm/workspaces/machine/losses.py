@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import HeldFile, MemoryLoss
 
 _CAUSES = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import Session
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.refusals import GUEST_FAULTS

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from keyvm import faults
-from keyvm.errors import KeyvmError
-from keyvm.images.sources import agent_digest
+from keyvm.common import faults
+from keyvm.common.errors import KeyvmError
+from keyvm.common.version import VERSION
 from keyvm.models.workspaces import UpgradeTarget
 from keyvm.protocol.messages import Fields, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.contract import MachineError
-from keyvm.version import VERSION
+from keyvm.runtimes.images.sources import agent_digest
 from keyvm.workspaces.config.shapes import Size
 from keyvm.workspaces.machine.state import Awake
 from keyvm.workspaces.refusals import GUEST_FAULTS

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from keyvm.images.shelf import Report
+from keyvm.resources.templates.catalog import Catalog
+from keyvm.resources.templates.sources import Sources
 from keyvm.runtimes.contract import Blueprint
+from keyvm.runtimes.images.shelf import Report
 from keyvm.store.records import WorkspaceRecord
-from keyvm.templates.catalog import Catalog
-from keyvm.templates.sources import Sources
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.shapes import require_abilities, shape_of
 from keyvm.workspaces.controller import WorkspaceController

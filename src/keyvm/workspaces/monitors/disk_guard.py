@@ -6,8 +6,8 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
 from keyvm.protocol.messages import Fields
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.events import MachineWoke

@@ -6,10 +6,10 @@ import signal
 import sys
 from functools import partial
 
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
-from keyvm.host import processes
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
 from keyvm.runtimes.contract import Machine, MachineError, Unprioritized
+from keyvm.runtimes.host import processes
 from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.events import MachineWoke
 from keyvm.workspaces.machine.state import Awake

@@ -4,7 +4,7 @@ import collections
 import shutil
 from dataclasses import dataclass
 
-from keyvm import metrics
+from keyvm.common import metrics
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.machine.admission import Admission

@@ -11,10 +11,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
+from keyvm.common.settings import DaemonSettings
 from keyvm.runtimes.contract import MachineError
-from keyvm.settings import DaemonSettings
 from keyvm.store.records import now
 from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.controller import Turn, WorkspaceController

@@ -9,10 +9,10 @@ import contextlib
 import time
 from functools import partial
 
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
+from keyvm.resources.volumes.catalog import Volumes, is_full
 from keyvm.store.records import VolumeRecord
-from keyvm.volumes.catalog import Volumes, is_full
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.events import MachineWoke

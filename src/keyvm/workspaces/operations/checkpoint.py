@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.checkpoints import MAX_CHECKPOINTS
 from keyvm.models.workspaces import OperationResult
 from keyvm.store.records import CheckpointRecord, now

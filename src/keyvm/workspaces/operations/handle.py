@@ -5,7 +5,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import Durability, OperationKind, OperationResult
 from keyvm.store.records import OperationRecord, Record, WorkspaceRecord, now
 from keyvm.workspaces import refusals

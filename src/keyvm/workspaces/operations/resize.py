@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.sizes import CpuResized, DiskResized, MemoryResized, ResizeRequest
 from keyvm.models.workspaces import OperationResult
 from keyvm.store.records import OperationRecord

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import OperationResult
 from keyvm.workspaces.controller import Turn
 from keyvm.workspaces.operations.base import Operation, Toolbox

@@ -7,8 +7,8 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial
 
-from keyvm import faults, metrics
-from keyvm.errors import KeyvmError
+from keyvm.common import faults, metrics
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import Durability, OperationResult
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import OperationRecord, WorkspaceRecord, now

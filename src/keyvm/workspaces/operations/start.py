@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from keyvm import metrics
-from keyvm.errors import KeyvmError
+from keyvm.common import metrics
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import OperationResult
 from keyvm.runtimes.contract import CannotRestoreError, MemoryLoss
 from keyvm.store.records import now

@@ -5,14 +5,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.recipes import Settings
 from keyvm.models.workspaces import OperationResult
 from keyvm.protocol.messages import Fields, Message
+from keyvm.resources.templates import services
+from keyvm.resources.templates.catalog import Catalog
+from keyvm.resources.templates.services import StepError
 from keyvm.store.records import WorkspaceRecord, now
-from keyvm.templates import services
-from keyvm.templates.catalog import Catalog
-from keyvm.templates.services import StepError
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.operations.handle import OperationHandle

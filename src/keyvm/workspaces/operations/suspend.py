@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import OperationResult, SuspendProgress
 from keyvm.protocol.racing import until_first_ends
 from keyvm.store.records import OperationRecord

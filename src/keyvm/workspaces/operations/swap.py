@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from keyvm import faults
-from keyvm.errors import KeyvmError
-from keyvm.host.files import fsync
+from keyvm.common import faults
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import OperationResult
 from keyvm.runtimes.contract import MachineError
+from keyvm.runtimes.host.files import fsync
 from keyvm.store.records import CheckpointRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.checkpoints import AUTOMATIC_LIFETIME

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.egress import EgressPolicy
-from keyvm.network import ceilings
+from keyvm.resources.egress import ceilings
+from keyvm.resources.templates.catalog import Version
 from keyvm.store.records import BuildRecord, ProjectRecord, WorkspaceRecord
-from keyvm.templates.catalog import Version
 
 
 def _above_ceiling(message: str, hint: str) -> KeyvmError:

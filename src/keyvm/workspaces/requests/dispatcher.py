@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
 from keyvm.store.database import Store
 from keyvm.store.records import Record, WorkspaceRecord
 from keyvm.workspaces.controller import WorkspaceController

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.sizes import ResizeRequest
 from keyvm.store.records import WorkspaceRecord, now
 from keyvm.workspaces import refusals

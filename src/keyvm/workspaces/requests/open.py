@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from keyvm.errors import KeyvmError, not_for_mode
+from keyvm.common.errors import KeyvmError, not_for_mode
 from keyvm.models.trees import ROOT
 from keyvm.models.workspaces import OpenRequest
-from keyvm.network import ceilings
+from keyvm.resources.egress import ceilings
+from keyvm.resources.templates.catalog import FROM_IMAGE, Catalog, Version
 from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.records import WorkspaceRecord
-from keyvm.templates.catalog import FROM_IMAGE, Catalog, Version
 from keyvm.workspaces.config import attachments, mounts, shapes
 from keyvm.workspaces.config.attachments import Stored
 from keyvm.workspaces.config.environment import Environment

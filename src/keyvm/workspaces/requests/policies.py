@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from keyvm.events import Events
+from keyvm.common.events import Events
 from keyvm.models.workspaces import RetentionPolicy
 from keyvm.store.records import WorkspaceRecord, now
 from keyvm.workspaces import refusals

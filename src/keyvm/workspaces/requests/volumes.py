@@ -6,15 +6,15 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from keyvm.errors import KeyvmError
+from keyvm.common.errors import KeyvmError
 from keyvm.models.mounts import RESERVED
 from keyvm.models.volumes import MAX_VOLUMES, Access, NamedVolume
 from keyvm.models.volumes import Volumes as Wanted
 from keyvm.protocol.messages import Fields
+from keyvm.resources.volumes.catalog import Volumes
 from keyvm.runtimes import abilities
 from keyvm.store.database import Store
 from keyvm.store.records import VolumeRecord, WorkspaceRecord
-from keyvm.volumes.catalog import Volumes
 from keyvm.workspaces import refusals
 from keyvm.workspaces.calls.access import ANSWER_SECONDS
 from keyvm.workspaces.config import attachments

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field, replace
 
-from keyvm.errors import KeyvmError
-from keyvm.events import Events
+from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
+from keyvm.resources.templates import services
+from keyvm.resources.templates.catalog import Catalog
+from keyvm.resources.templates.snapshots import warm_up_command
 from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, WorkspaceRecord
-from keyvm.templates import services
-from keyvm.templates.catalog import Catalog
-from keyvm.templates.snapshots import warm_up_command
 from keyvm.workspaces.config.records import configured_like
 from keyvm.workspaces.config.shapes import Size, shares_folders
 from keyvm.workspaces.controller import SPARE_PREFIX, Turn, WorkspaceController

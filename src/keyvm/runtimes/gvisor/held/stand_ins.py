@@ -52,7 +52,7 @@ class StandIns:
 
     def copy(self, source: str, dentry: int, name: str) -> None:
         # This imports psutil, for which a wake should not have to wait.
-        from keyvm.host.files import data_ranges
+        from keyvm.runtimes.host.files import data_ranges
 
         status = os.stat(source)
         target = f"{self.folder(dentry)}/{name}"

@@ -8,8 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from keyvm.errors import KeyvmError
-from keyvm.host.jail import run_program
+from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, HeldFile, Shares
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 
@@ -19,6 +18,7 @@ from keyvm.runtimes.gvisor.held.holders import MAX_NAMED
 from keyvm.runtimes.gvisor.held.records import read_records
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.paths import ROOT_IN_JAIL, on_host
+from keyvm.runtimes.host.jail import run_program
 
 # The first fields of a dentry that has lost its name, with each byte in a chunk of its own as gVisor writes
 # them. Looking for these takes a fiftieth of the time that reading the image does.

@@ -6,11 +6,11 @@ import struct
 import sys
 from typing import Any
 
-from keyvm.host.architecture import this_architecture
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 
 # The warden may not write compiled modules, and would otherwise compile its own at each wake.
 from keyvm.runtimes.gvisor.warden import calls  # noqa: F401
+from keyvm.runtimes.host.architecture import this_architecture
 
 _LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)

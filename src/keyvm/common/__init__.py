@@ -1,0 +1,1 @@
+"""What every part of keyvm uses, such as errors, settings, logs and the home."""

@@ -1,0 +1,116 @@
+"""The audit log. Events gather in memory for a moment, so that no call waits for the disk because of one."""
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+
+from keyvm.common.errors import KeyvmError
+from keyvm.common.logs import REQUEST_ID
+from keyvm.features.accounts.keys import Caller
+from keyvm.models.teams import AuditEvent
+from keyvm.store.database import Store
+from keyvm.store.records import now
+from keyvm.store.team_records import AuditRecord
+
+KEPT = timedelta(days=400)
+_GATHER_SECONDS = 1
+# Only reached while the store fails.
+_MOST_WAITING = 100_000
+_EXPORT_PAGE = 1000
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+@dataclass
+class Trail:
+    """Filled in while a request is served. Without an organization it leaves no event."""
+
+    organization_id: str | None = None
+    project_id: str | None = None
+    # Its type, id and name.
+    actor: tuple[str, str, str] = ("", "", "")
+    target_id: str | None = None
+    target_name: str | None = None
+
+    def take_caller(self, caller: Caller) -> None:
+        self.organization_id, self.project_id = caller.key.organization_id, caller.project_id
+        self.actor = (
+            "user" if caller.person_id else "api_key",
+            caller.actor_id,
+            caller.name,
+        )
+
+    def target(self, identity: str | None, name: str | None) -> None:
+        self.target_id, self.target_name = identity, name
+
+    def event(self, action: str, outcome: str, address: str) -> AuditRecord:
+        assert self.organization_id
+        return AuditRecord(
+            organization_id=self.organization_id,
+            project_id=self.project_id,
+            actor_type=self.actor[0],
+            actor_id=self.actor[1],
+            actor_name=self.actor[2],
+            action=action,
+            target_id=self.target_id,
+            target_name=self.target_name,
+            outcome=outcome,
+            address=address,
+        )
+
+
+class Audit:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: collections.deque[AuditRecord] = collections.deque(maxlen=_MOST_WAITING)
+        self._has_events = asyncio.Event()
+
+    def add(self, event: AuditRecord) -> None:
+        self._waiting.append(replace(event, request_id=REQUEST_ID.get()))
+        self._has_events.set()
+
+    async def flush(self) -> None:
+        """What cannot be stored now is kept for the next time."""
+        events = list(self._waiting)
+        self._waiting.clear()
+        self._has_events.clear()
+        try:
+            await self._store.save_tallies(events)
+        except KeyvmError:
+            self._waiting.extend(events)
+            self._has_events.set()
+
+    async def keep_storing(self) -> None:
+        tidied_on = None
+        while await self._has_events.wait():
+            await asyncio.sleep(_GATHER_SECONDS)
+            await self.flush()
+            if tidied_on != (tidied_on := now().date()):
+                with contextlib.suppress(KeyvmError):
+                    await self._store.forget(AuditRecord, now() - KEPT)
+
+    async def page(
+        self,
+        before: str | None,
+        limit: int,
+        action: str,
+        since: datetime | None,
+        until: datetime | None,
+        **equal: object,
+    ) -> list[AuditEvent]:
+        await self.flush()
+        since, until = (one and min(max(one, _EPOCH), now() + KEPT).astimezone(UTC) for one in (since, until))
+        found = await self._store.page_audit(
+            before=before, limit=limit, action=action, since=since, until=until, **equal
+        )
+        return [AuditEvent.model_validate(one, from_attributes=True) for one in found]
+
+    async def pages(
+        self, action: str, since: datetime | None, until: datetime | None, **equal: object
+    ) -> AsyncIterator[list[AuditEvent]]:
+        before = None
+        while events := await self.page(before, _EXPORT_PAGE, action, since, until, **equal):
+            yield events
+            before = events[-1].id

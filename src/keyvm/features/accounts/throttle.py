@@ -1,0 +1,51 @@
+"""Token buckets, by any name."""
+
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from keyvm.common.errors import KeyvmError
+
+_MAX_BUCKETS = 100_000
+
+
+class Rate(NamedTuple):
+    """This many at once, and as many again in each window."""
+
+    limit: int
+    window_seconds: int
+
+
+class Throttle:
+    def __init__(self) -> None:
+        self._full_at: OrderedDict[tuple[Hashable, Rate], float] = OrderedDict()
+
+    def wait_for(self, name: Hashable, rate: Rate) -> int:
+        """The seconds until one may be taken."""
+        owed = self._full_at.get((name, rate), 0) - time.monotonic()
+        return max(0, math.ceil(owed + rate.window_seconds / rate.limit - rate.window_seconds))
+
+    def take(self, name: Hashable, rate: Rate, count: int = 1) -> None:
+        """A negative count gives some back."""
+        now = time.monotonic()
+        full_at = max(now, self._full_at.pop((name, rate), now))
+        self._full_at[name, rate] = full_at + count * rate.window_seconds / rate.limit
+        while self._full_at and (
+            len(self._full_at) > _MAX_BUCKETS or next(iter(self._full_at.values())) < now
+        ):
+            self._full_at.popitem(last=False)
+
+    def admit(self, things: str, *buckets: tuple[Hashable, Rate]) -> None:
+        """Takes one from each, or refuses and takes none."""
+        if seconds := max(self.wait_for(*bucket) for bucket in buckets):
+            raise KeyvmError(
+                "rate_limited",
+                f"There have been too many {things}.",
+                hint=f"Try again in {seconds} s.",
+                retryable=True,
+                details={"retry_after_seconds": seconds},
+            )
+        for bucket in buckets:
+            self.take(*bucket)

@@ -1,0 +1,144 @@
+"""Tool tokens: signed, short-lived, and good for one workspace in one epoch."""
+
+import asyncio
+import base64
+import hmac
+import json
+import secrets
+import time
+from datetime import datetime, timedelta
+from typing import Any
+
+from pydantic import BaseModel
+
+from keyvm.common.errors import KeyvmError
+from keyvm.features.accounts.credentials import unauthenticated
+from keyvm.features.accounts.keys import Caller
+from keyvm.models.accounts import AgentSession, TokenRequest, ToolToken
+from keyvm.models.templates import SignedUrl
+from keyvm.store.database import Store
+from keyvm.store.records import AgentSessionRecord, SigningKeyRecord, now
+
+PREFIX = "kvt_"
+SIGNED_PATH = "/v1/signed/"
+_LIFETIME = timedelta(minutes=15)
+
+
+class Grant(BaseModel):
+    # Of the key that asked for it, with which it ends. A token without one is refused.
+    key_id: str = ""
+    project_id: str
+    workspace_id: str
+    epoch: int
+    tools: list[str]
+    expires: float
+
+
+def granted_tools(caller: Caller, request: TokenRequest) -> list[str]:
+    allowed = caller.key.tool_permissions
+    if beyond := set(request.tools or ()) - set(allowed):
+        raise KeyvmError(
+            "forbidden", f"This key lacks: {', '.join(sorted(beyond))}.", hint="Ask for fewer tools."
+        )
+    return [tool for tool in allowed if request.tools is None or tool in request.tools]
+
+
+class Tokens:
+    def __init__(self, store: Store, signing_key: SigningKeyRecord) -> None:
+        self._store = store
+        self._signing_key = signing_key
+        self._creating_session = asyncio.Lock()
+
+    @classmethod
+    async def load(cls, store: Store) -> "Tokens":
+        signing_key = await store.find_one(SigningKeyRecord)
+        if not signing_key:
+            signing_key = SigningKeyRecord(secret=secrets.token_hex(32))
+            await store.save(signing_key)
+        return cls(store, signing_key)
+
+    def sign(self, claims: str) -> str:
+        return hmac.digest(self._signing_key.secret.encode(), claims.encode(), "sha256").hex()
+
+    async def issue(
+        self,
+        caller: Caller,
+        workspace_id: str,
+        epoch: int,
+        tools: list[str],
+        label: str | None,
+        endpoint: str,
+    ) -> ToolToken:
+        issued_at = now()
+        grant = Grant(
+            key_id=caller.key.key_id,
+            project_id=caller.project_id,
+            workspace_id=workspace_id,
+            epoch=epoch,
+            tools=tools,
+            expires=(issued_at + _LIFETIME).timestamp(),
+        )
+        claims = base64.urlsafe_b64encode(grant.model_dump_json().encode()).decode()
+        return ToolToken(
+            token=f"{PREFIX}{claims}.{self.sign(claims)}",
+            issued_at=issued_at,
+            expires_at=issued_at + _LIFETIME,
+            kid=self._signing_key.id,
+            audience="keyvm",
+            workspace_id=workspace_id,
+            agent_session_id=await self._session_id(workspace_id, label or "default"),
+            ownership_epoch=epoch,
+            tools=tools,
+            cell_endpoint=endpoint,
+        )
+
+    def verify(self, token: str) -> Grant:
+        claims, _, signature = token.removeprefix(PREFIX).partition(".")
+        if hmac.compare_digest(signature.encode(), self.sign(claims).encode()):
+            grant = Grant.model_validate_json(base64.urlsafe_b64decode(claims))
+            if grant.expires > time.time():
+                return grant
+        raise unauthenticated()
+
+    def seal(self, purpose: str, claims: dict[str, Any], expires_at: datetime) -> str:
+        text = base64.urlsafe_b64encode(
+            json.dumps(claims | {"expires": expires_at.timestamp()}).encode()
+        ).decode()
+        return f"{text}.{self.sign(f'{purpose} {text}')}"
+
+    def unseal(self, purpose: str, token: str) -> dict[str, Any] | None:
+        text, _, signature = token.partition(".")
+        if hmac.compare_digest(signature.encode(), self.sign(f"{purpose} {text}").encode()):
+            claims: dict[str, Any] = json.loads(base64.urlsafe_b64decode(text))
+            if claims.pop("expires") > time.time():
+                return claims
+        return None
+
+    def sign_url(self, endpoint: str, purpose: str, claims: dict[str, Any]) -> SignedUrl:
+        """Whoever has the URL may do this one thing, for a while."""
+        expires_at = now() + _LIFETIME
+        return SignedUrl(
+            url=f"{endpoint}{SIGNED_PATH}{purpose}/{self.seal(purpose, claims, expires_at)}",
+            expires_at=expires_at,
+        )
+
+    def claims_of_url(self, purpose: str, token: str) -> dict[str, Any]:
+        if claims := self.unseal(purpose, token):
+            return claims
+        raise KeyvmError("forbidden", "The URL is wrong or has expired.", hint="Ask for a new one.")
+
+    async def _session_id(self, workspace_id: str, label: str) -> str:
+        async with self._creating_session:
+            session = await self._store.find_one(
+                AgentSessionRecord, workspace_id=workspace_id, agent_label=label
+            )
+            if not session:
+                session = AgentSessionRecord(workspace_id=workspace_id, agent_label=label)
+                await self._store.save(session)
+        return session.id
+
+    async def sessions(self, workspace_id: str, before: str | None, limit: int) -> list[AgentSession]:
+        found = await self._store.page(
+            AgentSessionRecord, before=before, limit=limit, workspace_id=workspace_id
+        )
+        return [AgentSession.model_validate(record, from_attributes=True) for record in found]

@@ -1,0 +1,132 @@
+"""A workspace and its checkpoints at one instant, as plain files in a folder of their own."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from keyvm.common.errors import KeyvmError
+from keyvm.runtimes import abilities
+from keyvm.runtimes.choice import Runtimes
+from keyvm.runtimes.contract import MachineError
+from keyvm.runtimes.host import usage
+from keyvm.runtimes.host.files import fsync, remove_tree, write_atomically
+from keyvm.store.records import CheckpointRecord, WorkspaceRecord
+from keyvm.workspaces import refusals
+from keyvm.workspaces.checkpoints import Checkpoints
+from keyvm.workspaces.controller import Turn, WorkspaceController
+
+# In a stage, this file has the path of a draft outside the home.
+_DRAFT_NOTE = "draft-path"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Capture:
+    record: WorkspaceRecord
+    checkpoints: list[CheckpointRecord]
+    # Each folder, by the place in a home that it belongs in.
+    folders: dict[str, Path]
+
+
+class Staging:
+    """Folders in the home for work under way. A starting daemon empties it."""
+
+    def __init__(self, folder: Path, runtimes: Runtimes, checkpoints: Checkpoints) -> None:
+        self._folder = folder
+        self._runtimes = runtimes
+        self._checkpoints = checkpoints
+
+    async def _remove(self, stage: Path) -> None:
+        if (note := stage / _DRAFT_NOTE).exists():
+            await _remove_draft(Path(json.loads(note.read_text())))
+        for machine in stage.glob("*/"):
+            if (machine / "disk").is_dir():
+                await self._runtimes.able_to_remove(machine).remove(machine)
+        await asyncio.to_thread(remove_tree, stage)
+
+    async def clear(self) -> None:
+        for stage in self._folder.glob("*"):
+            await self._remove(stage)
+
+    @contextlib.asynccontextmanager
+    async def stage(self) -> AsyncIterator[Path]:
+        (stage := self._folder / uuid.uuid4().hex).mkdir(parents=True)
+        try:
+            yield stage
+        finally:
+            await self._remove(stage)
+
+    @contextlib.asynccontextmanager
+    async def draft_beside(self, target: Path) -> AsyncIterator[Path]:
+        """Yield a free name beside the target. What has it at the end, or after a crash, is removed."""
+        async with self.stage() as stage:
+            draft = target.with_name(f".keyvm-{stage.name}.draft")
+            await asyncio.to_thread(write_atomically, stage / _DRAFT_NOTE, json.dumps(str(draft)))
+            await asyncio.to_thread(fsync, self._folder, self._folder.parent)
+            yield draft
+
+    async def capture(self, workspace: WorkspaceController, stage: Path) -> Capture:
+        """It pauses as for a checkpoint. There are no folders if it has no machine."""
+        folders: dict[str, Path] = {}
+
+        def place(kind: str, name: str) -> Path:
+            (folder := folders.setdefault(f"{kind}/{name}", stage / name)).mkdir()
+            return folder
+
+        async def copy_all(turn: Turn) -> Capture:
+            await turn.machine.download()
+            kept = self._checkpoints.folder
+            checkpoints = [one for one in await self._checkpoints.of(workspace) if (kept / one.id).exists()]
+            if workspace.has_disk:
+                abilities.require(workspace.record.runtime, "movable_home")
+                await turn.machine.copy_to(place("machines", workspace.id))
+                for one in checkpoints:
+                    await workspace.runtime.clone(kept / one.id, place("checkpoints", one.id))
+            return Capture(workspace.record, checkpoints, folders)
+
+        captured = await workspace.run(copy_all)
+        for folder in folders.values():
+            await workspace.runtime.make_portable(folder)
+            await workspace.runtime.make_durable(folder)
+        return captured
+
+
+async def _remove_draft(draft: Path) -> None:
+    """A disk that has become read-only or unreachable must not keep the daemon from starting."""
+    try:
+        await (usage.remove(draft) if draft.is_dir() else asyncio.to_thread(draft.unlink, missing_ok=True))
+    except (OSError, KeyvmError) as error:
+        _log.warning("the unfinished %s could not be removed: %s", draft, error)
+
+
+def new_place(text: str, home: Path) -> Path:
+    """Where to write on the daemon's host. Nothing is ever written over."""
+    path = Path(text)
+    for is_wrong, problem, hint in (
+        (not path.is_absolute(), "is not an absolute path", "Give the whole path."),
+        (path.exists() or path.is_symlink(), "exists already", "Choose a new name."),
+        (not path.parent.is_dir(), "is in a folder that does not exist", "Create that folder."),
+        (path.resolve().is_relative_to(home.resolve()), "is inside KEYVM_HOME", "Choose a place outside it."),
+    ):
+        if is_wrong:
+            raise KeyvmError("validation_failed", f"{path} {problem}.", reason="invalid_path", hint=hint)
+    return path
+
+
+@contextlib.contextmanager
+def failures_explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message, hint = (
+            f"{error.filename or path}: {error.strerror}.",
+            "Check the path, and that its disk has room.",
+        )
+        raise KeyvmError("conflict", message, reason="file_error", hint=hint) from error
+    except MachineError as error:
+        raise refusals.explain(error) from error

@@ -1,0 +1,229 @@
+"""Making a version's files: by running a recipe's steps, or by copying a workspace's disk."""
+
+import contextlib
+import hashlib
+import posixpath
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from keyvm.common.errors import KeyvmError
+from keyvm.features.builds import plan
+from keyvm.features.builds.archives import as_archive
+from keyvm.features.builds.job import Job
+from keyvm.models.commands import ExecRequest, StreamName
+from keyvm.models.egress import EgressPolicy
+from keyvm.models.recipes import FileEntry, Recipe, Settings
+from keyvm.protocol.messages import Fields
+from keyvm.resources.egress import ceilings
+from keyvm.resources.templates.catalog import Version
+from keyvm.resources.templates.services import TAIL_BYTES, StepError, argv_of
+from keyvm.resources.templates.sources import Sources
+from keyvm.runtimes import abilities
+from keyvm.runtimes.choice import Runtimes
+from keyvm.runtimes.connection import AgentConnection
+from keyvm.runtimes.contract import CannotRestoreError, Runtime, Shape
+from keyvm.runtimes.images.bases import Base, Layers, read_base
+from keyvm.store.blobs import Blobs
+from keyvm.store.database import Store
+from keyvm.store.records import StepRecord
+from keyvm.workspaces.calls import layers
+from keyvm.workspaces.calls.access import Access
+from keyvm.workspaces.calls.commands import Commands
+from keyvm.workspaces.checkpoints import Checkpoints
+from keyvm.workspaces.config import attachments
+from keyvm.workspaces.config.records import blank
+from keyvm.workspaces.config.shapes import default_size
+from keyvm.workspaces.controller import Turn, WorkspaceController
+from keyvm.workspaces.machine.egress import Egress
+from keyvm.workspaces.operations.index import OperationIndex
+from keyvm.workspaces.registry import Registry
+from keyvm.workspaces.scratch.machines import Scratch, record_like
+
+_NOT_KEPT = ("/tmp",)
+
+
+def _chain(key: str, *more: object) -> str:
+    return hashlib.sha256(repr((key, *more)).encode()).hexdigest()
+
+
+@dataclass
+class Builder:
+    store: Store
+    blobs: Blobs
+    sources: Sources
+    runtimes: Runtimes
+    registry: Registry
+    operations: OperationIndex
+    checkpoints: Checkpoints
+    scratch: Scratch
+    access: Access
+    commands: Commands
+    egress: Egress
+    host_mib: int
+    job: Job
+
+    def __post_init__(self) -> None:
+        self._request = self.job.record.request
+        self._settings = Settings.model_validate(self._request["settings"])
+
+    def _within_ceiling(self, policy: EgressPolicy) -> EgressPolicy:
+        """Narrow the policy to the ceiling of the key that asked. The project's applies to every machine."""
+        return ceilings.narrowed(policy.model_dump(), self._request.get("egress_ceiling"))
+
+    async def _stack(self, runtime: Runtime, base: Base, blobs: list[str], *, is_whole: bool = False) -> Base:
+        paths = tuple(self._request["immutable_paths"])
+        if not blobs and not paths:
+            return base
+        stacked = Layers(tuple(map(self.blobs.path, blobs)), paths, is_whole)
+        return await runtime.images.stack(base, stacked, lambda step: None)
+
+    async def from_recipe(self, runtime: Runtime, recipe: Recipe, version: Version) -> Base:
+        abilities.require(runtime.name, "layers")
+        job = self.job
+        base = await self.sources.files(runtime, version, recipe.image, job.say)
+        steps = plan.steps_of(recipe, version, self._settings.env)
+        job.observe(steps=[{"name": step.name, "state": "pending"} for step in steps])
+        key, made = _chain(job.record.organization_id, base.folder.name, version.settings.env), list[str]()
+        async with contextlib.AsyncExitStack() as stack:
+            machine = None
+            for index, step in enumerate(steps):
+                # A step that is run again may have another result, so the next follows from that result.
+                key = _chain(key, made[-1:], step.identity)
+                cached = not (machine or self._request["no_cache"]) and await self.store.find_one(
+                    StepRecord, id=key
+                )
+                if cached and self.blobs.use(cached.layer):
+                    job.say(f"{step.name} (cached)")
+                    made.append(cached.layer)
+                    job.observe_step(index, "cached")
+                    continue
+                machine = machine or await self._start(stack, recipe, version, made)
+                job.say(step.name)
+                job.observe_step(index, "running")
+                made.append(await self._run(machine, step, recipe))
+                await self.store.save(StepRecord(id=key, layer=made[-1]))
+                job.observe_step(index, "built")
+        if machine:
+            job.say("Putting the layers together")
+        return await self._stack(runtime, base, made)
+
+    async def _start(
+        self, stack: contextlib.AsyncExitStack, recipe: Recipe, version: Version, cached: list[str]
+    ) -> WorkspaceController:
+        host_mib = self.host_mib
+        size = default_size(self._settings, host_mib).changed(recipe.build.caps, host_mib)
+        record = blank(self.job.record.project_id, "", self.runtimes.wanted, version, size)
+        record = replace(record, image=recipe.image, egress=self._within_ceiling(EgressPolicy()).model_dump())
+        machine = await stack.enter_async_context(self.scratch.machine(record, report=self.job.say))
+        async with self.access.agent(machine) as agent:
+            for blob in cached:
+                await layers.apply(agent, layers.chunks_of(self.blobs.path(blob)), {})
+            await layers.mark(agent, _NOT_KEPT)
+        return machine
+
+    async def _run(self, machine: WorkspaceController, step: plan.Step, recipe: Recipe) -> str:
+        if step.file:
+            await self._put_files(machine, step.name, step.file)
+        else:
+            await self._set_egress(machine, self._within_ceiling(step.egress(recipe.build.network)))
+            await self._run_script(machine, step)
+        async with self.access.agent(machine) as agent:
+            return (await layers.export(agent, self.blobs, _NOT_KEPT)).blob
+
+    async def _set_egress(self, machine: WorkspaceController, policy: EgressPolicy) -> None:
+        """The guest gets the variables that go with a policy at a wake, so it is paused and woken."""
+
+        async def wake_again(turn: Turn) -> None:
+            await turn.machine.pause()
+            await turn.machine.wake()
+
+        if policy != EgressPolicy.model_validate(machine.record.egress):
+            await self.egress.set_policy(machine, policy)
+            await machine.run(wake_again)
+
+    async def _put_files(self, machine: WorkspaceController, name: str, entry: FileEntry) -> None:
+        upload = self.blobs.path(str(entry.upload).removeprefix("sha256:"))
+        fields, archive = {"root": entry.to, "root_mode": entry.mode}, layers.chunks_of(upload)
+        if entry.kind == "file":
+            folder, file_name = posixpath.split(entry.to)
+            fields, archive = {"root": folder}, as_archive(upload, file_name, int(entry.mode or "644", 8))
+        try:
+            async with self.access.agent(machine) as agent:
+                await layers.apply(agent, archive, fields | {"owner": entry.owner or "0"})
+        except KeyvmError as error:
+            error.details["step"] = name
+            raise
+
+    async def _run_script(self, machine: WorkspaceController, step: plan.Step) -> None:
+        tail = bytearray()
+
+        def on_output(_: StreamName, data: bytes) -> None:
+            self.job.write(data)
+            tail.extend(data)
+            del tail[:-TAIL_BYTES]
+
+        request = ExecRequest(
+            session_id=uuid.uuid4().hex,
+            argv=argv_of(f"exec 2>&1; {step.script}"),
+            user=step.user,
+            cwd=step.cwd,
+            env=step.env,
+            timeout_ms=step.timeout_seconds * 1000,
+        )
+        session = await self.commands.run_to_end(machine, request, on_output)
+        if tail and not tail.endswith(b"\n"):
+            self.job.write(b"\n")
+        for notice in machine.notices.take():
+            on_output("stderr", f"keyvm: {notice}\n".encode())
+        if session.exit_code != 0:
+            raise StepError(f"The step {step.name}", session, bytes(tail), step=step.name)
+
+    async def _pipes_in_image(self, runtime: Runtime, folder: Path) -> list[Fields]:
+        """Asks a throwaway copy of a saved machine for the named pipes that only its memory has."""
+        try:
+            machine = await runtime.borrow(folder)
+        except CannotRestoreError:
+            self.job.say("Any named pipes are left out. To keep them, save the workspace while it runs.")
+            return []
+        try:
+            with contextlib.closing(await AgentConnection.establish(machine)) as agent:
+                return await layers.find_pipes(agent)
+        finally:
+            await machine.kill()
+
+    async def from_workspace(self) -> tuple[Runtime, Base]:
+        job = self.job
+        source = await self.registry.get(job.record.project_id, self._request["workspace_id"])
+        if capture := await self.operations.get(self._request["checkpoint_id"]):
+            await capture.wait_for_end()
+            if capture.kind == "snapshot":
+                await capture.require_success()
+
+        pipes = self._request.get("pipes")
+
+        async def copy(draft: Path) -> None:
+            nonlocal pipes
+            await self.checkpoints.clone(source, self._request["checkpoint_id"], draft)
+            if pipes is None and not source.can("pipes_on_disk"):
+                pipes = await self._pipes_in_image(source.runtime, draft)
+
+        record = replace(record_like(source.record), egress={"mode": "none"})
+        immutable = [one["mount_path"] for one in attachments.attached(record)]
+        job.say(f"Copying the files of {source.record.key}")
+        async with (
+            self.scratch.machine(record, copy=copy) as machine,
+            self.access.agent(machine) as agent,
+        ):
+            await layers.make_pipes(agent, pipes or [])
+            everything = await layers.export(agent, self.blobs, _NOT_KEPT, through=immutable)
+        base = read_base(self.runtimes.images_folder / str(source.record.base))
+        return source.runtime, await self._stack(source.runtime, base, [everything.blob], is_whole=True)
+
+    async def boot_once(self, runtime: Runtime, version: Version) -> None:
+        """Boot the version in its usual size, which leaves the snapshot that its first workspace needs."""
+        size = default_size(version.settings, self.host_mib)
+        shape = Shape(size.cpus, size.least_mib, size.disk_gib, bool(version.immutable_paths))
+        base = await self.sources.base(runtime, version, None, self.job.say)
+        blueprint = await runtime.blueprint(base, shape, self.job.say)
+        await self.sources.snapshot(runtime, version, blueprint, self.job.say, with_services=True)

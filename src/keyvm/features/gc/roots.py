@@ -1,0 +1,63 @@
+"""What is in use, by the records and by the machines' own descriptions."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from keyvm.features.file_first.nodes import blobs_below
+from keyvm.store.blobs import Blobs
+from keyvm.store.database import Store
+from keyvm.store.records import (
+    BuildRecord,
+    RevisionRecord,
+    RunRecord,
+    StepRecord,
+    TemplateVersionRecord,
+    UploadRecord,
+    WorkspaceRecord,
+)
+
+DAY_SECONDS = 86_400
+_STEP_SECONDS, _UPLOAD_SECONDS = 30 * DAY_SECONDS, DAY_SECONDS
+
+
+def last_use(path: Path) -> float:
+    with contextlib.suppress(FileNotFoundError):
+        return path.lstat().st_mtime
+    return 0
+
+
+async def blobs_in_use(store: Store, blobs: Blobs, *, with_caches: bool) -> set[str]:
+    """Unfinished builds are read before versions, since one may become the other meanwhile."""
+    recipes = [request["recipe"] for request in await store.values(BuildRecord, "request", completed_at=None)]
+    recipes += await store.values(TemplateVersionRecord, "recipe")
+    files = (entry for recipe in recipes if recipe for entry in recipe.get("build", {}).get("files", ()))
+    used = {entry["upload"].removeprefix("sha256:") for entry in files}
+    used |= {blob for named in await store.values(RunRecord, "blobs") for blob in named.values()}
+    for kind, column, seconds in (
+        (StepRecord, "layer", _STEP_SECONDS),
+        (UploadRecord, "sha256", _UPLOAD_SECONDS),
+    ):
+        cached = await store.values(kind, column) if with_caches else []
+        used |= {blob for blob in cached if last_use(blobs.path(blob)) > time.time() - seconds}
+    return used | await asyncio.to_thread(blobs_below, blobs, await store.values(RevisionRecord, "root"))
+
+
+async def images_in_records(store: Store) -> set[str]:
+    used = set(await store.values(TemplateVersionRecord, "base"))
+    used |= set(await store.values(WorkspaceRecord, "base", deleted_at=None))
+    attachments = await store.values(WorkspaceRecord, "attachments", deleted_at=None)
+    return used | {one["source"] for some in attachments for one in some}
+
+
+def images_of(machines: Iterable[Path]) -> set[str]:
+    """Call it on the event loop, where folders are renamed, so that none is missed between two places."""
+    used = set()
+    for folder in machines:
+        # A draft may have none yet. Its source has, or its image was used just now.
+        with contextlib.suppress(OSError, ValueError):
+            used.add(json.loads((folder / "machine.json").read_text())["blueprint"]["base"])
+    return used

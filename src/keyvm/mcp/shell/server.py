@@ -1,0 +1,129 @@
+"""The MCP server around the four tools."""
+
+import logging
+import posixpath
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import anyio
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+
+from keyvm.client import AsyncClient, ClientConfig, KeyvmError, Trace, trace
+from keyvm.common.version import VERSION
+from keyvm.mcp.calling import attempt, deadline
+from keyvm.mcp.results import text_result
+from keyvm.mcp.schema import Arguments
+from keyvm.mcp.shell import results
+from keyvm.mcp.shell.differences import guest_paths
+from keyvm.mcp.shell.flags import Wanted, is_at_own_path
+from keyvm.mcp.shell.sandbox import Sandbox
+from keyvm.mcp.shell.summary import summarize
+from keyvm.mcp.shell.tools import TOOLS, Shell, shell
+from keyvm.models.mounts import Mount
+
+log = logging.getLogger(__name__)
+
+_LOOKUP_SECONDS = 5
+# Claude Code cuts a description at 2 KB.
+_FOLDERS_BYTES = 1000
+_INSTRUCTIONS = """\
+Run every command with the shell tool, which works in a Linux sandbox that shares the project's folder with \
+the host. Keep using your own file tools, with host paths. What you install in the sandbox stays there \
+between conversations."""
+
+
+def create_server(config: ClientConfig, wanted: Wanted) -> Server[Shell]:
+    tools = {tool.name: (tool, Arguments(tool.schema({}, {}))) for tool in TOOLS}
+
+    @asynccontextmanager
+    async def lifespan(_: Server[Shell]) -> AsyncIterator[Shell]:
+        async with AsyncClient(config) as client, anyio.create_task_group() as tasks:
+            state = Shell(Sandbox(client, wanted))
+            tasks.start_soon(_prepare, state)
+            yield state
+            tasks.cancel_scope.cancel()
+
+    async def list_tools(
+        context: ServerRequestContext[Shell], _: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        folders = _describe_folders(wanted.mounts or await _existing_mounts(context.lifespan_context.sandbox))
+        described = replace(shell, description=f"{shell.description} {folders}".strip())
+        listed = [
+            (described if tool is shell else tool).listing(args.schema) for tool, args in tools.values()
+        ]
+        return types.ListToolsResult(tools=listed)
+
+    async def call_tool(
+        context: ServerRequestContext[Shell], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        if params.name not in tools:
+            raise MCPError(code=types.INVALID_PARAMS, message=f"Unknown tool: {params.name[:100]!r}")
+        (tool, arguments), state, sent = tools[params.name], context.lifespan_context, params.arguments or {}
+
+        async def work(_: Trace) -> str:
+            # Without the schema's defaults, since the default timeout is not for jobs.
+            given = {name: value for name, value in arguments.check(sent).items() if name in sent}
+            return await tool.handler(state, **given)
+
+        outcome, waited = await attempt(context, tool.name, work)
+        state.sandbox.notify(waited.notice)
+        notices = state.sandbox.take_notices()
+        body = results.describe_error(outcome) if isinstance(outcome, KeyvmError) else outcome
+        return text_result(
+            results.compose(body, notices) if notices else body, is_error=isinstance(outcome, KeyvmError)
+        )
+
+    return Server(
+        "keyvm-shell",
+        version=VERSION,
+        instructions=_INSTRUCTIONS,
+        lifespan=lifespan,
+        get_tool_input_schema=lambda name: tools[name][1].schema if name in tools else None,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+async def _prepare(state: Shell) -> None:
+    """A head start for the first call, which tries again and reports what fails."""
+    try:
+        with trace() as waited:
+            attached = await state.sandbox.attach()
+    except KeyvmError as error:
+        log.error(
+            "the sandbox is not ready: %s", error, extra={"fields": {"error": error.reason or error.code}}
+        )
+        return
+    state.sandbox.notify(waited.notice)
+    log.info("the sandbox is ready", extra={"fields": summarize(attached.workspace.view)})
+
+
+async def _existing_mounts(sandbox: Sandbox) -> list[Mount]:
+    try:
+        with deadline(_LOOKUP_SECONDS):
+            view = await sandbox.find()
+    except KeyvmError as error:
+        log.warning("describing the tools without the sandbox's folders: %s", error.message)
+        return []
+    return view.mounts if view else []
+
+
+def _describe_folders(mounts: Sequence[Mount]) -> str:
+    if not mounts:
+        return ""
+    facts = [
+        f"The host's {mount.host_path} is at {'the same path' if is_at_own_path(mount) else mount.guest_path}"
+        f"{', read-only' * mount.read_only}."
+        for mount in mounts
+    ]
+    facts.insert(1, "Commands start there.")
+    if names := sorted({posixpath.basename(path) for path in guest_paths(mounts, "private")}):
+        facts.append(f"The sandbox has its own {', '.join(names)}, which your file tools do not see.")
+    while len(" ".join(facts).encode()) > _FOLDERS_BYTES:
+        facts.pop()
+    facts.append("Only mounted folders are shared.")
+    if not all(map(is_at_own_path, mounts)):
+        facts.append("Their host paths work in commands, but not in heredocs, and output shows host paths.")
+    return f"{' '.join(facts)} To read and edit files, prefer your file tools, with host paths."

@@ -1,0 +1,1 @@
+"""What workspaces use and share: templates, secrets, volumes and the way out to the network."""

@@ -1,0 +1,70 @@
+"""The templates that keyvm comes with.
+
+They are recipes that any build can use. keyvm itself takes a short cut, since there is no workspace to build
+in before the first one exists: it installs their packages into a new Debian, and runs their one script.
+"""
+
+from typing import Any
+
+from keyvm.common.errors import KeyvmError
+from keyvm.models.recipes import SCHEMA
+from keyvm.resources.templates.languages import OFFERS, Offer
+from keyvm.runtimes.images.bases import SUITE, customizing_script
+
+_FONTS = ["fonts-liberation", "fonts-dejavu-core", "fonts-noto-cjk", "fonts-noto-color-emoji"]
+_DESKTOP = [
+    *("tigervnc-standalone-server", "openbox", "xterm", "novnc"),
+    *("python3-pil", "python3-xlib", "python3-websockets"),
+]
+RECIPES: dict[str, dict[str, Any]] = {
+    "minimal": {
+        "schema": SCHEMA,
+        "image": f"debian:{SUITE}-slim",
+        "build": {
+            "packages": {"apt": ["procps", "git", "curl", "ca-certificates", "sudo", "python3"]},
+            "steps": [{"name": "user", "run": customizing_script()}],
+        },
+    },
+    "python-node-browser": {
+        "schema": SCHEMA,
+        "base": "minimal@1",
+        "build": {
+            "languages": [{"id": "python"}, {"id": "node"}],
+            "packages": {"apt": ["build-essential", "chromium", *_FONTS, *_DESKTOP]},
+        },
+    },
+}
+# Shown as the template of a workspace that was made from an OCI image.
+IMAGE_SLUG = "image"
+ALIASES = {"default": "python-node-browser"}
+
+
+def languages_of(slug: str) -> list[Offer]:
+    ids = [language["id"] for language in RECIPES[slug]["build"].get("languages", ())]
+    return [offer for offer in OFFERS if offer.id in ids and offer.is_default]
+
+
+def _packages(slug: str) -> list[str]:
+    recipe = RECIPES[slug]
+    below = _packages(recipe["base"].partition("@")[0]) if "base" in recipe else []
+    of_languages = [name for offer in languages_of(slug) for name in offer.apt]
+    return list(dict.fromkeys([*below, *of_languages, *recipe["build"]["packages"]["apt"]]))
+
+
+PACKAGES = {slug: _packages(slug) for slug in RECIPES}
+
+
+def no_template(name: str | None, known: list[str]) -> KeyvmError:
+    return KeyvmError(
+        "not_found",
+        f"There is no template {name!r}.",
+        reason="template_not_found",
+        hint=f"Use one of: {', '.join(known[:50])}.",
+        details={"field": "template"},
+    )
+
+
+def resolve_slug(name: str) -> str:
+    if (slug := ALIASES.get(name, name)) not in RECIPES:
+        raise no_template(name, list(RECIPES))
+    return slug

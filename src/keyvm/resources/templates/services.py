@@ -1,0 +1,111 @@
+"""Running a template's start commands and services in a guest, for a workspace or for a snapshot."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+
+from pydantic import BaseModel
+
+from keyvm.common.errors import KeyvmError
+from keyvm.models.commands import Session
+from keyvm.models.recipes import Command, Service, Settings
+from keyvm.protocol.messages import Fields, Message
+
+Call = Callable[[str, Fields], Awaitable[Message]]
+TAIL_BYTES = 4000
+_WAIT_MS = 20_000
+_BETWEEN_LOOKS_SECONDS = (0.02, 0.05, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.25)
+
+
+class _Answer(BaseModel):
+    session: Session
+    listens: bool = False
+
+
+class StepError(KeyvmError):
+    """A command of a template failed. `details` names it, and has its `exit_code` and `output_tail`."""
+
+    def __init__(
+        self, what: str, session: Session, output: bytes, reason: str | None = None, **named: str
+    ) -> None:
+        if reason:
+            ending = "did not become ready in time"
+        elif session.state != "exited":
+            reason, ending = "exec_failed_to_start", f"could not run ({session.error})"
+        elif session.timed_out:
+            reason, ending = "timed_out", "reached its time limit"
+        elif session.out_of_memory:
+            reason, ending = "out_of_memory", "ran out of memory"
+        else:
+            reason, ending = "exited", f"ended with exit code {session.exit_code}"
+        details = named | {
+            "exit_code": session.exit_code,
+            "output_tail": output[-TAIL_BYTES:].decode(errors="replace"),
+        }
+        hint = "See the end of its output, and correct it."
+        super().__init__("conflict", f"{what} {ending}.", reason=reason, hint=hint, details=details)
+
+
+def argv_of(script: str) -> list[str]:
+    return ["bash", "-lc", f"set -e; {script}"]
+
+
+def _launch(command: Command, script: str, env: Mapping[str, str]) -> Fields:
+    return command.model_dump(include={"user", "cwd"}, exclude_none=True) | {
+        "argv": argv_of(script),
+        "env": env,
+    }
+
+
+async def run(
+    call: Call, session_id: str, command: Command, script: str, env: Mapping[str, str], seconds: float
+) -> tuple[Session, bytes]:
+    """With a session id that has run, it finds that result."""
+    fields = _launch(command, script, env) | {"session_id": session_id, "timeout_ms": round(seconds * 1000)}
+    while True:
+        answer = await call("exec.run", fields | {"wait_ms": _WAIT_MS, "max_output_bytes": TAIL_BYTES})
+        if not (session := _Answer.model_validate(answer.fields).session).active:
+            return session, answer.data
+
+
+async def start(call: Call, name: str, service: Service, env: Mapping[str, str]) -> bool:
+    """Whether it was running already."""
+    answer = await call(
+        "services.start", _launch(service, service.run, env) | {"session_id": f"service-{name}"}
+    )
+    return bool(answer.fields.get("was_running"))
+
+
+async def wait_until_ready(call: Call, name: str, service: Service, env: Mapping[str, str]) -> None:
+    """Raises StepError."""
+    ready = service.ready
+    give_up_at = time.monotonic() + (ready.timeout_seconds if ready else 0)
+    for pause in itertools.chain(_BETWEEN_LOOKS_SECONDS, itertools.repeat(_BETWEEN_LOOKS_SECONDS[-1])):
+        answer = await call("services.look", {"session_id": f"service-{name}", "port": ready and ready.port})
+        seen, left = _Answer.model_validate(answer.fields), give_up_at - time.monotonic()
+        if not seen.session.active:
+            raise StepError(f"The service {name}", seen.session, answer.data, service=name)
+        if not ready or seen.listens:
+            return
+        if left <= 0:
+            raise StepError(f"The service {name}", seen.session, answer.data, "not_ready", service=name)
+        if ready.command:
+            probe, _ = await run(call, uuid.uuid4().hex, service, ready.command, env, left + 1)
+            if probe.exit_code == 0:
+                return
+        await asyncio.sleep(pause)
+
+
+def captured(settings: Settings) -> dict[str, Service]:
+    """Those that a snapshot can hold: their initialization cannot have depended on an input."""
+    return {
+        name: service
+        for name, service in settings.services.items()
+        if service.initialized_cpu
+        and all(
+            one.kind == "text" and input_name in service.initialized_cpu.fresh_env_names
+            for input_name, one in settings.inputs.items()
+        )
+    }

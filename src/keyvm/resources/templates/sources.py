@@ -1,0 +1,51 @@
+"""From a template's version to what a machine is made of."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+
+from keyvm.resources.templates import services
+from keyvm.resources.templates.catalog import Version
+from keyvm.resources.templates.snapshots import Templates, Warmth
+from keyvm.runtimes import abilities
+from keyvm.runtimes.contract import Blueprint, Runtime
+from keyvm.runtimes.host.files import use
+from keyvm.runtimes.images.bases import Base, read_base
+from keyvm.runtimes.images.shelf import Report
+
+
+class Sources:
+    def __init__(
+        self, home: Path, images: Path, cache: Path, bring: Callable[[list[str]], Awaitable[None]]
+    ) -> None:
+        self._bring = bring
+        self._home = home
+        self.images = images
+        self._cache = cache
+
+    async def files(self, runtime: Runtime, version: Version, image: str | None, report: Report) -> Base:
+        """Without the version's settings."""
+        if not version.record:
+            return await Templates(runtime, self._cache).base(version.slug, image, report)
+        abilities.require(runtime.name, "layers")
+        await self._bring([version.record.base])
+        use(self.images / version.record.base)
+        return read_base(self.images / version.record.base)
+
+    async def base(self, runtime: Runtime, version: Version, image: str | None, report: Report) -> Base:
+        files = await self.files(runtime, version, image, report)
+        return replace(files, defaults=files.defaults | {"env": files.defaults["env"] | version.settings.env})
+
+    async def snapshot(
+        self, runtime: Runtime, version: Version, blueprint: Blueprint, report: Report, *, with_services: bool
+    ) -> Path:
+        """An organization's are kept in the home, under the name of their base."""
+        if not version.record:
+            return await Templates(runtime, self._cache).snapshot(blueprint, report)
+        warmth = Warmth(prefix=f"{version.record.base}_")
+        if with_services and (captured := services.captured(version.settings)):
+            defaults = (await self.base(runtime, version, None, report)).defaults
+            digest = hashlib.sha256(repr((defaults, captured)).encode()).hexdigest()[:16]
+            warmth = Warmth(defaults, captured, f"{warmth.prefix}{digest}_")
+        return await Templates(runtime, self._home).snapshot(blueprint, report, warmth)

@@ -1,0 +1,82 @@
+"""Running a program from an unpacked Debian tree, with no network and only the files that it is given."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from keyvm.common.errors import KeyvmError
+
+
+def jail_command(
+    tree: Path,
+    *,
+    readable: Mapping[str, Path] = {},
+    writable: Mapping[str, Path] = {},
+    devices: Sequence[str] = (),
+    as_root: bool = False,
+) -> list[str]:
+    """bubblewrap and its options; add `--` and the program. The mappings go from inside to outside.
+
+    `as_root` is for a caller that is root in a user namespace already, and keeps its ids and powers there.
+    """
+    command = ["bwrap", "--new-session", "--as-pid-1"]
+    command += [f"--unshare-{kind}" for kind in ("pid", "net", "ipc", "uts", "cgroup-try")]
+    command += ["--cap-add", "ALL"] if as_root else ["--unshare-user", "--cap-drop", "ALL"]
+    command += ["--clearenv", "--setenv", "PATH", "/usr/bin:/usr/sbin", "--setenv", "LANG", "C.UTF-8"]
+    command += ["--ro-bind", str(tree / "usr"), "/usr", "--dev", "/dev", "--chdir", "/"]
+    command += ["--symlink", "usr/lib", "/lib", "--symlink", "usr/lib64", "/lib64"]
+    command += ["--tmpfs", "/tmp", "--tmpfs", "/var/tmp"]
+    for inside, outside in readable.items():
+        command += ["--ro-bind", str(outside), inside]
+    for inside, outside in writable.items():
+        command += ["--bind", str(outside), inside]
+    for device in devices:
+        command += ["--dev-bind", device, device]
+    return command
+
+
+async def run_program(
+    command: Sequence[str],
+    *,
+    name: str,
+    env: Mapping[str, str] | None = None,
+    on_line: Callable[[str], object] = lambda _: None,
+) -> None:
+    """If cancelled, it interrupts the program and waits while that cleans up."""
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env=env,
+        start_new_session=True,
+        limit=1 << 20,
+    )
+    assert process.stdout
+    lines: list[str] = []
+    try:
+        async for line in process.stdout:
+            lines = [*lines[-14:], line.decode(errors="replace").rstrip()]
+            on_line(lines[-1])
+    except asyncio.CancelledError:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+        await process.communicate()
+        raise
+    if await process.wait():
+        raise KeyvmError(
+            "dependency_unavailable",
+            f"{name} failed:\n" + "\n".join(lines),
+            reason="tool_failed",
+            hint="Run `keyvm doctor`, then try again.",
+        )
+
+
+async def run_jailed(
+    tree: Path, *argv: str, readable: Mapping[str, Path] = {}, writable: Mapping[str, Path] = {}
+) -> None:
+    jail = jail_command(tree, readable=readable, writable=writable)
+    await run_program([*jail, "--die-with-parent", "--", *argv], name=argv[0])

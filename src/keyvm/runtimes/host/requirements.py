@@ -1,0 +1,130 @@
+"""What keyvm needs from this computer, and how to get each piece."""
+
+import os
+import pwd
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from keyvm.common.errors import KeyvmError
+from keyvm.runtimes.host.findings import Finding
+
+DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_PACKAGE_OF_PROGRAM = {
+    "bwrap": "bubblewrap",
+    "mmdebstrap": "mmdebstrap",
+    "newuidmap": "uidmap",
+    "nsenter": "util-linux",
+    "skopeo": "skopeo",
+}
+SUBORDINATE_IDS = 65536
+# Root needs no range of its own. This one is above those that useradd and systemd hand out.
+_ROOTS_FIRST_ID = 0x7F000000
+_APPARMOR_PROFILE = (
+    "abi <abi/4.0>, include <tunables/global> "
+    "profile keyvm-bwrap /usr/bin/bwrap flags=(unconfined) { userns, }"
+)
+
+
+def check_host(user: str | None = None) -> list[Finding]:
+    user = user or pwd.getpwuid(os.getuid()).pw_name
+    findings = [check_packages(), check_subordinate_ids(user)]
+    if shutil.which("bwrap"):
+        findings.append(check_user_namespaces())
+    return findings
+
+
+def require_host() -> None:
+    for finding in check_host():
+        if finding.problem:
+            raise KeyvmError(
+                "dependency_unavailable", finding.problem, reason="setup_needed", hint="Run `keyvm setup`."
+            )
+
+
+def check_packages() -> Finding:
+    missing = [package for program, package in _PACKAGE_OF_PROGRAM.items() if not shutil.which(program)]
+    if not DEBIAN_KEYRING.exists():
+        missing.append("debian-archive-keyring")
+    if not missing:
+        return Finding("Packages")
+    install = "DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends"
+    fix = f"apt-get update && {install} {' '.join(missing)}"
+    return Finding("Packages", f"Not installed: {', '.join(missing)}.", fix)
+
+
+def check_subordinate_ids(user: str, etc: Path = Path("/etc")) -> Finding:
+    """mmdebstrap needs them to own an image's files without being root."""
+    uid = pwd.getpwnam(user).pw_uid
+    tables = [_id_ranges(etc / name) for name in ("subuid", "subgid")]
+    if uid == 0 or all(
+        any(owner in (user, str(uid)) and count >= SUBORDINATE_IDS for owner, _, count in table)
+        for table in tables
+    ):
+        return Finding("Subordinate ids")
+    first = max([100_000, *(start + count for table in tables for _, start, count in table)])
+    ids = f"{first}-{first + SUBORDINATE_IDS - 1}"
+    fix = f"usermod --add-subuids {ids} --add-subgids {ids} {shlex.quote(user)}"
+    return Finding("Subordinate ids", f"{user} has no range in /etc/subuid and /etc/subgid.", fix)
+
+
+def first_subordinate_ids() -> tuple[int, int]:
+    """The start of this user's ranges of uids and gids."""
+    names = (str(os.getuid()), pwd.getpwuid(os.getuid()).pw_name)
+
+    def first(table: str) -> int:
+        ranges = _id_ranges(Path(table))
+        starts = (start for owner, start, count in ranges if owner in names and count >= SUBORDINATE_IDS)
+        return next(starts, _ROOTS_FIRST_ID)
+
+    return first("/etc/subuid"), first("/etc/subgid")
+
+
+def _id_ranges(path: Path) -> list[tuple[str, int, int]]:
+    rows = (line.strip().split(":") for line in _read(path).splitlines())
+    return [
+        (row[0], int(row[1]), int(row[2])) for row in rows if len(row) == 3 and "".join(row[1:]).isdecimal()
+    ]
+
+
+def _read(path: Path) -> str:
+    return path.read_text().strip() if path.exists() else ""
+
+
+def check_user_namespaces() -> Finding:
+    trial = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--dev", "/dev", "true"]
+    result = subprocess.run(trial, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
+    return (
+        explain_blocked_namespaces(result.stderr.strip()) if result.returncode else Finding("User namespaces")
+    )
+
+
+def explain_blocked_namespaces(complaint: str, sysctl: Path = Path("/proc/sys")) -> Finding:
+    subject = "User namespaces"
+    if _read(sysctl / "kernel/apparmor_restrict_unprivileged_userns") == "1":
+        profile = "/etc/apparmor.d/keyvm-bwrap"
+        fix = f"echo {shlex.quote(_APPARMOR_PROFILE)} > {profile} && apparmor_parser -r {profile}"
+        return Finding(
+            subject, "AppArmor does not let bubblewrap make user namespaces.", fix, automatic=False
+        )
+    for setting, value in (("kernel.unprivileged_userns_clone", 1), ("user.max_user_namespaces", 15000)):
+        if _read(sysctl / setting.replace(".", "/")) == "0":
+            return Finding(subject, f"{setting} is 0.", f"sysctl -w {setting}={value}", automatic=False)
+    return Finding(
+        subject, f"bubblewrap cannot make a jail ({complaint}). A container must allow user namespaces."
+    )
+
+
+def check_kvm(device: Path = Path("/dev/kvm")) -> Finding:
+    try:
+        os.close(os.open(device, os.O_RDWR))
+    except PermissionError:
+        user = shlex.quote(pwd.getpwuid(os.getuid()).pw_name)
+        fix = f"usermod -aG kvm {user}"
+        if not device.stat().st_mode & 0o020:
+            fix = f"groupadd -f -r kvm && chgrp kvm {device} && chmod 660 {device} && {fix}"
+        return Finding("KVM", f"This user has no access to {device}.", fix, automatic=False)
+    except OSError:
+        return Finding("KVM", f"There is no {device}: virtualization is off in the firmware or the outer VM.")
+    return Finding("KVM")

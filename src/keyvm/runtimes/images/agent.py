@@ -1,0 +1,40 @@
+"""The agent with its own interpreter, as a folder that every machine gets read-only."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+from keyvm.runtimes.host.architecture import this_architecture
+from keyvm.runtimes.host.jail import run_jailed
+from keyvm.runtimes.images import debian
+from keyvm.runtimes.images.bases import SUITE
+from keyvm.runtimes.images.shelf import Build, Recipe
+from keyvm.runtimes.images.sources import PROGRAMS, agent_digest, copy_with_agent, python_library
+
+
+def interpreter_recipe() -> Recipe:
+    async def make(build: Build) -> None:
+        await debian.unpack_packages(build, PROGRAMS, build.output)
+        shutil.rmtree(build.output / "usr/share")
+        await _compile(build.output, build.output)
+
+    return Recipe("interpreter", repr((SUITE, PROGRAMS)), make)
+
+
+def agent_recipe(interpreter: Path) -> Recipe:
+    async def make(build: Build) -> None:
+        tree = build.output
+        await asyncio.to_thread(copy_with_agent, interpreter, tree)
+        (tree / "lib").symlink_to(this_architecture().libraries)
+        (tree / "loader").symlink_to(f"lib/{this_architecture().loader}")
+        # Under this name, `pkill -f python` does not match it.
+        (tree / "usr/bin/agent").symlink_to("python3")
+        await _compile(interpreter, tree, "keyvm")
+
+    return Recipe("agent", repr((interpreter.name, agent_digest())), make)
+
+
+async def _compile(interpreter: Path, tree: Path, package: str = "") -> None:
+    """The guest cannot write there, so whatever is not compiled now would be compiled at every boot."""
+    arguments = ["-B", "-m", "compileall", "-q", "--invalidation-mode=unchecked-hash", f"/agent/{package}"]
+    await run_jailed(interpreter, "python3", *arguments, writable={"/agent": python_library(tree)})

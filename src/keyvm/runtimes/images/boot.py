@@ -1,0 +1,94 @@
+"""What QEMU boots: Debian's kernel, an initramfs, and the agent on a disk."""
+
+import asyncio
+import lzma
+import shutil
+from pathlib import Path
+
+from keyvm.runtimes.host.architecture import this_architecture
+from keyvm.runtimes.host.files import link_tree
+from keyvm.runtimes.host.jail import run_jailed
+from keyvm.runtimes.images import debian
+from keyvm.runtimes.images.bases import SUITE
+from keyvm.runtimes.images.disks import make_file_system
+from keyvm.runtimes.images.shelf import Build, Recipe
+
+# Loaded in this order, so each follows those that it needs.
+_MODULES = [
+    *("virtio_blk", "virtio_balloon", "virtio_mem", "tun"),
+    *("libcrc32c", "nf_defrag_ipv4", "nf_defrag_ipv6", "nf_conntrack", "nf_nat"),
+    *("x_tables", "ip_tables", "iptable_nat", "xt_REDIRECT"),
+]
+_ON_DEMAND = "modules"
+_IN_GUEST = f"/run/keyvm/agent/{_ON_DEMAND}"
+_MODPROBE = f'#!{_IN_GUEST}/busybox sh\nexec {_IN_GUEST}/busybox chroot {_IN_GUEST} /busybox modprobe "$@"\n'
+
+
+def kernel_recipe(tools: Path) -> Recipe:
+    packages = [f"linux-image-cloud-{this_architecture().debian}"]
+
+    async def make(build: Build) -> None:
+        kernel = build.scratch / "kernel"
+        await debian.unpack_packages(build, packages, kernel)
+        await _place_kernel(tools, next(kernel.glob("boot/vmlinuz-*")), build)
+        for position, module in enumerate(_MODULES):
+            packed = next(kernel.rglob(f"{module}.ko.xz"))
+            (build.output / f"{position:02}-{module}.ko").write_bytes(lzma.decompress(packed.read_bytes()))
+        await _keep_other_modules(tools, kernel, build.output / _ON_DEMAND)
+
+    return Recipe("kernel", repr((SUITE, packages, _MODULES, _ON_DEMAND)), make)
+
+
+async def _keep_other_modules(tools: Path, kernel: Path, tree: Path) -> None:
+    """With busybox, which loads them when the guest's kernel asks, as it does for Docker."""
+    (modules,) = kernel.glob("usr/lib/modules/*")
+    (tree / "lib/modules").mkdir(parents=True)
+    modules.rename(tree / "lib/modules" / modules.name)
+    shutil.copy(tools / "usr/bin/busybox", tree)
+    (tree / "modprobe").write_text(_MODPROBE)
+    (tree / "modprobe").chmod(0o755)
+    await run_jailed(tools, "busybox", "depmod", "-b", "/tree", modules.name, writable={"/tree": tree})
+
+
+async def _place_kernel(tools: Path, compressed: Path, build: Build) -> None:
+    if not this_architecture().unpack_kernel:
+        shutil.copy(compressed, build.output / "kernel")
+        return
+    # The bzImage header gives the payload's place; its last four bytes are a length, not zstd.
+    image = compressed.read_bytes()
+    start = (image[0x1F1] + 1) * 512 + int.from_bytes(image[0x248:0x24C], "little")
+    length = int.from_bytes(image[0x24C:0x250], "little")
+    (build.scratch / "kernel.zst").write_bytes(image[start : start + length - 4])
+    await run_jailed(
+        tools,
+        "zstd",
+        "-dq",
+        "/scratch/kernel.zst",
+        "-o",
+        "/scratch/output/kernel",
+        writable={"/scratch": build.scratch},
+    )
+
+
+def boot_recipe(tools: Path, kernel: Path, agent: Path) -> Recipe:
+    init = Path(__file__).with_name("init.sh")
+
+    async def make(build: Build) -> None:
+        await asyncio.to_thread(shutil.copy, kernel / "kernel", build.output)
+        await _make_initramfs(tools, kernel, init, build)
+        tree = build.scratch / "agent"
+        await asyncio.to_thread(link_tree, agent, tree)
+        await asyncio.to_thread(link_tree, kernel / _ON_DEMAND, tree / _ON_DEMAND)
+        await make_file_system(tools, tree, build.output / "agent.ext4", 256 << 20, "-O", "^has_journal")
+
+    return Recipe("boot", repr((kernel.name, agent.name, init.read_text())), make)
+
+
+async def _make_initramfs(tools: Path, kernel: Path, init: Path, build: Build) -> None:
+    root = build.scratch / "initramfs"
+    root.mkdir()
+    for path in (tools / "usr/bin/busybox", *kernel.glob("*.ko")):
+        shutil.copy(path, root)
+    Path(shutil.copyfile(init, root / "init")).chmod(0o755)
+    script = "cd /scratch/initramfs && busybox find . | busybox cpio -o -H newc -R 0:0 > ../output/initramfs"
+    await run_jailed(tools, "busybox", "sh", "-c", script, writable={"/scratch": build.scratch})

@@ -1,0 +1,59 @@
+"""The images of a Linux host, which its runtimes share."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from keyvm.runtimes.images import debian
+from keyvm.runtimes.images.agent import agent_recipe, interpreter_recipe
+from keyvm.runtimes.images.bases import (
+    ARCHIVE,
+    SUITE,
+    TEMPLATE_DEFAULTS,
+    Base,
+    Layers,
+    customizing_script,
+    read_base,
+    write_defaults,
+)
+from keyvm.runtimes.images.oci.importer import import_image
+from keyvm.runtimes.images.shelf import Build, Recipe, Report, Shelf
+from keyvm.runtimes.images.stacking import stack_recipe
+from keyvm.runtimes.images.tools import tools_recipe
+
+
+class LinuxImages:
+    """Each is built at first use."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    async def tools(self, report: Report) -> Path:
+        return await self._shelf.get(tools_recipe(), report)
+
+    async def agent(self, report: Report) -> Path:
+        return await self._shelf.get(
+            agent_recipe(await self._shelf.get(interpreter_recipe(), report)), report
+        )
+
+    async def template(self, name: str, packages: Sequence[str], report: Report) -> Base:
+        return read_base(await self._shelf.get(debian_base_recipe(name, packages), report))
+
+    async def image(self, reference: str, report: Report) -> Base:
+        return await import_image(self._shelf, await self.tools(report), reference, report)
+
+    async def stack(self, base: Base, layers: Layers, report: Report) -> Base:
+        return read_base(await self._shelf.get(stack_recipe(base, layers), report))
+
+
+def debian_base_recipe(name: str, packages: Sequence[str]) -> Recipe:
+    script = customizing_script()
+
+    async def make(build: Build) -> None:
+        hook = f'--customize-hook=chroot "$1" sh -c {shlex.quote(script)}'
+        no_manuals = ["--dpkgopt=path-exclude=/usr/share/man/*", "--dpkgopt=path-exclude=/usr/share/locale/*"]
+        archive = await debian.bootstrap(build, packages, "--variant=minbase", hook, *no_manuals)
+        archive.rename(build.output / ARCHIVE)
+        write_defaults(build.output, TEMPLATE_DEFAULTS)
+
+    return Recipe(name, repr((SUITE, packages, script, ARCHIVE)), make)

@@ -1,0 +1,102 @@
+"""A base with a guest's layers on it, as a new base. The layers are trusted no more than an image's."""
+
+import json
+import os
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from keyvm.common.errors import KeyvmError
+from keyvm.protocol.paths import PIPES_FILE
+from keyvm.runtimes.images.bases import ARCHIVE, IMMUTABLE, STACKED, Base, Layers, write_defaults
+from keyvm.runtimes.images.oci.adapt import make_mount_points
+from keyvm.runtimes.images.oci.apart import run_apart, serve
+from keyvm.runtimes.images.oci.flatten import Flattener
+from keyvm.runtimes.images.oci.tree import File, Folder, split
+from keyvm.runtimes.images.shelf import Build, Recipe
+
+# Raise it when the same layers would give different files.
+_FORMAT = 2
+
+
+def stack_recipe(base: Base, layers: Layers) -> Recipe:
+    archives = [*([] if layers.is_whole else [base.folder / ARCHIVE]), *layers.archives]
+
+    async def make(build: Build) -> None:
+        given = json.dumps({"archives": list(map(str, archives)), "immutable": layers.immutable_paths})
+        await run_apart(__name__, [given, str(build.output)], build.report)
+        write_defaults(build.output, base.defaults)
+
+    inputs = (
+        _FORMAT,
+        base.folder.name,
+        [one.name for one in layers.archives],
+        layers.immutable_paths,
+        layers.is_whole,
+    )
+    return Recipe(STACKED, repr(inputs), make, is_private=True)
+
+
+def _unpack(files: Flattener, path: str, target: Path) -> None:
+    """Only the tree's own folders are entered, so no link leads a write elsewhere."""
+    if not isinstance(top := files.tree.find(split(path.encode())), Folder):
+        raise KeyvmError(
+            "validation_failed",
+            f"The template has no folder {path}.",
+            reason="immutable_path_missing",
+            hint="Make it in the build, or correct `immutable`.",
+            details={"path": path},
+        )
+    target.mkdir(parents=True)
+    first_names: dict[File, Path] = {}
+    times = {target: top.attributes.mtime_ns}
+    for name, node in files.tree.walk(top):
+        inside = target / os.fsdecode(name)
+        if isinstance(node, Folder):
+            inside.mkdir()
+        elif node.kind not in (tarfile.SYMTYPE, tarfile.REGTYPE):
+            continue
+        elif first_names.setdefault(node, inside) != inside:
+            os.link(first_names[node], inside, follow_symlinks=False)
+        elif node.kind == tarfile.SYMTYPE:
+            os.symlink(node.target, inside)
+        else:
+            with inside.open("xb") as output:
+                for offset, chunk in files.chunks_of(node):
+                    output.seek(offset)
+                    output.write(chunk)
+                output.truncate(node.size)
+            inside.chmod(node.attributes.mode & 0o777 | 0o400)
+        times[inside] = node.attributes.mtime_ns
+    for inside, mtime_ns in times.items():
+        os.utime(inside, ns=(mtime_ns, mtime_ns), follow_symlinks=False)
+
+
+def _list_pipes(files: Flattener) -> None:
+    """Under gVisor the agent has to make them anew, and a search would slow every boot."""
+    nodes = files.tree.walk()
+    pipes = [path for path, node in nodes if isinstance(node, File) and node.kind == tarfile.FIFOTYPE]
+    if pipes or files.read_file(PIPES_FILE.encode(), 1):
+        files.add_file(PIPES_FILE.encode(), b"".join(b"/%s\0" % path for path in pipes))
+
+
+def _stack(given_json: str, folder: str) -> dict[str, Any]:
+    given, output = json.loads(given_json), Path(folder)
+    os.umask(0o022)
+    with tempfile.TemporaryFile(dir=output) as spool:
+        files = Flattener(spool, from_guests=True)
+        for archive in given["archives"]:
+            with open(archive, "rb") as layer:
+                files.add_layer(layer)
+        make_mount_points(files.tree)
+        _list_pipes(files)
+        for number, path in enumerate(given["immutable"]):
+            _unpack(files, path, output / IMMUTABLE / str(number))
+        with (output / ARCHIVE).open("wb") as result:
+            files.write(result)
+    return {}
+
+
+if __name__ == "__main__":
+    serve(_stack)

@@ -1,0 +1,86 @@
+"""Routes that save a workspace's state, or replace it."""
+
+from functools import partial
+
+from fastapi import APIRouter, Response
+
+from keyvm.models.base import Page
+from keyvm.models.checkpoints import (
+    Checkpoint,
+    ResetRequest,
+    RollbackRequest,
+    SnapshotRequest,
+    UpgradeRequest,
+)
+from keyvm.models.workspaces import LifecycleReply
+from keyvm.server.api.context import Controller, Hold, IdempotencyKey
+from keyvm.server.api.replies import ACCEPTED, reply_to
+
+router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["checkpoints"])
+
+
+@router.post("/snapshot", responses=ACCEPTED)
+async def take_checkpoint(
+    workspace_id: str,
+    control: Controller,
+    hold: Hold,
+    response: Response,
+    body: SnapshotRequest | None = None,
+    idempotency_key: IdempotencyKey = None,
+) -> LifecycleReply:
+    workspace, label = await control.workspace(workspace_id), body.label if body else None
+    take = partial(control.workspaces.lifecycle.checkpoint, workspace, label)
+    return await reply_to(control, response, await control.once(idempotency_key, take), hold)
+
+
+@router.get("/checkpoints")
+async def list_checkpoints(workspace_id: str, control: Controller) -> Page[Checkpoint]:
+    """The oldest first."""
+    found = await control.workspaces.checkpoints.of(await control.workspace(workspace_id))
+    return Page(data=[Checkpoint.model_validate(one, from_attributes=True) for one in found])
+
+
+@router.delete("/checkpoints", status_code=204)
+async def delete_checkpoint(workspace_id: str, checkpoint: str, control: Controller) -> None:
+    await control.workspaces.checkpoints.delete(await control.workspace(workspace_id), checkpoint)
+
+
+@router.post("/rollback", responses=ACCEPTED)
+async def roll_back(
+    workspace_id: str,
+    body: RollbackRequest,
+    control: Controller,
+    hold: Hold,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> LifecycleReply:
+    roll = partial(
+        control.workspaces.lifecycle.roll_back, await control.workspace(workspace_id), body.checkpoint
+    )
+    return await reply_to(control, response, await control.once(idempotency_key, roll), hold)
+
+
+@router.post("/reset", responses=ACCEPTED)
+async def reset(
+    workspace_id: str,
+    body: ResetRequest,
+    control: Controller,
+    hold: Hold,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> LifecycleReply:
+    start_over = partial(control.workspaces.lifecycle.reset, await control.workspace(workspace_id))
+    return await reply_to(control, response, await control.once(idempotency_key, start_over), hold)
+
+
+@router.post("/upgrade", responses=ACCEPTED)
+async def upgrade(
+    workspace_id: str,
+    body: UpgradeRequest,
+    control: Controller,
+    hold: Hold,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> LifecycleReply:
+    renew = partial(control.workspaces.lifecycle.upgrade, await control.workspace(workspace_id), body.at)
+    return await reply_to(control, response, await control.once(idempotency_key, renew), hold)

@@ -1,0 +1,190 @@
+"""Data-plane routes for files."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from keyvm.common.errors import not_for_mode
+from keyvm.features.file_first.files import TreeFiles
+from keyvm.models.files import (
+    AbsolutePath,
+    Changes,
+    FileInfo,
+    GuestPath,
+    Listing,
+    Mode,
+    PatchReply,
+    PatchRequest,
+    SealedReply,
+    SealedRequest,
+    SearchReply,
+    SearchRequest,
+    WriteReply,
+)
+from keyvm.server.api.context import IdempotencyKey, IfMatch, services_of, workspace_for_tool
+from keyvm.server.api.streaming import GuestStream
+from keyvm.workspaces.calls.changes import list_changes
+from keyvm.workspaces.calls.files import FileHead, Files, served_from
+from keyvm.workspaces.calls.sealed import read_sealed
+from keyvm.workspaces.controller import WorkspaceController
+
+router = APIRouter(prefix="/v1/workspaces/{workspace_id}/files", tags=["files"])
+changes_router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["files"])
+_BYTES = "application/octet-stream"
+PathQuery = Annotated[GuestPath, Query()]
+
+
+async def _target(
+    request: Request, workspace_id: str, expected: int | None = None
+) -> tuple[Files | TreeFiles, WorkspaceController]:
+    services, workspace = services_of(request), await workspace_for_tool(request, workspace_id, "files", None)
+    if workspace.is_file_first:
+        return TreeFiles(services.revisions, expected), workspace
+    if expected is not None:
+        raise not_for_mode("processful", "If-Match")
+    return services.workspaces.files, workspace
+
+
+@router.get("", response_class=Response, responses={200: {"content": {_BYTES: {}}}})
+async def read_file(
+    workspace_id: str,
+    path: PathQuery,
+    request: Request,
+    offset: Annotated[int, Query(ge=0)] = 0,
+    length: Annotated[int | None, Query(ge=0)] = None,
+) -> Response:
+    files, workspace = await _target(request, workspace_id)
+    parts = files.read(workspace, path, offset, length)
+    head = await anext(parts)
+    assert isinstance(head, FileHead)
+    headers = {
+        "Content-Length": str(head.length),
+        "X-File-Size": str(head.size),
+        "X-Served-From": head.served_from,
+    }
+    if head.revision:
+        headers["X-File-Revision"] = head.revision
+
+    async def content() -> AsyncIterator[bytes]:
+        async for part in parts:
+            assert isinstance(part, bytes)
+            yield part
+
+    return GuestStream(content(), parts, _BYTES, headers=headers)
+
+
+@router.put("", openapi_extra={"requestBody": {"content": {_BYTES: {}}}})
+async def write_file(
+    workspace_id: str,
+    path: PathQuery,
+    request: Request,
+    mode: Annotated[Mode | None, Query()] = None,
+    create_parents: bool = False,
+    append: bool = False,
+    idempotency_key: IdempotencyKey = None,
+    if_match: IfMatch = None,
+) -> WriteReply:
+    """Atomic, and on the host's disk when it answers."""
+    files, workspace = await _target(request, workspace_id, if_match)
+    return await files.write(
+        workspace,
+        path,
+        request.stream(),
+        mode=mode,
+        create_parents=create_parents,
+        append=append,
+        key=idempotency_key,
+    )
+
+
+@router.delete("", status_code=204)
+async def delete_file(
+    workspace_id: str,
+    path: PathQuery,
+    request: Request,
+    recursive: bool = False,
+    idempotency_key: IdempotencyKey = None,
+    if_match: IfMatch = None,
+) -> None:
+    files, workspace = await _target(request, workspace_id, if_match)
+    await files.remove(workspace, path, recursive, idempotency_key)
+
+
+@router.get("/stat")
+async def stat_file(
+    workspace_id: str, path: PathQuery, request: Request, response: Response, revision: bool = False
+) -> FileInfo:
+    files, workspace = await _target(request, workspace_id)
+    info = await files.stat(workspace, path, revision)
+    response.headers["X-Served-From"] = served_from(workspace)
+    return info
+
+
+@router.get("/list")
+async def list_files(
+    workspace_id: str,
+    path: PathQuery,
+    request: Request,
+    response: Response,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+) -> Listing:
+    """In name order."""
+    files, workspace = await _target(request, workspace_id)
+    listing = await files.list(workspace, path, limit)
+    response.headers["X-Served-From"] = served_from(workspace)
+    return listing
+
+
+@router.post("/search", response_model_exclude_none=True)
+async def search_files(
+    workspace_id: str, body: SearchRequest, request: Request, response: Response
+) -> SearchReply:
+    files, workspace = await _target(request, workspace_id)
+    found = await files.search(workspace, body)
+    response.headers["X-Served-From"] = served_from(workspace)
+    return found
+
+
+@router.post("/patch")
+async def patch_file(
+    workspace_id: str,
+    body: PatchRequest,
+    request: Request,
+    idempotency_key: IdempotencyKey = None,
+    if_match: IfMatch = None,
+) -> PatchReply:
+    files, workspace = await _target(request, workspace_id, if_match)
+    return await files.patch(workspace, body, idempotency_key)
+
+
+@router.post("/read-many", response_model_exclude_none=True)
+async def read_sealed_files(workspace_id: str, body: SealedRequest, request: Request) -> SealedReply:
+    """Whole files of a suspended workspace, all from one state of it. It never wakes."""
+    workspace = await workspace_for_tool(request, workspace_id, "files")
+    return await read_sealed(services_of(request).workspaces.access, workspace, body)
+
+
+@changes_router.get("/changes")
+async def get_changes(
+    workspace_id: str,
+    request: Request,
+    path_prefix: Annotated[AbsolutePath, Query()] = "/",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 200,
+    cursor: Annotated[str, Query(max_length=16_384, pattern=r"^([0-9a-f]{2})*$")] = "",
+    hash: bool = False,
+    summary: bool = False,
+) -> Changes:
+    """Against its template or image, in the order of the paths' bytes."""
+    workspace = await workspace_for_tool(request, workspace_id, "files")
+    workspaces = services_of(request).workspaces
+    return await list_changes(
+        workspaces.access,
+        workspaces.runtimes.images_folder,
+        workspace,
+        prefix=path_prefix,
+        after=bytes.fromhex(cursor),
+        limit=limit,
+        with_hash=hash,
+        with_summary=summary,
+    )

@@ -1,0 +1,66 @@
+"""Control-plane routes for operations."""
+
+from fastapi import APIRouter
+
+from keyvm.common.errors import KeyvmError
+from keyvm.models.base import Page
+from keyvm.models.workspaces import CancelReply, Operation, OperationReply, OperationState, ProgressReply
+from keyvm.server.api.context import Control, Controller, Cursor, Hold, Limit
+from keyvm.server.api.replies import page_of
+from keyvm.workspaces.operations.suspend import progress_of
+from keyvm.workspaces.requests.receipts import Outcome
+
+router = APIRouter(prefix="/v1", tags=["operations"])
+
+
+async def _find(control: Control, operation_id: str) -> Outcome:
+    operation = await control.workspaces.operations.get(operation_id)
+    workspace = operation and await control.workspaces.registry.find(operation.record.workspace_id)
+    is_own = workspace and workspace.record.project_id == control.project_id
+    if not (workspace and is_own and control.clearance.sees(workspace.record)):
+        raise KeyvmError("not_found", "There is no such operation.", hint="List the workspace's operations.")
+    control.require_clearance(workspace)
+    # A node that has just taken the workspace on has taken up its operations too.
+    return Outcome(workspace, await control.workspaces.operations.get(operation_id))
+
+
+@router.get("/workspaces/{workspace_id}/operations", response_model=Page[Operation])
+async def list_operations(
+    workspace_id: str,
+    control: Controller,
+    state: OperationState | None = None,
+    kind: str | None = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+) -> object:
+    workspace, of_kind = await control.workspace(workspace_id, None), {"kind": kind} if kind else {}
+    found = await control.workspaces.operations.page(workspace.id, cursor, limit + 1, state, **of_kind)
+    return page_of(found, limit, lambda operation: operation.id)
+
+
+@router.get("/operations/{operation_id}")
+async def get_operation(operation_id: str, control: Controller, hold: Hold) -> OperationReply:
+    found = await _find(control, operation_id)
+    operation = found.operation
+    assert operation
+    if hold:
+        await operation.wait_for_change(hold)
+    control.note_told(found)
+    return OperationReply(operation=Operation.model_validate(operation.record, from_attributes=True))
+
+
+@router.get("/operations/{operation_id}/progress", response_model_exclude_none=True)
+async def get_suspend_progress(operation_id: str, control: Controller) -> ProgressReply:
+    found = await _find(control, operation_id)
+    assert found.operation
+    return ProgressReply(progress=progress_of(found.workspace, found.operation.record))
+
+
+@router.post("/operations/{operation_id}/cancel", response_model_exclude_none=True)
+async def cancel_suspend(operation_id: str, control: Controller) -> CancelReply:
+    """Once it has been accepted, repeating it is harmless."""
+    found = await _find(control, operation_id)
+    assert found.operation
+    await control.workspaces.lifecycle.cancel_suspend(found.workspace, found.operation)
+    operation = Operation.model_validate(found.operation.record, from_attributes=True)
+    return CancelReply(operation=operation, progress=progress_of(found.workspace, found.operation.record))

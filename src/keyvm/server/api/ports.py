@@ -1,0 +1,103 @@
+"""Routes for exposed ports, and for raw connections to any port."""
+
+import contextlib
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Response, WebSocket
+
+from keyvm.features.ports.exposures import Exposure
+from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
+from keyvm.protocol.desktop import DEVTOOLS_PORT, VIEWER_PORTS
+from keyvm.protocol.link import EndOfStreamError, LinkDownError, Stream, StreamClosedError
+from keyvm.protocol.racing import until_first_ends
+from keyvm.server.api.context import Control, Controller, services_of, workspace_for_tool
+
+router = APIRouter(prefix="/v1/workspaces/{workspace_id}/ports", tags=["ports"])
+Number = Annotated[int, Path(ge=1, le=65535)]
+
+
+async def _exposure(control: Control, workspace_id: str, port: int) -> Exposure:
+    workspace = await control.workspace(workspace_id)
+    if port in (*VIEWER_PORTS.values(), DEVTOOLS_PORT):
+        control.require_tool("computer")
+    return control.services.exposures.get(workspace, port)
+
+
+@router.get("")
+async def list_ports(workspace_id: str, control: Controller) -> PortList:
+    exposures, workspace = control.services.exposures, await control.workspace(workspace_id)
+    return PortList(ports=[exposures.get(workspace, port).view() for port in exposures.ports_of(workspace)])
+
+
+@router.put("/{port}", responses={201: {"model": Port}})
+async def expose_port(workspace_id: str, port: Number, control: Controller, response: Response) -> Port:
+    exposed = await control.services.exposures.expose(await control.workspace(workspace_id), port)
+    response.status_code = 201 if exposed.newly_exposed else 200
+    return exposed
+
+
+@router.delete("/{port}", status_code=204)
+async def close_port(workspace_id: str, port: Number, control: Controller) -> None:
+    """Ends its tokens, links, callback and open connections for good."""
+    await control.services.exposures.close(await control.workspace(workspace_id), port)
+
+
+@router.post("/{port}/tokens", status_code=201)
+async def issue_port_token(
+    workspace_id: str, port: Number, control: Controller, body: PortTokenRequest | None = None
+) -> PortToken:
+    return (await _exposure(control, workspace_id, port)).token(
+        (body or PortTokenRequest()).ttl_seconds, control.caller.issuer
+    )
+
+
+@router.post("/{port}/links", status_code=201)
+async def issue_link(
+    workspace_id: str, port: Number, control: Controller, body: LinkRequest | None = None
+) -> PortLink:
+    return (await _exposure(control, workspace_id, port)).link(body or LinkRequest(), control.caller.issuer)
+
+
+@router.post("/{port}/callback", status_code=201)
+async def renew_callback(workspace_id: str, port: Number, control: Controller) -> Callback:
+    exposure = await _exposure(control, workspace_id, port)
+    return await control.services.exposures.renew_callback(exposure, control.caller.issuer)
+
+
+@router.delete("/{port}/callback", status_code=204)
+async def revoke_callback(workspace_id: str, port: Number, control: Controller) -> None:
+    await control.services.exposures.revoke_callback(await _exposure(control, workspace_id, port))
+
+
+async def _pass_in(socket: WebSocket, stream: Stream) -> None:
+    while (message := await socket.receive())["type"] == "websocket.receive":
+        # What the guest sent before it closed is still to be passed out.
+        with contextlib.suppress(StreamClosedError):
+            if data := message.get("bytes"):
+                await stream.write(data)
+            else:
+                stream.finish_writing()
+
+
+async def _pass_out(socket: WebSocket, stream: Stream) -> None:
+    try:
+        while True:
+            await socket.send_bytes(await stream.read())
+    except EndOfStreamError:
+        await socket.send_bytes(b"")
+        await stream.wait_closed()
+        await socket.close()
+    except StreamClosedError:
+        await socket.close(1011)
+
+
+@router.websocket("/{port}/tunnel")
+async def tunnel(workspace_id: str, port: Number, socket: WebSocket) -> None:
+    """One TCP connection. Binary messages carry its bytes, and an empty one ends its direction."""
+    workspace = await workspace_for_tool(socket, workspace_id, "exec")
+    async with services_of(socket).workspaces.tunnels.connect(workspace, port) as stream:
+        await socket.accept()
+        try:
+            await until_first_ends(_pass_in(socket, stream), _pass_out(socket, stream))
+        except LinkDownError:
+            await socket.close(1012)

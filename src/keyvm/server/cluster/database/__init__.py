@@ -1,0 +1,1 @@
+"""The cluster's PostgreSQL database: its members, their leases and what each owns."""

@@ -1,0 +1,40 @@
+"""The ids of the commands that a workspace has been given, so that no other machine runs one again."""
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from keyvm.server.cluster.database.tables import commands
+from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.workspaces.machine import sessions
+
+
+async def note(parts: Parts, stay: Stay, session_id: str) -> None:
+    fence = parts.store.fence(workspace_id := stay.workspace.id)
+
+    def write(connection: sa.Connection) -> None:
+        fence(connection)
+        row = {"workspace_id": workspace_id, "session_id": session_id}
+        connection.execute(insert(commands).on_conflict_do_nothing(), row)
+
+    await parts.store.transact(write)
+
+
+async def recall(parts: Parts, stay: Stay) -> None:
+    workspace = stay.workspace
+    newest = commands.select().filter_by(workspace_id=workspace.id).order_by(commands.c.created_at.desc())
+    for row in reversed(await parts.store.rows(newest.limit(sessions.REMEMBERED_COMMANDS))):
+        workspace.sessions.note(row["session_id"], is_lost=bool(row["is_lost"] or stay.placement.lost_at))
+        if row["is_lost"]:
+            stay.lost_commands.add(row["session_id"])
+
+
+async def settle(parts: Parts, stay: Stay) -> None:
+    """After a start: stores which of them its machine does not have."""
+    workspace = stay.workspace
+    if stay.placement.lost_at:
+        await workspace.sessions.revive_known_to(workspace.agent)
+    lost = workspace.sessions.ids(lost=True)
+    if changed := (lost - stay.lost_commands) | (stay.lost_commands & workspace.sessions.ids(lost=False)):
+        its = commands.update().filter_by(workspace_id=workspace.id).where(commands.c.session_id.in_(changed))
+        await parts.store.rows(its.values(is_lost=commands.c.session_id.in_(lost)))
+    stay.lost_commands = lost

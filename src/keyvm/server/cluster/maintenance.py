@@ -1,0 +1,67 @@
+"""What the keeper does for the whole cluster, about things that have no owner."""
+
+import asyncio
+import time
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from keyvm.server.cluster.database.tables import changes, commands, placements
+from keyvm.server.cluster.ownership import handover
+from keyvm.server.cluster.ownership.evacuation import Evacuating
+from keyvm.server.cluster.parts import Parts
+from keyvm.store.tables import operations, volumes, workspaces
+
+_THOROUGH_SECONDS = 600
+_KEPT = {changes: timedelta(days=1), commands: timedelta(days=30)}
+_UNOWNED = placements.c.node.is_(None)
+
+
+class Chores:
+    def __init__(self, parts: Parts, evacuating: Evacuating) -> None:
+        self._parts = parts
+        self._evacuating = evacuating
+        self._stray_jobs: set[str] = set()
+        self._known_nodes: set[str] = set()
+        self._thorough_at = 0.0
+
+    async def do(self) -> None:
+        parts = self._parts
+        if parts.members.keeper != parts.me:
+            self._known_nodes = set()
+            return
+        if (nodes := set(parts.members.nodes)) != self._known_nodes or time.monotonic() > self._thorough_at:
+            await self._find_owners()
+            await parts.services.builds.go_on()
+            await self._erase(placements.c.kind == "workspace", ~_has_row(workspaces, deleted_at=None))
+            for table, age in _KEPT.items():
+                await parts.store.scans.rows(table.delete().where(table.c.created_at < sa.func.now() - age))
+            self._known_nodes, self._thorough_at = nodes, time.monotonic() + _THOROUGH_SECONDS
+        await self._erase(
+            placements.c.id.in_(sa.select(volumes.c.id).where(volumes.c.deleted_at.is_not(None)))
+        )
+        await self._stop_stray_jobs()
+
+    async def _find_owners(self) -> None:
+        """For the operations and the scratch machines of a node that is gone."""
+        unfinished = operations.c.completed_at.is_(None) | operations.c.awaits_durability
+        waiting = sa.union(
+            sa.select(operations.c.workspace_id).where(unfinished),
+            sa.select(workspaces.c.id).filter_by(purpose="scratch"),
+        )
+        for placement in await self._parts.placements.scan(_UNOWNED & placements.c.id.in_(waiting)):
+            await self._evacuating.send(placement.id, wakes=False)
+
+    async def _erase(self, *which: sa.ColumnElement[bool]) -> None:
+        for placement in await self._parts.placements.scan(sa.and_(_UNOWNED, *which)):
+            await handover.erase(self._parts, placement)
+
+    async def _stop_stray_jobs(self) -> None:
+        """Only if seen twice, since a job is submitted while its row is being written."""
+        strays = await self._parts.nomad.jobs() - await self._parts.placements.all_jobs()
+        await asyncio.gather(*map(self._parts.nomad.stop, strays & self._stray_jobs))
+        self._stray_jobs = strays
+
+
+def _has_row(table: sa.Table, **equal: object) -> sa.Exists:
+    return sa.select(table.c.id).filter_by(id=placements.c.id, **equal).exists()

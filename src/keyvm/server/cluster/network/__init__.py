@@ -1,0 +1,1 @@
+"""Carrying requests to the node that owns their workspace."""

@@ -1,0 +1,194 @@
+"""A daemon put together as one node of a cluster."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import replace
+from functools import partial
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from keyvm.common.errors import KeyvmError, invalid_setting
+from keyvm.common.home import cache_folder
+from keyvm.features.billing.ledger import Ledger
+from keyvm.features.billing.plans import Plans
+from keyvm.features.billing.storage import StorageMeter
+from keyvm.features.file_first.revisions import Revisions
+from keyvm.features.ports.server import PortServer
+from keyvm.resources.secrets.vault import Vault
+from keyvm.runtimes import abilities
+from keyvm.runtimes.contract import MachineError
+from keyvm.runtimes.host.files import write_atomically
+from keyvm.runtimes.host.listeners import bind
+from keyvm.server.assembly import Assembly
+from keyvm.server.cluster.backend import NodeBackend
+from keyvm.server.cluster.database.members import LostError, Members
+from keyvm.server.cluster.database.placements import Placements
+from keyvm.server.cluster.database.postgres import AUTHORITY, NodeStore
+from keyvm.server.cluster.database.replication import Following
+from keyvm.server.cluster.database.tables import Node
+from keyvm.server.cluster.hardware import hardware_of
+from keyvm.server.cluster.maintenance import Chores
+from keyvm.server.cluster.meter import BucketMeter
+from keyvm.server.cluster.network.peers import Peers
+from keyvm.server.cluster.network.ports import NodePortServer
+from keyvm.server.cluster.network.router import Routing
+from keyvm.server.cluster.nomad import Nomad
+from keyvm.server.cluster.ownership import handover
+from keyvm.server.cluster.ownership.admission import NodeAdmission
+from keyvm.server.cluster.ownership.evacuation import Evacuating
+from keyvm.server.cluster.ownership.isolation import Isolation
+from keyvm.server.cluster.ownership.registry import Owning
+from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.settings import load_node_settings
+from keyvm.server.cluster.storage import volumes
+from keyvm.server.cluster.storage.bucket import Bucket, BucketBlobs
+from keyvm.server.cluster.storage.cache import Cache
+from keyvm.server.cluster.storage.images import Images
+from keyvm.server.cluster.upkeep import Rounds, repeat
+from keyvm.server.listeners import Listeners
+from keyvm.store.database import Store
+from keyvm.store.records import WorkspaceRecord
+from keyvm.workspaces.assembly import Deployment, Workspaces
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import MachineWoke
+
+_log = logging.getLogger(__name__)
+
+
+class NodeAssembly(Assembly):
+    is_alone = False
+
+    async def _connect(self) -> Parts:
+        stack, home, settings = self.stack, self.home, load_node_settings()
+        if home.database.exists():
+            raise invalid_setting(
+                f"{home.root} is a single host's home.", "Give the node its own KEYVM_HOME."
+            )
+        nomad = await stack.enter_async_context(contextlib.aclosing(Nomad(settings)))
+        node_id = await nomad.own_node_id()
+        self.vault = vault = Vault(settings.secrets_key_file)
+        store = stack.enter_context(contextlib.closing(NodeStore(settings, node_id, self.events)))
+        sealed = await store.require_cluster()
+        try:
+            write_atomically(home.authority, vault.open(sealed, AUTHORITY))
+        except KeyvmError:
+            hint = "Copy the secrets.key of the home that the cluster was made of."
+            raise invalid_setting("KEYVM_SECRETS_KEY_FILE is not this cluster's key.", hint) from None
+        home.node_mark.touch()
+        async with store.locked("migrations"):
+            await store.migrate()
+        runtime = (await self.runtimes.choose(_log.info)).runtime
+        abilities.require(runtime.name, "movable_home")
+        name, is_open = await nomad.node(node_id)
+        me = Node(node_id, name, settings.node_address, await hardware_of(runtime, settings), is_open)
+        members, bucket = (
+            stack.enter_context(contextlib.closing(Members(settings, me))),
+            Bucket(settings.s3_url),
+        )
+        images = Images(bucket, self.runtimes.images_folder, cache_folder())
+        peers = Peers(members, bytes.fromhex(vault.digest("nodes")), home.root)
+        return Parts(
+            home, settings, store, members, Placements(store), bucket, images, nomad, peers, self.events
+        )
+
+    async def start(self, plans: Plans, listeners: Listeners) -> None:
+        self._parts = parts = await self._connect()
+        following = Following(parts)
+        self._listener = self.stack.enter_context(bind(parts.settings.node_address, "KEYVM_NODE_ADDRESS"))
+        admission = NodeAdmission(self.settings, parts)
+        await following.mark()
+        blobs = BucketBlobs(self.home.blobs, parts.bucket)
+        deployment = Deployment(
+            blobs, admission, NodeBackend(parts), volumes.NodePlacing(parts), partial(Owning, parts)
+        )
+        await self.load(parts.store, deployment, plans, listeners)
+        self.stack.push_async_callback(parts.tasks.cancel)
+        self.stack.push_async_callback(self.supervisor.close)
+        parts.services = self.services
+        owning = parts.workspaces.registry
+        assert isinstance(owning, Owning)
+        self._owning = owning
+        self._evacuating = Evacuating(parts, owning)
+        self._isolation = Isolation(parts)
+        self._ports = NodePortServer(parts)
+        self.events.subscribe(MachineWoke, lambda event: self._note_awake(event.workspace))
+        following.begin()
+        await parts.members.join()
+        self._renewals = self.supervisor.start("lease", self._isolation.keep_lease)
+        self.supervisor.start("isolation", self._isolation.keep_watch)
+        await self._end_others_machines()
+        await following.catch_up()
+        await (rounds := Rounds(parts, owning, admission)).take_ours()
+        await self.begin_rounds()
+        beat, slow = parts.members.beat_seconds, parts.settings.release_after_seconds
+        quick_rounds = (rounds.watch_others, rounds.take_ours, rounds.tend_workspaces, rounds.tend_volumes)
+        for each_beat in (following.catch_up, parts.refresh_me, *quick_rounds):
+            self.supervisor.start("cluster", partial(repeat, parts, each_beat, beat))
+        for now_and_then in (Chores(parts, self._evacuating).do, Cache(parts).sweep):
+            self.supervisor.start("cluster", partial(repeat, parts, now_and_then, slow))
+
+    def _note_awake(self, workspace: WorkspaceController) -> None:
+        if stay := self._parts.stays.get(workspace.id):
+            stay.has_run_since = True
+        volumes.note_awake(self._parts, workspace)
+
+    async def _end_others_machines(self) -> None:
+        """Those that ran on without a daemon, after the cluster had given this node up."""
+        ours = {one.id for one in await self._parts.placements.ours() if one.last_node == self._parts.me}
+        for folder in list(self.home.machines.iterdir()):
+            if folder.name not in ours and any(folder.glob("*.pid")):
+                record = await self._parts.store.find_one(WorkspaceRecord, id=folder.name)
+                runtime = (
+                    self.runtimes.named(record.runtime) if record else self.runtimes.able_to_remove(folder)
+                )
+                if machine := await runtime.adopt(folder):
+                    await machine.kill()
+
+    def lending_secret(self) -> bytes:
+        """Every node has the same, so that each takes the keys that the others have lent."""
+        return bytes.fromhex(self.vault.digest("lent keys"))
+
+    def at_work_elsewhere(self, organization_id: str) -> int:
+        return self._parts.members.at_work_elsewhere(organization_id)
+
+    def storage_meter(
+        self, store: Store, ledger: Ledger, core: Workspaces, revisions: Revisions
+    ) -> StorageMeter:
+        return BucketMeter(self._parts, ledger, core.volumes)
+
+    async def front(self, app: FastAPI) -> ASGIApp:
+        routing = Routing(app, self._parts.members, self._parts.peers, self._owning)
+        await self.stack.enter_async_context(self._parts.peers.serving(self._listener))
+        return routing
+
+    def port_server(self) -> PortServer:
+        return self._ports
+
+    async def _move_off(self, stay: Stay) -> None:
+        try:
+            await self._evacuating.evacuate(stay)
+            if stay.workspace.state == "deleted":
+                await handover.bury(self._parts, stay)
+        except (KeyvmError, MachineError, OSError) as error:
+            fields = {"workspace_id": stay.workspace.id}
+            _log.error("a workspace stays on this host's disk: %s", error, extra={"fields": fields})
+
+    async def stop(self) -> None:
+        """Its workspaces go on at the other nodes."""
+        parts = self._parts
+        if self._isolation.is_given_up:
+            hint = "Start it again. Nomad does that by itself."
+            raise KeyvmError("conflict", "The cluster has given this node up.", reason="node_lost", hint=hint)
+        parts.is_stopping, parts.members.me = True, replace(parts.members.me, is_open=False)
+        with contextlib.suppress(LostError):
+            await parts.members.renew()
+        await parts.workspaces.shutdown.stop_scratch_work()
+        await asyncio.gather(*map(self._move_off, list(parts.stays.values())))
+        with contextlib.suppress(KeyvmError):
+            for stay in list(parts.volumes.values()):
+                await volumes.release_if_unused(parts, stay)
+        self._renewals.cancel()
+        with contextlib.suppress(KeyvmError):
+            await parts.members.leave()

@@ -1,0 +1,122 @@
+"""A machine starts only once Nomad has set memory and CPU aside for it, and on that node."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+
+from keyvm.common.settings import DaemonSettings
+from keyvm.server.cluster.nomad import JOB_PREFIX
+from keyvm.server.cluster.ownership import handover
+from keyvm.server.cluster.parts import JobReserved, Parts, Stay
+from keyvm.server.cluster.storage import volumes
+from keyvm.store.records import now
+from keyvm.workspaces.backend import MovedError
+from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.machine.admission import Admission
+
+_MAY_MOVE = ("open", "resume", "fork", "resize")
+_LOOK_SECONDS = 0.5
+# Time for Nomad to notice the room that one eviction has made.
+_EVICTION_SECONDS = 2
+
+
+class NodeAdmission(Admission):
+    def __init__(self, settings: DaemonSettings, parts: Parts) -> None:
+        super().__init__(settings, parts.events)
+        self._parts = parts
+
+    def release(self, workspace: WorkspaceController) -> None:
+        super().release(workspace)
+        with contextlib.suppress(MovedError):
+            handover.stop_jobs(self._parts, self._parts.stay_of(workspace))
+
+    def _may_move(self, workspace: WorkspaceController) -> bool:
+        """Only if another node can do the rest from what is stored."""
+        running = [one for one in workspace.operations if one.record.state != "queued"]
+        is_replacing = any((self._parts.home.checkpoints / one.id).exists() for one in running)
+        is_bound = workspace.machine or workspace.record.purpose == "scratch" or is_replacing
+        return not is_bound and all(one.kind in _MAY_MOVE for one in running)
+
+    async def admit(
+        self, workspace: WorkspaceController, mib: int, keeps_waiting: Callable[[int], bool]
+    ) -> bool:
+        parts, stay = self._parts, self._parts.stay_of(workspace)
+        # With a job, Nomad has sent it here.
+        may_move = self._may_move(workspace) and not stay.placement.jobs
+        if not workspace.machine and (node_id := await volumes.gather(parts, workspace, may_move=may_move)):
+            raise await handover.hand_over(parts, stay, node_id)
+        had_mib, is_admitted = self.promised.get(workspace, 0) if workspace.machine else 0, False
+        try:
+            may_move = may_move and not volumes.has_company(parts, workspace)
+            if await self._reserve(stay, mib, may_move, keeps_waiting):
+                if not workspace.machine:
+                    await self._note_start(stay)
+                is_admitted = await super().admit(workspace, mib, keeps_waiting)
+        finally:
+            if not workspace.has_left:
+                handover.stop_jobs(parts, stay, mib if is_admitted else had_mib)
+                self.watch_jobs(stay)
+        return is_admitted
+
+    def watch_jobs(self, stay: Stay) -> None:
+        for job_id in stay.placement.jobs.keys() - stay.watched_jobs:
+            self._events.emit(JobReserved(stay, job_id))
+        stay.watched_jobs = set(stay.placement.jobs)
+
+    async def _note_start(self, stay: Stay) -> None:
+        """From here on, losing this host loses something."""
+        parts, stay.starts = self._parts, stay.starts + 1
+        changes = {"last_node": parts.me, "hardware": parts.members.me.hardware, "waiting_since": None}
+        await parts.placements.change(stay.placement, is_current=False, **changes)
+
+    def _choices(self, stay: Stay, may_move: bool) -> list[str]:
+        parts = self._parts
+        fitting = [parts.me] if stay.workspace.machine else parts.members.open_nodes(stay.placement.hardware)
+        return [one for one in fitting if may_move or one == parts.me]
+
+    async def _reserve(
+        self, stay: Stay, mib: int, may_move: bool, keeps_waiting: Callable[[int], bool]
+    ) -> bool:
+        """This node is asked first, since it has the files. A machine that grows gets another job."""
+        parts, workspace, placement = self._parts, stay.workspace, stay.placement
+        if (lacking := mib - sum(placement.jobs.values())) <= 0:
+            return True
+        job_id = f"{JOB_PREFIX}{workspace.id}-{secrets.token_hex(3)}"
+        mhz = 0 if placement.jobs else workspace.record.cpus * parts.settings.mhz_per_cpu
+        stored = parts.placements.change(placement, jobs=placement.jobs | {job_id: lacking})
+        parts.tasks.follow(stored)
+        asked: list[str] = []
+        serial, is_first, evict_at = 0, True, 0.0
+        while True:
+            choices = self._choices(stay, may_move)
+            if is_first and parts.me in choices:
+                choices = [parts.me]
+            if is_new := bool(choices) and choices != asked:
+                await parts.nomad.submit(job_id, workspace.id, lacking, mhz, asked := choices)
+            if asked:
+                nodes, serial = await parts.nomad.allocations(job_id, 0 if is_new else serial, _LOOK_SECONDS)
+            else:
+                nodes = await asyncio.sleep(0 if is_first else _LOOK_SECONDS, [])
+            await stored
+            if parts.me in nodes:
+                return True
+            if nodes:
+                raise await handover.hand_over(parts, stay, nodes[0])
+            is_first = False
+            if self._choices(stay, may_move) in (asked, []):
+                if not await self._wait_in_line(stay, keeps_waiting):
+                    return False
+                if parts.me in asked and time.monotonic() > evict_at and await self._evict_one(workspace):
+                    evict_at = time.monotonic() + _EVICTION_SECONDS
+
+    async def _wait_in_line(self, stay: Stay, keeps_waiting: Callable[[int], bool]) -> bool:
+        since = stay.placement.waiting_since or now()
+        if not stay.placement.waiting_since:
+            await self._parts.placements.change(stay.placement, waiting_since=since)
+        return keeps_waiting(await self._parts.placements.position(since))
+
+    async def _evict_one(self, workspace: WorkspaceController) -> bool:
+        taken = sum(self.promised.values())
+        return await self._evict_until(workspace, lambda: sum(self.promised.values()) < taken)

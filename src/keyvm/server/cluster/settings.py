@@ -1,0 +1,47 @@
+"""What a cluster adds to the daemon's settings."""
+
+from pydantic import Field, FilePath, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from keyvm.common.errors import invalid_setting
+
+
+class ClusterSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="KEYVM_", env_ignore_empty=True, str_strip_whitespace=True)
+
+    database_url: SecretStr
+    s3_url: str = Field(pattern=r"^s3://[^/\s]+(/\S*)?$")
+    # Saved memory stays among nodes of one pool.
+    node_pool: str = ""
+
+
+class NodeSettings(ClusterSettings):
+    secrets_key_file: FilePath
+    # Where the other nodes reach this one.
+    node_address: str = Field(pattern=r"^\S+:[0-9]{1,5}$")
+    nomad_url: str = Field("http://127.0.0.1:4646", pattern=r"^https?://\S+$")
+    nomad_token: SecretStr | None = None
+    mhz_per_cpu: int = Field(250, ge=1)
+    lease_seconds: float = Field(15, ge=3, le=600)
+    checkpoint_seconds: float = Field(300, ge=1, allow_inf_nan=False)
+    release_after_seconds: float = Field(30, ge=1, allow_inf_nan=False)
+    node_cache_mib: int = Field(20_480, ge=0)
+
+
+def _refusal(error: ValidationError) -> Exception:
+    problems = "; ".join(f"KEYVM_{str(issue['loc'][0]).upper()}: {issue['msg']}" for issue in error.errors())
+    return invalid_setting(f"{problems}.", "See docs/cluster.md.")
+
+
+def load_cluster_settings() -> ClusterSettings:
+    try:
+        return ClusterSettings()
+    except ValidationError as error:
+        raise _refusal(error) from None
+
+
+def load_node_settings() -> NodeSettings:
+    try:
+        return NodeSettings()
+    except ValidationError as error:
+        raise _refusal(error) from None

@@ -1,0 +1,66 @@
+"""The folder that each workspace and each volume has in the bucket. Calls block."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from keyvm.common.errors import KeyvmError
+from keyvm.runtimes.folder import Folder
+from keyvm.server.cluster.database.tables import Placement
+from keyvm.server.cluster.storage import chunks
+from keyvm.server.cluster.storage.bucket import Bucket
+from keyvm.server.cluster.storage.chunks import Manifest
+from keyvm.store.records import WorkspaceRecord
+from keyvm.workspaces.config import attachments
+
+VOLUME_TREE, VOLUME_ARCHIVE = "volume", "files.tar"
+
+
+def _folder_of(placement: Placement) -> str:
+    return f"{placement.kind}s/{placement.id}"
+
+
+def images_needed(record: WorkspaceRecord, machines: Iterable[Path]) -> set[str]:
+    names = attachments.images_of(record) | ({record.base} if record.base else set())
+    for folder in machines:
+        blueprint, hardware = Folder(folder).read_description()
+        names |= {blueprint.tools, blueprint.boot, blueprint.base}
+        names |= set(Path(hardware.get("runsc", "")).parts[:1])
+    return names
+
+
+def to_build_on(bucket: Bucket, placement: Placement) -> Manifest:
+    """Its owner has all of the files, so it can do without a damaged manifest."""
+    try:
+        return chunks.read_manifest(bucket, placement.manifest)
+    except KeyvmError as error:
+        if error.reason != "object_damaged":
+            raise
+        return Manifest()
+
+
+def shelve(
+    bucket: Bucket,
+    placement: Placement,
+    folders: Mapping[str, Path],
+    earlier: Manifest,
+    kept: Iterable[str] = (),
+    **notes: Any,
+) -> tuple[dict[str, Any], Manifest]:
+    """It counts only once the returned changes are made to the placement, which a former owner cannot do."""
+    stem = f"{_folder_of(placement)}/{placement.epoch}"
+    manifest = chunks.upload(bucket, stem, folders, earlier, kept)
+    manifest.notes |= notes
+    chunks.write_manifest(bucket, key := f"{stem}-{uuid.uuid4().hex}.manifest", manifest)
+    return {"manifest": key, "stored_bytes": sum(manifest.packs.values())}, manifest
+
+
+def tidy(bucket: Bucket, placement: Placement, manifest: Manifest) -> None:
+    """What a later owner writes is left alone."""
+    unused = set(bucket.keys(_folder_of(placement))) - {placement.manifest, *manifest.packs}
+    bucket.delete([key for key in unused if int(key.rpartition("/")[2].partition("-")[0]) <= placement.epoch])
+
+
+def erase(bucket: Bucket, placement: Placement) -> None:
+    bucket.delete(bucket.keys(_folder_of(placement)))

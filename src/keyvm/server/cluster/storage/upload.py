@@ -1,0 +1,146 @@
+"""Getting a workspace's machine and checkpoints into the bucket."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from keyvm.common.errors import KeyvmError
+from keyvm.runtimes.contract import MachineError
+from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.storage import layout, volumes
+from keyvm.store.records import now
+from keyvm.workspaces.controller import Turn
+
+
+@dataclass(frozen=True)
+class _Capture:
+    """A machine at one instant, in a folder that nothing else uses."""
+
+    folder: Path
+    number: int
+    as_of: datetime
+    applied: dict[str, Any]
+    # The stay's `starts`, if no machine ran.
+    at_rest_after: int | None
+
+
+def _begin_capture(stay: Stay, stage: Path) -> _Capture:
+    workspace, stay.captures = stay.workspace, stay.captures + 1
+    (folder := stage / "machine").mkdir()
+    at_rest_after = None if workspace.machine else stay.starts
+    return _Capture(folder, stay.captures, now(), dict(workspace.record.applied), at_rest_after)
+
+
+async def _clone_new_checkpoints(parts: Parts, stay: Stay, stage: Path, known: set[str]) -> dict[str, Path]:
+    """Without the workspace's lock. One that is deleted meanwhile loses its name first."""
+    workspace, checkpoints, clones = stay.workspace, parts.workspaces.checkpoints, {}
+    for checkpoint in await checkpoints.of(workspace):
+        name, source = f"checkpoints/{checkpoint.id}", checkpoints.folder / checkpoint.id
+        if name not in known and source.exists():
+            (clone := stage / checkpoint.id).mkdir()
+            try:
+                await workspace.runtime.clone(source, clone)
+            except (OSError, MachineError, KeyvmError):
+                if source.exists():
+                    raise
+            if source.exists():
+                clones[name] = clone
+    return clones
+
+
+async def _upload(parts: Parts, stay: Stay, capture: _Capture, checkpoint_id: str | None = None) -> None:
+    """Hold `stay.uploading`. With an id, the capture is that checkpoint too."""
+    workspace, placement, bucket = stay.workspace, stay.placement, parts.bucket
+    earlier = await asyncio.to_thread(layout.to_build_on, bucket, placement)
+    machine, is_newest = f"machines/{workspace.id}", capture.number > stay.stored_capture
+    folders = {machine: capture.folder} if is_newest else {}
+    if checkpoint_id:
+        folders[f"checkpoints/{checkpoint_id}"] = capture.folder
+    folders |= await _clone_new_checkpoints(parts, stay, capture.folder.parent, {*earlier.trees, *folders})
+    for folder in set(folders.values()):
+        await workspace.runtime.make_portable(folder)
+        await workspace.runtime.make_durable(folder)
+    await parts.images.publish(layout.images_needed(workspace.record, folders.values()))
+    await volumes.upload_those_of(parts, workspace)
+    kept = [
+        name
+        for name in earlier.trees.keys() - folders.keys()
+        if name == machine or (parts.home.root / name).exists()
+    ]
+    notes = {"applied": capture.applied} if is_newest else {}
+    changes, manifest = await asyncio.to_thread(
+        lambda: layout.shelve(bucket, placement, folders, earlier, kept, **notes)
+    )
+    if is_newest:
+        changes |= {"state_as_of": capture.as_of, "is_current": capture.at_rest_after == stay.starts}
+    parts.stay_of(workspace)
+    try:
+        await parts.placements.change(placement, **changes)
+    except KeyvmError:
+        placement.is_current = False
+        raise
+    stay.stored_capture = max(stay.stored_capture, capture.number)
+    with contextlib.suppress(KeyvmError):
+        await asyncio.to_thread(layout.tidy, bucket, placement, manifest)
+
+
+async def upload_at_rest(parts: Parts, stay: Stay) -> bool:
+    """Needs no lock, so that it delays no resume. False if one came before the folder had been copied."""
+    workspace, placement = stay.workspace, stay.placement
+    starts, identity = stay.starts, workspace.folder.stat().st_ino
+
+    def is_untouched() -> bool:
+        is_same_folder = workspace.folder.exists() and workspace.folder.stat().st_ino == identity
+        return is_same_folder and stay.starts == starts and not workspace.machine
+
+    async with stay.uploading, parts.services.moving.staging.stage() as stage:
+        if not is_untouched() or (placement.is_current and placement.manifest):
+            return is_untouched()
+        capture = _begin_capture(stay, stage)
+        try:
+            await workspace.runtime.clone(workspace.folder, capture.folder)
+        except (OSError, MachineError, KeyvmError):
+            if is_untouched():
+                raise
+        if not is_untouched():
+            return False
+        await _upload(parts, stay, capture)
+        return True
+
+
+async def upload_checkpoint(parts: Parts, stay: Stay, checkpoint_id: str) -> None:
+    """Hold the workspace's lock. It has just been taken, so a lost host would go back to it too."""
+    async with parts.services.moving.staging.stage() as stage:
+        capture = _begin_capture(stay, stage)
+        await stay.workspace.runtime.clone(
+            parts.workspaces.checkpoints.folder / checkpoint_id, capture.folder
+        )
+        async with stay.uploading:
+            await _upload(parts, stay, capture, checkpoint_id)
+
+
+async def upload_running(parts: Parts, stay: Stay) -> None:
+    """It pauses as for a checkpoint, which does not count as use."""
+    workspace = stay.workspace
+
+    async def capture_and_upload(stage: Path, turn: Turn) -> None:
+        if not workspace.machine or workspace.state != "running" or workspace.has_left:
+            return
+        capture = _begin_capture(stay, stage)
+        stay.captured_at = time.monotonic()
+        with workspace.activity.uncounted():
+            await turn.machine.copy_to(capture.folder)
+        was_frozen = workspace.residency == "frozen"
+        last_active = workspace.activity.last_active
+        await turn.end()
+        async with stay.uploading:
+            await _upload(parts, stay, capture)
+        stay.has_run_since = not was_frozen or workspace.activity.last_active != last_active
+
+    async with parts.services.moving.staging.stage() as stage:
+        await workspace.run(partial(capture_and_upload, stage))

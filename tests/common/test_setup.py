@@ -1,0 +1,45 @@
+import getpass
+import os
+import subprocess
+import sys
+
+from keyvm.runtimes.host.requirements import check_kvm, check_subordinate_ids, explain_blocked_namespaces
+
+KEYVM = [sys.executable, "-m", "keyvm"]
+
+
+def run(daemon, *arguments, **env):
+    return subprocess.run(
+        [*KEYVM, *arguments], env=daemon.env | env, capture_output=True, text=True, check=False
+    )
+
+
+def test_tests_run_as_an_ordinary_user():
+    assert os.getuid() != 0
+
+
+def test_doctor_says_how_machines_run(daemon, ws):
+    result = run(daemon, "doctor")
+    accelerator = daemon.api.get("/v1/daemon").json()["accelerator"]
+    assert result.returncode == 0
+    assert f"Runtime: {ws.view()['runtime']}, " in result.stdout
+    assert accelerator.replace("tcg", "emulated") in result.stdout
+    assert all(f"{limit} limit" in result.stdout for limit in ("CPU", "Memory", "Process", "Disk"))
+
+
+def test_doctor_names_missing_packages(daemon, tmp_path):
+    result = run(daemon, "doctor", PATH=str(tmp_path))
+    assert result.returncode == 1
+    assert "apt-get install" in result.stdout
+    assert "bubblewrap" in result.stdout
+
+
+def test_each_block_on_the_host_has_its_own_fix(tmp_path):
+    (tmp_path / "kernel").mkdir()
+    (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
+    assert "apparmor_parser" in explain_blocked_namespaces("denied", tmp_path).fix
+    (tmp_path / "kvm").touch(mode=0o000)
+    assert "usermod -aG kvm" in check_kvm(tmp_path / "kvm").fix
+    assert "There is no" in check_kvm(tmp_path / "absent").problem
+    (tmp_path / "subuid").write_text("other:100000:65536\n\n")
+    assert "--add-subuids 165536-231071" in check_subordinate_ids(getpass.getuser(), tmp_path).fix

@@ -1,0 +1,45 @@
+import httpx
+import pytest
+from features.teams.people import PASSWORD, Person, succeeded
+from features.teams.provider import openid_provider
+from harness import refusal
+from joserfc.jwk import RSAKey
+
+
+@pytest.mark.heavy
+def test_a_provider_signs_in_the_invited_and_nobody_else(new_server):
+    with openid_provider() as provider:
+        server = new_server(KEYVM_SIGNUP="closed", **provider.settings).start()
+
+        def sign_in(forged=(), **claims):
+            provider.claims = {"sub": "1", "email": "Ada@example.com"} | claims
+            begun = succeeded(server.send("POST", "/v1/auth/oidc/start"))
+            back = httpx.URL(server.http.get(begun["url"]).headers["location"]).params
+            return server.send(
+                "POST", "/v1/auth/oidc/finish", json={"token": begun["token"], **back, **dict(forged)}
+            )
+
+        link = {"token": server.api.post("/v1/admin/links").json()["url"].partition("=")[2]}
+        operator = Person(server, succeeded(server.send("POST", "/v1/auth/links/redeem", json=link)))
+        assert refusal(sign_in())[2] == "signup_closed"
+        operator.invite("admin", "ada@example.com")
+        assert refusal(sign_in(email_verified=False))[2] == "email_unverified"
+        assert refusal(sign_in({"state": "another"}))[2] == "invalid_link"
+        for wrong in ({"aud": "another"}, {"iss": "https://evil.example"}, {"nonce": "old"}, {"exp": 1}):
+            assert refusal(sign_in(**wrong))[2] == "oidc_failed"
+        provider.key = RSAKey.generate_key(2048)
+        assert refusal(sign_in())[2] == "oidc_failed"
+        provider.key = provider.published
+
+        ada = Person(server, succeeded(sign_in()))
+        assert ada.json("GET", "/v1/me")["memberships"] == [
+            {"id": operator.organization, "name": "local", "role": "admin"}
+        ]
+        assert succeeded(sign_in(email="renamed@example.com"))["user"] == ada.user
+        assert (
+            refusal(ada.send("POST", "/v1/auth/password/change", json={"new_password": PASSWORD}))[2]
+            == "oidc_account"
+        )
+        with_password = operator.colleague().user["email"]
+        operator.invite(email=with_password)
+        assert refusal(sign_in(sub="2", email=with_password))[2] == "email_taken"

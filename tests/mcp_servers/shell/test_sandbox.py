@@ -1,0 +1,121 @@
+"""Flags, and a sandbox's life across servers."""
+
+import subprocess
+
+import pytest
+from client.support import KEYVM
+from mcp_servers.shell.driver import shell_server
+from resources.egress.servers import Echo, serving
+from runtimes.images.building import Image, layer, write_layout
+from runtimes.images.conftest import debian, shared_shelf
+from runtimes.images.systems import like_alpine
+
+__all__ = ["debian", "shared_shelf"]
+
+
+def run(env, *flags):
+    command = [*KEYVM, "shell-mcp", *map(str, flags)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+@pytest.mark.heavy
+def test_a_sandbox_outlives_its_server_and_other_flags_destroy_nothing(daemon, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "app/.env").write_text("secret")
+    flags = [
+        "--sandbox",
+        "kept",
+        "--mount",
+        f"{tmp_path}/app:/workspace",
+        "--mount",
+        f"{tmp_path}/docs:/docs:ro",
+    ]
+    flags += ["--hide", ".env", "--private", "node_modules", "--network", "none"]
+    assert "not made yet" in run(daemon.env, *flags, "--check").stdout
+    assert daemon.api.get("/v1/workspaces", params={"key": "kept"}).json()["data"] == []
+    assert "ready" in run(daemon.env, *flags, "--prepare").stdout
+    with shell_server(daemon.env, *flags) as shell:
+        shell.ok("echo mine >~/note; touch node_modules/x; ! cat .env && ! touch /docs/x")
+        job = shell.start("echo hello; sleep 999")
+    assert list((tmp_path / "app/node_modules").iterdir()) == []
+
+    checked = run(daemon.env, *flags, "--memory", "1G", "--check")
+    assert checked.returncode == 1
+    assert "--memory: it has 2048 MiB, and the flags ask for 1024 MiB" in checked.stderr
+    with shell_server(daemon.env, *flags[:4], "--image", "other") as shell:
+        message = shell("true", is_error=True)
+    assert all(f"- --{flag}:" in message for flag in ("image", "mount", "hide", "private"))
+
+    with shell_server(daemon.env | {"KEYVM_SHELL_SANDBOX": "kept"}) as shell:
+        assert f"{tmp_path}/app is at /workspace" in shell.driver.tools()["shell"].description
+        assert shell.ok("cat ~/note") == "mine"
+        assert f"hello\n[{job}: running]" in shell.read_until(job, "hello")
+        daemon.delete_workspaces()
+        assert "sandbox_deleted" in shell("true", is_error=True)
+        assert shell.ok("! cat ~/note .env 2>/dev/null; pwd") == f"{tmp_path}/app"
+    assert daemon.open("kept").view()["egress"]["mode"] == "none"
+
+
+@pytest.mark.contract
+@pytest.mark.slow_when_emulated
+def test_an_images_user_runs_the_commands_and_owns_the_mount(daemon, debian, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/own").touch(mode=0o600)
+    image = Image(like_alpine(debian), layer(), User="app", Env=["PATH=/opt:/bin"])
+    flags = [
+        "--sandbox",
+        "image",
+        "--allow-config-writes",
+        "--image",
+        write_layout(tmp_path / "layout", a=image),
+    ]
+    with shell_server(daemon.env | {"KEYVM_SHELL_MOUNT": f"{tmp_path}/app:/w"}, *flags) as shell:
+        assert shell.ok("id -un; stat -c %U own; echo $PATH; echo new >own").split() == [
+            "app",
+            "app",
+            "/opt:/bin",
+        ]
+    assert (tmp_path / "app/own").read_text() == "new\n"
+
+
+def test_the_handshake_does_not_wait_for_a_pull_and_a_wrong_image_can_be_corrected(daemon, tmp_path):
+    with serving(Echo) as registry:
+        flags = ["--sandbox", "late", "--image", f"127.0.0.1:{registry.port}/app"]
+        with shell_server(daemon.env, *flags, "--mount", f"{tmp_path}:/w") as shell:
+            assert len(shell.driver.tools()) == 4
+            assert "could not be reached" in shell("true", is_error=True)
+    with shell_server(daemon.env, "--sandbox", "late", "--mount", f"{tmp_path}/new:/w") as shell:
+        assert "has no folder" in shell("true", is_error=True)
+        (tmp_path / "new").mkdir()
+        assert shell.ok("whoami") == "user"
+
+
+@pytest.mark.heavy
+def test_a_full_disk_is_explained_and_the_next_call_works(emulated):
+    with shell_server(
+        emulated.env, "--sandbox", "small", "--disk", "1G", "--memory", "512", "--cpus", "1"
+    ) as shell:
+        assert shell.ok("nproc") == "1"
+        assert "larger --disk" in shell("fallocate -l 2G big")
+        shell.ok("rm big")
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ([], "--sandbox"),
+        (["--mount", "/a:w"], "HOST:GUEST"),
+        (["--mount", "/a:/w", "--hide", "../x"], "not inside"),
+        (["--hide", ".env"], "Add --mount"),
+        (["--mount", "/a", "--hide", "x", "--share", "x"], "undoes"),
+        (["--network", "none", "--allow", "a.test"], "no effect"),
+        (["--allow", "https://a.test"], "no scheme"),
+        (["--memory", "lots"], "--memory 4G"),
+    ],
+)
+def test_bad_flags_end_the_server_before_it_starts_anything(new_daemon, flags, named):
+    daemon = new_daemon(start=False)
+    result = run(daemon.env, *(["--sandbox", "x"] if flags else []), *flags)
+    assert (result.returncode, result.stdout, daemon.home.exists()) == (2, "", False)
+    assert named in result.stderr
