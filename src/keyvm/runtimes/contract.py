@@ -71,14 +71,14 @@ class Share:
 
 @dataclass(frozen=True)
 class Shares:
-    """A machine's folders, with what their warden needs."""
+    """A machine's folders, with what their mount guard needs."""
 
     folders: tuple[Share, ...] = ()
     # The absolute paths of the host that the guest cannot read.
     hidden: Sequence[str] = ()
-    # The folder in which wardens keep what they know about repositories.
+    # The folder in which mount guards keep what they know about repositories.
     state: Path | None = None
-    # The file to which the warden writes why it has refused something.
+    # The file to which the mount guard writes why it has refused something.
     remarks: Path | None = None
 
     @property

@@ -271,7 +271,7 @@ def _warden(launch: Launch, *, is_patched: bool) -> list[str]:
         files.unpatched_mark.touch()
     settings = None
     if blueprint.shares_folders:
-        settings = binds.warden_settings(launch.shares, "runsc", ROOT_IN_GOFER + SHARES, blueprint.owner)
+        settings = binds.guard_settings(launch.shares, "runsc", ROOT_IN_GOFER + SHARES, blueprint.owner)
         shares = enumerate(launch.shares.folders)
         fixed = [
             number for number, share in shares if share.is_own and share.read_only and not share.full_mark

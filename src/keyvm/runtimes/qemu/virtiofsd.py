@@ -7,7 +7,7 @@ from pathlib import Path
 from keyvm.runtimes.contract import Shares
 from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.process import JailedProcess, connect, listen
-from keyvm.runtimes.sharing.binds import ROOT_IN_JAIL, bind_shares, warden_command
+from keyvm.runtimes.sharing.binds import ROOT_IN_JAIL, bind_shares, guard_command
 
 _ALL_IDS = 2**32 - 1
 
@@ -31,7 +31,7 @@ def start_server(
     tools: Path, folder: Path, shares: Shares, owner: tuple[int, int]
 ) -> tuple[JailedProcess, socket.socket]:
     """The process, and the connection to give to the machine. It exits when that closes."""
-    jail = warden_command(shares, "virtiofsd", ROOT_IN_JAIL)
+    jail = guard_command(shares, "virtiofsd", ROOT_IN_JAIL)
     jail += [*jail_command(tools), "--proc", "/proc", *bind_shares(shares)]
     address = _stem(folder).with_suffix(".socket")
     with listen(address) as listener:

@@ -1,1 +1,1 @@
-"""Host folders for one machine: what its jail holds, and a warden over the file server in it."""
+"""Host folders for one machine: what its jail holds, and a mount guard over the file server in it."""

@@ -1,4 +1,4 @@
-"""Host folders in a jail, as /shares/0, /shares/1 and on, and the warden around that jail."""
+"""Host folders in a jail, as /shares/0, /shares/1 and on, and the guard around that jail."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from keyvm.runtimes.process import JailedProcess
 
 ROOT_IN_JAIL = "/shares"
 _RULES_IN_JAIL = "/rules"
-# The system calls that a warden judges.
+# The system calls that a guard judges.
 _ON_PATHS = "openat openat2 mkdirat mknodat unlinkat renameat renameat2 linkat symlinkat fchmod fchmodat"
 _WRITES = "pwrite64 pwritev pwritev2 ftruncate copy_file_range"
 _BESIDES = {"virtiofsd": "setgroups syncfs", "runsc": "fchownat"}
@@ -32,7 +32,7 @@ def bind_shares(shares: Shares) -> list[str]:
     return [*options, "--remount-ro", ROOT_IN_JAIL]
 
 
-def warden_settings(
+def guard_settings(
     shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None
 ) -> dict[str, Any]:
     """`root` is where the server's descriptors show the folders to be."""
@@ -62,14 +62,14 @@ def warden_settings(
     }
 
 
-def warden_command(shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None) -> list[str]:
+def guard_command(shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None) -> list[str]:
     """Return what to put before the jail."""
-    settings = warden_settings(shares, server, root, owner)
-    return [sys.executable, "-B", "-P", "-m", "keyvm.runtimes.sharing.warden", json.dumps(settings)]
+    settings = guard_settings(shares, server, root, owner)
+    return [sys.executable, "-B", "-P", "-m", "keyvm.runtimes.sharing.mount_guard", json.dumps(settings)]
 
 
 def serves(process: JailedProcess, shares: Shares) -> bool:
-    """A bind mount follows a folder that is moved or deleted, and a warden keeps its first rules."""
+    """A bind mount follows a folder that is moved or deleted, and a guard keeps its first rules."""
     root = Path(f"/proc/{process.pid}/root{ROOT_IN_JAIL}")
     if len(os.listdir(root)) < len(shares.folders):
         return False

@@ -41,7 +41,7 @@ class Caller:
             return b"".join(os.pread(memory, size, address) for address, size in vectors)
 
     def descriptor(self, index: int) -> str:
-        """Return a path by which the warden can reach it."""
+        """Return a path by which the guard can reach it."""
         (number,) = struct.unpack("i", struct.pack("I", self.arguments[index] & 0xFFFFFFFF))
         return f"{self._process}/cwd" if number == _AT_FDCWD else f"{self._process}/fd/{number}"
 

@@ -1,4 +1,4 @@
-"""The warden's own file operations. A guest may put a link anywhere in a path, so none is followed."""
+"""The guard's own file operations. A guest may put a link anywhere in a path, so none is followed."""
 
 import contextlib
 import errno
@@ -84,7 +84,7 @@ def write_at(path: str, offset: int, content: bytes) -> None:
 
 
 class Creator:
-    """Makes files that belong to the host's user. Under gVisor, the warden itself is another user."""
+    """Makes files that belong to the host's user. Under gVisor, the guard itself is another user."""
 
     def __init__(self, owner: tuple[int, int] | None) -> None:
         self._owner = owner

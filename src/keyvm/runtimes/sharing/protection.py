@@ -1,7 +1,7 @@
 """What a guest may change in a protected mount. docs/protection.md explains the rules.
 
-The guest never gets a descriptor that can write to a guarded file. It gets a read-only one, and the warden
-judges and performs each write. When it renames a file to a guarded name, the warden stores a judged copy.
+The guest never gets a descriptor that can write to a guarded file. It gets a read-only one, and the guard
+judges and performs each write. When it renames a file to a guarded name, the guard stores a judged copy.
 """
 
 import contextlib

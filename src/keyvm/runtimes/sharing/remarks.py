@@ -1,4 +1,4 @@
-"""The warden's explanations, which wait in a file of the machine for the result of its next command."""
+"""The guard's explanations, which wait in a file of the machine for the result of its next command."""
 
 import contextlib
 

@@ -178,9 +178,9 @@ class _Server:
         self._judge_share: Callable[[str, seccomp.Held], seccomp.Verdict] | None = None
         if settings["shares"]:
             from keyvm.runtimes.sharing.caller import Caller
-            from keyvm.runtimes.sharing.warden import Warden
+            from keyvm.runtimes.sharing.mount_guard import MountGuard
 
-            warden = Warden(settings["shares"])
+            warden = MountGuard(settings["shares"])
             self._judge_share = lambda name, call: warden.verdict(name, Caller(call, warden.root))
 
     def _meet_kernel(self, thread: int) -> None:

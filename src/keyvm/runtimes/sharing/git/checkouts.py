@@ -2,7 +2,7 @@
 
 Git finds out that it cannot write a file only when it gets to that file, and by then it has changed others.
 It does all of that while it holds the index's lock, and it replaces a file by deleting it and creating a new
-one. So for as long as a guest holds that lock, the warden keeps each deleted file open, and can put it back.
+one. So for as long as a guest holds that lock, the guard keeps each deleted file open, and can put it back.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ class Checkout:
                 content = host_files.read_link(place.path)
             elif status and stat.S_ISREG(status.st_mode):
                 if place.is_protected:
-                    # The warden may rewrite this one in place.
+                    # The guard may rewrite this one in place.
                     content = host_files.read(place.path)
                 elif self._spare_descriptors > 0:
                     content = host_files.open_file(place.path)

@@ -1,7 +1,7 @@
 """Telling the host's own commits from the guests', and finding the versions of a file that they hold.
 
 A guest can write any object and move any branch, so being on a branch proves nothing. But every value that
-a guest gives a ref passes through a warden, which records it first. A value that turns up in a ref with no
+a guest gives a ref passes through a guard, which records it first. A value that turns up in a ref with no
 such record is therefore the host's.
 """
 
@@ -51,7 +51,7 @@ def _read_refs(git_folder: str) -> Iterator[tuple[str, str]]:
 
 
 def _read_reftable(git_folder: str) -> list[str]:
-    """A warden cannot follow the changes to refs in this format, so it reads them only the first time."""
+    """A guard cannot follow the changes to refs in this format, so it reads them only the first time."""
     command = ["git", f"--git-dir={git_folder}", "rev-parse", "--all"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if host_files.exists(f"{git_folder}/reftable"):
@@ -135,7 +135,7 @@ class History:
         repository = self._repository(git_folder)
         started = time.monotonic()
         refs = list(_read_refs(git_folder))
-        # Another warden records a value before it shows, so the ledgers are read after the refs.
+        # Another guard records a value before it shows, so the ledgers are read after the refs.
         self._catch_up()
         repository.catch_up()
         new = {

@@ -1,4 +1,4 @@
-"""A file in keyvm's home that wardens add lines to, and that outlasts every workspace."""
+"""A file in keyvm's home that guards add lines to, and that outlasts every workspace."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ class Ledger:
         return host_files.exists(self._path)
 
     def news(self) -> Iterator[list[Any]]:
-        """Yield the facts that any warden has added since the last call."""
+        """Yield the facts that any guard has added since the last call."""
         if not self.exists or os.stat(self._path).st_size == self._read_bytes:
             return
         with open(self._path, "rb") as file:

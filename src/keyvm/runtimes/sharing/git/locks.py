@@ -1,8 +1,8 @@
 """Git's lock files, which hold the next version of a file until they are renamed to it.
 
 A guest that could write, move or delete a lock of the host's git could have the host rename the guest's
-content into place. So the warden makes a guest's lock itself, and marks it with the sticky bit. That mark
-outlasts the warden, and never reaches the real file, which is a copy.
+content into place. So the guard makes a guest's lock itself, and marks it with the sticky bit. That mark
+outlasts the guard, and never reaches the real file, which is a copy.
 """
 
 import contextlib

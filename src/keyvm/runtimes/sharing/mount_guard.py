@@ -1,8 +1,8 @@
 """Starts a jailed file server and holds each of its calls on a path to the rules.
 
-Usage: warden SETTINGS_JSON COMMAND... The guest chooses the server's requests but does not run its code.
+Usage: mount_guard SETTINGS_JSON COMMAND... The guest chooses the server's requests but does not run its code.
 virtiofsd serves one at a time, and gVisor renames only while nothing else uses a name, so a name cannot
-change between the verdict and the call. Were the warden to die, every held call would fail.
+change between the verdict and the call. Were the guard to die, every held call would fail.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ _DELETED = " (deleted)"
 _CACHE_SECONDS = {"virtiofsd": 1.05, "runsc": 0}
 
 
-class Warden:
+class MountGuard:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.root: str = settings["root"]
         self._owner = settings["owner"]
@@ -68,7 +68,7 @@ class Warden:
         if not (folder := self._folders.get(number)):
             return None
         if changes and folder["read_only"]:
-            # The warden performs some calls itself, where the jail's read-only mount would not stop them.
+            # The guard performs some calls itself, where the jail's read-only mount would not stop them.
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         if folder["is_own"]:
             if adds and folder["full_mark"] and os.path.exists(folder["full_mark"]):
@@ -131,7 +131,7 @@ class Warden:
         return 0
 
     def _write(self, name: str, caller: Caller) -> Verdict:
-        """A write through a read-only descriptor is one to a guarded file, which the warden performs."""
+        """A write through a read-only descriptor is one to a guarded file, which the guard performs."""
         if caller.can_write(0) or not (path := self._of_descriptor(caller)):
             return 0
         arguments = caller.arguments
@@ -248,12 +248,12 @@ class Warden:
                 return errno.ENOSYS
 
 
-def _serve(listener: int, names: dict[int, str], server: str, warden: Warden) -> None:
+def _serve(listener: int, names: dict[int, str], server: str, guard: MountGuard) -> None:
     while True:
         call = seccomp.next_held(listener)
         try:
             is_server = server in os.readlink(f"/proc/{call.thread}/exe")
-            verdict = warden.verdict(names[call.number], Caller(call, warden.root)) if is_server else 0
+            verdict = guard.verdict(names[call.number], Caller(call, guard.root)) if is_server else 0
         except OSError as error:
             verdict = error.errno or errno.EPERM
         seccomp.release(listener, call, verdict)
@@ -274,7 +274,7 @@ def main(settings_json: str, *command: str) -> None:
         os._exit(0)
 
     threading.Thread(target=run_command, daemon=True).start()
-    _serve(listeners.get(), names, settings["server"], Warden(settings))
+    _serve(listeners.get(), names, settings["server"], MountGuard(settings))
 
 
 if __name__ == "__main__":
