@@ -3,9 +3,9 @@
 import subprocess
 
 import psutil
+from tests.network.servers import HOST, Pages, serving
 
 from bench.rig import Samples, mcp_server, peak_growth, row, table, timing_table
-from tests.network.servers import HOST, Pages, serving
 
 MAKE_TREE = """git init -q
 for d in $(seq 100); do mkdir $d; for f in $(seq 100); do echo $d$f >$d/$f; done; done

@@ -11,7 +11,7 @@ from typer.main import get_command
 
 from keyvm import Client
 from keyvm.cli.app import app
-from keyvm.cli.quick import OVERVIEW
+from keyvm.cli.fast_path import OVERVIEW
 from keyvm.common.version import VERSION
 
 

@@ -4,7 +4,7 @@ import atexit
 import gc
 import sys
 
-from keyvm.cli.quick import COMMANDS
+from keyvm.cli.fast_path import COMMANDS
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -18,7 +18,7 @@ def main() -> None:
     if len(sys.argv) == 2 and sys.argv[1] in COMMANDS:
         return COMMANDS[sys.argv[1]]()
     from keyvm.cli.app import app
-    from keyvm.cli.reporting import errors_reported
+    from keyvm.cli.output import errors_reported
 
     with errors_reported():
         app(prog_name="keyvm")

@@ -4,16 +4,16 @@ from typing import Annotated
 
 import typer
 
-from keyvm.cli import (
+from keyvm.cli.commands import (
     approvals,
     auth,
+    backup,
     cluster,
+    credentials,
     daemon,
     egress,
-    lending,
-    moving,
     operator,
-    records,
+    reports,
     secrets,
     shell,
     storage,
@@ -22,7 +22,7 @@ from keyvm.cli import (
     volumes,
     workspaces,
 )
-from keyvm.cli.quick import serve_mcp
+from keyvm.cli.fast_path import serve_mcp
 from keyvm.common.version import VERSION
 
 # Tracebacks stay plain because Rich's would show local variables, and so keys.
@@ -48,7 +48,7 @@ def _keyvm(
 def demo() -> None:
     """Open, suspend, wake and fork a workspace through MCP, and show each step's time."""
     operator.ensure_ready()
-    from keyvm.cli.demo import run_demo
+    from keyvm.cli.commands.demo import run_demo
 
     run_demo()
 
@@ -65,21 +65,21 @@ for command in (operator.setup, operator.doctor, operator.serve, daemon.status, 
     app.command()(command)
 app.command()(storage.df)
 app.command()(storage.prune)
-app.command()(moving.export)
-app.command("import")(moving.take_in)
-app.command()(moving.backup)
+app.command()(backup.export)
+app.command("import")(backup.take_in)
+app.command()(backup.backup)
 app.add_typer(cluster.app, name="cluster")
 app.add_typer(workspaces.app, name="ws")
 app.add_typer(egress.app, name="egress")
 app.add_typer(templates.app, name="template")
 app.add_typer(volumes.app, name="volume")
 app.add_typer(secrets.app, name="secret")
-for person_command in (auth.console, records.usage, records.audit):
+for person_command in (auth.console, reports.usage, reports.audit):
     app.command()(person_command)
 app.add_typer(auth.app, name="auth")
 app.add_typer(teams.keys, name="keys")
 app.add_typer(teams.projects, name="projects")
 app.add_typer(teams.members, name="members")
 app.add_typer(approvals.app, name="approvals")
-app.add_typer(lending.logins, name="logins")
-app.add_typer(lending.accounts, name="agent-accounts")
+app.add_typer(credentials.logins, name="logins")
+app.add_typer(credentials.accounts, name="agent-accounts")

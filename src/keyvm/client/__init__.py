@@ -2,9 +2,9 @@
 
 from keyvm.client.api import AsyncClient
 from keyvm.client.blocking import Client, Workspace
-from keyvm.client.commands import Completed
 from keyvm.client.config import ClientConfig
-from keyvm.client.files import FileContent
+from keyvm.client.resources.commands import Completed
+from keyvm.client.resources.files import FileContent
 from keyvm.client.tracing import Trace, Wait, trace
 from keyvm.client.workspace import AsyncWorkspace
 from keyvm.common.errors import KeyvmError

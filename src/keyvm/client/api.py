@@ -12,13 +12,13 @@ from urllib.parse import quote
 import anyio
 
 from keyvm.client import operations
-from keyvm.client.approvals import AsyncApprovals, AsyncLogins
 from keyvm.client.config import ClientConfig, Overrides
-from keyvm.client.secrets import AsyncSecrets
-from keyvm.client.templates import AsyncTemplates
-from keyvm.client.transport import Transport
-from keyvm.client.volumes import AsyncVolumes
-from keyvm.client.wire import Exchange, M, checked, parse
+from keyvm.client.connection.transport import Transport
+from keyvm.client.connection.wire import Exchange, M, checked, parse
+from keyvm.client.resources.approvals import AsyncApprovals, AsyncLogins
+from keyvm.client.resources.secrets import AsyncSecrets
+from keyvm.client.resources.templates import AsyncTemplates
+from keyvm.client.resources.volumes import AsyncVolumes
 from keyvm.client.workspace import AsyncWorkspace, Size, caps_of
 from keyvm.common.errors import KeyvmError
 from keyvm.models.accounts import ClientVersions, DaemonStatus, Me, Stopped

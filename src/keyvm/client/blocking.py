@@ -8,19 +8,19 @@ from collections.abc import Awaitable, Callable
 from typing import Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from keyvm.client.api import AsyncClient
-from keyvm.client.approvals import AsyncApprovals, AsyncLogins
-from keyvm.client.browser import AsyncBrowser
-from keyvm.client.commands import AsyncCommands
-from keyvm.client.computer import AsyncComputer
 from keyvm.client.config import ClientConfig, Overrides
-from keyvm.client.files import AsyncFiles
-from keyvm.client.git import AsyncGit
-from keyvm.client.ports import AsyncPorts
-from keyvm.client.secrets import AsyncSecrets
-from keyvm.client.templates import AsyncTemplates
-from keyvm.client.terminals import AsyncProcesses, AsyncTerminals
-from keyvm.client.trees import AsyncExecutions, AsyncRevisions
-from keyvm.client.volumes import AsyncVolumes
+from keyvm.client.resources.approvals import AsyncApprovals, AsyncLogins
+from keyvm.client.resources.browser import AsyncBrowser
+from keyvm.client.resources.commands import AsyncCommands
+from keyvm.client.resources.computer import AsyncComputer
+from keyvm.client.resources.file_first import AsyncExecutions, AsyncRevisions
+from keyvm.client.resources.files import AsyncFiles
+from keyvm.client.resources.git import AsyncGit
+from keyvm.client.resources.ports import AsyncPorts
+from keyvm.client.resources.secrets import AsyncSecrets
+from keyvm.client.resources.templates import AsyncTemplates
+from keyvm.client.resources.terminals import AsyncProcesses, AsyncTerminals
+from keyvm.client.resources.volumes import AsyncVolumes
 from keyvm.client.workspace import AsyncWorkspace
 from keyvm.models.workspaces import Operation, WorkspaceView
 

@@ -14,7 +14,7 @@ import filelock
 import httpx
 from pydantic import ValidationError
 
-from keyvm.client.routes import local_route
+from keyvm.client.connection.routes import local_route
 from keyvm.common.errors import KeyvmError
 from keyvm.common.home import Home, cache_folder
 from keyvm.common.logs import redact

@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 import anyio
 
+from keyvm.client.connection.transport import Transport
+from keyvm.client.connection.wire import Exchange, once, parse
 from keyvm.client.tracing import Wait, begin_wait
-from keyvm.client.transport import Transport
-from keyvm.client.wire import Exchange, once, parse
 from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import LifecycleReply, Operation, OperationReply, WorkspaceView
 

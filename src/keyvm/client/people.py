@@ -11,13 +11,13 @@ import anyio
 import httpx
 from pydantic import Field, ValidationError
 
-from keyvm.client.challenge import on_blocking_connect
 from keyvm.client.config import check_url
+from keyvm.client.connection.challenge import on_blocking_connect
+from keyvm.client.connection.routes import local_route, route_to
+from keyvm.client.connection.transport import unreachable
+from keyvm.client.connection.wire import M, RefusedError, parse
 from keyvm.client.environment import Environment
 from keyvm.client.local_daemon import LocalDaemon
-from keyvm.client.routes import local_route, route_to
-from keyvm.client.transport import unreachable
-from keyvm.client.wire import M, RefusedError, parse
 from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Page, Reply
 from keyvm.models.teams import Link, SignedIn

@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from keyvm.client import operations
-from keyvm.client.approvals import await_person
-from keyvm.client.browser import AsyncBrowser
-from keyvm.client.cell import Cell
-from keyvm.client.commands import AsyncCommands
-from keyvm.client.computer import AsyncComputer
-from keyvm.client.files import AsyncFiles
-from keyvm.client.git import AsyncGit
-from keyvm.client.ports import AsyncPorts
-from keyvm.client.templates import VersionOptions
-from keyvm.client.terminals import AsyncProcesses, AsyncTerminals
-from keyvm.client.transport import Transport
-from keyvm.client.trees import AsyncExecutions, AsyncRevisions
-from keyvm.client.volumes import AsyncVolumes
-from keyvm.client.wire import Exchange, checked, once, parse
+from keyvm.client.connection.cell import Cell
+from keyvm.client.connection.transport import Transport
+from keyvm.client.connection.wire import Exchange, checked, once, parse
+from keyvm.client.resources.approvals import await_person
+from keyvm.client.resources.browser import AsyncBrowser
+from keyvm.client.resources.commands import AsyncCommands
+from keyvm.client.resources.computer import AsyncComputer
+from keyvm.client.resources.file_first import AsyncExecutions, AsyncRevisions
+from keyvm.client.resources.files import AsyncFiles
+from keyvm.client.resources.git import AsyncGit
+from keyvm.client.resources.ports import AsyncPorts
+from keyvm.client.resources.templates import VersionOptions
+from keyvm.client.resources.terminals import AsyncProcesses, AsyncTerminals
+from keyvm.client.resources.volumes import AsyncVolumes
 from keyvm.models.accounts import AgentSession
 from keyvm.models.approvals import EgressAsk, EgressOutcome
 from keyvm.models.base import Page

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from keyvm.client import ClientConfig, KeyvmError
+from keyvm.client.connection.wire import checked
 from keyvm.client.environment import Environment, invalid_configuration
-from keyvm.client.wire import checked
 from keyvm.models.workspaces import OpenRequest
 
 

@@ -7,7 +7,7 @@ import re
 from mcp import types
 
 from keyvm.client import KeyvmError, Trace, Wait
-from keyvm.client.wire import RefusedError
+from keyvm.client.connection.wire import RefusedError
 from keyvm.common.logs import redact
 from keyvm.mcp.tool import Fields
 from keyvm.models.workspaces import Operation

@@ -14,11 +14,11 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from keyvm.client import AsyncClient, KeyvmError, Trace
 from keyvm.common.version import VERSION
 from keyvm.mcp.call import Call, Connection
-from keyvm.mcp.calling import answer, deadline
 from keyvm.mcp.config import Config
-from keyvm.mcp.listing import announce_change, callable_tools, listed_tools
+from keyvm.mcp.invocation import answer, deadline
 from keyvm.mcp.schema import Arguments, Schema, integer, string
 from keyvm.mcp.tool import Fields, Tool
+from keyvm.mcp.tool_list import announce_change, callable_tools, listed_tools
 from keyvm.mcp.updates import check_for_update
 from keyvm.models.workspaces import MAX_KEY_LENGTH
 

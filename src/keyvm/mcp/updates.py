@@ -5,7 +5,7 @@ import re
 
 from keyvm.client import AsyncClient, KeyvmError
 from keyvm.common.version import VERSION
-from keyvm.mcp.calling import deadline
+from keyvm.mcp.invocation import deadline
 
 log = logging.getLogger(__name__)
 

@@ -20,14 +20,14 @@ MAX_READ_BYTES = 1 << 20
 Argv = Annotated[list[Argument], Field(min_length=1, max_length=65_536, fail_fast=True)]
 
 
-class Surroundings(Request):
+class CommandContext(Request):
     cwd: Annotated[Argument, Field(max_length=4096)] | None = None
     env: Annotated[dict[EnvName, Argument], Field(max_length=4096)] | None = None
     user: Annotated[Argument, Field(min_length=1, max_length=64)] | None = None
     secret_refs: SecretNames | None = Field(None, description="Secrets that it gets besides the workspace's")
 
 
-class Launch(Surroundings):
+class Launch(CommandContext):
     session_id: SessionId
 
 

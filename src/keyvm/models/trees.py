@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from keyvm.models.base import Binary, ErrorDetail, Reply, Request
-from keyvm.models.commands import Argv, Surroundings
+from keyvm.models.commands import Argv, CommandContext
 
 ROOT = "/home/user"
 MAX_CHANGES = 10_000
 ExecutionId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]{7,127}$")]
 
 
-class ExecutionRequest(Surroundings):
+class ExecutionRequest(CommandContext):
     execution_id: ExecutionId
     argv: Argv
     stdin: Binary | None = None

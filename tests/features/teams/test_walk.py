@@ -7,7 +7,7 @@ from features.teams.people import hosted, succeeded
 from features.teams.walking import Walk, requests_in, simplest
 
 from keyvm.mcp import load_config
-from keyvm.mcp.listing import callable_tools
+from keyvm.mcp.tool_list import callable_tools
 from keyvm.models.accounts import PERMISSIONS
 
 PUBLIC = {

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from keyvm.client.wire import checked
+from keyvm.client.connection.wire import checked
 from keyvm.common.errors import KeyvmError
 from keyvm.mcp.shell.paths import host_path, is_windows_form, locate
 from keyvm.mcp.shell.platform_folders import find_platform_folders

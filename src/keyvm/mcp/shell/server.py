@@ -12,7 +12,7 @@ from mcp.server import Server, ServerRequestContext
 
 from keyvm.client import AsyncClient, ClientConfig, KeyvmError, Trace, trace
 from keyvm.common.version import VERSION
-from keyvm.mcp.calling import attempt, deadline
+from keyvm.mcp.invocation import attempt, deadline
 from keyvm.mcp.results import text_result
 from keyvm.mcp.schema import Arguments
 from keyvm.mcp.shell import results

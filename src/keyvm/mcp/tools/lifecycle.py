@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from keyvm.client import KeyvmError
-from keyvm.client.wire import checked
+from keyvm.client.connection.wire import checked
 from keyvm.mcp import text
 from keyvm.mcp.call import Call
 from keyvm.mcp.results import present

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import (
+    CommandContext,
     Excerpt,
     ExecRequest,
     ExitEvent,
@@ -24,7 +25,6 @@ from keyvm.models.commands import (
     StdinReply,
     StdinRequest,
     StreamName,
-    Surroundings,
 )
 from keyvm.models.secrets import Tool
 from keyvm.protocol.frames import ProtocolError
@@ -56,7 +56,7 @@ class _Output(BaseModel):
         return [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(self.sizes)])]
 
 
-def check_cwd(request: Surroundings) -> None:
+def check_cwd(request: CommandContext) -> None:
     if request.cwd is not None and not request.cwd.startswith("/"):
         likely = "/home/user/" + request.cwd.removeprefix("~").removeprefix("./").lstrip("/")
         raise KeyvmError(

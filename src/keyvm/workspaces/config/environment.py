@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from keyvm.common.errors import KeyvmError
-from keyvm.models.commands import Surroundings
+from keyvm.models.commands import CommandContext
 from keyvm.models.recipes import Settings
 from keyvm.models.secrets import Binding, Tool
 from keyvm.protocol import desktop
@@ -96,7 +96,7 @@ class Environment:
         await self.secrets.delete(secret, partial(self.registry.deprive, bound, Loss(secret=secret.name)))
 
     def variables(
-        self, workspace: WorkspaceController, tool: Tool = "exec", given: Surroundings | None = None
+        self, workspace: WorkspaceController, tool: Tool = "exec", given: CommandContext | None = None
     ) -> dict[str, str]:
         record, own = workspace.principal.record, (given and given.env) or {}
         secrets = self.secrets.variables(record, tool, (given and given.secret_refs) or ())

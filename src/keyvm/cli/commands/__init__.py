@@ -1,0 +1,1 @@
+"""The subcommands of `keyvm`. `keyvm.cli.app` registers them."""

@@ -1,0 +1,44 @@
+"""`keyvm export`, `keyvm import` and `keyvm backup`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keyvm.cli.options import Key
+from keyvm.cli.output import Json, connect, in_units, print_json, tell
+
+
+def export(
+    key: Key, file: Annotated[Path, typer.Argument(help="A new file.")], as_json: Json = False
+) -> None:
+    """Write a workspace, with its memory and checkpoints, to a file. It stays here too."""
+    with connect(as_json) as client:
+        written = client.export_workspace(key, file)
+    if as_json:
+        return print_json(written.model_dump())
+    return print(f"Exported {key} to {written.path}, {in_units(written.bytes)}")
+
+
+def take_in(
+    file: Annotated[Path, typer.Argument(help="From `keyvm export`, and from someone whom you trust.")],
+    key: Annotated[str | None, typer.Option(help="In place of the key that it had.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a workspace of an exported one. Its processes go on at the first call."""
+    with connect(as_json) as client:
+        imported = client.import_workspace(file, key=key)
+    if as_json:
+        return print_json(imported.model_dump(mode="json"))
+    if imported.left_out:
+        tell(f"It comes without {', '.join(imported.left_out)}.")
+    return print(f"Imported {imported.workspace.workspace_key}")
+
+
+def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")], as_json: Json = False) -> None:
+    """Copy the home while its workspaces run. To restore it, use the copy as KEYVM_HOME."""
+    with connect(as_json) as client:
+        written = client.backup(folder)
+    if as_json:
+        return print_json(written.model_dump())
+    return print(f"Backed up to {written.path}, {in_units(written.bytes)}")

@@ -1,0 +1,52 @@
+"""`keyvm ws view` and `screenshot`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keyvm.cli.options import Key
+from keyvm.cli.output import Json, connect, print_json
+from keyvm.common.errors import KeyvmError
+
+
+def view(
+    key: Key,
+    interactive: Annotated[bool, typer.Option("--interactive", help="With mouse and keyboard.")] = False,
+    ttl_seconds: Annotated[int | None, typer.Option(help="How long the link works. Default: a day.")] = None,
+    embed: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="A site that may frame it. May be repeated.")
+    ] = None,
+    stop: Annotated[bool, typer.Option("--stop", help="End every link and view instead.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print a link that shows the desktop live in a browser."""
+    if stop and (interactive or ttl_seconds or embed or as_json):
+        raise typer.BadParameter("--stop takes no other option.")
+    with connect(as_json) as client:
+        computer = client.get(key).computer
+        if stop:
+            computer.stop_stream()
+            print(f"Ended the views of {key}")
+            return
+        link = computer.stream(interactive=interactive, ttl_seconds=ttl_seconds, embed_origins=embed or None)
+    if as_json:
+        print_json(link.model_dump(mode="json"))
+    else:
+        print(link.url)
+
+
+def screenshot(
+    key: Key,
+    file: Annotated[Path, typer.Argument(help="The PNG to write.")],
+    url: Annotated[str | None, typer.Option(help="Of this page, in place of the desktop.")] = None,
+) -> None:
+    """Save a picture of the desktop, or of a web page as the workspace gets it."""
+    with connect(as_json=False) as client:
+        workspace = client.get(key)
+        image = workspace.browser.screenshot(url) if url else workspace.computer.screenshot().data
+        try:
+            file.write_bytes(image)
+        except OSError as error:
+            raise KeyvmError("conflict", f"{file}: {error.strerror}.", hint="Name another file.") from None
+    print(f"Saved {file}")

@@ -1,0 +1,1 @@
+"""How a request reaches the daemon: routes, credentials, encoding and retries."""

@@ -1,0 +1,194 @@
+"""Getting a request to the daemon, through dropped connections and restarts."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+import anyio
+import httpx
+
+from keyvm.client.config import ClientConfig
+from keyvm.client.connection.challenge import on_connect
+from keyvm.client.connection.routes import Route, local_route, route_to
+from keyvm.client.connection.wire import Exchange, M, RefusedError, parse
+from keyvm.client.local_daemon import LocalDaemon
+from keyvm.client.tracing import begin_wait, current_trace
+from keyvm.common.errors import KeyvmError
+from keyvm.common.version import VERSION
+from keyvm.models.accounts import Me
+from keyvm.models.base import NOTICE_HEADER, Page
+
+_RESEND_DELAYS = (0, 0.1, 0.5, 1)
+_LONGEST_RETRY_AFTER = 5
+_TRANSIENT_STATUSES = (429, 502, 503, 504)
+# Reads outlast the longest hold, which is a wait of 60 s for a command, after a wake.
+_ANSWER_SECONDS, _CONNECT_SECONDS = 180, 10
+
+
+class Endpoint(NamedTuple):
+    route: Route
+    http: httpx.AsyncClient
+    api_key: str
+
+
+class _Pools:
+    """The connections to each daemon that has been met. Requests to an earlier one may still be under way."""
+
+    def __init__(self, keepalive: bool) -> None:
+        self._headers = {"User-Agent": f"keyvm/{VERSION}"} | ({} if keepalive else {"Connection": "close"})
+        self._open: dict[object, tuple[Route, httpx.AsyncClient]] = {}
+        self.held = contextlib.AsyncExitStack()
+
+    def get(self, name: object, route: AbstractContextManager[Route]) -> tuple[Route, httpx.AsyncClient]:
+        if name not in self._open:
+            taken = self.held.enter_context(route)
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=300)
+            options = taken.http_options(httpx.AsyncHTTPTransport, limits=limits)
+            http = httpx.AsyncClient(headers=self._headers, **options)
+            self.held.push_async_callback(http.aclose)
+            self._open[name] = taken, http
+        return self._open[name]
+
+
+def _must_wait_its_turn(error: RefusedError) -> bool:
+    """The plan had no room for it, and nothing was done."""
+    return error.status == 429 and (
+        error.code == "quota_exceeded" or error.details.get("request_started") is False
+    )
+
+
+class Transport:
+    def __init__(self, config: ClientConfig, sharing: "Transport | None" = None) -> None:
+        self.config = config
+        self._daemon = LocalDaemon(config.daemon_env)
+        self._endpoint: Endpoint | None = None
+        self._me: Me | None = None
+        self._finding = anyio.Lock()
+        self._pools: _Pools = sharing._pools if sharing else _Pools(config.keepalive)
+
+    async def close(self) -> None:
+        await self._pools.held.aclose()
+
+    async def endpoint(self) -> Endpoint:
+        if self._endpoint:
+            return self._endpoint
+        async with self._finding:
+            self._endpoint = self._endpoint or await self._find()
+            return self._endpoint
+
+    async def _find(self) -> Endpoint:
+        url = self.config.api_url
+        if address := self._daemon.serving(url) if url else await self._daemon.find_or_start():
+            route, http = self._pools.get(address.pid, local_route(self._daemon.home, address))
+        else:
+            route, http = self._pools.get(url, contextlib.nullcontext(route_to(url or "")))
+        return Endpoint(route, http, self.config.api_key or self._daemon.read_key())
+
+    async def send(self, exchange: Exchange, token: str | None = None) -> httpx.Response:
+        """A successful answer. Without a tool token, the request carries the API key."""
+        give_up_at, waiting = anyio.current_time() + self.config.wake_timeout, None
+        if trace := current_trace():
+            exchange.headers = exchange.headers | {NOTICE_HEADER: "wanted"}
+        while True:
+            try:
+                response = await self._deliver(exchange, token)
+            except RefusedError as error:
+                pause, deadline = error.retry_after or 1, min(give_up_at, anyio.current_effective_deadline())
+                if not _must_wait_its_turn(error) or anyio.current_time() + pause + 1 > deadline:
+                    if waiting:
+                        waiting.finish("failed")
+                    raise
+                waiting = waiting or begin_wait("admission", "request")
+                waiting.enter(f"queued({error.reason})")
+                await anyio.sleep(pause)
+            else:
+                if waiting:
+                    waiting.finish("succeeded")
+                if trace and (notice := response.headers.get(NOTICE_HEADER)):
+                    trace.notices.append(unquote(notice))
+                return response
+
+    async def _deliver(self, exchange: Exchange, token: str | None) -> httpx.Response:
+        delays = iter(_RESEND_DELAYS)
+        while True:
+            endpoint, delay = await self.endpoint(), next(delays, None)
+            try:
+                return await self._attempt(exchange, endpoint, token or endpoint.api_key)
+            except httpx.TransportError as error:
+                # A local daemon may have died, and the next may listen elsewhere.
+                self._endpoint = None
+                arrived = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+                exchange.may_have_arrived |= arrived
+                if delay is None or (arrived and not exchange.repeatable):
+                    raise unreachable(endpoint.route.url, error) from error
+            except RefusedError as error:
+                error.source = "cell" if token and exchange.path.startswith("/v1/workspaces/") else "api"
+                # The wait for memory is as long as that for a wake, so it is left to the caller.
+                transient = (
+                    error.retryable
+                    and error.status in _TRANSIENT_STATUSES
+                    and error.reason != "host_capacity"
+                    and not _must_wait_its_turn(error)
+                    and (error.retry_after or 0) <= _LONGEST_RETRY_AFTER
+                )
+                if delay is None or not transient or not exchange.repeatable:
+                    raise
+                delay = error.retry_after or delay
+            exchange.resends += 1
+            await anyio.sleep(delay)
+
+    async def me(self) -> Me:
+        """A key's project and organization never change."""
+        self._me = self._me or parse(Me, await self.send(Exchange("GET", "/v1/me")))
+        return self._me
+
+    async def every(self, kind: type[M], path: str, **query: object) -> list[M]:
+        """The items of all of a list's pages."""
+        items: list[M] = []
+        while True:
+            page = parse(Page[kind], await self.send(Exchange("GET", path, query | {"limit": 200})))  # type: ignore[valid-type]
+            items += page.data
+            if not page.next_cursor:
+                return items
+            query["cursor"] = page.next_cursor
+
+    async def _attempt(self, exchange: Exchange, endpoint: Endpoint, credential: str) -> httpx.Response:
+        route, http, api_key = endpoint
+        if exchange.is_socket:
+            from keyvm.client.connection.sockets import open_socket
+
+            address = httpx.URL(route.url + exchange.path, params=exchange.query)
+            return await open_socket(route, address, api_key, credential)
+        content, headers = exchange.encode()
+        if self.config.is_agent:
+            headers = headers | {"X-Keyvm-Agent": f"template={quote(self.config.given_template or '')}"}
+        request = http.build_request(
+            exchange.method,
+            route.url + exchange.path,
+            params=exchange.query,
+            content=content,
+            timeout=httpx.Timeout(_ANSWER_SECONDS + exchange.waits, connect=_CONNECT_SECONDS),
+            headers=headers | {"Authorization": f"Bearer {credential}"},
+            extensions=on_connect(route.url, api_key) if route.needs_proof else None,
+        )
+        response = await http.send(request, stream=True)
+        try:
+            if exchange.consume and response.is_success:
+                await exchange.consume(response)
+            else:
+                await response.aread()
+        finally:
+            await response.aclose()
+        if not response.is_success:
+            raise RefusedError.from_response(response)
+        return response
+
+
+def unreachable(url: str, error: httpx.TransportError) -> KeyvmError:
+    return KeyvmError(
+        "network_error",
+        f"No answer from {url}: {str(error).rstrip('.') or type(error).__name__}.",
+        hint="Check that the daemon runs there (`keyvm status`), then try again.",
+        retryable=True,
+    )

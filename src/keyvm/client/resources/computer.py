@@ -1,0 +1,98 @@
+"""A workspace's desktop. It starts at the first call that needs it."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+
+from keyvm.client.connection.cell import Cell
+from keyvm.client.connection.wire import Exchange, checked, parse
+from keyvm.client.resources.ports import AsyncPorts
+from keyvm.common.errors import KeyvmError
+from keyvm.models.computer import (
+    ActionsReply,
+    ActionsRequest,
+    DesktopStatus,
+    Picture,
+    StartRequest,
+    Viewer,
+    ViewerLink,
+)
+
+_LEAST_LIFE = timedelta(seconds=60)
+
+
+class AsyncComputer:
+    def __init__(self, cell: Cell, ports: AsyncPorts) -> None:
+        self._cell = cell
+        self._ports = ports
+        # By the port's own URL, which changes when it has been closed, and by the kind of link.
+        self._links: dict[tuple[object, ...], ViewerLink] = {}
+
+    async def act(
+        self,
+        actions: Sequence[Mapping[str, object]],
+        *,
+        screenshot: bool = False,
+        settle_ms: int | None = None,
+        format: str | None = None,
+        quality: int | None = None,
+        pixel_predicate: Mapping[str, object] | None = None,
+    ) -> ActionsReply:
+        """An action that fails raises nothing, and the rest are skipped: see the reply's `ok`."""
+        options = {
+            "settle_ms": settle_ms,
+            "format": format,
+            "quality": quality,
+            "pixel_predicate": pixel_predicate,
+        }
+        body = checked(ActionsRequest, actions=actions, screenshot=screenshot, **options)
+        waits = ActionsRequest.model_validate(body).longest_seconds
+        exchange = Exchange("POST", "/computer/actions", body=body, repeatable=False, waits=waits)
+        return parse(ActionsReply, await self._cell.send(exchange))
+
+    async def screenshot(self, *, format: str | None = None, quality: int | None = None) -> Picture:
+        picture = (await self.act([], screenshot=True, format=format, quality=quality)).screenshot
+        assert picture
+        return picture
+
+    async def status(self) -> DesktopStatus:
+        return parse(DesktopStatus, await self._cell.send(Exchange("GET", "/computer")))
+
+    async def start(self, *, width: int | None = None, height: int | None = None) -> DesktopStatus:
+        """One that runs keeps its size."""
+        body = checked(StartRequest, width=width, height=height)
+        return parse(DesktopStatus, await self._cell.send(Exchange("POST", "/computer", body=body)))
+
+    async def stop(self) -> None:
+        """Its windows close, and its views end."""
+        await self._cell.send(Exchange("DELETE", "/computer"))
+
+    async def stream(
+        self,
+        *,
+        interactive: bool = False,
+        ttl_seconds: int | None = None,
+        embed_origins: Sequence[str] | None = None,
+        fresh: bool = False,
+    ) -> ViewerLink:
+        """A link to watch it in a browser. The last of its kind is given again while it has a minute left."""
+        exchange = Exchange("POST", "/computer/stream", body={"interactive": interactive})
+        viewer = parse(Viewer, await self._cell.send(exchange))
+        exposed = await self._ports.expose(viewer.port)
+        known = self._links.get(kind := (exposed.url, ttl_seconds, *(embed_origins or ())))
+        if known and not fresh and known.expires_at > datetime.now(UTC) + _LEAST_LIFE:
+            return known
+        try:
+            link = await self._ports.link(
+                viewer.port, path=viewer.path, ttl_seconds=ttl_seconds, embed_origins=embed_origins
+            )
+        except KeyvmError:
+            if exposed.newly_exposed:
+                await self._ports.close(viewer.port)
+            raise
+        self._links[kind] = ViewerLink(**link.model_dump(), port=viewer.port, interactive=interactive)
+        return self._links[kind]
+
+    async def stop_stream(self) -> None:
+        """End every link, and the pages that are open."""
+        self._links.clear()
+        await self._cell.send(Exchange("DELETE", "/computer/stream"))

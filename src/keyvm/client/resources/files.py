@@ -1,0 +1,202 @@
+"""Files in a workspace. Paths are absolute, or start from the user's home."""
+
+import os
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+import anyio
+import httpx
+
+from keyvm.client.connection.cell import Cell
+from keyvm.client.connection.wire import Exchange, checked, if_match, once, parse
+from keyvm.common.errors import KeyvmError
+from keyvm.models.base import Request
+from keyvm.models.files import (
+    Changes,
+    Edit,
+    FileInfo,
+    GuestPath,
+    Listing,
+    PatchReply,
+    PatchRequest,
+    SealedReply,
+    SealedRequest,
+    SearchReply,
+    SearchRequest,
+    WriteReply,
+)
+
+_CHUNK_BYTES = 256 * 1024
+
+
+class WriteOptions(TypedDict, total=False):
+    append: bool
+    create_parents: bool
+    mode: str | None
+    if_tree_revision: int | None
+
+
+class SearchOptions(TypedDict, total=False):
+    regex: bool
+    case_insensitive: bool
+    include: Sequence[str] | None
+    exclude: Sequence[str] | None
+    max_matches: int
+    max_file_bytes: int
+    context_lines: int
+
+
+@dataclass(frozen=True)
+class FileContent:
+    data: bytes
+    size: int
+    """Of the whole file."""
+    revision: str | None
+    """The SHA-256 of the whole file, if it has at most 16 MiB."""
+
+
+class _Place(Request):
+    path: GuestPath
+
+
+def _query(path: str, **more: object) -> dict[str, Any]:
+    return checked(_Place, path=path) | {name: value for name, value in more.items() if value is not None}
+
+
+class AsyncFiles:
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+
+    async def read(self, path: str, *, offset: int = 0, length: int | None = None) -> FileContent:
+        response = await self._cell.send(
+            Exchange("GET", "/files", _query(path, offset=offset, length=length))
+        )
+        headers = response.headers
+        return FileContent(response.content, int(headers["X-File-Size"]), headers.get("X-File-Revision"))
+
+    async def write(self, path: str, content: bytes | str, **options: Unpack[WriteOptions]) -> WriteReply:
+        """Replace or extend a file in one step. Missing folders are made unless `create_parents` is false."""
+        data = content.encode() if isinstance(content, str) else content
+        return await self._put(path, lambda: data, options)
+
+    async def upload(
+        self, source: str | os.PathLike[str], path: str, **options: Unpack[WriteOptions]
+    ) -> WriteReply:
+        """Like `write`, from a local file of any size."""
+        async with await anyio.open_file(source, "rb") as file:
+            if not file.wrapped.seekable():
+                raise KeyvmError(
+                    "validation_failed",
+                    f"{source} can be read only once, and an upload may have to start over.",
+                    reason="not_a_regular_file",
+                    hint="Save it to a file first.",
+                )
+
+            async def chunks() -> AsyncIterator[bytes]:
+                await file.seek(0)
+                while chunk := await file.read(_CHUNK_BYTES):
+                    yield chunk
+
+            return await self._put(path, chunks, options)
+
+    async def download(self, path: str, target: str | os.PathLike[str]) -> int:
+        """Copy a file of any size to a local file, which appears only when whole. Returns its size."""
+        destination = Path(target).resolve()
+        if destination.exists() and not destination.is_file():
+            raise KeyvmError(
+                "validation_failed",
+                f"{target} is not a regular file.",
+                reason="not_a_regular_file",
+                hint="Name a file to write.",
+            )
+        draft = destination.with_name(f".keyvm-{uuid.uuid4().hex}")
+
+        async def save(response: httpx.Response) -> None:
+            async with await anyio.open_file(draft, "wb") as file:
+                async for chunk in response.aiter_bytes(_CHUNK_BYTES):
+                    await file.write(chunk)
+
+        try:
+            await self._cell.send(Exchange("GET", "/files", _query(path), consume=save))
+            if destination.exists():
+                draft.chmod(destination.stat().st_mode)
+            return draft.replace(destination).stat().st_size
+        finally:
+            draft.unlink(missing_ok=True)
+
+    async def stat(self, path: str, *, revision: bool = False) -> FileInfo:
+        exchange = Exchange("GET", "/files/stat", _query(path, revision=revision))
+        return parse(FileInfo, await self._cell.send(exchange))
+
+    async def list(self, path: str, *, limit: int | None = None) -> Listing:
+        return parse(
+            Listing, await self._cell.send(Exchange("GET", "/files/list", _query(path, limit=limit)))
+        )
+
+    async def search(self, path: str, pattern: str, **options: Unpack[SearchOptions]) -> SearchReply:
+        body = checked(SearchRequest, path=path, pattern=pattern, **options)
+        return parse(SearchReply, await self._cell.send(Exchange("POST", "/files/search", body=body)))
+
+    async def edit(
+        self,
+        path: str,
+        edits: Sequence[Edit | Mapping[str, object]],
+        *,
+        expected_revision: str | None = None,
+        if_tree_revision: int | None = None,
+    ) -> PatchReply:
+        """Replace exact text: all of the edits in order, or none."""
+        body = checked(PatchRequest, path=path, edits=edits, expected_revision=expected_revision)
+        exchange = Exchange("POST", "/files/patch", body=body, headers=once() | if_match(if_tree_revision))
+        return parse(PatchReply, await self._cell.send(exchange))
+
+    async def remove(
+        self, path: str, *, recursive: bool = False, if_tree_revision: int | None = None
+    ) -> None:
+        await self._cell.send(
+            Exchange(
+                "DELETE",
+                "/files",
+                _query(path, recursive=recursive),
+                headers=once() | if_match(if_tree_revision),
+            )
+        )
+
+    async def read_sealed(self, paths: Sequence[str], *, generation: str | None = None) -> SealedReply:
+        """Up to eight whole files and 1 MiB, all from one state of a suspended workspace. It never wakes."""
+        body = checked(SealedRequest, paths=paths, generation=generation)
+        return parse(
+            SealedReply, await self._cell.send(Exchange("POST", "/files/read-many", body=body), wake=False)
+        )
+
+    async def changes(
+        self,
+        *,
+        path_prefix: str = "/",
+        limit: int = 200,
+        cursor: str | None = None,
+        hash: bool = False,
+        summary: bool = False,
+    ) -> Changes:
+        """One page of what differs from the workspace's template or image."""
+        query = {
+            "path_prefix": path_prefix,
+            "limit": limit,
+            "cursor": cursor or "",
+            "hash": hash,
+            "summary": summary,
+        }
+        return parse(Changes, await self._cell.send(Exchange("GET", "/changes", query)))
+
+    async def _put(
+        self, path: str, content: Callable[[], bytes | AsyncIterator[bytes]], options: WriteOptions
+    ) -> WriteReply:
+        query = _query(path, **{"create_parents": True, **options, "if_tree_revision": None})
+        headers = (
+            once() | if_match(options.get("if_tree_revision")) | {"Content-Type": "application/octet-stream"}
+        )
+        exchange = Exchange("PUT", "/files", query, headers=headers, content=content)
+        return parse(WriteReply, await self._cell.send(exchange))

@@ -1,0 +1,52 @@
+"""Git in a workspace. A git that fails raises nothing: see the result's `exit_code`."""
+
+from collections.abc import Sequence
+
+from keyvm.client.connection.cell import Cell
+from keyvm.client.connection.wire import Exchange, checked, milliseconds, once, parse
+from keyvm.client.operations import seconds_left
+from keyvm.models.git import CloneRequest, CommitRequest, GitResult, GitStatus
+
+_OUTPUT_MARGIN_SECONDS = 2
+
+
+class AsyncGit:
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+
+    async def clone(
+        self,
+        url: str,
+        path: str,
+        *,
+        branch: str | None = None,
+        depth: int | None = None,
+        filter: str | None = None,
+        parallelism: int | None = None,
+        timeout: float = 600,
+    ) -> GitResult:
+        timeout = min(timeout, max(seconds_left() - _OUTPUT_MARGIN_SECONDS, seconds_left() / 2))
+        options = {"branch": branch, "depth": depth, "filter": filter, "parallelism": parallelism}
+        body = checked(CloneRequest, url=url, path=path, timeout_ms=milliseconds(timeout), **options)
+        return parse(
+            GitResult, await self._cell.send(Exchange("POST", "/git/clone", body=body, headers=once()))
+        )
+
+    async def status(self, path: str) -> GitStatus:
+        return parse(GitStatus, await self._cell.send(Exchange("GET", "/git/status", {"path": path})))
+
+    async def commit(
+        self,
+        path: str,
+        message: str,
+        *,
+        all: bool = True,
+        paths: Sequence[str] | None = None,
+        author_name: str | None = None,
+        author_email: str | None = None,
+    ) -> GitResult:
+        author = {"author_name": author_name, "author_email": author_email}
+        body = checked(CommitRequest, path=path, message=message, all=all, paths=paths, **author)
+        return parse(
+            GitResult, await self._cell.send(Exchange("POST", "/git/commit", body=body, headers=once()))
+        )

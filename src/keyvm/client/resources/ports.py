@@ -1,0 +1,87 @@
+"""A workspace's ports: private URLs for HTTP, and raw connections."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from keyvm.client.connection.cell import Cell
+from keyvm.client.connection.transport import Transport
+from keyvm.client.connection.wire import Exchange, checked, parse
+from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
+
+_READ_BYTES = 256 * 1024
+
+
+class AsyncPorts:
+    def __init__(self, transport: Transport, cell: Cell) -> None:
+        self._transport = transport
+        self._cell = cell
+
+    def _path(self, port: int, rest: str = "") -> str:
+        return f"{self._cell.path}/ports/{int(port)}{rest}"
+
+    async def expose(self, port: int) -> Port:
+        """Its URL answers only a link's browser session, a token or the callback."""
+        return parse(Port, await self._transport.send(Exchange("PUT", self._path(port))))
+
+    async def list(self) -> Sequence[Port]:
+        return parse(PortList, await self._transport.send(Exchange("GET", f"{self._cell.path}/ports"))).ports
+
+    async def close(self, port: int) -> None:
+        await self._transport.send(Exchange("DELETE", self._path(port)))
+
+    async def link(
+        self,
+        port: int,
+        *,
+        path: str | None = None,
+        ttl_seconds: int | None = None,
+        embed_origins: Sequence[str] | None = None,
+    ) -> PortLink:
+        embed = None if embed_origins is None else {"origins": embed_origins}
+        body = checked(LinkRequest, path=path, ttl_seconds=ttl_seconds, embed=embed)
+        return parse(
+            PortLink, await self._transport.send(Exchange("POST", self._path(port, "/links"), body=body))
+        )
+
+    async def token(self, port: int, *, ttl_seconds: int | None = None) -> PortToken:
+        body = checked(PortTokenRequest, ttl_seconds=ttl_seconds)
+        return parse(
+            PortToken, await self._transport.send(Exchange("POST", self._path(port, "/tokens"), body=body))
+        )
+
+    async def create_callback(self, port: int) -> Callback:
+        """A URL for webhooks, with its secret in the path. It replaces any earlier one."""
+        return parse(Callback, await self._transport.send(Exchange("POST", self._path(port, "/callback"))))
+
+    async def revoke_callback(self, port: int) -> None:
+        await self._transport.send(Exchange("DELETE", self._path(port, "/callback")))
+
+    async def carry(self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Join a local connection to any port, exposed or not, until both directions have ended."""
+        from websockets.exceptions import ConnectionClosed
+
+        async def pass_in() -> None:
+            with contextlib.suppress(ConnectionClosed):
+                try:
+                    while data := await reader.read(_READ_BYTES):
+                        await socket.send(data)
+                    await socket.send(b"")
+                except OSError:
+                    await socket.close()
+
+        with contextlib.closing(writer):
+            exchange = Exchange("GET", f"/ports/{int(port)}/tunnel", is_socket=True)
+            async with (await self._cell.send(exchange)).extensions["socket"] as socket:
+                sending = asyncio.create_task(pass_in())
+                try:
+                    async for data in socket:
+                        if data:
+                            writer.write(data)
+                        else:
+                            writer.write_eof()
+                        await writer.drain()
+                except (ConnectionClosed, OSError):
+                    writer.transport.abort()
+                finally:
+                    sending.cancel()

@@ -1,0 +1,79 @@
+"""Which tools are listed, and telling the client when a pinned workspace's mode changes that."""
+
+import logging
+from typing import Any
+
+from mcp.server import ServerRequestContext
+from mcp.server.subscriptions import InMemorySubscriptionBus, ToolsListChanged
+
+from keyvm.client import KeyvmError
+from keyvm.mcp.call import Connection
+from keyvm.mcp.config import Config
+from keyvm.mcp.invocation import deadline
+from keyvm.mcp.tool import Fields, Tool
+from keyvm.mcp.tools import (
+    FEATURE_TOOLS,
+    FILE_FIRST_TOOLS,
+    HOSTED_BUILD,
+    TEMPLATE_BUILD,
+    TOOLS,
+    UNLISTED_TOOLS,
+    WORKSPACE_HINT,
+)
+from keyvm.models.accounts import PERMISSIONS
+
+log = logging.getLogger(__name__)
+
+_ASKING_SECONDS = 10
+
+
+def callable_tools(config: Config) -> list[Tool[Fields]]:
+    tools = [HOSTED_BUILD if config.is_hosted and tool is TEMPLATE_BUILD else tool for tool in TOOLS]
+    tools += [WORKSPACE_HINT] if config.offer_hint else []
+    return [*tools, *UNLISTED_TOOLS, *FILE_FIRST_TOOLS, *FEATURE_TOOLS]
+
+
+def _known_mode(connection: Connection) -> str:
+    config = connection.config
+    kept = connection.handles.get(config.pinned_key or "")
+    return kept.view.mode if kept else config.mode or "processful"
+
+
+async def listed_tools(connection: Connection) -> list[Tool[Fields]]:
+    """If the daemon cannot be asked, permissions hide none: a call can then explain what is wrong."""
+    config, allowed = connection.config, list[str | None](PERMISSIONS)
+    # Whoever gives a server their session means to answer requests and to save logins.
+    features = [None, *(["person", "approvals", "logins"] if config.session_token else [])]
+    try:
+        with deadline(_ASKING_SECONDS):
+            allowed = list((await connection.client.me()).api_key.tool_permissions)
+            if (
+                config.pinned_key
+                and (await connection.client.list_workspaces(key=config.pinned_key, lifetime="any")).data
+            ):
+                connection.keep(await connection.client.get(config.pinned_key))
+            features += await connection.client.features()
+    except KeyvmError as error:
+        log.warning("listing the usual tools, as the daemon could not be asked: %s", error.message)
+    tools = [tool for tool in callable_tools(config) if tool.permission in (None, *allowed)]
+    if not config.list_all:
+        hidden = (
+            UNLISTED_TOOLS if _known_mode(connection) == "file_first" else UNLISTED_TOOLS + FILE_FIRST_TOOLS
+        )
+        tools = [tool for tool in tools if tool not in hidden and tool.feature in features]
+    if config.pinned_key:
+        mode = connection.listed_mode = _known_mode(connection)
+        tools = [
+            tool for tool in tools if (mode in tool.modes or not tool.modes) and tool is not TEMPLATE_BUILD
+        ]
+    return tools
+
+
+async def announce_change(
+    connection: Connection, context: ServerRequestContext[Any, Any], bus: InMemorySubscriptionBus
+) -> None:
+    if connection.listed_mode not in (None, _known_mode(connection)):
+        connection.listed_mode = None
+        # Newer clients subscribe to it, and older ones get it on their session.
+        await bus.publish(ToolsListChanged())
+        await context.session.send_tool_list_changed()
