@@ -59,7 +59,7 @@ class Connectors:
 
     def secret_of(self, client_id: str) -> str:
         """Derived, so that the store need not have it."""
-        return self._tokens.sign(f"client {client_id}")
+        return self._tokens.signer("client").get_signature(client_id).decode()
 
     async def register(self, client_id: str, registration: dict[str, Any]) -> None:
         """Anyone may, so those that no person has approved make way for newer ones."""
@@ -103,7 +103,7 @@ class Connectors:
         return key if key and hmac.compare_digest(key.refresh_sha256 or "", digest(token)) else None
 
     def accessed_by(self, token: str) -> ApiKeyRecord | None:
-        claims = self._tokens.unseal("mcp", token.removeprefix(ACCESS_PREFIX))
+        claims = self._tokens.signer("mcp").read_claims(token.removeprefix(ACCESS_PREFIX))
         return self._keys.living(claims["key_id"]) if claims else None
 
     def authenticate(self, token: str) -> Caller:

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
+
+from cachetools import TLRUCache
 
 from keyvm.common.errors import KeyvmError
 
@@ -20,7 +21,8 @@ class Rate(NamedTuple):
 
 class Throttle:
     def __init__(self) -> None:
-        self._full_at: OrderedDict[tuple[Hashable, Rate], float] = OrderedDict()
+        # This has the time at which each bucket is full again. A full bucket needs no entry.
+        self._full_at = TLRUCache[tuple[Hashable, Rate], float](_MAX_BUCKETS, lambda _, full_at, __: full_at)
 
     def wait_for(self, name: Hashable, rate: Rate) -> int:
         """The seconds until one may be taken."""
@@ -32,10 +34,6 @@ class Throttle:
         now = time.monotonic()
         full_at = max(now, self._full_at.pop((name, rate), now))
         self._full_at[name, rate] = full_at + count * rate.window_seconds / rate.limit
-        while self._full_at and (
-            len(self._full_at) > _MAX_BUCKETS or next(iter(self._full_at.values())) < now
-        ):
-            self._full_at.popitem(last=False)
 
     def admit(self, things: str, *buckets: tuple[Hashable, Rate]) -> None:
         """Takes one from each, or refuses and takes none."""

@@ -2,10 +2,12 @@
 
 import contextlib
 import secrets
-from collections import OrderedDict
+import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Generic, TypeVar
+
+from cachetools import TLRUCache
 
 from keyvm.common.errors import KeyvmError
 from keyvm.features.accounts.credentials import dead_link, digest
@@ -18,7 +20,8 @@ _MOST = 10_000
 class Tickets(Generic[T]):
     def __init__(self, minutes: int) -> None:
         self._lifetime = timedelta(minutes=minutes)
-        self._values: OrderedDict[str, tuple[datetime, T]] = OrderedDict()
+        # Each value is kept with its expiry, so that a ticket which is put back gains no time.
+        self._values = TLRUCache[str, tuple[float, T]](_MOST, lambda _, ticket, __: ticket[0], time.time)
 
     @property
     def expiry(self) -> datetime:
@@ -30,13 +33,11 @@ class Tickets(Generic[T]):
         return token
 
     def put(self, token: str, value: T) -> None:
-        while self._values and (len(self._values) >= _MOST or next(iter(self._values.values()))[0] < now()):
-            self._values.popitem(last=False)
-        self._values[digest(token)] = self.expiry, value
+        self._values[digest(token)] = self.expiry.timestamp(), value
 
     def find(self, token: str) -> T | None:
         found = self._values.get(digest(token))
-        return found[1] if found and found[0] > now() else None
+        return found[1] if found else None
 
     def peek(self, token: str) -> T:
         if (value := self.find(token)) is None:
@@ -44,15 +45,14 @@ class Tickets(Generic[T]):
         return value
 
     def redeem(self, token: str) -> T:
-        value = self.peek(token)
-        del self._values[digest(token)]
-        return value
+        with self.redeeming(token) as value:
+            return value
 
     @contextlib.contextmanager
     def redeeming(self, token: str) -> Iterator[T]:
         """Use the ticket up, unless the block fails in a way that is worth another try."""
-        self.peek(token)
-        taken = self._values.pop(digest(token))
+        if not (taken := self._values.pop(digest(token), None)):
+            raise dead_link()
         try:
             yield taken[1]
         except KeyvmError as error:

@@ -2,10 +2,8 @@
 
 import asyncio
 import base64
-import hmac
 import json
 import secrets
-import time
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -14,6 +12,7 @@ from pydantic import BaseModel
 from keyvm.common.errors import KeyvmError
 from keyvm.features.accounts.credentials import unauthenticated
 from keyvm.features.accounts.keys import Caller
+from keyvm.features.accounts.signing import TokenSigner
 from keyvm.models.accounts import AgentSession, TokenRequest, ToolToken
 from keyvm.models.templates import SignedUrl
 from keyvm.store.database import Store
@@ -57,8 +56,8 @@ class Tokens:
             await store.save(signing_key)
         return cls(store, signing_key)
 
-    def sign(self, claims: str) -> str:
-        return hmac.digest(self._signing_key.secret.encode(), claims.encode(), "sha256").hex()
+    def signer(self, purpose: str = "") -> TokenSigner:
+        return TokenSigner(self._signing_key.secret, purpose)
 
     async def issue(
         self,
@@ -78,9 +77,9 @@ class Tokens:
             tools=tools,
             expires=(issued_at + _LIFETIME).timestamp(),
         )
-        claims = base64.urlsafe_b64encode(grant.model_dump_json().encode()).decode()
+        claims = base64.urlsafe_b64encode(grant.model_dump_json().encode())
         return ToolToken(
-            token=f"{PREFIX}{claims}.{self.sign(claims)}",
+            token=PREFIX + self.signer().sign(claims).decode(),
             issued_at=issued_at,
             expires_at=issued_at + _LIFETIME,
             kid=self._signing_key.id,
@@ -93,26 +92,13 @@ class Tokens:
         )
 
     def verify(self, token: str) -> Grant:
-        claims, _, signature = token.removeprefix(PREFIX).partition(".")
-        if hmac.compare_digest(signature.encode(), self.sign(claims).encode()):
-            grant = Grant.model_validate_json(base64.urlsafe_b64decode(claims))
-            if grant.expires > time.time():
-                return grant
+        if claims := self.signer().read_claims(token.removeprefix(PREFIX)):
+            return Grant.model_validate(claims)
         raise unauthenticated()
 
     def seal(self, purpose: str, claims: dict[str, Any], expires_at: datetime) -> str:
-        text = base64.urlsafe_b64encode(
-            json.dumps(claims | {"expires": expires_at.timestamp()}).encode()
-        ).decode()
-        return f"{text}.{self.sign(f'{purpose} {text}')}"
-
-    def unseal(self, purpose: str, token: str) -> dict[str, Any] | None:
-        text, _, signature = token.partition(".")
-        if hmac.compare_digest(signature.encode(), self.sign(f"{purpose} {text}").encode()):
-            claims: dict[str, Any] = json.loads(base64.urlsafe_b64decode(text))
-            if claims.pop("expires") > time.time():
-                return claims
-        return None
+        text = json.dumps(claims | {"expires": expires_at.timestamp()})
+        return self.signer(purpose).sign(base64.urlsafe_b64encode(text.encode())).decode()
 
     def sign_url(self, endpoint: str, purpose: str, claims: dict[str, Any]) -> SignedUrl:
         """Whoever has the URL may do this one thing, for a while."""
@@ -123,7 +109,8 @@ class Tokens:
         )
 
     def claims_of_url(self, purpose: str, token: str) -> dict[str, Any]:
-        if claims := self.unseal(purpose, token):
+        if claims := self.signer(purpose).read_claims(token):
+            del claims["expires"]
             return claims
         raise KeyvmError("forbidden", "The URL is wrong or has expired.", hint="Ask for a new one.")
 

@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import time
-from collections import OrderedDict
+
+from cachetools import LRUCache
 
 from keyvm.common.settings import DaemonSettings
 from keyvm.features.accounts.throttle import Rate, Throttle
@@ -41,7 +42,7 @@ class Decider:
     def __init__(self, settings: DaemonSettings, throttle: Throttle) -> None:
         self._model = _choose_model(settings)
         self._throttle = throttle
-        self._cache: OrderedDict[tuple[str, bytes], tuple[float, Decisions]] = OrderedDict()
+        self._cache = LRUCache[tuple[str, bytes], tuple[float, Decisions]](_MOST_CACHED)
 
     @property
     def has_model(self) -> bool:
@@ -74,10 +75,7 @@ class Decider:
         else:
             result = await self._ask_model(organization_id, request)
             if request.cache_seconds:
-                self._cache.pop(key, None)
                 self._cache[key] = time.monotonic(), result
-                if len(self._cache) > _MOST_CACHED:
-                    self._cache.popitem(last=False)
         return result.model_copy(update={"latency_ms": round((time.monotonic() - began) * 1000)})
 
     async def close(self) -> None:

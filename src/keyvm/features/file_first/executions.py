@@ -6,11 +6,12 @@ import hashlib
 import logging
 import time
 import uuid
-from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
+
+from cachetools import LRUCache
 
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
@@ -76,7 +77,7 @@ class Executions:
 
     def __post_init__(self) -> None:
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._checkouts: OrderedDict[str, Checkout] = OrderedDict()
+        self._checkouts = LRUCache[str, Checkout](_KEPT_CHECKOUTS)
         self.events.subscribe(Deleting, lambda event: self.forget(event.workspace))
 
     async def load(self, **equal: object) -> None:
@@ -181,8 +182,6 @@ class Executions:
             await self.store.save(_end(record, result, _lost("Its machine stopped.") if is_lost else error))
         else:
             self._checkouts[workspace.id] = checkout
-            if len(self._checkouts) > _KEPT_CHECKOUTS:
-                self._checkouts.popitem(last=False)
 
     async def _check_out(self, workspace: WorkspaceController, checkout: Checkout) -> str:
         """Bring the checkout to the workspace's tree, and return that tree's root."""

@@ -1,13 +1,12 @@
 """Signed passes to one exposed port: tokens, links, and the browser sessions that links start."""
 
-import base64
-import hmac
 import re
-import time
 from typing import Literal
 
+from itsdangerous import base64_encode
 from pydantic import BaseModel
 
+from keyvm.features.accounts.signing import TokenSigner
 from keyvm.workspaces.config.shapes import invalid
 
 PREFIX = "sfp_"
@@ -26,24 +25,13 @@ class Pass(BaseModel):
     issuer: str | None = None
 
     def sign(self, secret: str) -> str:
-        claims = (
-            base64.urlsafe_b64encode(self.model_dump_json(exclude_defaults=True).encode())
-            .decode()
-            .rstrip("=")
-        )
-        return f"{PREFIX}{claims}.{_signature(secret, claims)}"
-
-
-def _signature(secret: str, claims: str) -> str:
-    return hmac.digest(secret.encode(), claims.encode(), "sha256").hex()
+        claims = base64_encode(self.model_dump_json(exclude_defaults=True))
+        return PREFIX + TokenSigner(secret).sign(claims).decode()
 
 
 def verify(secret: str, text: str, kind: Kind) -> Pass | None:
-    claims, _, signature = text.removeprefix(PREFIX).partition(".")
-    if not hmac.compare_digest(signature.encode(), _signature(secret, claims).encode()):
-        return None
-    found = Pass.model_validate_json(base64.urlsafe_b64decode(claims + "=="))
-    return found if found.kind == kind and found.expires > time.time() else None
+    claims = TokenSigner(secret).read_claims(text.removeprefix(PREFIX))
+    return Pass.model_validate(claims) if claims and claims["kind"] == kind else None
 
 
 def checked_origins(given: list[str]) -> list[str]:

@@ -8,8 +8,8 @@ import contextlib
 import re
 import time
 import uuid
-from collections import OrderedDict
 
+from cachetools import LRUCache
 from fastapi import FastAPI, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
@@ -93,7 +93,7 @@ async def _send_elsewhere(scope: Scope, receive: Receive, send: Send) -> None:
 class Routing:
     def __init__(self, app: FastAPI, members: Members, peers: Peers, owning: Owning) -> None:
         self._app, self._members, self._peers, self._owning = app, members, peers, owning
-        self._owners: OrderedDict[str, str] = OrderedDict()
+        self._owners = LRUCache[str, str](_REMEMBERED_OWNERS)
         app.add_exception_handler(MovedError, _say_moved)
         peers.route(relay.KIND, self._answer_peer)
 
@@ -125,12 +125,6 @@ class Routing:
         if scope["type"] == "websocket":
             return await self._owning.node_for(workspace_id)
         return known if (known := self._owners.get(workspace_id, "")) in self._members.nodes else me
-
-    def _remember(self, workspace_id: str, node_id: str) -> None:
-        self._owners[workspace_id] = node_id
-        self._owners.move_to_end(workspace_id)
-        if len(self._owners) > _REMEMBERED_OWNERS:
-            self._owners.popitem(last=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = _Visit(receive, send)
@@ -164,7 +158,7 @@ class Routing:
                     raise
                 told, obstacle = None, error
             if workspace_id:
-                self._remember(workspace_id, told or "")
+                self._owners[workspace_id] = told or ""
             if time.monotonic() > give_up_at or not visit.can_repeat:
                 raise obstacle
             if (tries := tries + 1) > _QUICK_TRIES:
