@@ -146,7 +146,7 @@ class FakeRuntime(SealingRuntime):
         assert not self._host.process_in(source), "a clone of a running machine"
         for name in (DISK, "machine.json"):
             shutil.copy(source / name, folder)
-        if seal := self._intact_seal(source):
+        if seal := await self._intact_seal(source):
             image = [shutil.copy(path, folder / path.name) for path in Folder(source).image_of(seal)]
             Folder(folder).seal(image, seal.loss)
 

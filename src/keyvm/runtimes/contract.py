@@ -258,7 +258,7 @@ class Runtime(Protocol):
 
     def blueprint_of(self, folder: Path) -> Blueprint: ...
 
-    def reshape(self, folder: Path, shape: Shape) -> None:
+    async def reshape(self, folder: Path, shape: Shape) -> None:
         """All but the disk, for the boot that follows at once."""
 
     def drop_memory(self, folder: Path, why: str) -> None:

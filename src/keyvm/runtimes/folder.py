@@ -1,5 +1,6 @@
 """One machine's files, and the record that says whether its memory image may be used."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -143,6 +144,15 @@ class Folder:
         if not self._disk_fits(seal):
             raise CannotRestoreError("memory_image_damaged")
         return seal
+
+    def intact_seal(self) -> Seal | None:
+        """Return the seal if all that it lists is there. The image may be resealed or used up meanwhile."""
+        while seal := self.read_seal():
+            with contextlib.suppress(CannotRestoreError, FileNotFoundError):
+                return self.check_seal()
+            if self.read_seal() == seal:
+                break
+        return None
 
     def check_image(self) -> Seal:
         if loss := (seal := self.check_seal()).loss:

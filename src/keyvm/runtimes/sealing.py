@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from keyvm.runtimes import packing
-from keyvm.runtimes.contract import Blueprint, CannotRestoreError, MachineError, MemoryLoss, Shape
-from keyvm.runtimes.folder import Folder, Seal
+from keyvm.runtimes.contract import Blueprint, MachineError, MemoryLoss, Shape
+from keyvm.runtimes.folder import Folder, Hardware, Seal
 from keyvm.runtimes.host.usage import measure_plainly
 from keyvm.runtimes.images.shelf import Report
 
@@ -44,7 +44,7 @@ class SealingRuntime(abc.ABC):
     def blueprint_of(self, folder: Path) -> Blueprint:
         return Folder(folder).read_description()[0]
 
-    def reshape(self, folder: Path, shape: Shape) -> None:
+    async def reshape(self, folder: Path, shape: Shape) -> None:
         blueprint, hardware = Folder(folder).read_description()
         reshaped = replace(
             blueprint,
@@ -54,13 +54,15 @@ class SealingRuntime(abc.ABC):
             shares_folders=shape.shares_folders,
         )
         if reshaped != blueprint:
-            self._files(folder).consume()
-            Folder(folder).describe(reshaped, hardware, durable=True)
+            await asyncio.to_thread(self._files(folder).consume)
+            await self._describe(folder, reshaped, hardware)
+
+    async def _describe(self, folder: Path, blueprint: Blueprint, hardware: Hardware) -> None:
+        await asyncio.to_thread(Folder(folder).describe, blueprint, hardware, durable=True)
 
     async def upgrade(self, folder: Path, report: Report) -> None:
-        files = Folder(folder)
-        blueprint, hardware = files.read_description()
-        files.describe(await self._renewed(blueprint, report), hardware, durable=True)
+        blueprint, hardware = Folder(folder).read_description()
+        await self._describe(folder, await self._renewed(blueprint, report), hardware)
         self.drop_memory(folder, "upgraded")
 
     def drop_memory(self, folder: Path, why: str) -> None:
@@ -92,10 +94,8 @@ class SealingRuntime(abc.ABC):
     def is_durable(self, folder: Path) -> bool:
         return bool((seal := Folder(folder).read_seal()) and Folder(folder).is_durable(seal))
 
-    def _intact_seal(self, folder: Path) -> Seal | None:
-        with contextlib.suppress(CannotRestoreError):
-            return self._files(folder).check_seal()
-        return None
+    async def _intact_seal(self, folder: Path) -> Seal | None:
+        return await asyncio.to_thread(self._files(folder).intact_seal)
 
     def _seal_lock(self, folder: Path) -> asyncio.Lock:
         return self._seal_locks.setdefault(folder, asyncio.Lock())
@@ -119,7 +119,7 @@ class SealingRuntime(abc.ABC):
 
     async def _expanded(self, files: Folder) -> Seal:
         """Hold the folder. Raises CannotRestoreError."""
-        if packing.is_packed(seal := files.check_image()):
+        if packing.is_packed(seal := await asyncio.to_thread(files.check_image)):
             await asyncio.to_thread(packing.expand, files, seal)
         return seal
 
@@ -143,20 +143,20 @@ class SealingRuntime(abc.ABC):
         async with lock:
             kept = files.image_of(current) if (current := files.read_seal()) else []
             for draft in set(drafts) - set(kept):
-                draft.unlink(missing_ok=True)
+                await asyncio.to_thread(draft.unlink, missing_ok=True)
 
     async def _thin(self, folder: Path, seal: Seal) -> None:  # noqa: B027
         """Leave out of an image what its template has too."""
 
     async def compress(self, folder: Path) -> None:
         async with self._tidy_lock(folder):
-            files, seal = self._files(folder), self._intact_seal(folder)
+            files, seal = self._files(folder), await self._intact_seal(folder)
             if seal and seal.files and files.is_durable(seal) and not packing.is_packed(seal):
                 drafts = list(map(packing.packed, files.image_of(seal)))
                 await self._rewrite(folder, seal, partial(packing.pack, files, seal), drafts)
 
     async def make_durable(self, folder: Path) -> bool:
-        files, seal = self._files(folder), self._intact_seal(folder)
+        files, seal = self._files(folder), await self._intact_seal(folder)
         if seal is None or files.is_durable(seal):
             return seal is not None
         await self._wait_until_ended(folder)

@@ -127,7 +127,7 @@ class GvisorMachine:
         except (MachineError, OSError) as error:
             if target.has_stand_ins:
                 await self.release_stand_ins()
-            target.drop_image()
+            await asyncio.to_thread(target.drop_image)
             if "no space left" in str(error):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             # A machine that an earlier keyvm started runs an unchanged runsc until its next restore.
@@ -156,7 +156,7 @@ class GvisorMachine:
                 raise
             held = error.held
             image, loss = [], _LOSS
-        self._files.seal(image, loss, held)
+        await asyncio.to_thread(self._files.seal, image, loss, held)
         self._process.send_kill()
         self._end_in_background(self._files.path, self.kill())
         return loss
@@ -176,7 +176,7 @@ class GvisorMachine:
         finally:
             if copy.has_stand_ins:
                 await self.release_stand_ins()
-        copy.seal(image, loss, held)
+        await asyncio.to_thread(copy.seal, image, loss, held)
         return held
 
     async def is_quicker_saved(self) -> bool:
@@ -184,7 +184,7 @@ class GvisorMachine:
 
     async def set_memory(self, mib: int) -> int:
         """gVisor takes what it is asked for, so only limits change."""
-        self._files.note_memory(mib)
+        await asyncio.to_thread(self._files.note_memory, mib)
         cgroups.limit_memory(self._process.group, mib)
         return mib
 

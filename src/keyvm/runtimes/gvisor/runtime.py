@@ -127,7 +127,7 @@ class GvisorRuntime(SealingRuntime):
             await self._trees.unpack(blueprint := files.read_description()[0], files.packed_disk, files.disk)
             files.close_disk()
             await self._trees.sync(blueprint, files.disk)
-            files.packed_disk.unlink()
+            await asyncio.to_thread(files.packed_disk.unlink)
             await asyncio.to_thread(fsync, files.path)
 
     async def clone(self, source: Path, folder: Path) -> None:
@@ -139,9 +139,10 @@ class GvisorRuntime(SealingRuntime):
         else:
             await self._trees.copy(blueprint, original, copy)
         async with self._seal_lock(source):
-            if seal := self._intact_seal(source):
-                image = await asyncio.to_thread(copy.take_image_of, original, seal)
-                copy.seal(image, seal.loss, seal.held)
+            if seal := await self._intact_seal(source):
+                await asyncio.to_thread(
+                    lambda: copy.seal(copy.take_image_of(original, seal), seal.loss, seal.held)
+                )
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = GvisorFolder(folder)
@@ -149,7 +150,7 @@ class GvisorRuntime(SealingRuntime):
         await asyncio.to_thread(files.drop_image)
         blueprint, previous = files.read_description()
         if (hardware := await self._hardware()) != previous:
-            files.describe(blueprint, hardware, durable=True)
+            await self._describe(folder, blueprint, hardware)
         return await self._start(files, _OWNER, shares, restores=False)
 
     async def restore(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:

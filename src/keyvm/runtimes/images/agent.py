@@ -15,7 +15,7 @@ from keyvm.runtimes.images.sources import PROGRAMS, agent_digest, copy_with_agen
 def interpreter_recipe() -> Recipe:
     async def make(build: Build) -> None:
         await debian.unpack_packages(build, PROGRAMS, build.output)
-        shutil.rmtree(build.output / "usr/share")
+        await asyncio.to_thread(shutil.rmtree, build.output / "usr/share")
         await _compile(build.output, build.output)
 
     return Recipe("interpreter", repr((SUITE, PROGRAMS)), make)

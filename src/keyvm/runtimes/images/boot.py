@@ -31,12 +31,16 @@ def kernel_recipe(tools: Path) -> Recipe:
         kernel = build.scratch / "kernel"
         await debian.unpack_packages(build, packages, kernel)
         await _place_kernel(tools, next(kernel.glob("boot/vmlinuz-*")), build)
-        for position, module in enumerate(_MODULES):
-            packed = next(kernel.rglob(f"{module}.ko.xz"))
-            (build.output / f"{position:02}-{module}.ko").write_bytes(lzma.decompress(packed.read_bytes()))
+        await asyncio.to_thread(_unpack_modules, kernel, build.output)
         await _keep_other_modules(tools, kernel, build.output / _ON_DEMAND)
 
     return Recipe("kernel", repr((SUITE, packages, _MODULES, _ON_DEMAND)), make)
+
+
+def _unpack_modules(kernel: Path, output: Path) -> None:
+    for position, module in enumerate(_MODULES):
+        packed = next(kernel.rglob(f"{module}.ko.xz"))
+        (output / f"{position:02}-{module}.ko").write_bytes(lzma.decompress(packed.read_bytes()))
 
 
 async def _keep_other_modules(tools: Path, kernel: Path, tree: Path) -> None:
@@ -44,7 +48,7 @@ async def _keep_other_modules(tools: Path, kernel: Path, tree: Path) -> None:
     (modules,) = kernel.glob("usr/lib/modules/*")
     (tree / "lib/modules").mkdir(parents=True)
     modules.rename(tree / "lib/modules" / modules.name)
-    shutil.copy(tools / "usr/bin/busybox", tree)
+    await asyncio.to_thread(shutil.copy, tools / "usr/bin/busybox", tree)
     (tree / "modprobe").write_text(_MODPROBE)
     (tree / "modprobe").chmod(0o755)
     await run_jailed(tools, "busybox", "depmod", "-b", "/tree", modules.name, writable={"/tree": tree})
@@ -52,13 +56,13 @@ async def _keep_other_modules(tools: Path, kernel: Path, tree: Path) -> None:
 
 async def _place_kernel(tools: Path, compressed: Path, build: Build) -> None:
     if not this_architecture().unpack_kernel:
-        shutil.copy(compressed, build.output / "kernel")
+        await asyncio.to_thread(shutil.copy, compressed, build.output / "kernel")
         return
     # The bzImage header gives the payload's place; its last four bytes are a length, not zstd.
-    image = compressed.read_bytes()
+    image = await asyncio.to_thread(compressed.read_bytes)
     start = (image[0x1F1] + 1) * 512 + int.from_bytes(image[0x248:0x24C], "little")
     length = int.from_bytes(image[0x24C:0x250], "little")
-    (build.scratch / "kernel.zst").write_bytes(image[start : start + length - 4])
+    await asyncio.to_thread((build.scratch / "kernel.zst").write_bytes, image[start : start + length - 4])
     await run_jailed(
         tools,
         "zstd",
@@ -88,7 +92,7 @@ async def _make_initramfs(tools: Path, kernel: Path, init: Path, build: Build) -
     root = build.scratch / "initramfs"
     root.mkdir()
     for path in (tools / "usr/bin/busybox", *kernel.glob("*.ko")):
-        shutil.copy(path, root)
+        await asyncio.to_thread(shutil.copy, path, root)
     Path(shutil.copyfile(init, root / "init")).chmod(0o755)
     script = "cd /scratch/initramfs && busybox find . | busybox cpio -o -H newc -R 0:0 > ../output/initramfs"
     await run_jailed(tools, "busybox", "sh", "-c", script, writable={"/scratch": build.scratch})

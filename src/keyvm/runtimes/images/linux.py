@@ -32,9 +32,8 @@ class LinuxImages:
         return await self._shelf.get(tools_recipe(), report)
 
     async def agent(self, report: Report) -> Path:
-        return await self._shelf.get(
-            agent_recipe(await self._shelf.get(interpreter_recipe(), report)), report
-        )
+        interpreter = await self._shelf.get(interpreter_recipe(), report)
+        return await self._shelf.get(agent_recipe(interpreter), report)
 
     async def template(self, name: str, packages: Sequence[str], report: Report) -> Base:
         return read_base(await self._shelf.get(debian_base_recipe(name, packages), report))

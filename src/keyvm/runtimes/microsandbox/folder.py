@@ -19,8 +19,8 @@ class SandboxFolder(Folder):
         # Which host folders the running sandbox was given.
         self.served = path / "served.json"
 
-    def snapshot_files(self) -> list[Path]:
-        return [path for path in self.snapshot.rglob("*") if path.is_file()]
+    def seal_snapshot(self, loss: str | None = None) -> None:
+        self.seal([path for path in self.snapshot.rglob("*") if path.is_file()], loss)
 
     def take_snapshot(self, made: Path) -> None:
         fsync(*made.rglob("*"), made)

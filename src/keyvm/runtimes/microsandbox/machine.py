@@ -139,7 +139,7 @@ class SandboxMachine:
             await self._merge_layers()
         await self.freeze()
         await take_snapshot(self._files.name, target, with_memory=True)
-        target.seal(target.snapshot_files())
+        await asyncio.to_thread(target.seal_snapshot)
 
     async def save(self, *, or_disk_alone: bool = False) -> str | None:
         await self._save_to(self._files)

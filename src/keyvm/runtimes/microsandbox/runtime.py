@@ -102,7 +102,7 @@ class MicrosandboxRuntime(SealingRuntime):
         files = SandboxFolder(folder)
         if files.read_description()[0].shares_folders:
             # Each folder is a device, and a restored machine cannot gain one.
-            files.seal(files.snapshot_files(), loss="runtime_changed")
+            await asyncio.to_thread(files.seal_snapshot, "runtime_changed")
         await self.make_durable(folder)
 
     async def settle(self, folder: Path) -> None:
@@ -118,8 +118,8 @@ class MicrosandboxRuntime(SealingRuntime):
         await self.settle(source)
         shutil.copy(original.description, copy.description)
         await asyncio.to_thread(copy.link_snapshot, original)
-        if seal := self._intact_seal(source):
-            copy.seal(copy.snapshot_files(), seal.loss)
+        if seal := await self._intact_seal(source):
+            await asyncio.to_thread(copy.seal_snapshot, seal.loss)
 
     def _volumes(self, files: SandboxFolder, shares: Shares) -> dict[str, MountConfig]:
         """A restore refuses a mount whose flags have changed, so the agent covers a missing folder."""
@@ -150,8 +150,7 @@ class MicrosandboxRuntime(SealingRuntime):
         # One by one, since a Windows host has no modes to copy.
         patches = [
             Patch.copy_file(str(path), f"{sdk.AGENT}/{path.relative_to(agent).as_posix()}", mode=0o755)
-            for path in agent.rglob("*")
-            if path.is_file()
+            for path in await asyncio.to_thread(lambda: list(filter(Path.is_file, agent.rglob("*"))))
         ]
         reference = await self.images.reference_of(self._shelf.folder / blueprint.base)
         create = partial(
@@ -164,12 +163,13 @@ class MicrosandboxRuntime(SealingRuntime):
             patches=patches,
             network=Network.none(),
             detached=True,
-            **self._connections(files, shares),
+            **await asyncio.to_thread(self._connections, files, shares),
         )
         return await sdk.started(files.name, create)
 
     async def _from_snapshot(self, files: SandboxFolder, shares: Shares, **options: Any) -> Sandbox:
-        options |= self._connections(files, shares) | {"network_policy": NetworkPolicy.none()}
+        options |= await asyncio.to_thread(self._connections, files, shares)
+        options["network_policy"] = NetworkPolicy.none()
         return await sdk.started(
             files.name, partial(Sandbox.restore, files.snapshot, name=files.name, **options)
         )
@@ -180,7 +180,7 @@ class MicrosandboxRuntime(SealingRuntime):
         await self._consume(folder)
         blueprint, previous = files.read_description()
         if previous != _hardware():
-            files.describe(blueprint, _hardware(), durable=True)
+            await self._describe(folder, blueprint, _hardware())
         is_first = not files.snapshot.exists()
         with sdk.failures_explained():
             if is_first:
@@ -202,7 +202,7 @@ class MicrosandboxRuntime(SealingRuntime):
     async def restore(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = SandboxFolder(folder)
         await self._wait_until_ended(folder)
-        files.check_image()
+        await asyncio.to_thread(files.check_image)
         if files.read_description()[1] != _hardware():
             raise CannotRestoreError("runtime_changed")
         await sdk.destroy(files.name)
@@ -237,7 +237,9 @@ class MicrosandboxRuntime(SealingRuntime):
         files = SandboxFolder(folder)
         if files.snapshot.exists():
             await sdk.destroy(files.name)
-        elif (handle := await sdk.find(files.name)) and (process := find_process(files.name)):
+        elif (handle := await sdk.find(files.name)) and (
+            process := await asyncio.to_thread(find_process, files.name)
+        ):
             with sdk.failures_explained():
                 sandbox, is_frozen = await handle.connect(), handle.status == SandboxStatus.PAUSED
             return SandboxMachine(
@@ -247,7 +249,9 @@ class MicrosandboxRuntime(SealingRuntime):
 
     async def sync_disk(self, folder: Path) -> None:
         files = SandboxFolder(folder)
-        await asyncio.to_thread(fsync, *files.snapshot.rglob("*"), files.description, folder, folder.parent)
+        await asyncio.to_thread(
+            lambda: fsync(*files.snapshot.rglob("*"), files.description, folder, folder.parent)
+        )
 
     async def _delete(self, folder: Path) -> None:
         await sdk.destroy(SandboxFolder(folder).name)

@@ -230,7 +230,7 @@ class QemuMachine:
     async def set_memory(self, mib: int) -> int:
         blueprint, _ = self.folder.read_description()
         wanted = (mib - blueprint.memory_mib) // _BLOCK_MIB * _BLOCK_MIB << 20
-        self._limit(max(mib, blueprint.memory_mib + (await self._plugged() >> 20)))
+        await self._limit(max(mib, blueprint.memory_mib + (await self._plugged() >> 20)))
         await self._execute("qom-set", path=_PLUGGED, property="requested-size", value=wanted)
         size, moved_at = await self._plugged(), time.monotonic()
         while size != wanted and time.monotonic() < moved_at + _STALL_SECONDS:
@@ -242,14 +242,14 @@ class QemuMachine:
             # The guest could otherwise take the rest later, uncounted.
             await self._execute("qom-set", path=_PLUGGED, property="requested-size", value=size)
             mib = blueprint.memory_mib + (size >> 20)
-        self._limit(mib)
+        await self._limit(mib)
         return mib
 
     async def _plugged(self) -> int:
         return int(await self._execute("qom-get", path=_PLUGGED, property="size"))
 
-    def _limit(self, mib: int) -> None:
-        self.folder.note_memory(mib)
+    async def _limit(self, mib: int) -> None:
+        await asyncio.to_thread(self.folder.note_memory, mib)
         cgroups.limit_memory(self._process.group, mib)
 
     async def grow_disk(self, gib: int) -> None:

@@ -41,7 +41,9 @@ async def choose_accelerator(tools: Path, boot: Path, cache: Path) -> Accelerato
     else:
         failure = await boot_failure("kvm", tools, boot, PROBE_SECONDS)
         cache.mkdir(parents=True, exist_ok=True)
-        write_atomically(remembered, json.dumps({"boot_id": boot_id(), "failure": failure}))
+        await asyncio.to_thread(
+            write_atomically, remembered, json.dumps({"boot_id": boot_id(), "failure": failure})
+        )
     if failure:
         return Accelerator("tcg", f"/dev/kvm opens, but {failure}.")
     return Accelerator("kvm", "A kernel booted on /dev/kvm.")

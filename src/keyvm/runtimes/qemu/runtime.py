@@ -138,29 +138,32 @@ class QemuRuntime(SealingRuntime):
             size = files.memory.stat().st_size
             runs = pages.differences(files.memory, None, size, _HOLE_BYTES)
             await asyncio.to_thread(pages.rebuild, draft, None, size, runs)
-            files.memory.unlink()
+            await asyncio.to_thread(files.memory.unlink)
             draft.rename(files.memory)
         await self.make_durable(folder)
 
     async def instantiate(self, template: Path, folder: Path) -> None:
         original, copy = QemuFolder(template), QemuFolder(folder)
         await asyncio.to_thread(copy.take_disk_of, original)
-        if seal := self._intact_seal(template):
+        if seal := await self._intact_seal(template):
             await self._spares.give(original, seal.generation, copy)
-            copy.seal([copy.memory, *await asyncio.to_thread(copy.take_image_of, original, original.devices)])
+            await asyncio.to_thread(
+                lambda: copy.seal([copy.memory, *copy.take_image_of(original, original.devices)])
+            )
 
     async def clone(self, source: Path, folder: Path) -> None:
         """A process that has been saved writes nothing more, so this does not wait for its end."""
         original, copy = QemuFolder(source), QemuFolder(folder)
         async with self._seal_lock(source):
-            seal = self._intact_seal(source)
+            seal = await self._intact_seal(source)
             if seal and original.memory.name in seal.files and not self.blueprint_of(source).shares_folders:
                 await self._waiting.dismiss(source)
                 await asyncio.to_thread(original.lend, seal)
                 seal = original.read_seal()
             await asyncio.to_thread(copy.take_disk_of, original)
             if seal and not seal.loss:
-                copy.seal(await asyncio.to_thread(copy.take_image_of, original, original.image_of(seal)))
+                image = original.image_of(seal)
+                await asyncio.to_thread(lambda: copy.seal(copy.take_image_of(original, image)))
 
     async def _thin(self, folder: Path, seal: Seal) -> None:
         files = QemuFolder(folder)
@@ -174,7 +177,7 @@ class QemuRuntime(SealingRuntime):
         await asyncio.to_thread(files.base.unlink, missing_ok=True)
         blueprint, previous = files.read_description()
         if (hardware := await self._hardware(blueprint)) != previous:
-            files.describe(blueprint, hardware, durable=True)
+            await self._describe(folder, blueprint, hardware)
         for path, mib in ((files.memory, blueprint.memory_mib), (files.growth, blueprint.growth_mib)):
             await asyncio.to_thread(path.unlink, missing_ok=True)
             with path.open("wb") as memory:

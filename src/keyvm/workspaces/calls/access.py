@@ -77,7 +77,8 @@ class Access:
             if not reads_only:
                 raise _fenced()
             return state.agent
-        if (agent := workspace.ready_agent) and mounts.are_served(workspace):
+        # An operation may begin while the host folders are looked up, so the agent is asked for again.
+        if workspace.ready_agent and await mounts.are_served(workspace) and (agent := workspace.ready_agent):
             return agent
         # The wake has a task of its own, since it must not stop halfway when its caller goes away.
         preparing = self._tasks.spawn(self._prepare(workspace, reads_only), for_request=True)
@@ -105,7 +106,6 @@ class Access:
             with workspace.activity.calls.add(None):
                 await workspace.cancel_suspend_when_idle()
                 agent = await self._reach(workspace, reads_only)
-                mounts.report_missing(workspace)
                 with workspace.activity.transfers.add(None) if is_transfer else contextlib.nullcontext():
                     yield agent
         except LinkDownError:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 import os
 import posixpath
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from keyvm.common.errors import KeyvmError
+from keyvm.common.faults import PATIENCE
 from keyvm.models.mounts import RESERVED, Mount
 from keyvm.protocol.messages import Fields
 from keyvm.runtimes import abilities
@@ -24,6 +28,50 @@ if TYPE_CHECKING:
 
 _CHANGEABLE = {"hide", "private"}
 _STATE = "protection/v1"
+LOOKUP_SECONDS = 15.0 * PATIENCE
+# A host folder may be on a network file system that hangs. Lookups there have threads of their own, so that
+# they hold up neither the event loop nor the threads that all workspaces share.
+_LOOKUP_THREADS = ThreadPoolExecutor(256, "mounts")
+# These folders have a lookup that is overdue. No other is started until it returns.
+_hanging: set[tuple[str, ...]] = set()
+
+T = TypeVar("T")
+# This maps each path of a request that is a folder on the host to its real path.
+FoundFolders = dict[str, str]
+
+
+async def _look_up(folders: list[str], lookup: Callable[[], T]) -> T:
+    """Run a function that looks at these host folders in a thread, or at once if there are none."""
+    if not (key := tuple(folders)):
+        return lookup()
+    if key not in _hanging:
+        job = asyncio.get_running_loop().run_in_executor(_LOOKUP_THREADS, lookup)
+        await asyncio.wait([job], timeout=LOOKUP_SECONDS)
+        if job.done():
+            return job.result()
+        _hanging.add(key)
+        job.add_done_callback(lambda _: _hanging.discard(key))
+    raise KeyvmError(
+        "service_unavailable",
+        f"The host's file system does not answer for {' or '.join(folders)}.",
+        reason="mount_unresponsive",
+        hint="Check the disk or the network share that holds it, and send the request again.",
+        retryable=True,
+    )
+
+
+async def find_folders(mounts: list[Mount] | None) -> FoundFolders:
+    """Look up the host paths that a request names, so that checking it needs no file system."""
+    roots = [mount.host_path for mount in mounts or ()]
+    inside = [os.path.join(mount.host_path, path) for mount in mounts or () for path in _must_exist(mount)]
+    return await _look_up(
+        roots, lambda: {path: os.path.realpath(path) for path in roots + inside if os.path.isdir(path)}
+    )
+
+
+def _must_exist(mount: Mount) -> list[str]:
+    """Return the private paths that cannot be made, because the mount is read-only."""
+    return mount.private if mount.read_only else []
 
 
 def _invalid(message: str, hint: str, reason: str = "invalid_mount") -> KeyvmError:
@@ -38,35 +86,35 @@ def _relative(paths: list[str]) -> list[str]:
     return [posixpath.normpath(path) for path in paths]
 
 
-def _check(mount: Mount) -> None:
+def _check(mount: Mount, found: FoundFolders) -> None:
     guest = Path(_normal(mount.guest_path))
     if not mount.guest_path.startswith("/") or not os.path.isabs(mount.host_path):
         raise _invalid(f"{mount.host_path}:{mount.guest_path} has a relative path.", "Make both absolute.")
     if any(guest.is_relative_to(path) or Path(path).is_relative_to(guest) for path in RESERVED):
         raise _invalid(f"The workspace needs {guest} for itself.", "Mount it at a path such as /workspace.")
-    if not os.path.isdir(mount.host_path):
+    if mount.host_path not in found:
         raise _invalid(
             f"The host has no folder {mount.host_path}.", "Create it, or correct the path.", "mount_not_found"
         )
-    _check_inside(mount)
+    _check_inside(mount, found)
 
 
-def _check_inside(mount: Mount) -> None:
+def _check_inside(mount: Mount, found: FoundFolders) -> None:
     for path in _relative(mount.hide + mount.private):
         if path.split("/")[0] in ("", ".", ".."):
             raise _invalid(f"{path} is not inside {mount.host_path}.", "Give a path relative to that folder.")
-    for path in mount.private if mount.read_only else ():
-        if not os.path.isdir(os.path.join(mount.host_path, path)):
+    for path in _must_exist(mount):
+        if os.path.join(mount.host_path, path) not in found:
             raise _invalid(f"{path} cannot be made in a read-only mount.", "Create that folder on the host.")
 
 
-def to_store(mounts: list[Mount]) -> list[dict[str, Any]]:
+def to_store(mounts: list[Mount], found: FoundFolders) -> list[dict[str, Any]]:
     """Links in a host path are followed once, now. A guest could otherwise point one elsewhere later."""
     for mount in mounts:
-        _check(mount)
+        _check(mount, found)
     if len({_normal(mount.guest_path) for mount in mounts}) < len(mounts):
         raise _invalid("Two folders have the same path in the workspace.", "Give each its own.")
-    return [mount.model_dump() | {"real_path": os.path.realpath(mount.host_path)} for mount in mounts]
+    return [mount.model_dump() | {"real_path": found[mount.host_path]} for mount in mounts]
 
 
 def mounts_of(record: WorkspaceRecord) -> list[Mount]:
@@ -75,7 +123,7 @@ def mounts_of(record: WorkspaceRecord) -> list[Mount]:
     ]
 
 
-def reopened(record: WorkspaceRecord, wanted: list[Mount] | None) -> WorkspaceRecord:
+def reopened(record: WorkspaceRecord, wanted: list[Mount] | None, found: FoundFolders) -> WorkspaceRecord:
     """Return the record with the hidden and private paths of an open, whose mounts must otherwise agree."""
     present = mounts_of(record)
     if wanted is None or wanted == present:
@@ -91,7 +139,7 @@ def reopened(record: WorkspaceRecord, wanted: list[Mount] | None) -> WorkspaceRe
             hint="Leave the mounts out, or open a new key with them.",
         )
     for mount in wanted:
-        _check_inside(mount)
+        _check_inside(mount, found)
         if mount.hide:
             abilities.require(record.runtime, "guarded_mounts")
     return dataclasses.replace(
@@ -115,36 +163,67 @@ def _host_folders(record: WorkspaceRecord) -> list[Share]:
     ]
 
 
-def are_served(workspace: WorkspaceController) -> bool:
-    """Tell whether the workspace's machine, if it runs, still serves the folders that it should."""
-    machine = workspace.machine
-    return not machine or not shares_folders(workspace.record) or machine.serves(_folders_of(workspace))
+def _real_paths(record: WorkspaceRecord) -> list[str]:
+    return [one["real_path"] for one in record.mounts]
 
 
-def _folders_of(workspace: WorkspaceController) -> Shares:
-    return Shares((*_host_folders(workspace.record), *attachments.shares(workspace.record, workspace.home)))
+def _folders_of(record: WorkspaceRecord, home: Path) -> Shares:
+    return Shares((*_host_folders(record), *attachments.shares(record, home)))
+
+
+async def are_served(workspace: WorkspaceController) -> bool:
+    """Tell whether the workspace's machine, if it runs, still serves the folders that it should.
+
+    The same lookup keeps the notices about missing host folders up to date.
+    """
+    record = workspace.record
+    if not (machine := workspace.machine) or not shares_folders(record):
+        return True
+
+    def compare() -> tuple[Shares, bool]:
+        shares = _folders_of(record, workspace.home)
+        return shares, machine.serves(shares)
+
+    shares, is_served = await _look_up(_real_paths(record), compare)
+    for share in shares.folders[: len(record.mounts)]:
+        notice = f"The host folder {share.path} is gone. Its mount is empty and read-only until it is back."
+        if share.is_present:
+            workspace.notices.retract(notice)
+        else:
+            workspace.notices.add(notice)
+    return is_served
 
 
 def _remarks_file(workspace: WorkspaceController) -> Path:
     return workspace.folder / "remarks"
 
 
-def shares_of(workspace: WorkspaceController, private_to_host: list[Path]) -> Shares:
-    if not shares_folders(workspace.record):
+async def shares_of(workspace: WorkspaceController, private_to_host: list[Path]) -> Shares:
+    """Return the folders that the workspace's machine should have now, with their rules."""
+    if not shares_folders(record := workspace.record):
         return NO_SHARES
-    shares = _folders_of(workspace)
-    hidden = [*private_to_host, *(share.path / path for share in shares.folders for path in share.hide)]
-    return dataclasses.replace(
-        shares,
-        # A rule for a link also covers what it points to.
-        hidden=sorted({form for path in hidden for form in (str(path), os.path.realpath(path))}),
-        state=workspace.home.resolve() / _STATE,
-        remarks=_remarks_file(workspace).resolve(),
-    )
+
+    def describe() -> Shares:
+        shares = _folders_of(record, workspace.home)
+        hidden = [*private_to_host, *(share.path / path for share in shares.folders for path in share.hide)]
+        return dataclasses.replace(
+            shares,
+            # A rule for a link also covers what it points to.
+            hidden=sorted({form for path in hidden for form in (str(path), os.path.realpath(path))}),
+            state=workspace.home.resolve() / _STATE,
+            remarks=_remarks_file(workspace).resolve(),
+        )
+
+    return await _look_up(_real_paths(record), describe)
+
+
+async def host_folders_of(record: WorkspaceRecord) -> Shares:
+    """Return the mounts alone, which is all that `guest_settings` needs."""
+    return Shares(tuple(await _look_up(_real_paths(record), lambda: _host_folders(record))))
 
 
 def take_notices(workspace: WorkspaceController) -> list[str]:
-    """Return the workspace's notices, after the warden's reasons for what it has refused."""
+    """Return the workspace's notices, after the mount guard's reasons for what it has refused."""
     remarks = []
     if workspace.record.mounts:
         with contextlib.suppress(OSError):
@@ -154,7 +233,7 @@ def take_notices(workspace: WorkspaceController) -> list[str]:
     return remarks + workspace.notices.take()
 
 
-def guest_settings(record: WorkspaceRecord) -> Fields:
+def guest_settings(record: WorkspaceRecord, shares: Shares) -> Fields:
     mounts = [
         {
             "guest_path": share.guest_path,
@@ -162,15 +241,6 @@ def guest_settings(record: WorkspaceRecord) -> Fields:
             "is_missing": not share.is_present,
             "is_protected": share.protect and not share.read_only,
         }
-        for share in _host_folders(record)
+        for share in shares.folders[: len(record.mounts)]
     ]
     return {"mounts": mounts + attachments.for_guest(record), "host_open_files": most_open_files()[1]}
-
-
-def report_missing(workspace: WorkspaceController) -> None:
-    for share in _host_folders(workspace.record):
-        notice = f"The host folder {share.path} is gone. Its mount is empty and read-only until it is back."
-        if share.is_present:
-            workspace.notices.retract(notice)
-        else:
-            workspace.notices.add(notice)

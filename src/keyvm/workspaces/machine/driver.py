@@ -18,7 +18,7 @@ from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import State
 from keyvm.protocol.link import Stream
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
-from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Machine, MachineError
+from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Machine, MachineError, Shares
 from keyvm.store.records import now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.backend import MovedError
@@ -114,7 +114,7 @@ class MachineDriver:
             host.tasks.spawn(sizing.serve_elastic(workspace, agent, host.admission))
         return agent
 
-    async def _greet(self, machine: Machine, seconds: float) -> AgentConnection:
+    async def _greet(self, machine: Machine, shares: Shares, seconds: float) -> AgentConnection:
         """Give the agent its clock, its identity and its settings, upon which the user's processes run."""
         workspace = self._workspace
         async with asyncio.timeout(seconds):
@@ -122,7 +122,7 @@ class MachineDriver:
             record = workspace.record
             machine_id = workspace.id.replace("-", "")
             settings = record.defaults | {"network": self._host.egress.guest_settings(workspace)}
-            settings |= mounts.guest_settings(record) | {"memory": sizing.guest_memory(workspace)}
+            settings |= mounts.guest_settings(record, shares) | {"memory": sizing.guest_memory(workspace)}
             await agent.wake(machine_id, f"ws-{machine_id[-8:]}", settings)
         self._set(Awake(machine, agent, Size.of(record)))
         workspace.activity.note_active()
@@ -144,7 +144,7 @@ class MachineDriver:
         try:
             require_disk_space(workspace.folder)
             await self._host.admission.admit_soon(workspace, sizing.memory_to_start(workspace))
-            shares = mounts.shares_of(workspace, self._host.private_folders)
+            shares = await mounts.shares_of(workspace, self._host.private_folders)
             machine = await workspace.runtime.restore(workspace.folder, shares)
         except BaseException:
             self._set(stopped)
@@ -152,7 +152,7 @@ class MachineDriver:
             raise
         self._own(machine)
         try:
-            return await self._greet(machine, _ANSWER_SECONDS)
+            return await self._greet(machine, shares, _ANSWER_SECONDS)
         except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
             # The guest may only be waiting for room on the disk, with its memory whole.
             require_disk_space(workspace.folder)
@@ -165,17 +165,17 @@ class MachineDriver:
         try:
             require_disk_space(workspace.folder)
             workspace.sessions.lose_all()
-            workspace.runtime.reshape(workspace.folder, shape_of(workspace.record))
+            await workspace.runtime.reshape(workspace.folder, shape_of(workspace.record))
             sizing.note_start_size(workspace)
             await workspace.update(lambda record: replace(record, attachments=attachments.attached(record)))
-            shares = mounts.shares_of(workspace, self._host.private_folders)
+            shares = await mounts.shares_of(workspace, self._host.private_folders)
             machine = await workspace.runtime.boot(workspace.folder, shares)
         except BaseException:
             self._host.admission.release(workspace)
             raise
         self._own(machine)
         try:
-            await self._greet(machine, BOOT_SECONDS)
+            await self._greet(machine, shares, BOOT_SECONDS)
         except (*GUEST_FAULTS, MachineError, KeyvmError) as error:
             console = await machine.diagnose()
             has_crashed = await _has_died(machine)
@@ -190,7 +190,7 @@ class MachineDriver:
     async def wake(self) -> AgentConnection:
         """Make a running workspace awake, however far it is parked."""
         agent = await self._wake()
-        if mounts.are_served(self._workspace):
+        if await mounts.are_served(self._workspace):
             return agent
         # A machine's folders are fixed when its process starts.
         await self.save()
@@ -201,9 +201,10 @@ class MachineDriver:
             case Awake() if state.agent.is_up:
                 return state.agent
             case Awake() | Paused() | Frozen():
+                shares = await mounts.host_folders_of(self._workspace.record)
                 try:
                     await state.machine.thaw()
-                    return await self._greet(state.machine, _ANSWER_SECONDS)
+                    return await self._greet(state.machine, shares, _ANSWER_SECONDS)
                 except (*GUEST_FAULTS, MachineError) as error:
                     self._disconnect()
                     if not await _has_died(state.machine):

@@ -77,6 +77,7 @@ class OpenRequests:
         if not request.image:
             version = self.catalog.resolve(opener.organization_id, request.template, or_unpublished=is_test)
         volumes = self.volumes.entries(opener.organization_id, opener.project_id, request.volumes or {})
+        found = await mounts.find_folders(request.mounts)
         async with self.dispatcher.lock((opener.project_id, request.key)):
             if workspace := await self.lifecycle.find_living(opener.project_id, request.key):
                 opener.clearance.require_use(workspace.record)
@@ -84,8 +85,10 @@ class OpenRequests:
                     raise shapes.key_in_use(request.key)
                 if workspace.state != "running" and not workspace.is_file_first:
                     self.limits.require_slot(workspace)
-                return await self._reopen(opener.clearance, workspace, request, version, volumes, attempt)
-            record = self._new(opener, request, model, version, volumes)
+                return await self._reopen(
+                    opener.clearance, workspace, request, version, volumes, found, attempt
+                )
+            record = self._new(opener, request, model, version, volumes, found)
             if record.mode == "processful":
                 self.limits.require_slots(opener.project_id)
             if outcome := await self.pool.open(record, attempt):
@@ -99,6 +102,7 @@ class OpenRequests:
         model: WorkspaceController | None,
         version: Version,
         volumes: list[Stored],
+        found: mounts.FoundFolders,
     ) -> WorkspaceRecord:
         if model:
             if model.record.deleted_at:
@@ -119,7 +123,7 @@ class OpenRequests:
             size = shapes.default_size(version.settings, self.host_mib)
             record = blank(opener.project_id, request.key, self.runtimes.wanted, version, size)
         record = replace(
-            self._with_machine(record, request, version),
+            self._with_machine(record, request, version, found),
             runtime=self.runtimes.wanted,
             purpose=opener.purpose,
             lifetime=request.lifetime or record.lifetime,
@@ -157,11 +161,11 @@ class OpenRequests:
             raise KeyvmError("conflict", message, reason="layout_unsupported", hint="Use another template.")
 
     def _with_machine(
-        self, record: WorkspaceRecord, request: OpenRequest, version: Version
+        self, record: WorkspaceRecord, request: OpenRequest, version: Version, found: mounts.FoundFolders
     ) -> WorkspaceRecord:
         record = Size.of(record).changed(request.caps, self.host_mib).applied_to(record)
         if request.mounts is not None:
-            record = replace(record, mounts=mounts.to_store(request.mounts))
+            record = replace(record, mounts=mounts.to_store(request.mounts, found))
         if request.template or request.image:
             volumes = attachments.attached(record, "volume")
             record = replace(version.applied_to(record), image=request.image, attachments=volumes)
@@ -179,10 +183,11 @@ class OpenRequests:
         request: OpenRequest,
         version: Version,
         volumes: list[Stored],
+        found: mounts.FoundFolders,
         attempt: Attempt | None,
     ) -> Outcome:
         def edit(record: WorkspaceRecord) -> WorkspaceRecord:
-            record = self._reopened(workspace, record, request, version)
+            record = self._reopened(workspace, record, request, version, found)
             return self.environment.chosen(record, request.inputs, request.secrets, clearance)
 
         # Every refusal comes before the volumes are attached.
@@ -195,7 +200,12 @@ class OpenRequests:
         return outcome
 
     def _reopened(
-        self, workspace: WorkspaceController, record: WorkspaceRecord, request: OpenRequest, version: Version
+        self,
+        workspace: WorkspaceController,
+        record: WorkspaceRecord,
+        request: OpenRequest,
+        version: Version,
+        found: mounts.FoundFolders,
     ) -> WorkspaceRecord:
         for name in ("lifetime", "mode"):
             if getattr(request, name) not in (None, getattr(record, name)):
@@ -207,12 +217,12 @@ class OpenRequests:
             # It never had a disk, so the request that failed can be corrected.
             if not record.mounts:
                 # Anyone in the project may have set it up, so it does not gain the host's folders.
-                record = mounts.reopened(record, request.mounts)
-            record = self._with_machine(record, request, version)
+                record = mounts.reopened(record, request.mounts, found)
+            record = self._with_machine(record, request, version, found)
         if request.computer_use:
             computer_use.require_available(record, self.catalog)
         shapes.require_same_image(request, record)
-        record = mounts.reopened(record, request.mounts)
+        record = mounts.reopened(record, request.mounts, found)
         if Size.of(record).changed(request.caps, self.host_mib) != Size.of(record):
             if not workspace.has_disk and not workspace.is_file_first:
                 message = "The workspace is being made with other caps."

@@ -31,7 +31,7 @@ def _has_dead_dentry(state: Path) -> bool:
 
 def _lost_dentries(records: Path, shares: list[str]) -> list[int]:
     """Raises CannotRestoreError if one of them was too large to be copied."""
-    found = read_records(records) if records.exists() else []
+    found = read_records(records)
     lost = [record for record in found if record.path and record.is_lost(on_host(record.path, shares))]
     if uncopied := [record for record in lost if record.lacks_copy]:
         held = [HeldFile(*holder) for record in uncopied for holder in record.holders]
@@ -90,7 +90,9 @@ class HeldFiles:
     async def state_to_restore(self, files: GvisorFolder, shares: Shares) -> Path:
         """Returns the saved kernel that fits the host's folders now. Raises CannotRestoreError."""
         folders = [str(share.path) if share.is_present else "" for share in shares.folders]
-        if not (lost := await asyncio.to_thread(_lost_dentries, files.held_records, folders)):
+        records = files.held_records
+        lost = await asyncio.to_thread(_lost_dentries, records, folders) if records.exists() else []
+        if not lost:
             return files.changed_state if files.changed_state.exists() else files.state
         files.repaired_state.touch(0o600)
         # A command line has no room for the thousands of files that a watcher can hold.
