@@ -22,7 +22,7 @@ def env(tmp_path):
 
 
 def test_nothing_on_the_way_to_microsandbox_loads_what_needs_linux():
-    portable = ["daemon", "cli.app", "mcp.server", "shell.server", "runtimes.microsandbox.runtime"]
+    portable = ["server.daemon", "cli.app", "mcp.server", "mcp.shell.server", "runtimes.microsandbox.runtime"]
     program = f"import sys, {', '.join(f'keyvm.{name}' for name in portable)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert [name for name in LINUX_ONLY if f"keyvm.{name}" in loaded] == []

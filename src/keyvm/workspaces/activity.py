@@ -20,6 +20,10 @@ class InProgress(list[T]):
     """This list has an entry for each thing of one kind that is under way."""
 
     _emptied: asyncio.Event | None = None
+    _omitted = 0
+
+    def __bool__(self) -> bool:
+        return len(self) > self._omitted
 
     @contextlib.contextmanager
     def add(self, entry: T) -> Iterator[None]:
@@ -32,13 +36,13 @@ class InProgress(list[T]):
                 self._emptied.set()
 
     @contextlib.contextmanager
-    def omit(self, entry: T) -> Iterator[None]:
-        """Leave out, during the block, an entry that the caller has added."""
-        self.remove(entry)
+    def omit_one(self) -> Iterator[None]:
+        """During the block, do not count an entry that the caller has added, and may remove in it."""
+        self._omitted += 1
         try:
             yield
         finally:
-            self.append(entry)
+            self._omitted -= 1
 
     async def wait_until_empty(self) -> None:
         if self:

@@ -89,7 +89,7 @@ class Terminals:
         events = self._commands.output(workspace, PREFIX + session_id, (offset, 0), True, False)
         async with contextlib.aclosing(events):
             await anext(events)
-            with contextlib.nullcontext() if keeps_awake else workspace.activity.calls.omit(None):
+            with contextlib.nullcontext() if keeps_awake else workspace.activity.calls.omit_one():
                 yield HeartbeatEvent()
                 async for event in events:
                     if isinstance(event, ExitEvent):
