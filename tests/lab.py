@@ -17,7 +17,7 @@ from keyvm.resources.templates.builtin import PACKAGES
 from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.archives import write_docker_archive
-from keyvm.runtimes.images.shelf import Recipe, Shelf
+from keyvm.runtimes.images.store import ImageStore, Recipe
 
 ROOT = Path(__file__).parent.parent
 _LOCK = ROOT / "requirements/dev.txt"
@@ -98,14 +98,14 @@ async def _make_base(build):
 
 class Lab:
     def __init__(self, daemon, scratch):
-        shelf = Shelf(scratch / "shelf", cache_folder())
+        shelf = ImageStore(scratch / "shelf", cache_folder())
         system = Recipe("lab", repr((_SYSTEM, _INSTALL, _LOCK.read_text())), _make_system)
         base = Recipe("lab-base", repr(PACKAGES["minimal"]), _make_base)
         system, base = (asyncio.run(shelf.get(recipe, print)) for recipe in (system, base))
         # This daemon's own images spare the lab from building them. A mount never shows the cache itself.
         daemon.open("seed")
         given = scratch / "given"
-        asyncio.run(Shelf(given / "images", cache_folder()).get(UNPACKED_PACKAGES, print))
+        asyncio.run(ImageStore(given / "images", cache_folder()).get(UNPACKED_PACKAGES, print))
         subprocess.run(["cp", "-alf", daemon.home / "images", base / "debian.tar", given], check=True)
         mounts = {given: "/given", ROOT: "/checkout"}
         self.workspace = daemon.open(

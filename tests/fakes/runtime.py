@@ -8,10 +8,10 @@ from dataclasses import replace
 from fakes.faults import Faults
 from fakes.guest import DISK, Process
 
+from keyvm.runtimes.base import BaseRuntime
 from keyvm.runtimes.contract import NO_SHARES, Accelerator, CannotRestoreError, MachineError, plan
 from keyvm.runtimes.folder import Folder
 from keyvm.runtimes.images.bases import TEMPLATE_DEFAULTS, Base
-from keyvm.runtimes.sealing import SealingRuntime
 
 IMAGE = "memory.json"
 
@@ -115,7 +115,7 @@ class _Images:
         return Base(self._folder / name, TEMPLATE_DEFAULTS)
 
 
-class FakeRuntime(SealingRuntime):
+class FakeRuntime(BaseRuntime):
     name = "fake"
 
     def __init__(self, host, images):
@@ -161,15 +161,15 @@ class FakeRuntime(SealingRuntime):
         return json.loads((folder / IMAGE).read_text())
 
     async def restore(self, folder, shares=NO_SHARES):
-        async with self._holding(folder):
+        async with self._exclusive(folder):
             machine = FakeMachine(self._host.start(folder, await self._memory_in(folder)), self._faults)
             Folder(folder).consume()
         return machine
 
-    async def borrow(self, folder):
+    async def start_reader(self, folder):
         if self.blueprint_of(folder).shares_folders:
             raise CannotRestoreError("shares_folders")
-        async with self._holding(folder):
+        async with self._exclusive(folder):
             return FakeMachine(self._host.start(folder, await self._memory_in(folder)), self._faults)
 
     async def adopt(self, folder):

@@ -136,7 +136,7 @@ def test_memory_and_files_come_through_a_save_a_copy_and_a_new_daemon(check):
         await runtime.compress(folder)
 
         if runtime.name not in PROFILES or "offline_reads" in PROFILES[runtime.name].abilities:
-            reader = await Guest.of(await runtime.borrow(cloned), wakes=False)
+            reader = await Guest.of(await runtime.start_reader(cloned), wakes=False)
             assert await reader.read() == b"two"
             reader.agent.close()
             await reader.machine.kill()

@@ -11,7 +11,7 @@ from keyvm.common.home import Home, cache_folder
 from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, HeldFile, MemoryLoss, Share, Shares
 from keyvm.runtimes.gvisor import patches
 from keyvm.runtimes.gvisor.runtime import GvisorRuntime
-from keyvm.runtimes.images.shelf import Shelf
+from keyvm.runtimes.images.store import ImageStore
 
 
 def original_runsc(daemon):
@@ -21,7 +21,7 @@ def original_runsc(daemon):
 
 def runtime_of(daemon):
     home = Home(daemon.home)
-    return GvisorRuntime(Shelf(home.images, cache_folder()), home.machines)
+    return GvisorRuntime(ImageStore(home.images, cache_folder()), home.machines)
 
 
 def refused_save(daemon, workspace):

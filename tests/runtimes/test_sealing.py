@@ -6,12 +6,12 @@ import threading
 
 from harness import wait_until
 
-from keyvm.runtimes import packing
+from keyvm.runtimes import compression
+from keyvm.runtimes.base import BaseRuntime
 from keyvm.runtimes.folder import Folder
-from keyvm.runtimes.sealing import SealingRuntime
 
 
-class FilesAlone(SealingRuntime):
+class FilesAlone(BaseRuntime):
     clone = _renewed = None
 
     async def sync_disk(self, folder):
@@ -28,12 +28,12 @@ def test_a_delete_waits_for_a_compression_that_has_yet_to_give_way(tmp_path, mon
     files.seal([image])
     has_begun, found_its_folder = threading.Event(), []
 
-    def pack(files, seal, is_wanted):
+    def compress_image(files, seal, is_wanted):
         has_begun.set()
         wait_until(lambda: not is_wanted(), "the delete")
         found_its_folder.append(image.exists())
-        packing.packed(image).touch()
-        raise packing.AbandonedError
+        compression.compressed_path(image).touch()
+        raise compression.AbandonedError
 
     async def both():
         assert await runtime.make_durable(files.path)
@@ -42,6 +42,6 @@ def test_a_delete_waits_for_a_compression_that_has_yet_to_give_way(tmp_path, mon
         await runtime.remove(files.path)
         await compressing
 
-    monkeypatch.setattr(packing, "pack", pack)
+    monkeypatch.setattr(compression, "compress_image", compress_image)
     asyncio.run(both())
     assert (found_its_folder, files.path.exists()) == ([True], False)

@@ -12,7 +12,7 @@ from keyvm.common.errors import KeyvmError
 from keyvm.common.home import Home, cache_folder
 from keyvm.runtimes.host.findings import Finding
 from keyvm.runtimes.host.requirements import check_host, check_kvm
-from keyvm.runtimes.images.shelf import Shelf
+from keyvm.runtimes.images.store import ImageStore
 from keyvm.runtimes.images.tools import tools_recipe
 
 
@@ -54,7 +54,7 @@ def report(show: Callable[..., None]) -> bool:
     if any(finding.problem for finding in findings):
         raise typer.Exit(1)
 
-    if not Shelf(Home.from_environment().images, cache_folder()).find(tools_recipe()):
+    if not ImageStore(Home.from_environment().images, cache_folder()).find(tools_recipe()):
         show("note", "Images", "not built yet, so the first workspace will wait for them", "keyvm setup")
         return False
     show("ok", "Images")

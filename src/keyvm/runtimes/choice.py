@@ -11,7 +11,7 @@ from keyvm.common.errors import KeyvmError
 from keyvm.common.home import Home, cache_folder
 from keyvm.common.settings import DaemonSettings
 from keyvm.runtimes.contract import Accelerator, MachineError, Runtime
-from keyvm.runtimes.images.shelf import Report, Shelf
+from keyvm.runtimes.images.store import ImageStore, Report
 
 _SLOW = "Emulated programs run 10 to 30 times slower than on the host."
 _log = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ class Runtimes:
     def __init__(self, settings: DaemonSettings, home: Home) -> None:
         self._settings = settings
         self._home = home
-        self._shelf = Shelf(home.images, cache_folder())
-        self.images_folder = self._shelf.folder
+        self._store = ImageStore(home.images, cache_folder())
+        self.images_folder = self._store.folder
         self._loaded: dict[str, Runtime] = {}
         self._choosing = asyncio.Lock()
         self.wanted = settings.runtime
@@ -64,15 +64,15 @@ class Runtimes:
                 )
             from keyvm.runtimes.microsandbox.runtime import MicrosandboxRuntime
 
-            return MicrosandboxRuntime(self._shelf, self._home.microsandbox)
+            return MicrosandboxRuntime(self._store, self._home.microsandbox)
         if sys.platform == "linux":
             from keyvm.runtimes.gvisor.runtime import GvisorRuntime
             from keyvm.runtimes.qemu.runtime import QemuRuntime
 
             if name == "gvisor":
-                return GvisorRuntime(self._shelf, self._home.machines)
+                return GvisorRuntime(self._store, self._home.machines)
             settings, spares = self._settings, self._home.template_memory
-            return QemuRuntime(self._shelf, cache_folder(), spares, settings.accelerator, settings.warm_pool)
+            return QemuRuntime(self._store, cache_folder(), spares, settings.accelerator, settings.warm_pool)
         raise _unavailable(f"The {name} runtime needs Linux.", "Unset KEYVM_RUNTIME.")
 
     async def choose(self, report: Report) -> Choice:

@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 
 from keyvm.runtimes.host.cgroups import Limits
 from keyvm.runtimes.images.bases import Base, Layers
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.store import Report
 
 
 @dataclass(frozen=True)
@@ -247,7 +247,7 @@ class Runtime(Protocol):
     async def stand_by(self, folder: Path) -> None:
         """Do ahead what can be done of the next restore, if the operator has asked for that."""
 
-    async def borrow(self, folder: Path) -> Machine:
+    async def start_reader(self, folder: Path) -> Machine:
         """Run a throwaway copy of the image, changing nothing. Kill it before the folder changes.
 
         Raises CannotRestoreError, also for a machine that shares folders.

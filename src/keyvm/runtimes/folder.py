@@ -15,7 +15,7 @@ from keyvm.runtimes.contract import Blueprint, CannotRestoreError, HeldFile, Mac
 from keyvm.runtimes.host.files import boot_id, fsync, write_atomically
 
 _FORMAT = 1
-PACKED = ".zst"
+COMPRESSED = ".zst"
 STAMP_BYTES = 32
 _SMALL_BYTES = 2 << 20
 _END_BYTES = 4096
@@ -36,7 +36,7 @@ class Seal:
     held: tuple[HeldFile, ...] = ()
 
     def has(self, name: str) -> bool:
-        return name in self.files or name + PACKED in self.files
+        return name in self.files or name + COMPRESSED in self.files
 
 
 def new_stamp() -> bytes:

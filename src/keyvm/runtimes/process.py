@@ -102,7 +102,7 @@ class JailedProcess:
             with pid_file.open("wb") as info, contextlib.nullcontext() if caps_log else log:
                 os.fchmod(log.fileno(), 0o644)
                 child = subprocess.Popen(
-                    [*cgroups.entering(group), *jail, "--info-fd", str(info.fileno()), "--", *argv],
+                    [*cgroups.command_prefix(group), *jail, "--info-fd", str(info.fileno()), "--", *argv],
                     stdin=stdin,
                     stdout=log,
                     stderr=log,

@@ -11,13 +11,13 @@ from keyvm.common.home import cache_folder
 from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.images.disks import ROOT_DISK, root_disk_recipe
 from keyvm.runtimes.images.oci.importer import import_image
-from keyvm.runtimes.images.shelf import Shelf
+from keyvm.runtimes.images.store import ImageStore
 from keyvm.runtimes.images.tools import tools_recipe
 
 
 @pytest.fixture(scope="session")
 def shared_shelf(tmp_path_factory):
-    return Shelf(tmp_path_factory.mktemp("shelf"), cache_folder())
+    return ImageStore(tmp_path_factory.mktemp("shelf"), cache_folder())
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +47,7 @@ class Importer:
 
     def __init__(self, tools, home, cache):
         self.tools, self.home, self.cache, self.steps = tools, home, cache, []
-        self.shelf = Shelf(home, cache)
+        self.shelf = ImageStore(home, cache)
 
     async def start(self, reference):
         return await import_image(self.shelf, self.tools, reference, self.steps.append)

@@ -4,7 +4,7 @@ from runtimes.images.building import file, folder, layer, symlink
 
 from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.images.debian import SUITE, unpack_packages
-from keyvm.runtimes.images.shelf import Recipe
+from keyvm.runtimes.images.store import Recipe
 
 _PACKAGES = ["docker-registry", "bash", "bash-static", "busybox-static", "musl"]
 # Unpacked and not installed, so no root is needed and no service starts.

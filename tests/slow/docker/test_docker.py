@@ -7,7 +7,7 @@ from harness import wait_until
 from keyvm.common.home import cache_folder
 from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.archives import write_docker_archive
-from keyvm.runtimes.images.shelf import Recipe, Shelf
+from keyvm.runtimes.images.store import ImageStore, Recipe
 
 PACKAGES = ["docker.io", "docker-cli", "busybox-static"]
 DOCKERFILE = b"""FROM scratch
@@ -23,7 +23,7 @@ async def make(build):
 
 def test_docker_builds_and_runs_an_image_that_outlasts_a_suspend(new_daemon, tmp_path):
     image = asyncio.run(
-        Shelf(tmp_path / "shelf", cache_folder()).get(Recipe("test-docker", repr(PACKAGES), make), print)
+        ImageStore(tmp_path / "shelf", cache_folder()).get(Recipe("test-docker", repr(PACKAGES), make), print)
     )
     workspace = new_daemon(KEYVM_RUNTIME="qemu").open(
         template=None, image=f"docker-archive:{image / 'a.tar'}"

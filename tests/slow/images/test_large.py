@@ -8,7 +8,7 @@ from runtimes.images.opening import open_image
 
 from keyvm.runtimes.images.bases import SUITE
 from keyvm.runtimes.images.debian import bootstrap
-from keyvm.runtimes.images.shelf import Recipe
+from keyvm.runtimes.images.store import Recipe
 
 
 def test_a_whole_debian(daemon, shared_shelf, registry, key):

@@ -9,7 +9,7 @@ from resources.templates.recipes import build
 from keyvm.common.home import cache_folder
 from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.archives import write_docker_archive
-from keyvm.runtimes.images.shelf import Recipe, Shelf
+from keyvm.runtimes.images.store import ImageStore, Recipe
 
 pytestmark = pytest.mark.timeout(3600)
 VERSIONS = {
@@ -29,7 +29,7 @@ def debian_image(tmp_path):
         )
 
     found = asyncio.run(
-        Shelf(tmp_path / "shelf", cache_folder()).get(Recipe("test-debian", "minbase", make), print)
+        ImageStore(tmp_path / "shelf", cache_folder()).get(Recipe("test-debian", "minbase", make), print)
     )
     return f"docker-archive:{found / 'a.tar'}"
 

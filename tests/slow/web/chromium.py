@@ -12,7 +12,7 @@ from websockets.sync.client import connect
 from keyvm.common.home import cache_folder
 from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.images import debian
-from keyvm.runtimes.images.shelf import Recipe, Shelf
+from keyvm.runtimes.images.store import ImageStore, Recipe
 
 _PACKAGES = ["chromium", "fonts-dejavu-core", "fonts-inter"]
 _OPTIONS = [
@@ -69,7 +69,7 @@ def started(scratch):
     recipe = Recipe(
         "test-chromium", repr(_PACKAGES), lambda build: debian.unpack_packages(build, _PACKAGES, build.output)
     )
-    tree = asyncio.run(Shelf(scratch / "shelf", cache_folder()).get(recipe, print))
+    tree = asyncio.run(ImageStore(scratch / "shelf", cache_folder()).get(recipe, print))
     (profile := scratch / "profile").mkdir()
     (scratch / "fonts.conf").write_text("<fontconfig><dir>/usr/share/fonts</dir></fontconfig>")
     jail = jail_command(

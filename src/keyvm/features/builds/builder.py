@@ -182,7 +182,7 @@ class Builder:
     async def _pipes_in_image(self, runtime: Runtime, folder: Path) -> list[Fields]:
         """Asks a throwaway copy of a saved machine for the named pipes that only its memory has."""
         try:
-            machine = await runtime.borrow(folder)
+            machine = await runtime.start_reader(folder)
         except CannotRestoreError:
             self.job.say("Any named pipes are left out. To keep them, save the workspace while it runs.")
             return []

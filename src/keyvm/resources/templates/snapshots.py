@@ -17,7 +17,7 @@ from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import Blueprint, Machine, MachineError, Runtime
 from keyvm.runtimes.host.files import use
 from keyvm.runtimes.images.bases import Base
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.store import Report
 
 
 @dataclass(frozen=True)

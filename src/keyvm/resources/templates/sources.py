@@ -12,7 +12,7 @@ from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Blueprint, Runtime
 from keyvm.runtimes.host.files import use
 from keyvm.runtimes.images.bases import Base, read_base
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.store import Report
 
 
 class Sources:

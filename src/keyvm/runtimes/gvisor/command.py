@@ -40,7 +40,7 @@ class Launch:
     # The saved kernel to restore, or None for a boot.
     state: Path | None
     # A borrower's changes go to memory.
-    borrows: bool
+    is_reader: bool
 
 
 def _container(blueprint: Blueprint) -> dict[str, object]:
@@ -84,8 +84,8 @@ def machine_jail(launch: Launch) -> list[str]:
     disk = {"/disk": files.disk}
     jail = jail_command(
         launch.images / blueprint.tools,
-        readable=readable | disk if launch.borrows else readable,
-        writable={} if launch.borrows else disk,
+        readable=readable | disk if launch.is_reader else readable,
+        writable={} if launch.is_reader else disk,
         as_root=True,
     )
     # The kernel lets runsc mount /proc only while a whole one is in sight, and we cover a file in the first.
@@ -96,14 +96,14 @@ def machine_jail(launch: Launch) -> list[str]:
 def machine_command(launch: Launch) -> list[str]:
     blueprint = launch.blueprint
     layers = "lowerdir=/base,upperdir=/disk/upper,workdir=/disk/work"
-    if launch.borrows:
+    if launch.is_reader:
         layers = "lowerdir=/disk/upper:/base,upperdir=/tmp/upper,workdir=/tmp/work"
     allowed = sorted(os.sched_getaffinity(0))
     cpus = random.sample(allowed, min(blueprint.cpus, len(allowed)))
     runsc = ["/runsc", "--root=/state", "--ignore-cgroups", "--net-raw", *OPTIONS]
     runsc += ["restore", "--image-path=/image"] if launch.state else ["run"]
     steps = [
-        "mkdir -p /tmp/upper /tmp/work" if launch.borrows else "mkdir -p /disk/work",
+        "mkdir -p /tmp/upper /tmp/work" if launch.is_reader else "mkdir -p /disk/work",
         # A boot has no use for the stand-ins of a save.
         ":" if launch.state else f"[ -L /disk/upper/dev ] || rm -rf /disk/upper{STAND_INS}",
         f"mount -t overlay -o {layers},userxattr overlay /guest",

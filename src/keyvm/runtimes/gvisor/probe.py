@@ -16,7 +16,7 @@ from keyvm.runtimes.gvisor.command import OPTIONS
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.trees import Trees
 from keyvm.runtimes.host.jail import jail_command, run_program
-from keyvm.runtimes.images.shelf import Build, Recipe, Report, Shelf
+from keyvm.runtimes.images.store import Build, ImageStore, Recipe, Report
 
 _PROBE_SECONDS = 30
 _MISFIT = "misfit"
@@ -50,7 +50,7 @@ async def _version(path: Path) -> str:
     return "".join(re.findall(r"version \D*(?:0\.0~)?(\d{8})", " ".join(lines))[:1])
 
 
-async def patched_runsc(shelf: Shelf, original: Path, report: Report = lambda _: None) -> Executable:
+async def patched_runsc(store: ImageStore, original: Path, report: Report = lambda _: None) -> Executable:
     def write(folder: Path) -> None:
         content = original.read_bytes()
         misfit = ""
@@ -65,8 +65,8 @@ async def patched_runsc(shelf: Shelf, original: Path, report: Report = lambda _:
     async def make(build: Build) -> None:
         await asyncio.to_thread(write, build.output)
 
-    inputs = repr((str(original.relative_to(shelf.folder)), patches.REVISION))
-    folder = await shelf.get(Recipe("runsc", inputs, make), report)
+    inputs = repr((str(original.relative_to(store.folder)), patches.REVISION))
+    folder = await store.get(Recipe("runsc", inputs, make), report)
     return Executable(folder / "runsc", (folder / _MISFIT).read_text())
 
 
@@ -94,10 +94,10 @@ async def _failure(runsc: Path, tools: Path, near: Path, namespaces: Namespaces)
     return None
 
 
-async def check_runsc(shelf: Shelf, tools: Path, namespaces: Namespaces, report: Report) -> Runsc:
+async def check_runsc(store: ImageStore, tools: Path, namespaces: Namespaces, report: Report) -> Runsc:
     """Raises MachineError."""
     pinned = tools / "usr/bin/runsc"
-    patched = await patched_runsc(shelf, pinned, report)
-    if failure := await _failure(patched.path, tools, shelf.folder, namespaces):
+    patched = await patched_runsc(store, pinned, report)
+    if failure := await _failure(patched.path, tools, store.folder, namespaces):
         raise MachineError(f"gVisor does not run here: {failure}.")
     return Runsc(pinned, await _version(pinned), patched.misfit)

@@ -13,6 +13,7 @@ from pathlib import Path
 from keyvm.common import faults
 from keyvm.common.errors import KeyvmError
 from keyvm.protocol.link import LinkDownError
+from keyvm.runtimes.base import BaseRuntime
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import (
     NO_SHARES,
@@ -35,40 +36,39 @@ from keyvm.runtimes.gvisor.patches import epoch_address
 from keyvm.runtimes.gvisor.paths import ROOT_IN_GOFER, SHARES
 from keyvm.runtimes.gvisor.probe import Runsc, check_runsc, patched_runsc
 from keyvm.runtimes.gvisor.trees import Trees
-from keyvm.runtimes.gvisor.warden.launch import warden_command
+from keyvm.runtimes.gvisor.write_guard.launch import write_guard_command
 from keyvm.runtimes.host.architecture import cpu_features
 from keyvm.runtimes.host.files import fsync
 from keyvm.runtimes.host.usage import measure_with
 from keyvm.runtimes.images.bases import Base
 from keyvm.runtimes.images.linux import LinuxImages
-from keyvm.runtimes.images.shelf import Report, Shelf
+from keyvm.runtimes.images.store import ImageStore, Report
 from keyvm.runtimes.process import JailedProcess
-from keyvm.runtimes.sealing import SealingRuntime
 from keyvm.runtimes.sharing import binds
 
-_OWNER = "runsc"
-_BORROWER = "borrower"
+_MAIN = "runsc"
+_READER = "borrower"
 _log = logging.getLogger(__name__)
 
 
-class GvisorRuntime(SealingRuntime):
+class GvisorRuntime(BaseRuntime):
     name = "gvisor"
     _files = GvisorFolder
 
-    def __init__(self, shelf: Shelf, machines: Path) -> None:
+    def __init__(self, store: ImageStore, machines: Path) -> None:
         super().__init__()
-        self.images = LinuxImages(shelf)
-        self._shelf = shelf
+        self.images = LinuxImages(store)
+        self._store = store
         self._machines = machines
         self._namespaces = Namespaces()
-        self._trees = Trees(shelf.folder, self._namespaces)
+        self._trees = Trees(store.folder, self._namespaces)
         self._held = HeldFiles(self._namespaces)
         self._runsc: Runsc | None = None
 
     async def _chosen_runsc(self, report: Report = lambda _: None) -> Runsc:
         if not self._runsc:
             tools = await self.images.tools(report)
-            self._runsc = await check_runsc(self._shelf, tools, self._namespaces, report)
+            self._runsc = await check_runsc(self._store, tools, self._namespaces, report)
         return self._runsc
 
     async def probe(self, report: Report) -> Accelerator:
@@ -96,7 +96,7 @@ class GvisorRuntime(SealingRuntime):
         return replace(blueprint, tools=tools.name, boot=agent.name)
 
     async def _hardware(self) -> Hardware:
-        runsc = (await self._chosen_runsc()).path.relative_to(self._shelf.folder)
+        runsc = (await self._chosen_runsc()).path.relative_to(self._store.folder)
         return {"runsc": str(runsc), "cpu_features": cpu_features()}
 
     async def fingerprint(self, blueprint: Blueprint) -> str:
@@ -113,11 +113,11 @@ class GvisorRuntime(SealingRuntime):
 
     async def make_portable(self, folder: Path) -> None:
         files = GvisorFolder(folder)
-        async with self._holding(folder):
+        async with self._exclusive(folder):
             if not files.packed_disk.exists():
                 await self._trees.pack(files.read_description()[0], files.disk, files.packed_disk)
                 await self._trees.remove(files.disk)
-            for path in ((folder / _OWNER).with_suffix(".log"), files.disk_usage, files.disk_birth):
+            for path in ((folder / _MAIN).with_suffix(".log"), files.disk_usage, files.disk_birth):
                 path.unlink(missing_ok=True)
 
     async def _unpack_disk(self, files: GvisorFolder) -> None:
@@ -151,12 +151,12 @@ class GvisorRuntime(SealingRuntime):
         blueprint, previous = files.read_description()
         if (hardware := await self._hardware()) != previous:
             await self._describe(folder, blueprint, hardware)
-        return await self._start(files, _OWNER, shares, restores=False)
+        return await self._start(files, _MAIN, shares, restores=False)
 
     async def restore(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = GvisorFolder(folder)
-        async with self._holding(folder):
-            machine = await self._load(files, _OWNER, shares)
+        async with self._exclusive(folder):
+            machine = await self._load(files, _MAIN, shares)
             try:
                 faults.reach("image.loaded")
                 # Nothing changes the disk before the agent is woken.
@@ -170,12 +170,12 @@ class GvisorRuntime(SealingRuntime):
                 raise
         return machine
 
-    async def borrow(self, folder: Path) -> Machine:
+    async def start_reader(self, folder: Path) -> Machine:
         files = GvisorFolder(folder)
         if files.read_description()[0].shares_folders:
             raise CannotRestoreError("shares_folders")
-        async with self._holding(folder):
-            return await self._load(files, _BORROWER, NO_SHARES)
+        async with self._exclusive(folder):
+            return await self._load(files, _READER, NO_SHARES)
 
     async def _load(self, files: GvisorFolder, role: str, shares: Shares) -> GvisorMachine:
         await self._expanded(files)
@@ -195,18 +195,18 @@ class GvisorRuntime(SealingRuntime):
     async def _start(
         self, files: GvisorFolder, role: str, shares: Shares, *, restores: bool
     ) -> GvisorMachine:
-        stem, images = files.path / role, self._shelf.folder
+        stem, images = files.path / role, self._store.folder
         blueprint, hardware = files.read_description()
         tree = await self._trees.base(blueprint)
         await self._unpack_disk(files)
         state = await self._held.state_to_restore(files, shares) if restores else None
-        runsc = await patched_runsc(self._shelf, images / hardware["runsc"])
+        runsc = await patched_runsc(self._store, images / hardware["runsc"])
         if runsc.misfit:
             _log.warning("%s runs on an unpatched runsc: %s.", files.path.name, runsc.misfit)
-        launch = Launch(images, files, blueprint, runsc.path, tree, shares, state, role == _BORROWER)
+        launch = Launch(images, files, blueprint, runsc.path, tree, shares, state, role == _READER)
         jail = await self._namespaces.as_root(blueprint.owner)
-        if not launch.borrows:
-            jail += _warden(launch, is_patched=not runsc.misfit)
+        if not launch.is_reader:
+            jail += _prepare_write_guard(launch, is_patched=not runsc.misfit)
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as unless_started:
             unless_started.enter_context(ours)
@@ -224,15 +224,15 @@ class GvisorRuntime(SealingRuntime):
         return GvisorMachine(files, process, ours, self._trees, self._held, self._end_in_background)
 
     async def adopt(self, folder: Path) -> Machine | None:
-        if borrower := await JailedProcess.find(folder / _BORROWER):
-            await borrower.kill()
-        process = await JailedProcess.find(folder / _OWNER)
+        if reader := await JailedProcess.find(folder / _READER):
+            await reader.kill()
+        process = await JailedProcess.find(folder / _MAIN)
         if not process:
             return None
         # With a seal, the process either had finished saving or had not yet been woken.
         if not self.is_saved(folder) and process.pid:
             with contextlib.suppress(OSError):
-                link = take_link(folder / _OWNER, process.pid)
+                link = take_link(folder / _MAIN, process.pid)
                 return GvisorMachine(
                     GvisorFolder(folder), process, link, self._trees, self._held, self._end_in_background
                 )
@@ -262,7 +262,7 @@ class GvisorRuntime(SealingRuntime):
         self._namespaces.close()
 
 
-def _warden(launch: Launch, *, is_patched: bool) -> list[str]:
+def _prepare_write_guard(launch: Launch, *, is_patched: bool) -> list[str]:
     """Makes the files that go with a running machine, and returns what to put before its jail."""
     files, blueprint = launch.files, launch.blueprint
     files.disk_usage.touch()
@@ -278,7 +278,7 @@ def _warden(launch: Launch, *, is_patched: bool) -> list[str]:
             number for number, share in shares if share.is_own and share.read_only and not share.full_mark
         ]
         files.fixed_shares.write_text(json.dumps(fixed))
-    return warden_command(files, epoch_address(launch.runsc) if is_patched else 0, settings)
+    return write_guard_command(files, epoch_address(launch.runsc) if is_patched else 0, settings)
 
 
 def _explain_failed_restore(log: str) -> Exception:

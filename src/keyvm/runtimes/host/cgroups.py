@@ -72,7 +72,7 @@ def limit_memory(group: Path | None, mib: int) -> None:
         (group / "memory.max").write_text(str(mib + _SPARE_MIB << 20))
 
 
-def entering(group: Path | None) -> list[str]:
+def command_prefix(group: Path | None) -> list[str]:
     """What to put before a command so that it is born in the group."""
     return ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', str(group)] if group else []
 

@@ -8,8 +8,8 @@ from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.host.jail import run_jailed
 from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.bases import SUITE
-from keyvm.runtimes.images.shelf import Build, Recipe
 from keyvm.runtimes.images.sources import PROGRAMS, agent_digest, copy_with_agent, python_library
+from keyvm.runtimes.images.store import Build, Recipe
 
 
 def interpreter_recipe() -> Recipe:

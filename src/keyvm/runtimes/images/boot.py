@@ -11,7 +11,7 @@ from keyvm.runtimes.host.jail import run_jailed
 from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.bases import SUITE
 from keyvm.runtimes.images.disks import make_file_system
-from keyvm.runtimes.images.shelf import Build, Recipe
+from keyvm.runtimes.images.store import Build, Recipe
 
 # Loaded in this order, so each follows those that it needs.
 _MODULES = [

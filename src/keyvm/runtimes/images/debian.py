@@ -8,7 +8,7 @@ from pathlib import Path
 from keyvm.runtimes.host.jail import run_program
 from keyvm.runtimes.host.requirements import DEBIAN_KEYRING, require_host
 from keyvm.runtimes.images.bases import SUITE
-from keyvm.runtimes.images.shelf import Build
+from keyvm.runtimes.images.store import Build
 
 _UNUSED = ["./dev", "./etc", "./var", "./usr/share/doc", "./usr/share/man", "./usr/share/locale"]
 

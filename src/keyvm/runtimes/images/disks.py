@@ -11,8 +11,8 @@ from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.host.jail import run_jailed
 from keyvm.runtimes.images import inodes
 from keyvm.runtimes.images.bases import ARCHIVE, STACKED
-from keyvm.runtimes.images.oci.apart import run_apart
-from keyvm.runtimes.images.shelf import Build, Recipe
+from keyvm.runtimes.images.oci.worker import run_in_worker
+from keyvm.runtimes.images.store import Build, Recipe
 
 ROOT_DISK = "root.ext4"
 _FOUND_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|short write")
@@ -31,7 +31,7 @@ def root_disk_recipe(tools: Path, base: Path) -> Recipe:
         await make_file_system(tools, archive, build.output / ROOT_DISK, size, *options)
         if incomplete:
             paths = tools, archive, build.output / ROOT_DISK, build.scratch
-            await run_apart(inodes.__name__, list(map(str, paths)), build.report)
+            await run_in_worker(inodes.__name__, list(map(str, paths)), build.report)
 
     return Recipe("disk", base.name, make, is_private=base.name.startswith(STACKED))
 

@@ -16,8 +16,8 @@ from keyvm.common.errors import KeyvmError
 from keyvm.protocol import layers
 from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.images.oci import refusals
-from keyvm.runtimes.images.oci.apart import serve
 from keyvm.runtimes.images.oci.tree import split
+from keyvm.runtimes.images.oci.worker import serve
 
 _ROOT_INODE = 2
 _BILLION = 1_000_000_000

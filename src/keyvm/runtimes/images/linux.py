@@ -16,33 +16,33 @@ from keyvm.runtimes.images.bases import (
     read_base,
     write_defaults,
 )
+from keyvm.runtimes.images.layered import stack_recipe
 from keyvm.runtimes.images.oci.importer import import_image
-from keyvm.runtimes.images.shelf import Build, Recipe, Report, Shelf
-from keyvm.runtimes.images.stacking import stack_recipe
+from keyvm.runtimes.images.store import Build, ImageStore, Recipe, Report
 from keyvm.runtimes.images.tools import tools_recipe
 
 
 class LinuxImages:
     """Each is built at first use."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, store: ImageStore) -> None:
+        self._store = store
 
     async def tools(self, report: Report) -> Path:
-        return await self._shelf.get(tools_recipe(), report)
+        return await self._store.get(tools_recipe(), report)
 
     async def agent(self, report: Report) -> Path:
-        interpreter = await self._shelf.get(interpreter_recipe(), report)
-        return await self._shelf.get(agent_recipe(interpreter), report)
+        interpreter = await self._store.get(interpreter_recipe(), report)
+        return await self._store.get(agent_recipe(interpreter), report)
 
     async def template(self, name: str, packages: Sequence[str], report: Report) -> Base:
-        return read_base(await self._shelf.get(debian_base_recipe(name, packages), report))
+        return read_base(await self._store.get(debian_base_recipe(name, packages), report))
 
     async def image(self, reference: str, report: Report) -> Base:
-        return await import_image(self._shelf, await self.tools(report), reference, report)
+        return await import_image(self._store, await self.tools(report), reference, report)
 
     async def stack(self, base: Base, layers: Layers, report: Report) -> Base:
-        return read_base(await self._shelf.get(stack_recipe(base, layers), report))
+        return read_base(await self._store.get(stack_recipe(base, layers), report))
 
 
 def debian_base_recipe(name: str, packages: Sequence[str]) -> Recipe:

@@ -3,7 +3,7 @@
 from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.bases import SUITE
-from keyvm.runtimes.images.shelf import Build, Recipe
+from keyvm.runtimes.images.store import Build, Recipe
 
 
 def tools_recipe() -> Recipe:

@@ -29,9 +29,9 @@ from keyvm.runtimes.images.bases import (
 )
 from keyvm.runtimes.images.oci import errors, refusals
 from keyvm.runtimes.images.oci.references import LocalImage, RegistryImage, parse_reference
-from keyvm.runtimes.images.shelf import Build, Recipe, Report, Shelf
 from keyvm.runtimes.images.sources import PROGRAMS, agent_digest, copy_with_agent
-from keyvm.runtimes.microsandbox import adapting, sdk
+from keyvm.runtimes.images.store import Build, ImageStore, Recipe, Report
+from keyvm.runtimes.microsandbox import image_setup, sdk
 
 _ARCHIVE = "image.tar"
 _REFERENCE = "reference.v1.txt"
@@ -65,8 +65,8 @@ async def _is_loaded(reference: str) -> bool:
 
 
 class SandboxImages:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, store: ImageStore) -> None:
+        self._store = store
         self._debian = os.environ.get("KEYVM_BASE_IMAGE") or f"debian:{SUITE}-slim"
         self._loading = asyncio.Lock()
 
@@ -96,8 +96,8 @@ class SandboxImages:
         identity = repr((stamped, stamped.stat().st_size, stamped.stat().st_mtime_ns))
         if image.transport != "oci":
             return await self._load(image.path, identity, report)
-        self._shelf.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="layout.building-", dir=self._shelf.folder) as scratch:
+        self._store.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="layout.building-", dir=self._store.folder) as scratch:
             archive = await asyncio.to_thread(shutil.make_archive, f"{scratch}/layout", "tar", image.path)
             return await self._load(Path(archive), identity, report)
 
@@ -123,12 +123,12 @@ class SandboxImages:
         recipe = Recipe(
             "sandbox-interpreter", inputs, lambda build: self._run_in_debian(script, build, build.output)
         )
-        interpreter = await self._shelf.get(recipe, report)
+        interpreter = await self._store.get(recipe, report)
 
         async def add_sources(build: Build) -> None:
             await asyncio.to_thread(copy_with_agent, interpreter, build.output)
 
-        return await self._shelf.get(
+        return await self._store.get(
             Recipe("sandbox-agent", interpreter.name + agent_digest(), add_sources), report
         )
 
@@ -143,7 +143,7 @@ class SandboxImages:
             write_defaults(build.output, TEMPLATE_DEFAULTS)
 
         inputs = repr((self._debian, this_architecture().debian, script))
-        return read_base(await self._shelf.get(Recipe(f"sandbox-{name}", inputs, make), report))
+        return read_base(await self._store.get(Recipe(f"sandbox-{name}", inputs, make), report))
 
     async def image(self, reference: str, report: Report) -> Base:
         try:
@@ -164,19 +164,19 @@ class SandboxImages:
         async def make(build: Build) -> None:
             with sdk.failures_explained():
                 async with _throwaway(known, network=Network.none(), pull_policy=PullPolicy.NEVER) as sandbox:
-                    defaults = await adapting.read_defaults(sandbox, known)
+                    defaults = await image_setup.read_defaults(sandbox, known)
                 write_defaults(build.output, defaults)
                 if defaults["cwd"] == "/":
                     (build.output / _REFERENCE).write_text(known)
                 else:
-                    await adapting.save_without_settings(known, build.scratch, build.output / _ARCHIVE)
+                    await image_setup.save_without_settings(known, build.scratch, build.output / _ARCHIVE)
 
         inputs = repr((known, details.handle.manifest_digest, _IMAGE_VERSION))
-        return read_base(await self._shelf.get(Recipe(_IMAGE, inputs, make), report))
+        return read_base(await self._store.get(Recipe(_IMAGE, inputs, make), report))
 
     async def finish_disk(self, sandbox: Sandbox, base: Path) -> None:
         if base.name.startswith(_IMAGE):
-            await adapting.finish_disk(sandbox, read_base(base).defaults)
+            await image_setup.finish_disk(sandbox, read_base(base).defaults)
 
     async def stack(self, base: Base, layers: Layers, report: Report) -> Base:
         raise abilities.missing("microsandbox", "layers")

@@ -28,6 +28,7 @@ from microsandbox import (
 )
 
 from keyvm.protocol import VSOCK_PORT
+from keyvm.runtimes.base import BaseRuntime
 from keyvm.runtimes.contract import (
     NO_SHARES,
     Accelerator,
@@ -43,7 +44,7 @@ from keyvm.runtimes.folder import Hardware
 from keyvm.runtimes.host import cgroups
 from keyvm.runtimes.host.files import fsync, remove_tree
 from keyvm.runtimes.images.bases import Base
-from keyvm.runtimes.images.shelf import Report, Shelf
+from keyvm.runtimes.images.store import ImageStore, Report
 from keyvm.runtimes.microsandbox import sdk
 from keyvm.runtimes.microsandbox.folder import SandboxFolder
 from keyvm.runtimes.microsandbox.images import SandboxImages
@@ -54,7 +55,6 @@ from keyvm.runtimes.microsandbox.machine import (
     link_address,
     take_snapshot,
 )
-from keyvm.runtimes.sealing import SealingRuntime
 
 _SHARES = "/.keyvm/shares"
 _HYPERVISORS = {"linux": "kvm", "darwin": "hvf", "win32": "whp"}
@@ -65,13 +65,13 @@ def _hardware() -> Hardware:
     return {"microsandbox": version("microsandbox"), "cpu_features": platform.machine()}
 
 
-class MicrosandboxRuntime(SealingRuntime):
+class MicrosandboxRuntime(BaseRuntime):
     name = "microsandbox"
 
-    def __init__(self, shelf: Shelf, home: Path) -> None:
+    def __init__(self, store: ImageStore, home: Path) -> None:
         super().__init__()
-        self.images = SandboxImages(shelf)
-        self._shelf = shelf
+        self.images = SandboxImages(store)
+        self._store = store
         self._sdk_home = sdk.use_home(home)
 
     async def probe(self, report: Report) -> Accelerator:
@@ -146,13 +146,13 @@ class MicrosandboxRuntime(SealingRuntime):
 
     async def _first_boot(self, files: SandboxFolder, shares: Shares) -> Sandbox:
         blueprint, _ = files.read_description()
-        agent = self._shelf.folder / blueprint.boot
+        agent = self._store.folder / blueprint.boot
         # One by one, since a Windows host has no modes to copy.
         patches = [
             Patch.copy_file(str(path), f"{sdk.AGENT}/{path.relative_to(agent).as_posix()}", mode=0o755)
             for path in await asyncio.to_thread(lambda: list(filter(Path.is_file, agent.rglob("*"))))
         ]
-        reference = await self.images.reference_of(self._shelf.folder / blueprint.base)
+        reference = await self.images.reference_of(self._store.folder / blueprint.base)
         create = partial(
             Sandbox.create,
             files.name,
@@ -192,7 +192,7 @@ class MicrosandboxRuntime(SealingRuntime):
         machine = await self._take_over(files, sandbox)
         try:
             if is_first:
-                await self.images.finish_disk(sandbox, self._shelf.folder / blueprint.base)
+                await self.images.finish_disk(sandbox, self._store.folder / blueprint.base)
             await sdk.run_agents_python(sandbox, "-m", "keyvm.guest", "microsandbox")
         except BaseException:
             await machine.kill()
@@ -230,7 +230,7 @@ class MicrosandboxRuntime(SealingRuntime):
     async def compress(self, folder: Path) -> None:
         """A snapshot has the disk too, and is microsandbox's to read."""
 
-    async def borrow(self, folder: Path) -> Machine:
+    async def start_reader(self, folder: Path) -> Machine:
         raise CannotRestoreError("offline_reads")
 
     async def adopt(self, folder: Path) -> Machine | None:

@@ -9,7 +9,7 @@ from keyvm.runtimes.qemu.folder import QemuFolder
 
 STATE_IN_JAIL = "/machine/state"
 MEMORY_IN_JAIL = "/machine/memory"
-PRIVATE_MAPPING = ",share=off,readonly=on,rom=off"
+COPY_ON_WRITE_MAPPING = ",share=off,readonly=on,rom=off"
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _TRANSLATION_CACHE_MIB = 256
 
@@ -17,7 +17,7 @@ _TRANSLATION_CACHE_MIB = 256
 @dataclass(frozen=True)
 class Launch:
     # The file that is mapped privately, unless the machine owns its memory.
-    borrowed: Path | None = None
+    mapped_base: Path | None = None
     restores: bool = False
     # It changes none of the machine's files.
     reads_only: bool = False
@@ -61,9 +61,9 @@ def machine_jail(images: Path, folder: QemuFolder, launch: Launch) -> list[str]:
     writable: dict[str, Path] = {}
     own = {"/machine/disk": folder.disk, STATE_IN_JAIL: folder.state}
     (readable if launch.reads_only else writable).update(own)
-    (readable if launch.borrowed else writable)[MEMORY_IN_JAIL] = launch.borrowed or folder.memory
+    (readable if launch.mapped_base else writable)[MEMORY_IN_JAIL] = launch.mapped_base or folder.memory
     if blueprint.growth_mib:
-        writable["/machine/growth"] = folder.lent_growth if launch.reads_only else folder.growth
+        writable["/machine/growth"] = folder.reader_growth if launch.reads_only else folder.growth
     devices = devices_for(hardware["accelerator"])
     return jail_command(images / blueprint.tools, readable=readable, writable=writable, devices=devices)
 
@@ -73,7 +73,7 @@ def machine_command(
 ) -> list[str]:
     blueprint, hardware = folder.read_description()
     memory = f"memory-backend-file,id=ram,size={blueprint.memory_mib}M,mem-path={MEMORY_IN_JAIL}"
-    mapping = PRIVATE_MAPPING if launch.borrowed else ",share=on"
+    mapping = COPY_ON_WRITE_MAPPING if launch.mapped_base else ",share=on"
     incoming = ["-S", "-incoming", "defer"]
     if launch.restores and not folder.state_names_its_machine():
         incoming += ["-global", "migration.send-configuration=off"]

@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from keyvm.runtimes import packing, pages
-from keyvm.runtimes.folder import PACKED, STAMP_BYTES, Folder, Seal, new_stamp
+from keyvm.runtimes import compression, pages
+from keyvm.runtimes.folder import COMPRESSED, STAMP_BYTES, Folder, Seal, new_stamp
 from keyvm.runtimes.host.files import copy_sparse, link_or_copy
 
 # The header of a qcow2 file has its first cluster to itself, and uses only the start.
@@ -33,12 +33,12 @@ class QemuFolder(Folder):
         self.memory = path / "memory"
         self.base = path / "base"
         self.changes = path / "changes"
-        self.thinned = path / "thinned"
+        self.delta = path / "thinned"
         self.state = path / "state"
         # Memory that is plugged in later. It is a hole wherever there is none.
         self.growth = path / "growth"
         # A reader's copy of it. QEMU punches holes in that file, so it cannot be given read-only.
-        self.lent_growth = path / "borrower.growth"
+        self.reader_growth = path / "borrower.growth"
 
     @property
     def ram_bytes(self) -> int:
@@ -79,30 +79,30 @@ class QemuFolder(Folder):
         return [self.base, self.changes]
 
     def changes_of(self, seal: Seal) -> Iterator[pages.Run]:
-        for path in (self.changes, self.thinned):
+        for path in (self.changes, self.delta):
             if seal.has(path.name):
                 with path.open("rb") as changes:
                     yield from pages.read(changes)[1]
 
-    def may_be_thinned(self, seal: Seal) -> bool:
+    def suits_delta(self, seal: Seal) -> bool:
         """virtiofsd must see the guest's memory, so a machine with folders would have to copy it back."""
         if self.memory.name not in seal.files or not self.base.exists():
             return False
         has_grown = _allocated(self.memory) - _allocated(self.base) > self.few_changes_bytes
         return not has_grown and not self.read_description()[0].shares_folders
 
-    def thin(self, is_wanted: Callable[[], bool]) -> list[Path]:
+    def write_delta(self, is_wanted: Callable[[], bool]) -> list[Path]:
         """Not into `changes`, which a machine that has been resumed meanwhile may be writing."""
         size, most = self.ram_bytes, self.few_changes_bytes
-        self.thinned.unlink(missing_ok=True)
-        with self.thinned.open("wb") as thinned:
+        self.delta.unlink(missing_ok=True)
+        with self.delta.open("wb") as delta:
             runs = pages.differences(self.memory, self.base, size)
             pages.write(
-                thinned, size, packing.while_wanted(runs, lambda: is_wanted() and thinned.tell() < most)
+                delta, size, compression.while_wanted(runs, lambda: is_wanted() and delta.tell() < most)
             )
-        return [self.base, self.thinned, *self.devices]
+        return [self.base, self.delta, *self.devices]
 
-    def lend(self, seal: Seal) -> None:
+    def turn_memory_into_base(self, seal: Seal) -> None:
         """Its memory becomes a base, without a copy."""
         self.base.unlink(missing_ok=True)
         os.link(self.memory, self.base)
@@ -115,17 +115,17 @@ class QemuFolder(Folder):
     def take_image_of(self, source: "QemuFolder", image: list[Path]) -> list[Path]:
         """Shares the files that are never written again."""
         for path in image:
-            is_fixed = path in (source.base, source.changes, source.thinned) or path.suffix == PACKED
+            is_fixed = path in (source.base, source.changes, source.delta) or path.suffix == COMPRESSED
             (link_or_copy if is_fixed else copy_sparse)(path, self.path / path.name)
         if source.base.exists() and not self.base.exists():
             link_or_copy(source.base, self.base)
         return [self.path / path.name for path in image]
 
-    def drop_used_files(self, *, borrows: bool) -> None:
+    def drop_used_files(self, *, is_copy_on_write: bool) -> None:
         """Once the image is used up."""
         # An interrupted `lend` leaves the memory under both names.
-        if not borrows and self.base.exists() and self.base.samefile(self.memory):
+        if not is_copy_on_write and self.base.exists() and self.base.samefile(self.memory):
             self.base.unlink()
-        used = [self.changes, self.thinned, *([self.memory] if borrows else [])]
-        for path in itertools.chain(used, self.path.glob(f"*{PACKED}")):
+        used = [self.changes, self.delta, *([self.memory] if is_copy_on_write else [])]
+        for path in itertools.chain(used, self.path.glob(f"*{COMPRESSED}")):
             path.unlink(missing_ok=True)

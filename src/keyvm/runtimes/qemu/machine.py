@@ -15,8 +15,8 @@ from keyvm.runtimes.contract import MachineError, Shares
 from keyvm.runtimes.host import cgroups
 from keyvm.runtimes.pages import Run
 from keyvm.runtimes.process import JailedProcess, attach, connect
-from keyvm.runtimes.qemu.borrowing import PrivateMemory
 from keyvm.runtimes.qemu.command import STATE_IN_JAIL
+from keyvm.runtimes.qemu.dirty_pages import DirtyPages
 from keyvm.runtimes.qemu.folder import QemuFolder
 from keyvm.runtimes.sharing.binds import serves
 
@@ -61,10 +61,10 @@ class QemuMachine:
         server: JailedProcess | None,
         end_in_background: Callable[[Path, Coroutine[None, None, None]], None],
         *,
-        borrows: bool,
+        is_copy_on_write: bool,
     ) -> None:
         self.folder = folder
-        self.borrows = borrows
+        self.is_copy_on_write = is_copy_on_write
         self._stem = stem
         self._process = process
         self._server = server
@@ -79,7 +79,7 @@ class QemuMachine:
         self._monitor.register_listener(_OnDiskError(lambda: self._link.close() if self._link else None))
 
     @contextlib.asynccontextmanager
-    async def _monitoring(self) -> AsyncIterator[None]:
+    async def _using_monitor(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(_MONITOR_SECONDS):
                 yield
@@ -91,11 +91,11 @@ class QemuMachine:
         return " ".join(process.read_log() for process in (self._process, self._server) if process).strip()
 
     async def _execute(self, command: str, **arguments: object) -> Any:
-        async with self._monitoring():
+        async with self._using_monitor():
             return await self._monitor.execute(command, arguments)
 
     async def attach(self) -> None:
-        async with self._monitoring():
+        async with self._using_monitor():
             await self._monitor.connect(connect(monitor_socket(self._stem)))
 
     async def _migrate(self, command: str) -> None:
@@ -148,10 +148,10 @@ class QemuMachine:
         await self._execute("cont")
         self._monitor.events.clear()
 
-    def _private_memory(self) -> PrivateMemory:
-        return PrivateMemory(self._process.pid or 0, self.folder.ram_bytes)
+    def _dirty_pages(self) -> DirtyPages:
+        return DirtyPages(self._process.pid or 0, self.folder.ram_bytes)
 
-    async def _looking_inside(self, work: Callable[[], T]) -> T:
+    async def _in_thread(self, work: Callable[[], T]) -> T:
         try:
             return await asyncio.to_thread(work)
         except (FileNotFoundError, ProcessLookupError) as error:
@@ -159,21 +159,21 @@ class QemuMachine:
 
     async def take_changes(self, runs: Iterable[Run]) -> None:
         """Raises PermissionError if it could not be saved again."""
-        await self._looking_inside(lambda: self._private_memory().write(runs))
+        await self._in_thread(lambda: self._dirty_pages().write(runs))
 
     def _are_few(self, changes: list[range]) -> bool:
         return sum(map(len, changes)) <= self.folder.few_changes_bytes
 
     async def is_quicker_saved(self) -> bool:
-        if not self.borrows:
+        if not self.is_copy_on_write:
             return not self._server
-        return not self._are_few(await self._looking_inside(lambda: self._private_memory().find_changes()))
+        return not self._are_few(await self._in_thread(lambda: self._dirty_pages().find_changes()))
 
     async def _write_image(self, target: QemuFolder) -> None:
         """Into its own folder or another."""
         own = self.folder
         await self.freeze()
-        if self.borrows:
+        if self.is_copy_on_write:
             # Despite its name it needs no Xen. A migration would write all of a private mapping.
             await self._execute("xen-save-devices-state", filename=STATE_IN_JAIL, live=False)
         else:
@@ -181,21 +181,21 @@ class QemuMachine:
         faults.reach("devices.saved")
 
         def write() -> None:
-            image = own.devices if self.borrows else [own.memory, *own.devices]
+            image = own.devices if self.is_copy_on_write else [own.memory, *own.devices]
             if target is not own:
                 target.take_disk_of(own)
                 image = target.take_image_of(own, image)
-            if self.borrows:
-                changes = (memory := self._private_memory()).find_changes()
+            if self.is_copy_on_write:
+                changes = (memory := self._dirty_pages()).find_changes()
                 image += target.keep_changes(memory.read(changes), self._are_few(changes))
             target.stamp_memory(image)
             target.seal(image)
-            if self.borrows and target.memory in image:
+            if self.is_copy_on_write and target.memory in image:
                 target.base.unlink()
 
-        await self._looking_inside(write)
+        await self._in_thread(write)
 
-    async def _go_on(self) -> None:
+    async def _allow_another_migration(self) -> None:
         """QEMU migrates a machine again only once it has run."""
         await self.thaw()
         await self.freeze()
@@ -204,9 +204,9 @@ class QemuMachine:
         try:
             await self._write_image(self.folder)
         except (OSError, MachineError):
-            await asyncio.to_thread(self.folder.drop_used_files, borrows=self.borrows)
+            await asyncio.to_thread(self.folder.drop_used_files, is_copy_on_write=self.is_copy_on_write)
             with contextlib.suppress(MachineError):
-                await self._go_on()
+                await self._allow_another_migration()
             raise
         self.end()
         return None
@@ -224,7 +224,7 @@ class QemuMachine:
         try:
             await self._write_image(QemuFolder(folder))
         finally:
-            await self._go_on()
+            await self._allow_another_migration()
         return ()
 
     async def set_memory(self, mib: int) -> int:

@@ -12,6 +12,7 @@ import psutil
 from keyvm.common import faults
 from keyvm.common.errors import KeyvmError
 from keyvm.runtimes import pages
+from keyvm.runtimes.base import BaseRuntime
 from keyvm.runtimes.contract import (
     NO_SHARES,
     Accelerator,
@@ -32,37 +33,38 @@ from keyvm.runtimes.images.bases import Base
 from keyvm.runtimes.images.boot import boot_recipe, kernel_recipe
 from keyvm.runtimes.images.disks import ROOT_DISK, root_disk_recipe
 from keyvm.runtimes.images.linux import LinuxImages
-from keyvm.runtimes.images.shelf import Report, Shelf
+from keyvm.runtimes.images.store import ImageStore, Report
 from keyvm.runtimes.process import JailedProcess, listen
-from keyvm.runtimes.qemu.command import PRIVATE_MAPPING, Launch, machine_command, machine_jail
+from keyvm.runtimes.qemu.command import COPY_ON_WRITE_MAPPING, Launch, machine_command, machine_jail
 from keyvm.runtimes.qemu.folder import QemuFolder
 from keyvm.runtimes.qemu.machine import QemuMachine, agent_socket, monitor_socket
 from keyvm.runtimes.qemu.probe import choose_accelerator
 from keyvm.runtimes.qemu.spares import Spares
+from keyvm.runtimes.qemu.standby import Standby
 from keyvm.runtimes.qemu.virtiofsd import find_server, start_server
-from keyvm.runtimes.qemu.waiting import Waiting
-from keyvm.runtimes.sealing import SealingRuntime
 
 # A guest's addresses may have as few as 39 bits.
 _MOST_GROWTH_GIB = 256
-_OWNER = "qemu"
+_MAIN = "qemu"
 _READER = "borrower"
 # Fewer holes make a quicker copy.
 _HOLE_BYTES = 64 << 10
 
 
-class QemuRuntime(SealingRuntime):
+class QemuRuntime(BaseRuntime):
     name = "qemu"
     _files = QemuFolder
 
-    def __init__(self, shelf: Shelf, cache: Path, spares: Path, accelerator: str, most_waiting: int) -> None:
+    def __init__(
+        self, store: ImageStore, cache: Path, spares: Path, accelerator: str, most_on_standby: int
+    ) -> None:
         super().__init__()
         self._spares = Spares(spares)
-        self._waiting = Waiting(most_waiting)
-        self._may_borrow = True
-        self.images = LinuxImages(shelf)
-        self._shelf = shelf
-        self._images = shelf.folder
+        self._standby = Standby(most_on_standby)
+        self._can_copy_on_write = True
+        self.images = LinuxImages(store)
+        self._store = store
+        self._images = store.folder
         self._cache = cache
         self._accelerator = (
             None if accelerator == "auto" else Accelerator(accelerator, "Set by KEYVM_ACCELERATOR.")
@@ -71,8 +73,8 @@ class QemuRuntime(SealingRuntime):
 
     async def _tools_and_boot(self, report: Report) -> tuple[Path, Path]:
         tools = await self.images.tools(report)
-        kernel = await self._shelf.get(kernel_recipe(tools), report)
-        return tools, await self._shelf.get(
+        kernel = await self._store.get(kernel_recipe(tools), report)
+        return tools, await self._store.get(
             boot_recipe(tools, kernel, await self.images.agent(report)), report
         )
 
@@ -88,7 +90,7 @@ class QemuRuntime(SealingRuntime):
 
     async def blueprint(self, base: Base, shape: Shape, report: Report) -> Blueprint:
         tools, boot = await self._tools_and_boot(report)
-        disk = await self._shelf.get(root_disk_recipe(tools, base.folder), report)
+        disk = await self._store.get(root_disk_recipe(tools, base.folder), report)
         if shape.disk_gib < (needed_gib := (disk / ROOT_DISK).stat().st_size >> 30):
             raise KeyvmError(
                 "validation_failed",
@@ -125,16 +127,16 @@ class QemuRuntime(SealingRuntime):
         )
 
     @contextlib.asynccontextmanager
-    async def _holding(self, folder: Path) -> AsyncIterator[None]:
-        async with super()._holding(folder):
-            await self._waiting.dismiss(folder)
+    async def _exclusive(self, folder: Path) -> AsyncIterator[None]:
+        async with super()._exclusive(folder):
+            await self._standby.dismiss(folder)
             await self._wait_until_ended(folder)
             yield
 
     async def keep_as_template(self, folder: Path) -> None:
         """Much of what a kernel touches as it boots, it fills with zeros."""
         files, draft = QemuFolder(folder), folder / "memory.draft"
-        async with self._holding(folder):
+        async with self._exclusive(folder):
             size = files.memory.stat().st_size
             runs = pages.differences(files.memory, None, size, _HOLE_BYTES)
             await asyncio.to_thread(pages.rebuild, draft, None, size, runs)
@@ -157,23 +159,23 @@ class QemuRuntime(SealingRuntime):
         async with self._seal_lock(source):
             seal = await self._intact_seal(source)
             if seal and original.memory.name in seal.files and not self.blueprint_of(source).shares_folders:
-                await self._waiting.dismiss(source)
-                await asyncio.to_thread(original.lend, seal)
+                await self._standby.dismiss(source)
+                await asyncio.to_thread(original.turn_memory_into_base, seal)
                 seal = original.read_seal()
             await asyncio.to_thread(copy.take_disk_of, original)
             if seal and not seal.loss:
                 image = original.image_of(seal)
                 await asyncio.to_thread(lambda: copy.seal(copy.take_image_of(original, image)))
 
-    async def _thin(self, folder: Path, seal: Seal) -> None:
+    async def _store_as_delta(self, folder: Path, seal: Seal) -> None:
         files = QemuFolder(folder)
-        if self._may_borrow and files.read_seal() == seal and files.may_be_thinned(seal):
-            await self._rewrite(folder, seal, files.thin, [files.thinned])
+        if self._can_copy_on_write and files.read_seal() == seal and files.suits_delta(seal):
+            await self._rewrite(folder, seal, files.write_delta, [files.delta])
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = QemuFolder(folder)
         await self._consume(folder)
-        await asyncio.to_thread(files.drop_used_files, borrows=True)
+        await asyncio.to_thread(files.drop_used_files, is_copy_on_write=True)
         await asyncio.to_thread(files.base.unlink, missing_ok=True)
         blueprint, previous = files.read_description()
         if (hardware := await self._hardware(blueprint)) != previous:
@@ -189,12 +191,12 @@ class QemuRuntime(SealingRuntime):
         files = QemuFolder(folder)
         async with self._seal_lock(folder):
             await self._wait_until_ended(folder)
-            machine = await self._waiting.take(files) or await self._load(files, shares)
+            machine = await self._standby.take(files) or await self._load(files, shares)
             try:
                 faults.reach("image.loaded")
                 await asyncio.to_thread(files.consume)
                 await machine.thaw()
-                await asyncio.to_thread(files.drop_used_files, borrows=machine.borrows)
+                await asyncio.to_thread(files.drop_used_files, is_copy_on_write=machine.is_copy_on_write)
             except BaseException:
                 await machine.kill()
                 raise
@@ -202,16 +204,16 @@ class QemuRuntime(SealingRuntime):
 
     async def stand_by(self, folder: Path) -> None:
         files = QemuFolder(folder)
-        if self._waiting.most and not self.blueprint_of(folder).shares_folders:
-            async with self._holding(folder):
+        if self._standby.most and not self.blueprint_of(folder).shares_folders:
+            async with self._exclusive(folder):
                 with contextlib.suppress(CannotRestoreError, MachineError):
-                    self._waiting.keep(await self._load(files, NO_SHARES))
+                    self._standby.keep(await self._load(files, NO_SHARES))
 
-    async def borrow(self, folder: Path) -> Machine:
+    async def start_reader(self, folder: Path) -> Machine:
         # virtiofsd must see the guest's memory, and a reader's is private.
         if self.blueprint_of(folder).shares_folders:
             raise CannotRestoreError("shares_folders")
-        async with self._holding(folder):
+        async with self._exclusive(folder):
             machine = await self._load(QemuFolder(folder), NO_SHARES, reads_only=True)
         await machine.thaw()
         return machine
@@ -222,28 +224,30 @@ class QemuRuntime(SealingRuntime):
         blueprint, hardware = files.read_description()
         if hardware != await self._hardware(blueprint):
             raise CannotRestoreError("runtime_changed")
-        owns = seal.has(files.memory.name)
-        if not owns and (blueprint.shares_folders or not self._may_borrow):
+        is_private = seal.has(files.memory.name)
+        if not is_private and (blueprint.shares_folders or not self._can_copy_on_write):
             await asyncio.to_thread(
                 pages.rebuild, files.memory, files.base, files.ram_bytes, files.changes_of(seal)
             )
-            owns = True
-        borrowed = files.base if not owns else files.memory if reads_only else None
+            is_private = True
+        mapped_base = files.base if not is_private else files.memory if reads_only else None
         try:
             if reads_only and files.growth.exists():
-                await asyncio.to_thread(copy_sparse, files.growth, files.lent_growth)
+                await asyncio.to_thread(copy_sparse, files.growth, files.reader_growth)
             # A failure to start is the host's, and passes; only a failure to load condemns the image.
-            machine = await self._start(files, shares, Launch(borrowed, restores=True, reads_only=reads_only))
+            machine = await self._start(
+                files, shares, Launch(mapped_base, restores=True, reads_only=reads_only)
+            )
         finally:
-            files.lent_growth.unlink(missing_ok=True)
+            files.reader_growth.unlink(missing_ok=True)
         try:
-            if not owns:
+            if not is_private:
                 await machine.take_changes(files.changes_of(seal))
             await machine.load_state()
         except BaseException as error:
             await machine.kill()
-            if isinstance(error, PermissionError) and self._may_borrow:
-                self._may_borrow = False
+            if isinstance(error, PermissionError) and self._can_copy_on_write:
+                self._can_copy_on_write = False
                 return await self._load(files, shares, reads_only=reads_only)
             if isinstance(error, MachineError):
                 raise CannotRestoreError("memory_image_damaged") from error
@@ -251,7 +255,7 @@ class QemuRuntime(SealingRuntime):
         return machine
 
     async def _start(self, files: QemuFolder, shares: Shares, launch: Launch) -> QemuMachine:
-        stem = files.path / (_READER if launch.reads_only else _OWNER)
+        stem = files.path / (_READER if launch.reads_only else _MAIN)
         blueprint, _ = files.read_description()
         with contextlib.ExitStack() as stack:
             monitor, agent = (
@@ -273,7 +277,7 @@ class QemuRuntime(SealingRuntime):
             jail = machine_jail(self._images, files, launch)
             process = JailedProcess.start(stem, jail, argv, sockets, blueprint.limits, caps_log=True)
         machine = QemuMachine(
-            files, stem, process, server, self._end_in_background, borrows=bool(launch.borrowed)
+            files, stem, process, server, self._end_in_background, is_copy_on_write=bool(launch.mapped_base)
         )
         try:
             await machine.attach()
@@ -285,16 +289,16 @@ class QemuRuntime(SealingRuntime):
     async def adopt(self, folder: Path) -> Machine | None:
         if reader := await JailedProcess.find(folder / _READER):
             await reader.kill()
-        process = await JailedProcess.find(folder / _OWNER)
+        process = await JailedProcess.find(folder / _MAIN)
         server = await find_server(folder)
         if not process:
             if server:
                 await server.kill()
             return None
         # Its files cannot tell, since a save may have been interrupted.
-        files, borrows = QemuFolder(folder), PRIVATE_MAPPING in process.read_command()
+        files, is_copy_on_write = QemuFolder(folder), COPY_ON_WRITE_MAPPING in process.read_command()
         machine = QemuMachine(
-            files, folder / _OWNER, process, server, self._end_in_background, borrows=borrows
+            files, folder / _MAIN, process, server, self._end_in_background, is_copy_on_write=is_copy_on_write
         )
         # With a seal, the process either had finished saving or had not yet run the guest.
         if not self.is_saved(folder) and (server or not machine.folder.read_description()[0].shares_folders):
@@ -312,6 +316,6 @@ class QemuRuntime(SealingRuntime):
         await asyncio.to_thread(remove_tree, folder)
 
     async def close(self) -> None:
-        await self._waiting.close()
+        await self._standby.close()
         await self._spares.close()
         await super().close()

@@ -28,7 +28,7 @@ class Spares:
         base = self._folder / f"{generation}.base"
         async with self._linking:
             if not self._is_swept or not base.exists():
-                await asyncio.to_thread(self._bring_home, template.memory, base)
+                await asyncio.to_thread(self._link_into_home, template.memory, base)
             await asyncio.to_thread(link_or_copy, base, machine.base)
         if spare := self._ready.pop(base, None):
             spare.rename(machine.memory)
@@ -37,7 +37,7 @@ class Spares:
         if base not in self._copying:
             self._copying[base] = asyncio.create_task(self._copy_ahead(base))
 
-    def _bring_home(self, memory: Path, base: Path) -> None:
+    def _link_into_home(self, memory: Path, base: Path) -> None:
         """The cache may be on another disk, and machines can share only what is on theirs."""
         self._folder.mkdir(parents=True, exist_ok=True)
         if not self._is_swept:

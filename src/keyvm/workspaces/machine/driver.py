@@ -411,7 +411,7 @@ class MachineDriver:
         await self.close_reader()
         copy = None
         try:
-            copy = await workspace.runtime.borrow(workspace.folder)
+            copy = await workspace.runtime.start_reader(workspace.folder)
             async with asyncio.timeout(_ANSWER_SECONDS):
                 reading = Reading(copy, await AgentConnection.establish(copy))
         except (*GUEST_FAULTS, CannotRestoreError, MachineError) as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 from keyvm.resources.templates.catalog import Catalog
 from keyvm.resources.templates.sources import Sources
 from keyvm.runtimes.contract import Blueprint
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.store import Report
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.shapes import require_abilities, shape_of

@@ -5,8 +5,8 @@ import contextlib
 import time
 from pathlib import Path
 
+from keyvm.runtimes.compression import is_compressed
 from keyvm.runtimes.folder import Folder
-from keyvm.runtimes.packing import is_packed
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.registry import Registry
@@ -22,7 +22,7 @@ def _cold_ones(machines: Path, seconds: float) -> list[str]:
             if (
                 files.sealed_at() < time.time() - seconds
                 and (seal := files.read_seal())
-                and not is_packed(seal)
+                and not is_compressed(seal)
             ):
                 cold.append(files.path.name)
     return cold

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.store import Report
 from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, WorkspaceRecord
 from keyvm.workspaces import refusals

@@ -6,15 +6,15 @@ from typing import Any
 
 from keyvm.runtimes.images.oci import documents, refusals
 from keyvm.runtimes.images.oci.adapt import adapt
-from keyvm.runtimes.images.oci.apart import run_apart, say, serve
 from keyvm.runtimes.images.oci.flatten import Flattener
 from keyvm.runtimes.images.oci.layers import open_layer
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.oci.worker import run_in_worker, say, serve
+from keyvm.runtimes.images.store import Report
 
 
 async def convert(tools: Path, pulled: Path, archive: Path, report: Report) -> dict[str, Any]:
     """Returns the defaults of commands. Deletes each blob once it is read."""
-    return await run_apart(__name__, [str(tools), str(pulled), str(archive)], report)
+    return await run_in_worker(__name__, [str(tools), str(pulled), str(archive)], report)
 
 
 def _convert(tools: Path, pulled: Path, archive: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _ZSTD = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
 
 
-class _Hashing(io.RawIOBase):
+class _HashedStream(io.RawIOBase):
     def __init__(self, stream: IO[bytes] | gzip.GzipFile, algorithm: str) -> None:
         self._stream = stream
         self._size = 0
@@ -45,7 +45,7 @@ def open_layer(tools: Path, blob: Path, diff_id: str) -> Iterator[IO[bytes]]:
     """The digest is checked on leaving."""
     algorithm, _, expected = diff_id.partition(":")
     with _decompress(tools, blob) as stream:
-        hashing = _Hashing(stream, algorithm)
+        hashing = _HashedStream(stream, algorithm)
         layer = io.BufferedReader(hashing, 1 << 18)
         yield layer
         while layer.read(1 << 18):

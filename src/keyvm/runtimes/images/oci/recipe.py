@@ -6,7 +6,7 @@ from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.images.bases import ARCHIVE, write_defaults
 from keyvm.runtimes.images.oci.convert import convert
 from keyvm.runtimes.images.oci.skopeo import Resolved, Source
-from keyvm.runtimes.images.shelf import Build, Recipe
+from keyvm.runtimes.images.store import Build, Recipe
 
 # Raise it when the same image would give different files or different defaults.
 _FORMAT = 2

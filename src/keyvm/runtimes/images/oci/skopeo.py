@@ -11,7 +11,7 @@ from pathlib import Path
 
 from keyvm.runtimes.images.oci import documents, errors, layouts, refusals
 from keyvm.runtimes.images.oci.references import LocalImage, Reference, RegistryImage
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.store import Report
 
 STALL_SECONDS = 120.0
 _ANSWER_SECONDS = 20

@@ -11,10 +11,10 @@ from keyvm.common.errors import KeyvmError
 from keyvm.protocol.paths import PIPES_FILE
 from keyvm.runtimes.images.bases import ARCHIVE, IMMUTABLE, STACKED, Base, Layers, write_defaults
 from keyvm.runtimes.images.oci.adapt import make_mount_points
-from keyvm.runtimes.images.oci.apart import run_apart, serve
 from keyvm.runtimes.images.oci.flatten import Flattener
 from keyvm.runtimes.images.oci.tree import File, Folder, split
-from keyvm.runtimes.images.shelf import Build, Recipe
+from keyvm.runtimes.images.oci.worker import run_in_worker, serve
+from keyvm.runtimes.images.store import Build, Recipe
 
 # Raise it when the same layers would give different files.
 _FORMAT = 2
@@ -25,7 +25,7 @@ def stack_recipe(base: Base, layers: Layers) -> Recipe:
 
     async def make(build: Build) -> None:
         given = json.dumps({"archives": list(map(str, archives)), "immutable": layers.immutable_paths})
-        await run_apart(__name__, [given, str(build.output)], build.report)
+        await run_in_worker(__name__, [given, str(build.output)], build.report)
         write_defaults(build.output, base.defaults)
 
     inputs = (

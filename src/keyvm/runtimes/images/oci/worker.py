@@ -11,10 +11,10 @@ from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.host.jail import run_program
 from keyvm.runtimes.images.oci import refusals
 from keyvm.runtimes.images.oci.limits import MAX_MEMORY_BYTES
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.store import Report
 
 
-async def run_apart(module: str, arguments: list[str], report: Report) -> dict[str, Any]:
+async def run_in_worker(module: str, arguments: list[str], report: Report) -> dict[str, Any]:
     """What the function that the module gives to `serve` returns."""
     outcome: dict[str, Any] = {}
 

@@ -8,7 +8,7 @@ on the host's descriptor for that write, and Linux then ignores the offset.
 import fcntl
 import os
 
-from keyvm.runtimes.gvisor.warden.kernel import Kernel
+from keyvm.runtimes.gvisor.write_guard.kernel import Kernel
 
 
 class Appends:
@@ -29,7 +29,7 @@ class Appends:
         # An append of nothing is announced too, and the write that follows it may be any other.
         appends = inode == status.st_ino and size <= offset <= max(size, status.st_size)
         if appends or descriptor in self._flagged:
-            copy = self._kernel.borrow(descriptor)
+            copy = self._kernel.duplicate(descriptor)
             try:
                 flags = fcntl.fcntl(copy, fcntl.F_GETFL)
                 fcntl.fcntl(copy, fcntl.F_SETFL, flags | os.O_APPEND if appends else flags & ~os.O_APPEND)

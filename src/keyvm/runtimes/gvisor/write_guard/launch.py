@@ -9,7 +9,6 @@ from typing import Any
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 
 # The warden may not write compiled modules, and would otherwise compile its own at each wake.
-from keyvm.runtimes.gvisor.warden import calls  # noqa: F401
 from keyvm.runtimes.host.architecture import this_architecture
 
 _LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -47,7 +46,7 @@ def _filter(numbers: dict[str, int], for_shares: list[str]) -> bytes:
     return b"".join(struct.pack("HBBI", *instruction) for instruction in (*program, _ALLOW))
 
 
-def warden_command(files: GvisorFolder, epoch_address: int, shares: dict[str, Any] | None) -> list[str]:
+def write_guard_command(files: GvisorFolder, epoch_address: int, shares: dict[str, Any] | None) -> list[str]:
     """Returns what to put before the jail. `shares` are the settings of the warden of host folders."""
     architecture = this_architecture()
     numbers = architecture.system_calls | architecture.disk_calls
@@ -62,4 +61,4 @@ def warden_command(files: GvisorFolder, epoch_address: int, shares: dict[str, An
         "held_for_shares": for_shares,
     }
     arguments = [json.dumps(settings), _filter(numbers, for_shares).hex(), str(numbers["seccomp"])]
-    return [sys.executable, "-B", "-P", "-m", "keyvm.runtimes.gvisor.warden", *arguments]
+    return [sys.executable, "-B", "-P", "-m", "keyvm.runtimes.gvisor.write_guard", *arguments]

@@ -20,7 +20,7 @@ _CHANGED_RUN = re.compile(b"\x01{1,%d}" % (LONGEST_RUN // mmap.PAGESIZE))
 _WINDOW_BYTES = 1 << 30
 
 
-class PrivateMemory:
+class DirtyPages:
     """Raises PermissionError on a host that lets no process look into another."""
 
     def __init__(self, pid: int, size: int) -> None:

@@ -13,8 +13,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from keyvm.runtimes.gvisor.warden.kernel import Kernel
-from keyvm.runtimes.gvisor.warden.usage import used_bytes
+from keyvm.runtimes.gvisor.write_guard.kernel import Kernel
+from keyvm.runtimes.gvisor.write_guard.usage import used_bytes
 from keyvm.runtimes.sharing.seccomp import Held
 
 # A rename may still add to a folder on a full disk, since that is how programs clean up.

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 
 from keyvm.runtimes.gvisor.paths import UPPER_IN_JAIL
-from keyvm.runtimes.gvisor.warden.kernel import Kernel
+from keyvm.runtimes.gvisor.write_guard.kernel import Kernel
 
 BLOCK = 4096
 

@@ -7,8 +7,8 @@ import threading
 import time
 from dataclasses import dataclass
 
-from keyvm.runtimes.gvisor.warden.kernel import Kernel
-from keyvm.runtimes.gvisor.warden.quota import Quota
+from keyvm.runtimes.gvisor.write_guard.kernel import Kernel
+from keyvm.runtimes.gvisor.write_guard.quota import Quota
 
 # Past the disk's size by the first, the processes that write end. Past it by the second, the machine does.
 _TOLERATED_BYTES = 16 << 20

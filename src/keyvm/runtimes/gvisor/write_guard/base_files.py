@@ -10,9 +10,9 @@ import os
 import stat
 
 from keyvm.runtimes.gvisor.paths import BASE_IN_JAIL, ROOT_IN_GOFER, ROOT_IN_JAIL, UPPER_IN_JAIL
-from keyvm.runtimes.gvisor.warden.kernel import Kernel
-from keyvm.runtimes.gvisor.warden.quota import Quota
-from keyvm.runtimes.gvisor.warden.usage import find
+from keyvm.runtimes.gvisor.write_guard.kernel import Kernel
+from keyvm.runtimes.gvisor.write_guard.quota import Quota
+from keyvm.runtimes.gvisor.write_guard.usage import find
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 

@@ -78,7 +78,7 @@ class Kernel:
             with contextlib.suppress(OSError):
                 yield self.path(number), self.stat(number)
 
-    def borrow(self, descriptor: int) -> int:
+    def duplicate(self, descriptor: int) -> int:
         """Returns a duplicate of one of its descriptors, which the caller closes."""
         copy: int = _libc.syscall(_PIDFD_GETFD, self._process, descriptor, 0)
         if copy < 0:

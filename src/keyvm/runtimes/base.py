@@ -9,23 +9,25 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from keyvm.runtimes import packing
+from keyvm.runtimes import compression
 from keyvm.runtimes.contract import Blueprint, MachineError, MemoryLoss, Shape
 from keyvm.runtimes.folder import Folder, Hardware, Seal
 from keyvm.runtimes.host.usage import measure_plainly
-from keyvm.runtimes.images.shelf import Report
+from keyvm.runtimes.images.store import Report
 
 # Writes another form of an image beside it, for as long as that is wanted, and returns its files.
 Rewrite = Callable[[Callable[[], bool]], list[Path]]
 
 
-class SealingRuntime(abc.ABC):
+class BaseRuntime(abc.ABC):
     _files: Callable[[Path], Folder] = Folder
 
     def __init__(self) -> None:
         self._ending: dict[Path, asyncio.Task[None]] = {}
         self._seal_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._tidy_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._maintenance_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
         self._draft_locks: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
         self._is_closing = False
 
@@ -76,7 +78,7 @@ class SealingRuntime(abc.ABC):
         return await asyncio.to_thread(measure_plainly, folder)
 
     async def settle(self, folder: Path) -> None:
-        async with self._holding(folder):
+        async with self._exclusive(folder):
             pass
 
     async def instantiate(self, template: Path, folder: Path) -> None:
@@ -100,27 +102,27 @@ class SealingRuntime(abc.ABC):
     def _seal_lock(self, folder: Path) -> asyncio.Lock:
         return self._seal_locks.setdefault(folder, asyncio.Lock())
 
-    def _tidy_lock(self, folder: Path) -> asyncio.Lock:
-        return self._tidy_locks.setdefault(folder, asyncio.Lock())
+    def _maintenance_lock(self, folder: Path) -> asyncio.Lock:
+        return self._maintenance_locks.setdefault(folder, asyncio.Lock())
 
     def _draft_lock(self, folder: Path) -> asyncio.Lock:
         return self._draft_locks.setdefault(folder, asyncio.Lock())
 
     @contextlib.asynccontextmanager
-    async def _holding(self, folder: Path) -> AsyncIterator[None]:
+    async def _exclusive(self, folder: Path) -> AsyncIterator[None]:
         """No process runs in the folder, and its image keeps its form."""
         await self._wait_until_ended(folder)
         async with self._seal_lock(folder):
             yield
 
     async def _consume(self, folder: Path) -> None:
-        async with self._holding(folder):
+        async with self._exclusive(folder):
             await asyncio.to_thread(self._files(folder).consume)
 
     async def _expanded(self, files: Folder) -> Seal:
         """Hold the folder. Raises CannotRestoreError."""
-        if packing.is_packed(seal := await asyncio.to_thread(files.check_image)):
-            await asyncio.to_thread(packing.expand, files, seal)
+        if compression.is_compressed(seal := await asyncio.to_thread(files.check_image)):
+            await asyncio.to_thread(compression.expand, files, seal)
         return seal
 
     async def _rewrite(self, folder: Path, seal: Seal, rewrite: Rewrite, drafts: list[Path]) -> None:
@@ -131,13 +133,13 @@ class SealingRuntime(abc.ABC):
             return not lock.locked() and not self._is_closing and files.sealed_at() == sealed_at
 
         # A full disk leaves the image as it is, and so does a machine that takes its files away.
-        with contextlib.suppress(packing.AbandonedError, OSError):
+        with contextlib.suppress(compression.AbandonedError, OSError):
             async with self._draft_lock(folder):
                 if files.read_seal() != seal:
-                    raise packing.AbandonedError
+                    raise compression.AbandonedError
                 sealed_at = files.sealed_at()
                 image = await asyncio.to_thread(rewrite, is_wanted)
-            async with self._holding(folder):
+            async with self._exclusive(folder):
                 if files.read_seal() == seal:
                     await asyncio.to_thread(files.reseal, seal, image)
         async with lock:
@@ -145,15 +147,15 @@ class SealingRuntime(abc.ABC):
             for draft in set(drafts) - set(kept):
                 await asyncio.to_thread(draft.unlink, missing_ok=True)
 
-    async def _thin(self, folder: Path, seal: Seal) -> None:  # noqa: B027
+    async def _store_as_delta(self, folder: Path, seal: Seal) -> None:  # noqa: B027
         """Leave out of an image what its template has too."""
 
     async def compress(self, folder: Path) -> None:
-        async with self._tidy_lock(folder):
+        async with self._maintenance_lock(folder):
             files, seal = self._files(folder), await self._intact_seal(folder)
-            if seal and seal.files and files.is_durable(seal) and not packing.is_packed(seal):
-                drafts = list(map(packing.packed, files.image_of(seal)))
-                await self._rewrite(folder, seal, partial(packing.pack, files, seal), drafts)
+            if seal and seal.files and files.is_durable(seal) and not compression.is_compressed(seal):
+                drafts = list(map(compression.compressed_path, files.image_of(seal)))
+                await self._rewrite(folder, seal, partial(compression.compress_image, files, seal), drafts)
 
     async def make_durable(self, folder: Path) -> bool:
         files, seal = self._files(folder), await self._intact_seal(folder)
@@ -165,8 +167,8 @@ class SealingRuntime(abc.ABC):
             now = files.read_seal()
             return now if now and now.generation == seal.generation else None
 
-        async with self._tidy_lock(folder):
-            await self._thin(folder, seal)
+        async with self._maintenance_lock(folder):
+            await self._store_as_delta(folder, seal)
             try:
                 await self.sync_disk(folder)
             except MachineError:
@@ -187,7 +189,7 @@ class SealingRuntime(abc.ABC):
 
     async def remove(self, folder: Path) -> None:
         """A rewrite that is giving way could still put a draft into the emptied folder."""
-        async with self._holding(folder), self._draft_lock(folder):
+        async with self._exclusive(folder), self._draft_lock(folder):
             await self._delete(folder)
 
     async def close(self) -> None:

@@ -38,7 +38,7 @@ class Recipe:
         return _key(self.name, self.inputs)
 
 
-class Shelf:
+class ImageStore:
     """Both folders hold `NAME-CONTENTHASH/` for each image, and `KEY.ref` for each recipe and alias."""
 
     def __init__(self, home_images: Path, cache: Path) -> None:
@@ -58,7 +58,7 @@ class Shelf:
             if recipe.is_private:
                 return await _build(self.folder, recipe, report)
             built = _look_up(self._cache, recipe.key) or await _build(self._cache, recipe, report)
-            return await asyncio.to_thread(self._bring_home, recipe.key, built)
+            return await asyncio.to_thread(self._link_into_home, recipe.key, built)
 
     async def remember(self, alias: str, image: Path) -> None:
         """Unlike a recipe, an alias can move to another image."""
@@ -75,13 +75,13 @@ class Shelf:
             if found := _look_up(self.folder, key):
                 return found
             cached = _look_up(self._cache, key)
-            return cached and await asyncio.to_thread(self._bring_home, key, cached)
+            return cached and await asyncio.to_thread(self._link_into_home, key, cached)
 
     def _lock(self, key: str) -> BaseAsyncFileLock:
         self._cache.mkdir(parents=True, exist_ok=True)
         return AsyncFileLock(self._cache / f"{key}.lock")
 
-    def _bring_home(self, key: str, built: Path) -> Path:
+    def _link_into_home(self, key: str, built: Path) -> Path:
         draft = self.folder / f"{key}.draft"
         remove_tree(draft)
         try:

@@ -10,12 +10,12 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from keyvm.runtimes.gvisor.warden.appends import Appends
-from keyvm.runtimes.gvisor.warden.base_files import BaseFiles
-from keyvm.runtimes.gvisor.warden.kernel import Kernel
-from keyvm.runtimes.gvisor.warden.quota import Quota
-from keyvm.runtimes.gvisor.warden.sparse import SparseFiles
-from keyvm.runtimes.gvisor.warden.usage import BLOCK
+from keyvm.runtimes.gvisor.write_guard.appends import Appends
+from keyvm.runtimes.gvisor.write_guard.base_files import BaseFiles
+from keyvm.runtimes.gvisor.write_guard.kernel import Kernel
+from keyvm.runtimes.gvisor.write_guard.quota import Quota
+from keyvm.runtimes.gvisor.write_guard.sparse import SparseFiles
+from keyvm.runtimes.gvisor.write_guard.usage import BLOCK
 from keyvm.runtimes.sharing import seccomp
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT

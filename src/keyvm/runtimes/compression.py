@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from keyvm.runtimes import pages
-from keyvm.runtimes.folder import PACKED, Folder, Seal
+from keyvm.runtimes.folder import COMPRESSED, Folder, Seal
 
 
 class AbandonedError(Exception):
@@ -18,11 +18,11 @@ def while_wanted(runs: Iterable[pages.Run], is_wanted: Callable[[], bool]) -> It
         yield run
 
 
-def is_packed(seal: Seal) -> bool:
-    return any(name.endswith(PACKED) for name in seal.files)
+def is_compressed(seal: Seal) -> bool:
+    return any(name.endswith(COMPRESSED) for name in seal.files)
 
 
-def pack(files: Folder, seal: Seal, is_wanted: Callable[[], bool]) -> list[Path]:
+def compress_image(files: Folder, seal: Seal, is_wanted: Callable[[], bool]) -> list[Path]:
     """Writes beside the image, and returns the files of the new one. What others share stays as it is."""
     image = files.image_of(seal)
     own = [path for path in image if path.stat().st_nlink == 1 and path not in map(files.base_of, image)]
@@ -32,20 +32,20 @@ def pack(files: Folder, seal: Seal, is_wanted: Callable[[], bool]) -> list[Path]
             raise AbandonedError
         size = path.stat().st_size
         runs = while_wanted(pages.differences(path, files.base_of(path), size), is_wanted)
-        packed(path).unlink(missing_ok=True)
-        with packed(path).open("wb") as target:
+        compressed_path(path).unlink(missing_ok=True)
+        with compressed_path(path).open("wb") as target:
             pages.compress(target, size, runs)
-    return [*map(packed, own), *(bases | set(image) - set(own))]
+    return [*map(compressed_path, own), *(bases | set(image) - set(own))]
 
 
-def packed(path: Path) -> Path:
-    return path.with_name(path.name + PACKED)
+def compressed_path(path: Path) -> Path:
+    return path.with_name(path.name + COMPRESSED)
 
 
 def expand(files: Folder, seal: Seal) -> None:
     """Beside the sealed files, which stay until the image is used up. Raises CannotRestoreError."""
     for path in files.image_of(seal):
-        if path.suffix == PACKED:
+        if path.suffix == COMPRESSED:
             base = files.base_of(path.with_suffix(""))
             with path.open("rb") as source:
                 pages.expand(source, base if base in files.image_of(seal) else None, path.with_suffix(""))

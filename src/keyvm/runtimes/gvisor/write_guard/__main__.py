@@ -47,7 +47,7 @@ def main(settings: str, program: str, seccomp_number: str, *command: str) -> Non
 
     _thread.start_new_thread(run_command, ())
     started.acquire()
-    from keyvm.runtimes.gvisor.warden.calls import serve
+    from keyvm.runtimes.gvisor.write_guard.calls import serve
 
     serve(listeners[0], settings)
 

@@ -7,7 +7,7 @@ from keyvm.runtimes.qemu.folder import QemuFolder
 from keyvm.runtimes.qemu.machine import QemuMachine
 
 
-class Waiting:
+class Standby:
     """Callers hold the folder. A guest has not run while it waits, so killing it loses nothing."""
 
     def __init__(self, most: int) -> None:
