@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[2]
     ("page", "printed"),
     [
         ("quick-start.md", r"hello\n\d+ sleep"),
+        ("lifecycle.md", "Rolled back.*\nfirst draft\n"),
+        ("mounts.md", "\nfrom the host\n"),
         ("api.md", r"uid=1000\(user\)"),
         ("ports.md", "\nhello\n"),
         ("sizes.md", "3072 MiB now"),
