@@ -84,7 +84,8 @@ class Assembly:
 
     async def load(self, store: Store, deployment: Deployment, plans: Plans, listeners: Listeners) -> None:
         home, settings, events = self.home, self.settings, self.events
-        accounts = Accounts(store, settings, await Tokens.load(store), events, self.lending_secret())
+        await self.vault.load()
+        accounts = Accounts(store, settings, await Tokens.load(store), events, await self.lending_secret())
         await accounts.load(home.api_key if self.is_alone else None)
         directory = accounts.directory
         ledger = Ledger(store, directory)
@@ -189,7 +190,7 @@ class Assembly:
             self.home.build_logs,
         )
 
-    def lending_secret(self) -> bytes:
+    async def lending_secret(self) -> bytes:
         """Return the secret from which the keys that the hosted MCP server borrows are derived."""
         return os.urandom(32)
 

@@ -129,7 +129,7 @@ async def _serve(
             certificate=channel.certificate,
             former_ports=listeners.former_ports,
         )
-        write_atomically(home.daemon_address, address.model_dump_json())
+        await asyncio.to_thread(write_atomically, home.daemon_address, address.model_dump_json())
         # The command line put collections off. From here they skip what is loaded, and can be frequent.
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

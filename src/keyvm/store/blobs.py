@@ -105,6 +105,10 @@ class Blobs:
         """To read it from."""
         return self.place(name)
 
+    async def fetch(self, name: str) -> Path:
+        """Return `path(name)` without blocking the event loop."""
+        return self.place(name)
+
     def keep(self, files: Mapping[str, Path]) -> None:
         """Before they get their names. A cluster uploads them."""
 

@@ -1,5 +1,6 @@
 """API keys. The store has only their hashes."""
 
+import asyncio
 import base64
 import hmac
 import os
@@ -101,7 +102,7 @@ class Keys:
         if replaced:
             del self._unrevoked[replaced.key_id]
         self._keep(record)
-        write_atomically(operators_file, f"{secret}\n")
+        await asyncio.to_thread(write_atomically, operators_file, f"{secret}\n")
 
     def _keep(self, record: ApiKeyRecord) -> None:
         organization_id = self._directory.projects[record.project_id].organization_id

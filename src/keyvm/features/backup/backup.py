@@ -4,7 +4,6 @@ Machines are captured one by one, and the database after them. Its copy is then 
 """
 
 import asyncio
-import contextlib
 import os
 import shutil
 import sys
@@ -12,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keyvm.common.home import Home
+from keyvm.common.listing import list_paths
 from keyvm.features.backup.archive import walk
 from keyvm.features.backup.capture import Capture, Staging, failures_explained, new_place
 from keyvm.models.storage import Written
@@ -63,13 +63,13 @@ class Backups:
     async def take(self, path: str) -> Written:
         """No prune may run meanwhile."""
         with failures_explained(path):
-            target = new_place(path, self.home.root)
+            target = await asyncio.to_thread(new_place, path, self.home.root)
             async with self.staging.draft_beside(target) as draft:
-                draft.mkdir(0o700)
+                await asyncio.to_thread(draft.mkdir, 0o700)
                 await self._fill(Home(draft), _Copier(draft))
                 if sys.platform != "win32":
                     await asyncio.to_thread(os.sync)
-                draft.rename(target)
+                await asyncio.to_thread(draft.rename, target)
             await asyncio.to_thread(fsync, target.parent)
             return Written(path=str(target), bytes=await usage.measure(target))
 
@@ -86,18 +86,15 @@ class Backups:
                     for name, folder in captures[workspace_id].folders.items():
                         await asyncio.to_thread(copier.copy, name, folder)
         await self.store.copy_to(copy.database)
-        with contextlib.closing(SqliteStore(copy.database)) as store:
+        store = SqliteStore(copy.database)
+        try:
             await _agree(store, copy, captures)
-        images = [one for one in self.runtimes.images_folder.glob("*") if _is_finished_image(one)]
-        for path in (
-            *images,
-            *self.blobs.all(),
-            home.build_logs,
-            home.api_key,
-            home.plans,
-            home.secrets_key,
-            home.authority,
-        ):
+        finally:
+            await asyncio.to_thread(store.close)
+        images = filter(_is_finished_image, await list_paths(self.runtimes.images_folder, "*"))
+        blobs = await asyncio.to_thread(lambda: list(self.blobs.all()))
+        others = (home.build_logs, home.api_key, home.plans, home.secrets_key, home.authority)
+        for path in (*images, *blobs, *others):
             await asyncio.to_thread(copier.copy, path.relative_to(home.root).as_posix(), path)
         if home.volumes.exists():
             await usage.copy(home.volumes, copy.volumes)

@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,11 +13,13 @@ from keyvm.common.errors import KeyvmError
 from keyvm.runtimes import abilities
 from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.contract import MachineError
+from keyvm.runtimes.folder import Folder
 from keyvm.runtimes.host import usage
 from keyvm.runtimes.host.files import fsync, remove_tree, write_atomically
 from keyvm.store.records import CheckpointRecord, WorkspaceRecord
 from keyvm.workspaces import refusals
 from keyvm.workspaces.checkpoints import Checkpoints
+from keyvm.workspaces.config import attachments
 from keyvm.workspaces.controller import Turn, WorkspaceController
 
 # In a stage, this file has the path of a draft outside the home.
@@ -99,9 +101,21 @@ class Staging:
 async def _remove_draft(draft: Path) -> None:
     """A disk that has become read-only or unreachable must not keep the daemon from starting."""
     try:
-        await (usage.remove(draft) if draft.is_dir() else asyncio.to_thread(draft.unlink, missing_ok=True))
+        if await asyncio.to_thread(draft.is_dir):
+            await usage.remove(draft)
+        else:
+            await asyncio.to_thread(draft.unlink, missing_ok=True)
     except (OSError, KeyvmError) as error:
         _log.warning("the unfinished %s could not be removed: %s", draft, error)
+
+
+def images_needed(record: WorkspaceRecord, machines: Iterable[Path]) -> set[str]:
+    """Return the names of the images that the workspace and the machines in these folders need to run."""
+    names = attachments.images_of(record) | {record.base or ""}
+    for folder in machines:
+        blueprint, hardware = Folder(folder).read_description()
+        names |= {blueprint.tools, blueprint.boot, blueprint.base, hardware.get("runsc", "").split("/")[0]}
+    return names - {""}
 
 
 def new_place(text: str, home: Path) -> Path:

@@ -4,25 +4,15 @@ import asyncio
 from pathlib import Path
 
 from keyvm.features.backup import archive
-from keyvm.features.backup.capture import Capture, Staging, failures_explained, new_place
+from keyvm.features.backup.capture import Staging, failures_explained, images_needed, new_place
 from keyvm.features.file_first.nodes import EMPTY, blobs_below
 from keyvm.models.storage import Written
 from keyvm.resources.templates.catalog import Catalog
-from keyvm.runtimes.folder import Folder
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import RevisionRecord
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import WorkspaceController
-
-
-def _images_of(captured: Capture) -> set[str]:
-    names = {captured.record.base or ""}
-    names |= {one["source"] for one in captured.record.attachments if one["kind"] == "immutable"}
-    for folder in captured.folders.values():
-        blueprint, hardware = Folder(folder).read_description()
-        names |= {blueprint.tools, blueprint.boot, blueprint.base, hardware.get("runsc", "").split("/")[0]}
-    return names - {""}
 
 
 async def export(
@@ -37,7 +27,7 @@ async def export(
     workspace.require_living()
     version = catalog.version_of(workspace.record)
     with failures_explained(path):
-        target = new_place(path, workspace.home)
+        target = await asyncio.to_thread(new_place, path, workspace.home)
         async with staging.stage() as stage, staging.draft_beside(target) as draft:
             captured = await staging.capture(workspace, stage)
             if not captured.folders and not workspace.is_file_first:
@@ -50,8 +40,9 @@ async def export(
                 template=(version.template, version.record) if version.template and version.record else None,
             )
             blob_names = await asyncio.to_thread(blobs_below, blobs, [one.root for one in manifest.revisions])
-            image_names = _images_of(captured) | ({version.record.base} if version.record else set())
+            image_names = images_needed(captured.record, captured.folders.values())
+            image_names |= {version.record.base} if version.record else set()
             trees: dict[str, Path] = {f"images/{name}": images / name for name in image_names}
-            trees |= {f"blobs/{name}": blobs.path(name) for name in blob_names - {EMPTY}}
+            trees |= {f"blobs/{name}": await blobs.fetch(name) for name in blob_names - {EMPTY}}
             await asyncio.to_thread(archive.write, target, draft, manifest, captured.folders | trees)
-    return Written(path=str(target), bytes=target.stat().st_size)
+    return Written(path=str(target), bytes=(await asyncio.to_thread(target.stat)).st_size)

@@ -1,5 +1,6 @@
 """Making a version's files: by running a recipe's steps, or by copying a workspace's disk."""
 
+import asyncio
 import contextlib
 import hashlib
 import posixpath
@@ -75,7 +76,7 @@ class Builder:
         paths = tuple(self._request["immutable_paths"])
         if not blobs and not paths:
             return base
-        stacked = Layers(tuple(map(self.blobs.path, blobs)), paths, is_whole)
+        stacked = Layers(tuple([await self.blobs.fetch(blob) for blob in blobs]), paths, is_whole)
         return await runtime.images.stack(base, stacked, lambda step: None)
 
     async def from_recipe(self, runtime: Runtime, recipe: Recipe, version: Version) -> Base:
@@ -90,10 +91,9 @@ class Builder:
             for index, step in enumerate(steps):
                 # A step that is run again may have another result, so the next follows from that result.
                 key = _chain(key, made[-1:], step.identity)
-                cached = not (machine or self._request["no_cache"]) and await self.store.find_one(
-                    StepRecord, id=key
-                )
-                if cached and self.blobs.use(cached.layer):
+                skips_cache = machine or self._request["no_cache"]
+                cached = None if skips_cache else await self.store.find_one(StepRecord, id=key)
+                if cached is not None and await asyncio.to_thread(self.blobs.use, cached.layer):
                     job.say(f"{step.name} (cached)")
                     made.append(cached.layer)
                     job.observe_step(index, "cached")
@@ -118,7 +118,7 @@ class Builder:
         machine = await stack.enter_async_context(self.scratch.machine(record, report=self.job.say))
         async with self.access.agent(machine) as agent:
             for blob in cached:
-                await layers.apply(agent, layers.chunks_of(self.blobs.path(blob)), {})
+                await layers.apply(agent, layers.chunks_of(await self.blobs.fetch(blob)), {})
             await layers.mark(agent, _NOT_KEPT)
         return machine
 
@@ -143,7 +143,7 @@ class Builder:
             await machine.run(wake_again)
 
     async def _put_files(self, machine: WorkspaceController, name: str, entry: FileEntry) -> None:
-        upload = self.blobs.path(str(entry.upload).removeprefix("sha256:"))
+        upload = await self.blobs.fetch(str(entry.upload).removeprefix("sha256:"))
         fields, archive = {"root": entry.to, "root_mode": entry.mode}, layers.chunks_of(upload)
         if entry.kind == "file":
             folder, file_name = posixpath.split(entry.to)

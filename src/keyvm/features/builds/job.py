@@ -61,11 +61,14 @@ class Job:
     def say(self, line: str) -> None:
         self.write(f"==> {line}\n".encode(errors="replace"), always=True)
 
-    def read(self, offset: int, limit: int) -> bytes:
-        with contextlib.suppress(FileNotFoundError), self.log_file.open("rb") as log:
-            log.seek(offset)
-            return log.read(limit)
-        return b""
+    async def read(self, offset: int, limit: int) -> bytes:
+        def read_log() -> bytes:
+            with contextlib.suppress(FileNotFoundError), self.log_file.open("rb") as log:
+                log.seek(offset)
+                return log.read(limit)
+            return b""
+
+        return await asyncio.to_thread(read_log)
 
     async def wait(self, seconds: float, log_offset: int | None = None) -> None:
         """Until its state changes or, with an offset, until its log has more."""

@@ -29,7 +29,8 @@ class Uploads:
         upload = await self._store.find_one(
             UploadRecord, organization_id=organization_id, sha256=sha256, kind=kind
         )
-        return upload if upload and self._blobs.use(sha256) else None
+        is_kept = upload is not None and await asyncio.to_thread(self._blobs.use, sha256)
+        return upload if is_kept else None
 
     async def has(self, organization_id: str, request: UploadRequest) -> bool:
         if request.size > MAX_UPLOAD_BYTES:
@@ -51,7 +52,7 @@ class Uploads:
                     if draft.size + len(chunk) > request.size:
                         raise _mismatch()
                     require_disk_space(self._blobs.drafts)
-                    draft.write(chunk)
+                    await asyncio.to_thread(draft.write, chunk)
             if (draft.name, draft.size) != (request.sha256, request.size):
                 raise _mismatch()
             if request.kind == "tar":

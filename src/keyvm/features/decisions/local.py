@@ -41,7 +41,7 @@ class LocalModel:
         return problem
 
     async def _loaded(self) -> asyncio.subprocess.Process:
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        if not await asyncio.to_thread(all, map(importlib.util.find_spec, ("torch", "transformers"))):
             raise unavailable(
                 "The local model is not installed.", "The operator runs `pip install 'keyvm[decide]'`.", 60
             )

@@ -15,6 +15,7 @@ from cachetools import LRUCache
 
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
+from keyvm.common.listing import list_paths
 from keyvm.features.file_first import nodes
 from keyvm.features.file_first.checkout import Checkout
 from keyvm.features.file_first.revisions import Revisions
@@ -92,7 +93,7 @@ class Executions:
                 "not_found", "There is no such execution.", reason="execution_not_found", hint=hint
             )
         output = {
-            name: await asyncio.to_thread(self.blobs.path(blob).read_bytes)
+            name: await asyncio.to_thread((await self.blobs.fetch(blob)).read_bytes)
             for name, blob in record.blobs.items()
         }
         return Execution.model_validate(record.result | output)
@@ -251,8 +252,8 @@ class Executions:
         written = {name: bytes(output) for name, output in kept.items() if output}
         return dict(zip(written, await _in_thread(self.blobs.put, *written.values()), strict=True))
 
-    def idle_checkouts(self) -> list[Path]:
-        return [folder for folder in self.folder.glob("*") if folder.name not in self._running]
+    async def idle_checkouts(self) -> list[Path]:
+        return [folder for folder in await list_paths(self.folder, "*") if folder.name not in self._running]
 
     def give_up_checkout(self, folder: Path) -> Path | None:
         """Moves it aside for the caller to delete, unless an execution has begun in it."""

@@ -137,7 +137,7 @@ class TreeFiles:
             if offset > entry.size:
                 raise paths.past_the_end(entry.size)
         left = entry.size - offset if length is None else min(length, entry.size - offset)
-        with self._blobs.path(entry.content).open("rb") as file:
+        with (await self._blobs.fetch(entry.content)).open("rb") as file:
             yield FileHead(size=entry.size, length=left, revision=entry.content, served_from="disk")
             file.seek(offset)
             while left and (chunk := await asyncio.to_thread(file.read, min(left, _CHUNK_BYTES))):
@@ -212,7 +212,8 @@ class TreeFiles:
                 async for chunk in content:
                     nodes.require_fitting(sent.size + len(chunk), 0, workspace.record.disk_gib)
                     require_disk_space(self._blobs.drafts)
-                    sent.write(chunk)
+                    if chunk:
+                        await asyncio.to_thread(sent.write, chunk)
             request = sent.name, mode, create_parents, append
             reply = await self._change(workspace, batch, "write", path, change, key, request, create_parents)
         return WriteReply.model_validate(reply)

@@ -8,6 +8,7 @@ from pathlib import Path
 import filelock
 
 from keyvm.common.home import Home, cache_folder
+from keyvm.common.listing import list_paths
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.blobs import Blobs
 
@@ -28,10 +29,10 @@ def _remove_plain_files(home: Home, images: Path, blobs: Blobs) -> None:
 
 async def remove_leftovers(home: Home, runtimes: Runtimes, blobs: Blobs) -> None:
     await asyncio.to_thread(_remove_plain_files, home, runtimes.images_folder, blobs)
-    for draft in list(home.checkpoints.glob("*.draft/")):
+    for draft in await list_paths(home.checkpoints, "*.draft/"):
         await runtimes.able_to_remove(draft).remove(draft)
     # A snapshot's draft may still have its machine running.
-    for draft in list(home.root.glob("snapshots/v1/*.draft/")):
+    for draft in await list_paths(home.root, "snapshots/v1/*.draft/"):
         runtime = runtimes.able_to_remove(draft)
         if machine := await runtime.adopt(draft):
             await machine.kill()

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from keyvm.common.home import Home, cache_folder
+from keyvm.common.listing import list_paths
 from keyvm.features.file_first.executions import Executions
 from keyvm.features.gc import roots
 from keyvm.features.gc.roots import DAY_SECONDS, last_use
@@ -113,7 +114,7 @@ class Housekeeping:
         home, runtimes = self.home, self.runtimes
 
         async def machines(kind: str, folder: Path) -> Amount:
-            found = list(folder.glob("*/"))
+            found = await list_paths(folder, "*/")
             sizes = [await runtimes.able_to_remove(one).measure(one) for one in found]
             return Amount(kind=kind, count=len(found), bytes=sum(sizes))
 
@@ -163,7 +164,7 @@ class Housekeeping:
                 if not sweep.dry_run:
                     await self.checkpoints.drop(turn, record)
 
-        for folder in list(self.home.checkpoints.glob("*/")):
+        for folder in await list_paths(self.home.checkpoints, "*/"):
             operation = await self.operations.get(folder.stem)
             owner = operation and await self.registry.find(operation.record.workspace_id)
             # Without its own folder, a workspace's only disk may be the one here.
@@ -173,18 +174,19 @@ class Housekeeping:
     async def _sweep_images(self, sweep: _Sweep, everything: bool) -> None:
         recorded, kept = await roots.images_in_records(self.store), []
         of_versions = set(await self.store.values(TemplateVersionRecord, "base"))
-        for snapshot in list(self._snapshots.glob("*/")):
+        for snapshot in await list_paths(self._snapshots, "*/"):
             is_stale = everything or last_use(snapshot) < time.time() - _SNAPSHOT_SECONDS
             is_unused = is_stale or snapshot.name.partition("_")[0] not in of_versions
             if is_unused and not snapshot.suffix and (aside := sweep.set_aside(snapshot)):
                 await sweep.take_machine("snapshots", aside)
             else:
                 kept.append(snapshot)
-        used = recorded | roots.images_of(
-            [*self.home.machines.glob("*"), *self.home.checkpoints.glob("*"), *kept]
-        )
-        unused = [one for one in self._images.glob("*/") if one.name.startswith((*_USERS_IMAGES, _ASIDE))]
-        unused = [one for one in unused if one.name not in used]
+        found = await list_paths(self._images, "*/")
+        used = {*recorded, *await roots.images_of_machines(self.home.machines, self.home.checkpoints)}
+        used.update(map(roots.image_of, kept))
+        unused = [
+            one for one in found if one.name.startswith((*_USERS_IMAGES, _ASIDE)) and one.name not in used
+        ]
         images = [(sweep.set_aside(one), self._images / "unpacked" / one.name) for one in unused]
         trees = [sweep.set_aside(tree) for image, tree in images if image]
         for image, _ in images:
@@ -193,16 +195,16 @@ class Housekeeping:
             await sweep.take_machine("images", tree)
 
     async def _sweep_folders(self, sweep: _Sweep) -> None:
-        for folder in self.executions.idle_checkouts():
+        for folder in await self.executions.idle_checkouts():
             aside = folder if sweep.dry_run else self.executions.give_up_checkout(folder)
             await sweep.take_folder("checkouts", aside, is_a_guests=True)
         for volume in list(self.volumes.by_id.values()):
             if volume.deleted_at and (folder := self.volumes.folder / volume.id).exists():
                 await sweep.take_folder("volumes", folder, is_a_guests=True)
         unfinished = set(await self.store.values(BuildRecord, "id", completed_at=None))
-        for log in self.home.build_logs.glob("*"):
+        for log in await list_paths(self.home.build_logs, "*"):
             if log.name.partition(".")[0] not in unfinished:
-                sweep.take_file("build logs", log, time.time() - _LOG_SECONDS)
+                await asyncio.to_thread(sweep.take_file, "build logs", log, time.time() - _LOG_SECONDS)
 
     async def _sweep_blobs(self, sweep: _Sweep, everything: bool) -> None:
         blobs = self.blobs
@@ -217,6 +219,5 @@ class Housekeeping:
         steps = [(one, one.layer) for one in await self.store.find(StepRecord)]
         uploads = [(one, one.sha256) for one in await self.store.find(UploadRecord)]
         if not sweep.dry_run:
-            await self.store.delete(
-                *(record for record, blob in (*steps, *uploads) if not blobs.path(blob).exists())
-            )
+            gone = (record for record, blob in (*steps, *uploads) if not blobs.path(blob).exists())
+            await self.store.delete(*await asyncio.to_thread(lambda: list(gone)))

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import json
+import os
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 from keyvm.features.file_first.nodes import blobs_below
@@ -30,6 +30,10 @@ def last_use(path: Path) -> float:
     return 0
 
 
+def _used_since(blobs: Blobs, names: list[str], since: float) -> set[str]:
+    return {name for name in names if last_use(blobs.path(name)) > since}
+
+
 async def blobs_in_use(store: Store, blobs: Blobs, *, with_caches: bool) -> set[str]:
     """Unfinished builds are read before versions, since one may become the other meanwhile."""
     recipes = [request["recipe"] for request in await store.values(BuildRecord, "request", completed_at=None)]
@@ -42,7 +46,7 @@ async def blobs_in_use(store: Store, blobs: Blobs, *, with_caches: bool) -> set[
         (UploadRecord, "sha256", _UPLOAD_SECONDS),
     ):
         cached = await store.values(kind, column) if with_caches else []
-        used |= {blob for blob in cached if last_use(blobs.path(blob)) > time.time() - seconds}
+        used |= await asyncio.to_thread(_used_since, blobs, cached, time.time() - seconds)
     return used | await asyncio.to_thread(blobs_below, blobs, await store.values(RevisionRecord, "root"))
 
 
@@ -53,11 +57,28 @@ async def images_in_records(store: Store) -> set[str]:
     return used | {one["source"] for some in attachments for one in some}
 
 
-def images_of(machines: Iterable[Path]) -> set[str]:
-    """Call it on the event loop, where folders are renamed, so that none is missed between two places."""
-    used = set()
-    for folder in machines:
-        # A draft may have none yet. Its source has, or its image was used just now.
-        with contextlib.suppress(OSError, ValueError):
-            used.add(json.loads((folder / "machine.json").read_text())["blueprint"]["base"])
-    return used
+def image_of(machine: Path) -> str | None:
+    # A draft may have no description yet. Then its source has one, or its image was used just now.
+    with contextlib.suppress(OSError, ValueError):
+        return str(json.loads((machine / "machine.json").read_text())["blueprint"]["base"])
+    return None
+
+
+async def images_of_machines(*parents: Path) -> set[str | None]:
+    """Return the images of the machines in these folders.
+
+    A thread reads the descriptions, and can miss a machine that is being renamed. The folders are therefore
+    listed once more on the event loop, where renames happen, and only machines that are new are read there.
+    """
+    images: dict[tuple[str, int], str | None] = {}
+
+    def scan() -> set[str | None]:
+        found = set()
+        for parent in filter(Path.exists, parents):
+            for entry in os.scandir(parent):
+                key = entry.path, entry.inode()
+                images[key] = images.get(key) or image_of(Path(entry))
+                found.add(images[key])
+        return found
+
+    return await asyncio.to_thread(scan) | scan()

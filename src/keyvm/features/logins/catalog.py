@@ -88,14 +88,14 @@ class Logins:
     def values(self, login: LoginRecord) -> Values:
         return Values.model_validate_json(self._vault.open(login.sealed, login.id))
 
-    def _seal(self, login: LoginRecord, given: Values) -> LoginRecord:
+    async def _seal(self, login: LoginRecord, given: Values) -> LoginRecord:
         totp = given.totp and normal_totp(given.totp)
         values = Values(password=given.password, totp=totp, passkeys=given.passkeys)
         for passkey in values.passkeys:
             require_fit(passkey, origins_of(login))
         return replace(
             login,
-            sealed=self._vault.seal(values.model_dump_json(), login.id),
+            sealed=await self._vault.seal(values.model_dump_json(), login.id),
             has_password=bool(values.password),
             has_totp=bool(totp),
             passkey_count=len(values.passkeys),
@@ -138,7 +138,7 @@ class Logins:
             # Its owner may have been removed while the request waited for the lock.
             require_role(self._directory.member(login.organization_id, login.owner_id), WORKERS)
         await self._require_distinct(login)
-        return self._seal(login, values)
+        return await self._seal(login, values)
 
     async def prepare_asked(
         self, person: PersonRecord, site: str, asked: RequestRecord | LoginLinkRecord, credential: Credential
@@ -195,7 +195,7 @@ class Logins:
                 if not same:
                     require_room(len(values.passkeys), MAX_PASSKEYS, "passkeys in a login")
                     values.passkeys.append(used)
-                login = self._seal(login, values)
+                login = await self._seal(login, values)
             await self._store.save(login)
 
     def reveal(self, login: LoginRecord) -> Revealed:

@@ -62,8 +62,12 @@ class Uplink:
         self.free_streams = most_open_files()[0] // 2
 
     @functools.cached_property
-    def tls(self) -> ssl.SSLContext:
+    def _client_tls(self) -> ssl.SSLContext:
         return ssl.create_default_context(cadata=self._trusted.decode() or None)
+
+    def tls_contexts(self, host: str) -> tuple[ssl.SSLContext, ssl.SSLContext]:
+        """Return the contexts for dialling the host and for answering a guest in its name. This blocks."""
+        return self._client_tls, self.authority.context_for(host)
 
 
 class Gateway:
@@ -185,7 +189,7 @@ class Gateway:
                 elif proxy:
                     await proxies.open_tunnel(connection, proxy, host, port)
                 if isinstance(host, str) and self._secrets_for(host, port):
-                    contexts = self._uplink.tls, self._uplink.authority.context_for(host)
+                    contexts = await asyncio.to_thread(self._uplink.tls_contexts, host)
                     secrets = functools.partial(self._secrets_for, host, port)
                     return await intercept(stream, connection, host, port, *contexts, secrets)
                 await send(stream, {"ok": True})

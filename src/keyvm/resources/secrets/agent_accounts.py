@@ -50,13 +50,13 @@ class AgentAccountCatalog:
     def follow(self, account: AgentAccountRecord) -> None:
         self._have_none.discard(account.organization_id)
 
-    def _seal(
+    async def _seal(
         self, account: AgentAccountRecord, variables: dict[str, str], by_operator: bool
     ) -> AgentAccountRecord:
         if sum(len(name) + len(value.encode()) for name, value in variables.items()) > _MAX_BYTES:
             message = f"An account's variables may have {_MAX_BYTES >> 10} KiB together."
             raise KeyvmError("validation_failed", message, hint="Keep large values as secrets.")
-        sealed = self._vault.seal(json.dumps(variables), account.id)
+        sealed = await self._vault.seal(json.dumps(variables), account.id)
         return replace(account, sealed=sealed, variable_names=sorted(variables), is_operators=by_operator)
 
     async def variables(self, workspace: WorkspaceRecord) -> dict[str, str]:
@@ -96,7 +96,7 @@ class AgentAccountCatalog:
                 label=request.label,
                 active=all(other.provider != request.provider for other in others),
             )
-            account = self._seal(account, request.variables, by_operator)
+            account = await self._seal(account, request.variables, by_operator)
             _require_fit(account, others)
             await self._store.save(account)
             self.follow(account)
@@ -117,7 +117,7 @@ class AgentAccountCatalog:
         async with self._among_others(known) as (account, others):
             account = replace(account, label=change.label or account.label, updated_at=now())
             if change.variables:
-                account = self._seal(account, change.variables, by_operator)
+                account = await self._seal(account, change.variables, by_operator)
             _require_fit(account, others)
             await self._store.save(account)
         return _view(account)

@@ -92,8 +92,8 @@ class Secrets:
     ) -> list[SecretVersionRecord]:
         return await self._store.page(SecretVersionRecord, before=before, limit=limit, secret_id=secret.id)
 
-    def _disguised(self, mark: Mark | None) -> Mark | None:
-        return Mark(mark.key, self._vault.digest(mark.request)) if mark else None
+    async def _disguised(self, mark: Mark | None) -> Mark | None:
+        return Mark(mark.key, await self._vault.digest(mark.request)) if mark else None
 
     async def _save(self, secret: SecretRecord, *versions: SecretVersionRecord) -> SecretRecord:
         secret = replace(secret, updated_at=now())
@@ -104,7 +104,8 @@ class Secrets:
     async def create(self, project_id: str, request: SecretRequest, mark: Mark | None) -> SecretRecord:
         _require_fit_for_header(request.value, request.allowed_hosts)
         async with self._locked(project_id):
-            if earlier := await self._store.find_repeat(SecretRecord, mark := self._disguised(mark)):
+            mark = await self._disguised(mark)
+            if earlier := await self._store.find_repeat(SecretRecord, mark):
                 return earlier
             if (project_id, request.name) in self._living:
                 message = f"There is a secret {request.name} already."
@@ -118,7 +119,7 @@ class Secrets:
                 placeholder=f"keyvm-secret-{os.urandom(16).hex()}",
                 **request.model_dump(exclude={"value"}),
             )
-            secret = replace(secret, sealed=self._vault.seal(request.value, secret.id))
+            secret = replace(secret, sealed=await self._vault.seal(request.value, secret.id))
             return await self._save(secret, SecretVersionRecord(secret_id=secret.id, version=1))
 
     async def change(self, project_id: str, secret_id: str, change: SecretChange) -> SecretRecord:
@@ -133,10 +134,13 @@ class Secrets:
     ) -> tuple[SecretRecord, SecretVersionRecord]:
         async with self._locked(project_id):
             secret = await self._get_living(project_id, secret_id)
-            if earlier := await self._store.find_repeat(SecretVersionRecord, mark := self._disguised(mark)):
+            mark = await self._disguised(mark)
+            if earlier := await self._store.find_repeat(SecretVersionRecord, mark):
                 return secret, earlier
             _require_fit_for_header(value, secret.allowed_hosts)
-            secret = replace(secret, sealed=self._vault.seal(value, secret.id), version=secret.version + 1)
+            secret = replace(
+                secret, sealed=await self._vault.seal(value, secret.id), version=secret.version + 1
+            )
             version = SecretVersionRecord(
                 secret_id=secret.id, version=secret.version, mark=marks.stored(mark)
             )

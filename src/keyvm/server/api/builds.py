@@ -142,7 +142,7 @@ async def read_build_log(
     """With `Prefer: wait`, it is held until there is more."""
     job = await _job(control, organization_id, build_id)
     await job.wait(hold, offset)
-    data = job.read(offset, _LOG_PAGE_BYTES)
+    data = await job.read(offset, _LOG_PAGE_BYTES)
     return BuildLog(build=job.view(), data=data, next_offset=offset + len(data))
 
 
@@ -163,5 +163,7 @@ async def download_build_log(token: str, request: Request) -> Response:
     claims = services_of(request).accounts.tokens.claims_of_url("logs", token)
     job = await services_of(request).builds.get(claims["organization_id"], claims["id"])
     return Response(
-        job.read(0, 2 * MAX_LOG_BYTES), headers={"X-Content-Type-Options": "nosniff"}, media_type="text/plain"
+        await job.read(0, 2 * MAX_LOG_BYTES),
+        headers={"X-Content-Type-Options": "nosniff"},
+        media_type="text/plain",
     )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +30,13 @@ def _notice(loss: HostLost, result: OperationResult) -> str:
         f"The workspace's host failed. It is back as it was at {loss.state_as_of:%Y-%m-%dT%H:%M:%SZ}, and "
         f"later changes are gone: check the files that you changed since. {processes}"
     )
+
+
+def _save_log(log: Path, content: bytes) -> None:
+    """Write the log under another name first, so that a request beside this one never reads half of it."""
+    log.parent.mkdir(exist_ok=True)
+    (draft := log.with_suffix(f".{uuid.uuid4().hex}")).write_bytes(content)
+    draft.replace(log)
 
 
 class NodeBackend(Backend):
@@ -112,8 +120,7 @@ class NodeBackend(Backend):
         if build.completed_at and not log.exists():
             with contextlib.suppress(KeyvmError):
                 content = await asyncio.to_thread(self._parts.bucket.get, f"build-logs/{log.name}")
-                log.parent.mkdir(exist_ok=True)
-                log.write_bytes(content)
+                await asyncio.to_thread(_save_log, log, content)
 
     async def upload_log(self, log: Path) -> None:
         with contextlib.suppress(KeyvmError):

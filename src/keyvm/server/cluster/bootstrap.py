@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from keyvm.common.errors import KeyvmError
 from keyvm.common.home import Home, cache_folder
 from keyvm.common.settings import DaemonSettings, load_daemon_settings
+from keyvm.features.backup.capture import images_needed
 from keyvm.features.billing.plans import load_plans
 from keyvm.runtimes.host import usage
 from keyvm.server.assembly import Assembly
@@ -52,7 +53,7 @@ class _Uploads:
             placement.stored_bytes = await self._services.revisions.size(workspace)
         async with staging.stage() as stage:
             if folders := (await staging.capture(workspace, stage)).folders:
-                await self._images.publish(layout.images_needed(record, folders.values()))
+                await self._images.publish(images_needed(record, folders.values()))
                 changes, _ = await asyncio.to_thread(
                     lambda: layout.shelve(
                         self._bucket, placement, folders, Manifest(), applied=record.applied
@@ -110,7 +111,7 @@ async def _migrate(home: Home, report: Callable[[str], object]) -> list[Placemen
         for volume in await store.find(VolumeRecord, deleted_at=None):
             report(f"Uploading the volume {volume.name}")
             placements.append(await uploads.volume(volume))
-        authority = source.vault.seal(home.authority.read_text(), AUTHORITY)
+        authority = await source.vault.seal(home.authority.read_text(), AUTHORITY)
         await target.transact(lambda connection: _copy_rows(home, placements, authority, connection))
         return placements
 

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from keyvm.common.errors import KeyvmError, invalid_setting
 from keyvm.common.home import cache_folder
+from keyvm.common.listing import list_paths
 from keyvm.features.billing.ledger import Ledger
 from keyvm.features.billing.plans import Plans
 from keyvm.features.billing.storage import StorageMeter
@@ -61,18 +62,21 @@ class NodeAssembly(Assembly):
     is_alone = False
 
     async def _connect(self) -> Parts:
-        stack, home, settings = self.stack, self.home, load_node_settings()
+        stack = self.stack
+        home = self.home
+        settings = await asyncio.to_thread(load_node_settings)
         if home.database.exists():
             raise invalid_setting(
                 f"{home.root} is a single host's home.", "Give the node its own KEYVM_HOME."
             )
-        nomad = await stack.enter_async_context(contextlib.aclosing(Nomad(settings)))
+        nomad = await stack.enter_async_context(contextlib.aclosing(await asyncio.to_thread(Nomad, settings)))
         node_id = await nomad.own_node_id()
         self.vault = vault = Vault(settings.secrets_key_file)
+        await vault.load()
         store = stack.enter_context(contextlib.closing(NodeStore(settings, node_id, self.events)))
         sealed = await store.require_cluster()
         try:
-            write_atomically(home.authority, vault.open(sealed, AUTHORITY))
+            await asyncio.to_thread(write_atomically, home.authority, vault.open(sealed, AUTHORITY))
         except KeyvmError:
             hint = "Copy the secrets.key of the home that the cluster was made of."
             raise invalid_setting("KEYVM_SECRETS_KEY_FILE is not this cluster's key.", hint) from None
@@ -88,7 +92,7 @@ class NodeAssembly(Assembly):
             Bucket(settings.s3_url),
         )
         images = Images(bucket, self.runtimes.images_folder, cache_folder())
-        peers = Peers(members, bytes.fromhex(vault.digest("nodes")), home.root)
+        peers = Peers(members, bytes.fromhex(await vault.digest("nodes")), home.root)
         return Parts(
             home, settings, store, members, Placements(store), bucket, images, nomad, peers, self.events
         )
@@ -137,8 +141,8 @@ class NodeAssembly(Assembly):
     async def _end_others_machines(self) -> None:
         """Those that ran on without a daemon, after the cluster had given this node up."""
         ours = {one.id for one in await self._parts.placements.ours() if one.last_node == self._parts.me}
-        for folder in list(self.home.machines.iterdir()):
-            if folder.name not in ours and any(folder.glob("*.pid")):
+        for folder in {one.parent for one in await list_paths(self.home.machines, "*/*.pid")}:
+            if folder.name not in ours:
                 record = await self._parts.store.find_one(WorkspaceRecord, id=folder.name)
                 runtime = (
                     self.runtimes.named(record.runtime) if record else self.runtimes.able_to_remove(folder)
@@ -146,9 +150,9 @@ class NodeAssembly(Assembly):
                 if machine := await runtime.adopt(folder):
                     await machine.kill()
 
-    def lending_secret(self) -> bytes:
+    async def lending_secret(self) -> bytes:
         """Every node has the same, so that each takes the keys that the others have lent."""
-        return bytes.fromhex(self.vault.digest("lent keys"))
+        return bytes.fromhex(await self.vault.digest("lent keys"))
 
     def at_work_elsewhere(self, organization_id: str) -> int:
         return self._parts.members.at_work_elsewhere(organization_id)

@@ -1,5 +1,6 @@
 """The S3 bucket. Calls block."""
 
+import asyncio
 import contextlib
 import hashlib
 import uuid
@@ -105,6 +106,9 @@ class BucketBlobs(Blobs):
 
     def use(self, name: str) -> bool:
         return use(self.place(name)) or self._bucket.has(f"blobs/{name}")
+
+    async def fetch(self, name: str) -> Path:
+        return await asyncio.to_thread(self.path, name)
 
     def path(self, name: str) -> Path:
         if not use(place := self.place(name)):

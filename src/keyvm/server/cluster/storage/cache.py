@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from keyvm.common.listing import list_paths
 from keyvm.features.gc.roots import last_use
 from keyvm.runtimes.host import usage
 from keyvm.runtimes.host.files import USES
@@ -24,10 +25,7 @@ class _Copy:
 
     folders: list[Path] = field(default_factory=list)
     size: int = 0
-
-    @property
-    def used_at(self) -> float:
-        return max(map(last_use, self.folders))
+    used_at: float = 0
 
 
 class Cache:
@@ -52,11 +50,12 @@ class Cache:
 
     async def _copies(self) -> dict[str, _Copy]:
         home, catalog, copies = self._parts.home, self._parts.workspaces.volumes, dict[str, _Copy]()
-        checkpoints = list(home.checkpoints.glob("*/"))
+        checkpoints = await list_paths(home.checkpoints, "*/")
         owned = [(await self._owner_of(one), one) for one in checkpoints]
         self._owners = {one.stem: owner for owner, one in owned}
-        owned += [(one.stem, one) for one in home.machines.iterdir()]
-        owned += [(one.name, one) for one in catalog.folder.glob("*/") if one.name in catalog.by_id]
+        owned += [(one.stem, one) for one in await list_paths(home.machines, "*")]
+        volumes = await list_paths(catalog.folder, "*/")
+        owned += [(one.name, one) for one in volumes if one.name in catalog.by_id]
         for owner, folder in owned:
             if not self._is_in_use(owner):
                 copies.setdefault(owner, _Copy()).folders.append(folder)
@@ -67,12 +66,13 @@ class Cache:
 
     async def _measure(self, copies: dict[str, _Copy]) -> None:
         known, self._sizes = self._sizes, {}
+        folders = [folder for copy in copies.values() for folder in copy.folders]
+        used_at = await asyncio.to_thread(lambda: {folder: last_use(folder) for folder in folders})
         for copy in copies.values():
+            copy.used_at = max(used_at[folder] for folder in copy.folders)
             for folder in copy.folders:
-                runtime, key = (
-                    self._parts.workspaces.runtimes.able_to_remove(folder),
-                    (folder, last_use(folder)),
-                )
+                runtime = self._parts.workspaces.runtimes.able_to_remove(folder)
+                key = folder, used_at[folder]
                 measure = usage.measure if self._is_volume(folder) else runtime.measure
                 self._sizes[key] = known[key] if key in known else await measure(folder)
                 copy.size += self._sizes[key]
@@ -101,11 +101,9 @@ class Cache:
                 status = path.stat()
                 yield status.st_mtime, status.st_blocks * 512, path
 
-    def _remove_blob(self, path: Path) -> bool:
+    def _remove_blob(self, path: Path, oldest_lease: float) -> bool:
         with USES:
-            if is_old := last_use(path) < min(
-                time.time() - _BLOB_SECONDS, self._parts.workspaces.blobs.oldest_lease
-            ):
+            if is_old := last_use(path) < min(time.time() - _BLOB_SECONDS, oldest_lease):
                 path.unlink(missing_ok=True)
         return is_old
 
@@ -126,7 +124,7 @@ class Cache:
             excess = sum(size for _, size, _ in things) - (parts.settings.node_cache_mib << 20)
             for _, size, thing in sorted(things, key=lambda one: one[0]):
                 if excess > 0 and (
-                    self._remove_blob(thing)
+                    await asyncio.to_thread(self._remove_blob, thing, parts.workspaces.blobs.oldest_lease)
                     if isinstance(thing, Path)
                     else await self._remove(thing, copies[thing])
                 ):

@@ -3,10 +3,11 @@
 import asyncio
 from pathlib import Path
 
+from keyvm.features.backup.capture import images_needed
 from keyvm.runtimes.host.files import fsync
 from keyvm.server.cluster.ownership import handover
 from keyvm.server.cluster.parts import Parts, Stay
-from keyvm.server.cluster.storage import chunks, layout
+from keyvm.server.cluster.storage import chunks
 from keyvm.server.cluster.storage.chunks import Manifest
 from keyvm.workspaces.machine.disk_space import require_disk_space
 
@@ -21,7 +22,7 @@ async def _download(parts: Parts, stay: Stay, manifest: Manifest, names: list[st
         staged = {name: stage / Path(name).name for name in names if not (home / name).exists()}
         await asyncio.to_thread(chunks.download, parts.bucket, manifest, staged)
         machines = [staged.get(name, home / name) for name in names]
-        await parts.images.bring(layout.images_needed(workspace.record, machines) if machines else ())
+        await parts.images.bring(images_needed(workspace.record, machines) if machines else ())
         for name, folder in staged.items():
             (home / name).parent.mkdir(exist_ok=True)
             folder.rename(home / name)

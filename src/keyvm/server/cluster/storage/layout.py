@@ -6,28 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from keyvm.common.errors import KeyvmError
-from keyvm.runtimes.folder import Folder
 from keyvm.server.cluster.database.tables import Placement
 from keyvm.server.cluster.storage import chunks
 from keyvm.server.cluster.storage.bucket import Bucket
 from keyvm.server.cluster.storage.chunks import Manifest
-from keyvm.store.records import WorkspaceRecord
-from keyvm.workspaces.config import attachments
 
 VOLUME_TREE, VOLUME_ARCHIVE = "volume", "files.tar"
 
 
 def _folder_of(placement: Placement) -> str:
     return f"{placement.kind}s/{placement.id}"
-
-
-def images_needed(record: WorkspaceRecord, machines: Iterable[Path]) -> set[str]:
-    names = attachments.images_of(record) | ({record.base} if record.base else set())
-    for folder in machines:
-        blueprint, hardware = Folder(folder).read_description()
-        names |= {blueprint.tools, blueprint.boot, blueprint.base}
-        names |= set(Path(hardware.get("runsc", "")).parts[:1])
-    return names
 
 
 def to_build_on(bucket: Bucket, placement: Placement) -> Manifest:

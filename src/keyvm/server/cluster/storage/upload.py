@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from keyvm.common.errors import KeyvmError
+from keyvm.features.backup.capture import images_needed
 from keyvm.runtimes.contract import MachineError
 from keyvm.server.cluster.parts import Parts, Stay
 from keyvm.server.cluster.storage import layout, volumes
@@ -65,7 +66,7 @@ async def _upload(parts: Parts, stay: Stay, capture: _Capture, checkpoint_id: st
     for folder in set(folders.values()):
         await workspace.runtime.make_portable(folder)
         await workspace.runtime.make_durable(folder)
-    await parts.images.publish(layout.images_needed(workspace.record, folders.values()))
+    await parts.images.publish(images_needed(workspace.record, folders.values()))
     await volumes.upload_those_of(parts, workspace)
     kept = [
         name
