@@ -1,13 +1,14 @@
 """The daemon's settings, from KEYVM_* variables."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, FilePath, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from keyvm.common.errors import invalid_setting
 
+S = TypeVar("S", bound=BaseSettings)
 _Address = Annotated[str, Field(pattern=r"^\S+:[0-9]{1,5}$")]
 
 
@@ -59,14 +60,17 @@ class DaemonSettings(BaseSettings):
         return value and value.removesuffix(":443" if value.startswith("https:") else ":80")
 
 
-def load_daemon_settings() -> DaemonSettings:
+def read_settings(kind: type[S], hint: str = "Correct or unset it.") -> S:
+    """Read settings from the environment, or raise an error that names each variable that is wrong."""
     try:
-        settings = DaemonSettings()
+        return kind()
     except ValidationError as error:
-        problems = "; ".join(
-            f"KEYVM_{str(issue['loc'][0]).upper()}: {issue['msg']}" for issue in error.errors()
-        )
-        raise invalid_setting(f"{problems}.") from None
+        problems = (f"KEYVM_{str(issue['loc'][0]).upper()}: {issue['msg']}" for issue in error.errors())
+        raise invalid_setting(f"{'; '.join(problems)}.", hint) from None
+
+
+def load_daemon_settings() -> DaemonSettings:
+    settings = read_settings(DaemonSettings)
     has_oidc = any((settings.oidc_issuer, settings.oidc_client_id, settings.oidc_client_secret))
     if has_oidc and not (settings.oidc_issuer and settings.oidc_client_id):
         raise invalid_setting("OpenID sign-in needs both KEYVM_OIDC_ISSUER and KEYVM_OIDC_CLIENT_ID.")

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
+from keyvm.features.accounts.credentials import digest
 from keyvm.features.accounts.service import Accounts
 from keyvm.features.ports import passes
 from keyvm.features.ports.passes import Pass, checked_origins
@@ -26,10 +26,6 @@ from keyvm.workspaces.events import Deleted
 RESERVED_PATH = "/__shardflux/"
 LINK_PATH = RESERVED_PATH + "auth"
 CALLBACK_PATH = RESERVED_PATH + "callback/"
-
-
-def digest(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()
 
 
 def _not_exposed(port: int) -> KeyvmError:

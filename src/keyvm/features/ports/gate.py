@@ -9,8 +9,9 @@ from urllib.parse import parse_qs, quote
 import h11
 
 from keyvm.common.errors import KeyvmError
+from keyvm.features.accounts.credentials import digest
 from keyvm.features.ports import passes
-from keyvm.features.ports.exposures import CALLBACK_PATH, LINK_PATH, RESERVED_PATH, Exposure, digest
+from keyvm.features.ports.exposures import CALLBACK_PATH, LINK_PATH, RESERVED_PATH, Exposure
 
 Headers = list[tuple[bytes, bytes]]
 _TOKEN_HEADER = b"x-shardflux-token"

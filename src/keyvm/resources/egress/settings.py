@@ -6,7 +6,7 @@ import re
 import ssl
 from pathlib import Path
 
-from keyvm.common.errors import KeyvmError
+from keyvm.common.errors import invalid_setting
 from keyvm.resources.egress.policy import Range
 
 _BUNDLE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS")
@@ -18,12 +18,8 @@ def permitted_ranges() -> list[Range]:
         entries = os.environ.get("KEYVM_EGRESS_PERMIT", "").replace(",", " ").split()
         return [ipaddress.ip_network(entry) for entry in entries]
     except ValueError as error:
-        raise KeyvmError(
-            "validation_failed",
-            f"KEYVM_EGRESS_PERMIT: {error}.",
-            reason="invalid_setting",
-            hint="List addresses and ranges with commas, as in 10.1.0.0/16,127.0.0.1.",
-        ) from None
+        hint = "List addresses and ranges with commas, as in 10.1.0.0/16,127.0.0.1."
+        raise invalid_setting(f"KEYVM_EGRESS_PERMIT: {error}.", hint) from None
 
 
 def trusted_certificates() -> bytes:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from keyvm.common.errors import KeyvmError
+from keyvm.common.errors import KeyvmError, invalid_setting
 from keyvm.server.cluster.settings import NodeSettings
 
 JOB_PREFIX = "keyvm-workspace-"
@@ -94,9 +94,7 @@ class Nomad:
     async def own_node_id(self) -> str:
         if not (client := (await self._call("GET", "/agent/self")).json()["stats"].get("client")):
             hint = "Set KEYVM_NOMAD_URL to the client on this host."
-            raise KeyvmError(
-                "validation_failed", "That Nomad agent is no client.", reason="invalid_setting", hint=hint
-            )
+            raise invalid_setting("That Nomad agent is no client.", hint)
         return str(client["node_id"])
 
     async def node(self, node_id: str) -> tuple[str, bool]:

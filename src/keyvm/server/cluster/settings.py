@@ -1,9 +1,9 @@
 """What a cluster adds to the daemon's settings."""
 
-from pydantic import Field, FilePath, SecretStr, ValidationError
+from pydantic import Field, FilePath, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from keyvm.common.errors import invalid_setting
+from keyvm.common.settings import read_settings
 
 
 class ClusterSettings(BaseSettings):
@@ -28,20 +28,9 @@ class NodeSettings(ClusterSettings):
     node_cache_mib: int = Field(20_480, ge=0)
 
 
-def _refusal(error: ValidationError) -> Exception:
-    problems = "; ".join(f"KEYVM_{str(issue['loc'][0]).upper()}: {issue['msg']}" for issue in error.errors())
-    return invalid_setting(f"{problems}.", "See docs/cluster.md.")
-
-
 def load_cluster_settings() -> ClusterSettings:
-    try:
-        return ClusterSettings()
-    except ValidationError as error:
-        raise _refusal(error) from None
+    return read_settings(ClusterSettings, "See docs/cluster.md.")
 
 
 def load_node_settings() -> NodeSettings:
-    try:
-        return NodeSettings()
-    except ValidationError as error:
-        raise _refusal(error) from None
+    return read_settings(NodeSettings, "See docs/cluster.md.")
