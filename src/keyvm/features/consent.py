@@ -3,7 +3,7 @@
 from keyvm.features.accounts.service import Accounts
 from keyvm.features.approvals.policies import Policies
 from keyvm.features.approvals.requests import Requests
-from keyvm.features.logins.autofill import Filling
+from keyvm.features.logins.autofill import Autofill
 from keyvm.features.logins.catalog import Logins
 from keyvm.features.logins.departures import Departures
 from keyvm.features.logins.links import LoginLinks
@@ -30,7 +30,7 @@ class Consent:
         self.requests = requests = Requests(store, self.policies, accounts.throttle)
         self.logins = logins = Logins(store, vault, accounts.directory, self.policies, requests)
         self.links = LoginLinks(store, logins, requests, accounts.throttle)
-        self.filling = Filling(logins, requests, browser)
+        self.autofill = Autofill(logins, requests, browser)
         self.departures = Departures(accounts, logins)
         self.agent_accounts = agent_accounts
 
@@ -54,5 +54,5 @@ class Consent:
                 asked.organization_id, asked.id, person.email, answer, draft_login
             )
         for login in saved:
-            await self.requests.withdraw_wishes_for(login)
+            await self.requests.withdraw_requests_for(login)
         return reply

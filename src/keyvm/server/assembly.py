@@ -14,7 +14,7 @@ from keyvm.common.home import Home
 from keyvm.common.settings import DaemonSettings
 from keyvm.features.accounts.service import Accounts
 from keyvm.features.accounts.tokens import Tokens
-from keyvm.features.backup.service import Moving
+from keyvm.features.backup.service import BackupService
 from keyvm.features.billing.customers import Customers
 from keyvm.features.billing.ledger import Ledger
 from keyvm.features.billing.limits import PlanLimits
@@ -30,7 +30,7 @@ from keyvm.features.file_first.executions import Executions
 from keyvm.features.file_first.nodes import Trees
 from keyvm.features.file_first.revisions import Revisions
 from keyvm.features.gc.leftovers import remove_leftovers
-from keyvm.features.gc.prune import Housekeeping
+from keyvm.features.gc.prune import GarbageCollector
 from keyvm.features.ports.exposures import Exposures
 from keyvm.features.ports.server import PortServer
 from keyvm.resources.secrets.agent_accounts import AgentAccountCatalog
@@ -71,10 +71,10 @@ class Assembly:
             message = f"{self.home.root} belongs to a cluster's node."
             raise invalid_setting(message, "Run `keyvm cluster node`, or set KEYVM_API_URL.")
         store = self.stack.enter_context(contextlib.closing(SqliteStore(self.home.database)))
-        await self.wake_from(store, plans, listeners)
-        await self.begin_rounds()
+        await self.recover(store, plans, listeners)
+        await self.start_loops()
 
-    async def wake_from(self, store: SqliteStore, plans: Plans, listeners: Listeners) -> None:
+    async def recover(self, store: SqliteStore, plans: Plans, listeners: Listeners) -> None:
         await store.migrate()
         deployment = Deployment(Blobs(self.home.blobs), Admission(self.settings, self.events))
         await self.load(store, deployment, plans, listeners)
@@ -85,7 +85,7 @@ class Assembly:
     async def load(self, store: Store, deployment: Deployment, plans: Plans, listeners: Listeners) -> None:
         home, settings, events = self.home, self.settings, self.events
         await self.vault.load()
-        accounts = Accounts(store, settings, await Tokens.load(store), events, await self.lending_secret())
+        accounts = Accounts(store, settings, await Tokens.load(store), events, await self.internal_secret())
         await accounts.load(home.api_key if self.is_alone else None)
         directory = accounts.directory
         ledger = Ledger(store, directory)
@@ -121,7 +121,7 @@ class Assembly:
             store, accounts, ledger, customers, limits, machines, storage, core.admission, core.lifecycle
         )
         await billing.load()
-        housekeeping = Housekeeping(
+        gc = GarbageCollector(
             home,
             store,
             self.runtimes,
@@ -133,8 +133,8 @@ class Assembly:
             executions,
             self.is_alone,
         )
-        moving = Moving(home, store, core, housekeeping.lock)
-        await moving.staging.clear()
+        backups = BackupService(home, store, core, gc.lock)
+        await backups.staging.clear()
         await remove_leftovers(home, self.runtimes, core.blobs)
         decider = Decider(settings, accounts.throttle)
         self.stack.push_async_callback(decider.close)
@@ -146,8 +146,8 @@ class Assembly:
             self._builds(store, core, limits),
             revisions,
             executions,
-            housekeeping,
-            moving,
+            gc,
+            backups,
             Consent(store, self.vault, accounts, agent_accounts, core.browser),
             decider,
             f"http://127.0.0.1:{listeners.local.getsockname()[1]}",
@@ -190,7 +190,7 @@ class Assembly:
             self.home.build_logs,
         )
 
-    async def lending_secret(self) -> bytes:
+    async def internal_secret(self) -> bytes:
         """Return the secret from which the keys that the hosted MCP server borrows are derived."""
         return os.urandom(32)
 
@@ -202,16 +202,16 @@ class Assembly:
     ) -> StorageMeter:
         return DiskMeter(store, ledger, core.volumes, self.events, core.registry, core.checkpoints, revisions)
 
-    async def begin_rounds(self) -> None:
+    async def start_loops(self) -> None:
         services = self.services
         for name, loop in services.workspaces.loops.items():
             self.supervisor.start(name, loop)
         services.billing.start(self.supervisor)
-        self.supervisor.start("audit log", services.accounts.audit.keep_storing)
+        self.supervisor.start("audit log", services.accounts.audit.flush_periodically)
         # These run in the opposite order, so what the loops have left is stored after they have ended.
         for last_step in (services.accounts.audit.flush, services.billing.flush, self.supervisor.close):
             self.stack.push_async_callback(last_step)
-        await services.builds.go_on()
+        await services.builds.resume_unfinished()
 
     async def front(self, app: FastAPI) -> ASGIApp:
         """What takes the requests."""

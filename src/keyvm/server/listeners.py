@@ -16,7 +16,7 @@ from keyvm.common.daemon_socket import socket_address, socket_path
 from keyvm.common.errors import KeyvmError, invalid_setting
 from keyvm.common.home import Home
 from keyvm.common.settings import DaemonSettings
-from keyvm.features.ports.listeners import Listening, listen
+from keyvm.features.ports.listeners import PortListeners, listen
 from keyvm.models.accounts import DaemonAddress
 from keyvm.resources.egress.authority import Authority
 from keyvm.runtimes.host.listeners import bind, require_privacy, tls_context
@@ -31,7 +31,7 @@ class Listeners:
     local: socket.socket
     public: socket.socket | None
     tls: ssl.SSLContext | None
-    ports: Listening
+    ports: PortListeners
     former_ports: list[int]
 
 

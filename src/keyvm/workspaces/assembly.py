@@ -11,7 +11,7 @@ from keyvm.resources.secrets.catalog import Secrets
 from keyvm.resources.secrets.vault import Vault
 from keyvm.resources.templates.catalog import Catalog
 from keyvm.resources.templates.sources import Sources
-from keyvm.resources.volumes.catalog import Placing, Volumes
+from keyvm.resources.volumes.catalog import VolumeLocator, Volumes
 from keyvm.runtimes.choice import Runtimes
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
@@ -66,7 +66,7 @@ class Deployment:
     blobs: Blobs
     admission: Admission
     backend: Backend = field(default_factory=Backend)
-    placing: Placing = field(default_factory=Placing)
+    locator: VolumeLocator = field(default_factory=VolumeLocator)
     make_registry: Callable[[Host], Registry] = Registry
 
 
@@ -104,7 +104,7 @@ class Workspaces:
         host_mib = admission.budget_mib
 
         self.secrets = secrets = Secrets(store, vault)
-        self.volumes = volumes = Volumes(store, home.volumes, deployment.placing)
+        self.volumes = volumes = Volumes(store, home.volumes, deployment.locator)
         self.catalog = catalog = Catalog(store)
         self.sources = Sources(home.root, runtimes.images_folder, cache_folder(), backend.download_images)
         self.egress = egress = Egress(tasks, secrets, Authority(home.authority), tenancy.projects)

@@ -54,11 +54,11 @@ def test_any_tree_is_kept_compared_and_brought_back(tmp_path_factory, first, sec
     trees, roots = Trees(Blobs(scratch / "blobs")), []
     for number, tree in enumerate((first, second)):
         checkout = Checkout(trees, scratch / str(number))
-        checkout.bring_to(EMPTY)
+        checkout.check_out(EMPTY)
         fill(checkout.folder, tree)
-        roots.append(checkout.take_in(1))
-    checkout.bring_to(roots[0])
-    assert (read(checkout.folder), checkout.take_in(1)) == (first, roots[0])
+        roots.append(checkout.store_changes(1))
+    checkout.check_out(roots[0])
+    assert (read(checkout.folder), checkout.store_changes(1)) == (first, roots[0])
 
     before, after = dict(flat(first)), dict(flat(second))
     differing = {path for path in before | after if before.get(path) != after.get(path)}

@@ -82,7 +82,7 @@ class Audit:
             self._waiting.extend(events)
             self._has_events.set()
 
-    async def keep_storing(self) -> None:
+    async def flush_periodically(self) -> None:
         tidied_on = None
         while await self._has_events.wait():
             await asyncio.sleep(_GATHER_SECONDS)

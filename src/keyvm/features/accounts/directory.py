@@ -111,7 +111,7 @@ class Directory:
         project = self.projects.get(project_id)
         return self.member(project.organization_id if project else "", person_id, "project")
 
-    async def found(self, name: str, person_id: str, *with_it: Record) -> ProjectRecord:
+    async def create_organization(self, name: str, person_id: str, *with_it: Record) -> ProjectRecord:
         """An organization with one owner and one project. The lock must be held."""
         require_room(len(self.memberships(person_id)), _MOST_ORGANIZATIONS, "organizations for a person")
         organization = OrganizationRecord(name=name)

@@ -20,14 +20,14 @@ class Invitations:
         self._store = store
         self._directory = directory
 
-    def _stands(self, invitation: InvitationRecord) -> bool:
+    def _is_valid(self, invitation: InvitationRecord) -> bool:
         """Only while its sender could still send it."""
         sender = self._directory.members[invitation.organization_id].get(invitation.invited_by)
         roles = ("owner",) if invitation.role == "owner" else MANAGERS
         return invitation.expires_at > now() and sender is not None and sender.role in roles
 
     async def pending(self, **equal: object) -> list[InvitationRecord]:
-        return list(filter(self._stands, await self._store.find(InvitationRecord, **equal)))
+        return list(filter(self._is_valid, await self._store.find(InvitationRecord, **equal)))
 
     async def create(self, sender: MemberRecord, request: InvitationRequest) -> tuple[InvitationRecord, str]:
         """It replaces an earlier one to the same address."""
@@ -43,7 +43,7 @@ class Invitations:
         )
         async with self._directory.lock:
             others = await self._store.find(InvitationRecord, organization_id=sender.organization_id)
-            void = [one for one in others if one.email == request.email or not self._stands(one)]
+            void = [one for one in others if one.email == request.email or not self._is_valid(one)]
             require_room(len(others) - len(void), _MOST_PENDING, "open invitations")
             await self._store.save(invitation, deleting=void)
         return invitation, token

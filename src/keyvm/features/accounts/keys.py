@@ -81,12 +81,12 @@ def _draft(project_id: str, request: KeyRequest) -> tuple[ApiKeyRecord, str]:
 
 
 class Keys:
-    def __init__(self, store: Store, directory: Directory, streams: Streams, lending_secret: bytes) -> None:
+    def __init__(self, store: Store, directory: Directory, streams: Streams, internal_secret: bytes) -> None:
         self._store = store
         self._directory = directory
         self._streams = streams
         self._unrevoked: dict[str, tuple[ApiKeyRecord, Caller]] = {}
-        self._lending_secret = lending_secret
+        self._internal_secret = internal_secret
 
     async def load(self, operators_file: Path | None) -> None:
         """The first start makes the operator's key. A lost file gets a new one."""
@@ -137,9 +137,9 @@ class Keys:
         if not parts or not (record := self.living(parts[1])):
             return None
         is_right = hmac.compare_digest(record.secret_sha256, digest(parts[2]))
-        return parts[1] if is_right or hmac.compare_digest(key, self.lend(parts[1])) else None
+        return parts[1] if is_right or hmac.compare_digest(key, self.internal_key(parts[1])) else None
 
-    def lend(self, key_id: str) -> str:
+    def internal_key(self, key_id: str) -> str:
         """A second secret of the key, which the hosted MCP server calls /v1 with. It ends with the daemon."""
         return f"sfk_{key_id}_{hmac.digest(self._lending_secret, key_id.encode(), 'sha256').hex()}"
 

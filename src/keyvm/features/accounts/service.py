@@ -16,7 +16,7 @@ from keyvm.features.accounts.oidc import Oidc
 from keyvm.features.accounts.people import People
 from keyvm.features.accounts.replays import Replays
 from keyvm.features.accounts.sessions import Sessions
-from keyvm.features.accounts.sign_in import SigningIn
+from keyvm.features.accounts.sign_in import SignInService
 from keyvm.features.accounts.throttle import Throttle
 from keyvm.features.accounts.tokens import Tokens
 from keyvm.models.teams import Member
@@ -27,7 +27,7 @@ from keyvm.store.team_records import MemberRecord
 
 class Accounts:
     def __init__(
-        self, store: Store, settings: DaemonSettings, tokens: Tokens, events: Events, lending_secret: bytes
+        self, store: Store, settings: DaemonSettings, tokens: Tokens, events: Events, internal_secret: bytes
     ) -> None:
         self.tokens = tokens
         self.streams, self.throttle = streams, throttle = Streams(), Throttle()
@@ -36,12 +36,12 @@ class Accounts:
         self.directory = directory = Directory(store, events)
         self.people = People(store, throttle)
         self.sessions = Sessions(store, streams)
-        self.keys = keys = Keys(store, directory, streams, lending_secret)
+        self.keys = keys = Keys(store, directory, streams, internal_secret)
         self.invitations = Invitations(store, directory)
         self.connectors = Connectors(store, directory, keys, tokens)
         self.inbox = Inbox(store, throttle)
         self.oidc = Oidc(settings) if settings.oidc_issuer else None
-        self.signing_in = SigningIn(
+        self.sign_in = SignInService(
             settings.signup == "open",
             self.people,
             self.sessions,
@@ -84,7 +84,7 @@ class Accounts:
         self.sessions.cut_streams(member.person_id)
         self.streams.cut(issuer_of(member.organization_id, member.person_id))
 
-    def still_vouches(self, issuer: str) -> bool:
+    def is_valid_issuer(self, issuer: str) -> bool:
         """Tell whether a `Caller.issuer` is still in place. A key that has merely expired still counts."""
         organization_id, is_person, person_id = issuer.partition("/")
         if not is_person:

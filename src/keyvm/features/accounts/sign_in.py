@@ -44,7 +44,7 @@ class Visitor:
 
 
 @dataclass
-class SigningIn:
+class SignInService:
     is_open: bool
     people: People
     sessions: Sessions
@@ -110,7 +110,9 @@ class SigningIn:
             self.people.keep(person)
         if invitations:
             return None
-        project = await self.directory.found(person.display_name or person.email[:100], person.id, person)
+        project = await self.directory.create_organization(
+            person.display_name or person.email[:100], person.id, person
+        )
         self.people.keep(person)
         return await self.keys.create(
             project.id, KeyRequest(name="First key", tool_permissions=list(PERMISSIONS)), person.id

@@ -160,30 +160,30 @@ class Requests:
             if stored and stored.expires_at > now() + time_left:
                 await self._store.save(replace(stored, expires_at=now() + time_left))
 
-    async def spend_on(self, leave: RequestRecord, login: LoginRecord) -> RequestRecord:
+    async def spend_on(self, permission: RequestRecord, login: LoginRecord) -> RequestRecord:
         """Stores the one account that this leave was for. From then on it is leave to use that account."""
-        async with self._policies.locked(leave.organization_id):
-            if not await self._store.unexpired(RequestRecord, id=leave.id, login_id=None):
+        async with self._policies.locked(permission.organization_id):
+            if not await self._store.unexpired(RequestRecord, id=permission.id, login_id=None):
                 message, hint = "The leave to create an account has been used, or has ended.", "Call again."
                 raise KeyvmError("conflict", message, reason="approval_used", hint=hint)
-            leave = _as_sign_in(leave, login)
-            await self._store.save(login, leave)
-        return leave
+            permission = _as_sign_in(permission, login)
+            await self._store.save(login, permission)
+        return permission
 
-    async def withdraw_wishes_for(self, login: LoginRecord) -> None:
+    async def withdraw_requests_for(self, login: LoginRecord) -> None:
         """End the requests for a login that is now saved. Their agents go on to ask for its use."""
         # The login is stored, so its request has succeeded. A wish that is left over expires by itself.
         with contextlib.suppress(KeyvmError):
-            wishes = await self._store.unexpired(
+            requests = await self._store.unexpired(
                 RequestRecord, organization_id=login.organization_id, action="login", state="pending"
             )
-            for wish in wishes:
+            for request in requests:
                 if (
-                    wish.subject in (login.site, *login.related_origins)
-                    and login.project_id in (None, wish.project_id)
-                    and wish.username in (None, login.username)
+                    request.subject in (login.site, *login.related_origins)
+                    and login.project_id in (None, request.project_id)
+                    and request.username in (None, login.username)
                 ):
-                    await self.end_within(wish, timedelta())
+                    await self.end_within(request, timedelta())
 
     async def waiting(self, organization_id: str, project_id: str | None) -> list[NeedsYouItem]:
         """Oldest first."""

@@ -52,7 +52,7 @@ class _Copier:
 
 
 @dataclass
-class Backups:
+class HomeBackup:
     home: Home
     store: Store
     staging: Staging
@@ -88,7 +88,7 @@ class Backups:
         await self.store.copy_to(copy.database)
         store = SqliteStore(copy.database)
         try:
-            await _agree(store, copy, captures)
+            await _match_captures(store, copy, captures)
         finally:
             await asyncio.to_thread(store.close)
         images = filter(_is_finished_image, await list_paths(self.runtimes.images_folder, "*"))
@@ -105,7 +105,7 @@ def _is_finished_image(path: Path) -> bool:
     return path.name != "unpacked" and path.suffix in ("", ".ref")
 
 
-async def _agree(store: Store, copy: Home, captures: dict[str, Capture]) -> None:
+async def _match_captures(store: Store, copy: Home, captures: dict[str, Capture]) -> None:
     """A workspace that was made or deleted during the backup is not in it."""
     for record in await store.find(WorkspaceRecord, deleted_at=None, mode="processful"):
         await store.delete_all(CheckpointRecord, workspace_id=record.id)

@@ -28,7 +28,7 @@ from keyvm.workspaces.requests.open import Opener
 
 
 @dataclass
-class Importing:
+class Importer:
     store: Store
     staging: Staging
     registry: Registry
@@ -41,7 +41,7 @@ class Importing:
     dispatcher: Dispatcher
     lifecycle: Lifecycle
 
-    async def take_in(
+    async def import_workspace(
         self, opener: Opener, path: str, key: str | None
     ) -> tuple[WorkspaceController, list[str]]:
         """The workspace, suspended, and what it had to do without."""
@@ -61,7 +61,7 @@ class Importing:
                 if await self.lifecycle.is_taken(record.project_id, record.key):
                     raise shapes.key_in_use(record.key)
                 await asyncio.to_thread(archive.unpack, source, manifest, stage, self._is_lacking)
-                await asyncio.to_thread(self._shelve, stage)
+                await asyncio.to_thread(self._store_images_and_blobs, stage)
                 record, left_out = self._leave_out(record)
                 workspace = await self._register(opener, manifest, record, stage)
         await workspace.run(lambda _: self.backend.upload(workspace))
@@ -71,7 +71,7 @@ class Importing:
         kind, _, rest = name.partition("/")
         return kind != "images" or not use(self.runtimes.images_folder / rest.partition("/")[0])
 
-    def _shelve(self, stage: Path) -> None:
+    def _store_images_and_blobs(self, stage: Path) -> None:
         self.runtimes.images_folder.mkdir(parents=True, exist_ok=True)
         for image in stage.glob("images/*/"):
             if not use(self.runtimes.images_folder / image.name):

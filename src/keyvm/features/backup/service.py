@@ -4,10 +4,10 @@ import asyncio
 from functools import partial
 
 from keyvm.common.home import Home
-from keyvm.features.backup.backup import Backups
+from keyvm.features.backup.backup import HomeBackup
 from keyvm.features.backup.capture import Staging
 from keyvm.features.backup.exporter import export
-from keyvm.features.backup.importer import Importing
+from keyvm.features.backup.importer import Importer
 from keyvm.models.storage import Written
 from keyvm.store.database import Store
 from keyvm.workspaces.assembly import Workspaces
@@ -15,13 +15,13 @@ from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.requests.open import Opener
 
 
-class Moving:
+class BackupService:
     def __init__(self, home: Home, store: Store, core: Workspaces, no_prune: asyncio.Lock) -> None:
         self._no_prune = no_prune
         self.staging = staging = Staging(home.staging, core.runtimes, core.checkpoints)
         self._export = partial(export, store, core.catalog, core.blobs, core.runtimes.images_folder, staging)
-        self._backups = Backups(home, store, staging, core.registry, core.runtimes, core.blobs)
-        self._importing = Importing(
+        self._home_backup = HomeBackup(home, store, staging, core.registry, core.runtimes, core.blobs)
+        self._importer = Importer(
             store,
             staging,
             core.registry,
@@ -39,12 +39,12 @@ class Moving:
         async with self._no_prune:
             return await self._export(workspace, path)
 
-    async def take_in(
+    async def import_workspace(
         self, opener: Opener, path: str, key: str | None
     ) -> tuple[WorkspaceController, list[str]]:
         async with self._no_prune:
-            return await self._importing.take_in(opener, path, key)
+            return await self._importer.import_workspace(opener, path, key)
 
     async def back_up(self, path: str) -> Written:
         async with self._no_prune:
-            return await self._backups.take(path)
+            return await self._home_backup.take(path)

@@ -57,7 +57,7 @@ class PlanLimits:
         )
         return {one: len(self.at_work(one)) for one in limited}
 
-    def let_go(self) -> None:
+    def forget_idle(self) -> None:
         for organization_id in list(self._started):
             if not self.at_work(organization_id):
                 del self._started[organization_id]

@@ -38,7 +38,7 @@ class MachineMeter:
     async def load(self, store: Store) -> None:
         self._left_running = {gauge.id: gauge for gauge in await store.find(MachineGaugeRecord)}
 
-    def forget_the_lost(self) -> None:
+    def end_lost_gauges(self) -> None:
         """Once the daemon has adopted the machines that still run."""
         while self._left_running:
             self._ledger.note_gauge(self._left_running.popitem()[1], is_over=True)

@@ -60,7 +60,7 @@ class Billing:
                 await self.customers.fit_seats(organization_id)
 
     def start(self, supervisor: Supervisor) -> None:
-        self.machines.forget_the_lost()
+        self.machines.end_lost_gauges()
         supervisor.start("machine meter", self._meter_machines)
         supervisor.start("storage meter", self._meter_storage)
 
@@ -76,7 +76,7 @@ class Billing:
             await self.machines.count_all()
             took = time.monotonic() - started
             await self.ledger.flush()
-            self.limits.let_go()
+            self.limits.forget_idle()
             with contextlib.suppress(KeyvmError):
                 await self._suspend_the_refused()
 

@@ -128,7 +128,7 @@ class DiskMeter(StorageMeter):
             if workspace.record.desired_state != "deleted":
                 self._set(self._ledger.subject_of(workspace), size)
 
-    async def _measure_at_leisure(self, workspace: WorkspaceController) -> None:
+    async def _measure_and_pause(self, workspace: WorkspaceController) -> None:
         started = time.monotonic()
         await self._measure(workspace)
         await asyncio.sleep((time.monotonic() - started) / _SHARE_OF_TIME)
@@ -136,7 +136,7 @@ class DiskMeter(StorageMeter):
     async def follow_changes(self) -> None:
         self._follow_volumes()
         for workspace in filter(self._is_stale, self._registry.loaded()):
-            await self._measure_at_leisure(workspace)
+            await self._measure_and_pause(workspace)
 
     async def count_everything(self) -> None:
         registry = self._registry
@@ -151,7 +151,7 @@ class DiskMeter(StorageMeter):
             if not gauge_now or gauge_now.measured_at < now() - _LONGEST_TRUSTED:
                 record = await self._store.find_one(WorkspaceRecord, id=workspace_id)
                 if record and self._is_stale(workspace := registry.peek(record)):
-                    await self._measure_at_leisure(workspace)
+                    await self._measure_and_pause(workspace)
 
     async def catch_up(self, project_ids: Collection[str]) -> None:
         """For a report: as much as can be done while its caller waits."""

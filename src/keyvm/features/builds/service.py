@@ -73,7 +73,7 @@ class Builds:
         self._jobs: dict[str, Job] = {}
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
-    async def go_on(self) -> None:
+    async def resume_unfinished(self) -> None:
         """With those that the last daemon left. The steps that they had finished are cached."""
         for record in await self.store.find(BuildRecord, completed_at=None):
             if record.id not in self._jobs and (taken := self.backend.claim_build(record)):

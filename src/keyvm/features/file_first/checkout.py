@@ -44,7 +44,7 @@ class Checkout:
         self._size = self._count = 0
         self._is_exact = True
 
-    def bring_to(self, root: str) -> None:
+    def check_out(self, root: str) -> None:
         """With no `root` of its own, the folder must not exist."""
         had, self.root = self.root, None
         if had is None:
@@ -90,7 +90,7 @@ class Checkout:
         os.utime(path, ns=(entry.modified_ns, entry.modified_ns))
         os.chmod(path, entry.mode)
 
-    def take_in(self, most_gib: int) -> str:
+    def store_changes(self, most_gib: int) -> str:
         """The root of what is there now, with all of it in the blob store. Raises KeyvmError and OSError."""
         self.root, self._size, self._count, self._is_exact = None, 0, 0, True
         known, self._known = self._known, {}

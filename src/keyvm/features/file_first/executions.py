@@ -189,7 +189,7 @@ class Executions:
         base = await self.revisions.root(workspace)
         if checkout.root is None:
             await usage.remove(checkout.folder)
-        await _in_thread(checkout.bring_to, base)
+        await _in_thread(checkout.check_out, base)
         return base
 
     async def _publish(
@@ -201,10 +201,10 @@ class Executions:
         base: str,
     ) -> None:
         began = time.monotonic()
-        root = await _in_thread(checkout.take_in, workspace.record.disk_gib)
+        root = await _in_thread(checkout.store_changes, workspace.record.disk_gib)
         changed = await self.revisions.changes(base, root, 0, MAX_CHANGES + 1)
         if not changed and checkout.root is not None:
-            await _in_thread(checkout.bring_to, base)
+            await _in_thread(checkout.check_out, base)
         result.changed, result.changed_truncated = changed[:MAX_CHANGES], len(changed) > MAX_CHANGES
         result.tree_revision = result.base_revision + bool(changed)
         result.timings["publish_ms"] = round((time.monotonic() - began) * 1000)

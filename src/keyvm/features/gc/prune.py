@@ -92,7 +92,7 @@ class _Sweep:
 
 
 @dataclass
-class Housekeeping:
+class GarbageCollector:
     home: Home
     store: Store
     runtimes: Runtimes

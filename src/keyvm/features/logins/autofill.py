@@ -49,7 +49,7 @@ def _not_filled(asked: RequestRecord) -> FillOutcome:
     return outcome
 
 
-class Filling:
+class Autofill:
     def __init__(self, logins: Logins, requests: Requests, browser: Browser) -> None:
         self._logins = logins
         self._requests = requests
@@ -76,7 +76,7 @@ class Filling:
         _require_own_origin(request.url, origins_of(login) if login else [request.site])
         if login and not (request.create_account and login.owner_id):
             _require_values(login, request)
-            asked = await self._requests.ask_once(_wish_to_use(asker, workspace, request, login), seconds)
+            asked = await self._requests.ask_once(_request_to_use(asker, workspace, request, login), seconds)
         elif login:
             message, hint = f"A login of {login.username} is saved already.", "Leave create_account out."
             raise KeyvmError("conflict", message, reason="login_exists", hint=hint)
@@ -93,15 +93,15 @@ class Filling:
     ) -> RequestRecord:
         site, account = request.site, request.account
         summary = f"Sign in to {site}{f' as {account}' if account else ''}, for which no login is saved"
-        wish = asker.draft_in(
+        draft = asker.draft_in(
             workspace.record, "login", site, summary, username=account, fields=request.fields
         )
         if request.create_account:
-            earlier = await self._requests.standing(wish, "action")
+            earlier = await self._requests.standing(draft, "action")
             if earlier and earlier.decision == "create_account" and earlier.username in (None, account):
                 return earlier
-            wish = replace(wish, action="create_account", summary=f"Create the account {account} at {site}")
-        return await self._requests.ask_once(wish, seconds)
+            draft = replace(draft, action="create_account", summary=f"Create the account {account} at {site}")
+        return await self._requests.ask_once(draft, seconds)
 
     async def _create(self, asker: Asker, request: FillRequest, asked: RequestRecord) -> RequestRecord:
         """Stored before it is typed, so that no account has a password that was lost."""
@@ -144,7 +144,7 @@ class Filling:
         )
 
 
-def _wish_to_use(
+def _request_to_use(
     asker: Asker, workspace: WorkspaceController, request: FillRequest, login: LoginRecord
 ) -> RequestRecord:
     summary = f"Sign in to {login.site} as {login.username}"

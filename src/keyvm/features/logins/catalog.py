@@ -166,7 +166,7 @@ class Logins:
         async with self.locked(organization_id):
             login = await self.prepare(login, request)
             await self._store.save(login)
-        await self._requests.withdraw_wishes_for(login)
+        await self._requests.withdraw_requests_for(login)
         return login_view(login)
 
     async def change(self, known: LoginRecord, change: LoginChange) -> SiteLogin:

@@ -53,5 +53,5 @@ class LoginLinks:
             link = await self.find(given.token, [organization_id])
             login = await self._logins.prepare_asked(person, link.site, link, given.credential)
             await self._store.save(login, deleting=[link])
-        await self._requests.withdraw_wishes_for(login)
+        await self._requests.withdraw_requests_for(login)
         return login_view(login)

@@ -49,7 +49,7 @@ class Exposure:
 
     def honours(self, issuer: str | None) -> bool:
         """Tell whether this issuer's credentials still work. An earlier keyvm's name no issuer."""
-        return not issuer or self.accounts.still_vouches(issuer)
+        return not issuer or self.accounts.is_valid_issuer(issuer)
 
     def verify(self, text: str, kind: passes.Kind) -> Pass | None:
         found = passes.verify(self.record.secret, text, kind)

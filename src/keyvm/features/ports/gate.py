@@ -77,7 +77,7 @@ def _sessions(exposure: Exposure, request: h11.Request) -> list[passes.Pass]:
     return [session for session in found if session]
 
 
-def _is_own_doing(exposure: Exposure, request: h11.Request, may_be_framed: bool) -> bool:
+def _is_first_party(exposure: Exposure, request: h11.Request, may_be_framed: bool) -> bool:
     """To a browser, ports under one domain are one site: it sends each one's cookie for the others."""
     if not (site := header(request, b"sec-fetch-site")):
         return header(request, b"origin") in ("", exposure.url)
@@ -91,7 +91,7 @@ def _admit_browser(exposure: Exposure, request: h11.Request) -> Admitted:
     if not (sessions := _sessions(exposure, request)):
         raise private()
     origins = [origin for session in sessions for origin in session.origins]
-    if not _is_own_doing(exposure, request, bool(origins)):
+    if not _is_first_party(exposure, request, bool(origins)):
         raise KeyvmError("forbidden", "Another site's page cannot use this port.", hint="Use a port token.")
     if header(request, b"service-worker"):
         # It would see the next link that this browser opens.

@@ -11,7 +11,7 @@ from keyvm.runtimes.host.listeners import bind, require_privacy, tls_context
 
 
 @dataclass(frozen=True)
-class Listening:
+class PortListeners:
     sockets: list[socket.socket]
     tls: ssl.SSLContext | None
     port: int
@@ -45,13 +45,13 @@ def _bind(address: str | None, last_port: int | None) -> list[socket.socket]:
     return [bind(address, "KEYVM_PORTS_LISTEN")]
 
 
-def listen(settings: DaemonSettings, last_port: int | None, allows_plain: bool) -> Listening:
+def listen(settings: DaemonSettings, last_port: int | None, allows_plain: bool) -> PortListeners:
     tls = _tls(settings)
     sockets = _bind(settings.ports_listen, last_port)
     require_privacy(sockets[0], "KEYVM_PORTS_LISTEN", is_excused=bool(tls) or allows_plain)
     port = sockets[0].getsockname()[1]
     if not settings.ports_domain:
-        return Listening(sockets, tls, port, f"http://{{}}.localhost{f':{port}' if port != 80 else ''}")
+        return PortListeners(sockets, tls, port, f"http://{{}}.localhost{f':{port}' if port != 80 else ''}")
     # Without a certificate, a proxy of the operator's is in front.
     suffix = f":{port}" if tls and port != 443 else ""
-    return Listening(sockets, tls, port, f"https://{{}}.{settings.ports_domain}{suffix}")
+    return PortListeners(sockets, tls, port, f"https://{{}}.{settings.ports_domain}{suffix}")

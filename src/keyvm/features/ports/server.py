@@ -30,7 +30,7 @@ _OWN_HEADERS = [
 ]
 
 
-class Way(NamedTuple):
+class GuestConnection(NamedTuple):
     """A connection to a guest's port. `read` gives no bytes at the end."""
 
     read: Callable[[], Awaitable[bytes]]
@@ -144,7 +144,7 @@ class PortServer:
         return visitor.http.our_state is h11.DONE and visitor.http.their_state is h11.DONE
 
     @contextlib.asynccontextmanager
-    async def reach(self, workspace_id: str, port: int, resumes: bool) -> AsyncIterator[Way]:
+    async def reach(self, workspace_id: str, port: int, resumes: bool) -> AsyncIterator[GuestConnection]:
         workspace = await self._registry.find(workspace_id)
         assert workspace
         async with self._tunnels.connect(workspace, port, resumes=resumes) as stream:
@@ -156,17 +156,17 @@ class PortServer:
 
             with contextlib.ExitStack() as transfer:
                 transfer.enter_context(workspace.activity.transfers.add(None))
-                yield Way(read, stream.write, transfer.close)
+                yield GuestConnection(read, stream.write, transfer.close)
 
     async def _visit(
         self, exposure: Exposure, visitor: Peer, request: h11.Request, admitted: gate.Admitted
     ) -> None:
         try:
             record, resumes = exposure.record, gate.header(request, b"x-keyvm-wake") != "no"
-            async with self.reach(record.workspace_id, record.port, resumes) as way:
+            async with self.reach(record.workspace_id, record.port, resumes) as connection:
                 try:
-                    guest = Peer(h11.CLIENT, way.read, way.write)
-                    await forward(visitor, guest, request, admitted, way.on_endless)
+                    guest = Peer(h11.CLIENT, connection.read, connection.write)
+                    await forward(visitor, guest, request, admitted, connection.on_endless)
                 except (h11.ProtocolError, StreamClosedError):
                     raise _bad_gateway("gave no whole HTTP answer") from None
         except LinkDownError:

@@ -45,7 +45,7 @@ def is_full(volume: VolumeRecord) -> bool:
     return volume.used_bytes >= volume.quota_gib << 30
 
 
-class Placing:
+class VolumeLocator:
     """Where volumes' files are. On a single host they are all here."""
 
     def is_here(self, volume_id: str) -> bool:
@@ -56,7 +56,7 @@ class Placing:
 
 
 class Volumes:
-    def __init__(self, store: Store, folder: Path, placing: Placing) -> None:
+    def __init__(self, store: Store, folder: Path, locator: VolumeLocator) -> None:
         self._store = store
         self.folder = folder / "v1"
         self.by_id: dict[str, VolumeRecord] = {}
@@ -64,7 +64,7 @@ class Volumes:
         self._unstored: set[str] = set()
         # One measurement of a volume at a time, so that a slow one never replaces a later one.
         self._measuring = weakref.WeakValueDictionary[str, asyncio.Lock]()
-        self.placing = placing
+        self.locator = locator
 
     def _locked(self, volume_id: str) -> contextlib.AbstractAsyncContextManager[object]:
         """Return the lock that is held from reading a volume's record until the next one is in its place."""
@@ -117,7 +117,7 @@ class Volumes:
                 if isinstance(request, VolumeRequest):
                     message = f"There is a volume {request.name} already."
                     raise KeyvmError("conflict", message, reason="volume_exists", hint="Open it instead.")
-                await self.placing.require_not_elsewhere(volume.id)
+                await self.locator.require_not_elsewhere(volume.id)
                 if request.quota_gib and request.quota_gib != volume.quota_gib:
                     await self._set_quota(volume.id, request.quota_gib)
                 return await self.measure(volume.id)
@@ -150,7 +150,7 @@ class Volumes:
         Nobody asked for that change and the quota depends on it, so it holds even while it cannot be stored.
         """
         async with self._measuring.setdefault(volume_id, asyncio.Lock()):
-            if not self.placing.is_here(volume_id):
+            if not self.locator.is_here(volume_id):
                 return self.by_id[volume_id]
             return await self._note_use(volume_id, await usage.measure(self.files_of(self.by_id[volume_id])))
 

@@ -10,7 +10,7 @@ from keyvm.models.feedback import Feedback, FeedbackReceipt, FeedbackRequest
 from keyvm.models.teams import EmailRequest, Link
 from keyvm.models.usage import BillingChange, Customer
 from keyvm.server.api.account import Administrator
-from keyvm.server.api.context import Controller, Cursor, Limit
+from keyvm.server.api.context import Cursor, InProject, Limit
 from keyvm.server.api.replies import page_of
 from keyvm.server.api.usage import OR_CSV, Question
 
@@ -20,9 +20,9 @@ router = APIRouter(prefix="/v1", tags=["admin"])
 @router.post("/admin/links", status_code=201)
 async def issue_operator_link(admin: Administrator) -> Link:
     """It signs in as the operator, once."""
-    signing_in = admin.services.accounts.signing_in
-    token = signing_in.links.issue(await signing_in.operator())
-    return Link(url=f"{admin.origin}/console/link#token={token}", expires_at=signing_in.links.expiry)
+    sign_in = admin.services.accounts.sign_in
+    token = sign_in.links.issue(await sign_in.operator())
+    return Link(url=f"{admin.origin}/console/link#token={token}", expires_at=sign_in.links.expiry)
 
 
 @router.post("/admin/password-resets", status_code=201)
@@ -30,12 +30,12 @@ async def issue_password_reset(body: EmailRequest, admin: Administrator) -> Link
     accounts = admin.services.accounts
     admin.trail.target(None, body.email)
     # On a new server the operator's own account does not exist until it is asked for.
-    await accounts.signing_in.operator()
+    await accounts.sign_in.operator()
     if not (person := accounts.people.by_email.get(body.email)) or person.identity:
         raise KeyvmError(
             "not_found", "No account with a password has that address.", hint="Check its spelling."
         )
-    resets, origin = accounts.signing_in.resets, admin.services.public_url or admin.origin
+    resets, origin = accounts.sign_in.resets, admin.services.public_url or admin.origin
     return Link(url=f"{origin}/console/reset#token={resets.issue(person)}", expires_at=resets.expiry)
 
 
@@ -64,7 +64,7 @@ async def set_billing(organization_id: str, body: BillingChange, admin: Administ
 @router.post(
     "/feedback", status_code=201, responses={200: {"model": FeedbackReceipt, "description": "A repeat"}}
 )
-async def send_feedback(body: FeedbackRequest, control: Controller, response: Response) -> FeedbackReceipt:
+async def send_feedback(body: FeedbackRequest, control: InProject, response: Response) -> FeedbackReceipt:
     receipt = await control.services.accounts.inbox.receive(control.caller, body)
     response.status_code = 200 if receipt.duplicate else 201
     return receipt

@@ -22,7 +22,7 @@ from keyvm.models.approvals import (
 )
 from keyvm.models.base import Page
 from keyvm.server.api.account import Personal
-from keyvm.server.api.context import Controller, Cursor, Hold, IdempotencyKey, Limit, services_of
+from keyvm.server.api.context import Cursor, Hold, IdempotencyKey, InProject, Limit, services_of
 from keyvm.server.api.reach import Reader, organizations_of, reach_of_person
 from keyvm.server.api.replies import page_of
 
@@ -39,7 +39,7 @@ async def list_features(reach: Reader, request: Request) -> Features:
 
 @router.post("/approval-requests", status_code=201)
 async def request_approval(
-    body: ApprovalAsk, control: Controller, hold: Hold, idempotency_key: IdempotencyKey = None
+    body: ApprovalAsk, control: InProject, hold: Hold, idempotency_key: IdempotencyKey = None
 ) -> Approval:
     mark = await control.mark(idempotency_key)
     approval = await control.services.consent.requests.ask(Asker.of(control.caller), body, mark, hold)
@@ -48,12 +48,12 @@ async def request_approval(
 
 
 @router.get("/approval-requests/{request_id}")
-async def get_approval(request_id: str, control: Controller, hold: Hold) -> Approval:
+async def get_approval(request_id: str, control: InProject, hold: Hold) -> Approval:
     return await control.services.consent.requests.get(control.project_id, request_id, hold)
 
 
 @router.post("/workspaces/{workspace_id}/egress/requests")
-async def request_host(workspace_id: str, body: EgressAsk, control: Controller, hold: Hold) -> EgressOutcome:
+async def request_host(workspace_id: str, body: EgressAsk, control: InProject, hold: Hold) -> EgressOutcome:
     """Repeat it while the request is pending. The call that finds it allowed opens the host."""
     workspace, requests = await control.workspace(workspace_id, None), control.services.consent.requests
     asker = Asker.of(control.caller)

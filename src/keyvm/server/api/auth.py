@@ -64,28 +64,28 @@ Visit = Annotated[_Visit, Depends(_visit)]
 @public_router.get("/options")
 async def get_sign_in_options(visit: Visit) -> SignInOptions:
     oidc = visit.accounts.oidc
-    return SignInOptions(signup=visit.accounts.signing_in.is_open, oidc_name=oidc.name if oidc else None)
+    return SignInOptions(signup=visit.accounts.sign_in.is_open, oidc_name=oidc.name if oidc else None)
 
 
 @public_router.post("/signup", status_code=201)
 async def sign_up(body: SignupRequest, visit: Visit) -> SignedIn:
     """Without an invitation, it makes an organization, a project and a key too."""
-    return await visit.accounts.signing_in.sign_up(body, visit.visitor)
+    return await visit.accounts.sign_in.sign_up(body, visit.visitor)
 
 
 @public_router.post("/login")
 async def sign_in(body: LoginRequest, visit: Visit) -> SignedIn:
-    return await visit.accounts.signing_in.with_password(body, visit.visitor)
+    return await visit.accounts.sign_in.with_password(body, visit.visitor)
 
 
 @public_router.post("/links/redeem")
 async def sign_in_with_link(body: TicketRequest, visit: Visit) -> SignedIn:
-    return await visit.accounts.signing_in.with_link(body.token, visit.visitor)
+    return await visit.accounts.sign_in.with_link(body.token, visit.visitor)
 
 
 @public_router.post("/password/reset/confirm")
 async def reset_password(body: ResetRequest, visit: Visit) -> SignedIn:
-    return await visit.accounts.signing_in.reset_password(body, visit.visitor)
+    return await visit.accounts.sign_in.reset_password(body, visit.visitor)
 
 
 @public_router.post("/invitation")
@@ -103,7 +103,7 @@ async def start_oidc(visit: Visit) -> OidcStart:
 
 @public_router.post("/oidc/finish")
 async def finish_oidc(body: OidcFinish, visit: Visit) -> SignedIn:
-    return await visit.accounts.signing_in.with_identity(await visit.oidc.finish(body), visit.visitor)
+    return await visit.accounts.sign_in.with_identity(await visit.oidc.finish(body), visit.visitor)
 
 
 def _sessions(account: Account) -> list[SessionInfo]:
@@ -148,7 +148,7 @@ async def sign_out_everywhere(account: Personal) -> None:
 
 @router.post("/password/change")
 async def change_password(body: PasswordChange, account: Personal) -> SessionState:
-    await account.accounts.signing_in.change_password(account.session, body, Visitor(account.address))
+    await account.accounts.sign_in.change_password(account.session, body, Visitor(account.address))
     account.person = account.accounts.people.by_id[account.person.id]
     return await get_session(account)
 
@@ -156,7 +156,7 @@ async def change_password(body: PasswordChange, account: Personal) -> SessionSta
 @router.post("/links", status_code=201)
 async def issue_sign_in_link(account: Personal) -> Link:
     """It signs a browser, or the command line, in as this person, once."""
-    links = account.accounts.signing_in.links
+    links = account.accounts.sign_in.links
     return Link(
         url=f"{account.origin}/console/link#token={links.issue(account.person)}", expires_at=links.expiry
     )

@@ -21,7 +21,7 @@ from keyvm.models.templates import (
     UploadReply,
     UploadRequest,
 )
-from keyvm.server.api.context import Control, Controller, Cursor, Hold, IdempotencyKey, Limit, services_of
+from keyvm.server.api.context import Control, Cursor, Hold, IdempotencyKey, InProject, Limit, services_of
 from keyvm.server.api.replies import page_of
 from keyvm.workspaces.views import operation_view
 
@@ -39,7 +39,7 @@ async def _job(control: Control, organization_id: str, build_id: str) -> Job:
 @router.post("/template-uploads", responses={201: {"model": UploadReply, "description": "PUT the bytes"}})
 @router.post("/organizations/{organization_id}/template-uploads", include_in_schema=False)
 async def request_upload(
-    body: UploadRequest, control: Controller, response: Response, organization_id: str | None = None
+    body: UploadRequest, control: InProject, response: Response, organization_id: str | None = None
 ) -> UploadReply:
     control.require_own_organization(organization_id)
     if await control.services.builds.uploads.has(control.organization_id, body):
@@ -75,7 +75,7 @@ async def receive_upload(token: str, request: Request) -> Response:
 
 @router.post(_BUILDS, status_code=202)
 async def create_build(
-    organization_id: str, body: BuildRequest, control: Controller, idempotency_key: IdempotencyKey = None
+    organization_id: str, body: BuildRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> Build:
     control.require_own_organization(organization_id)
     control.require_tool("exec")
@@ -89,7 +89,7 @@ async def create_build(
 
 @router.post("/workspaces/{workspace_id}/save-as-template", status_code=202)
 async def save_as_template(
-    workspace_id: str, body: SaveRequest, control: Controller, idempotency_key: IdempotencyKey = None
+    workspace_id: str, body: SaveRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> SaveReply:
     """Its files, without /tmp, volumes and host folders."""
     source, mark = await control.workspace(workspace_id), await control.mark(idempotency_key)
@@ -103,7 +103,7 @@ async def save_as_template(
 @router.get(_BUILDS, response_model=Page[Build])
 async def list_builds(
     organization_id: str,
-    control: Controller,
+    control: InProject,
     state: BuildState | None = None,
     template: str | None = None,
     limit: Limit = 50,
@@ -117,14 +117,14 @@ async def list_builds(
 
 
 @router.get(_BUILDS + "/{build_id}")
-async def get_build(organization_id: str, build_id: str, control: Controller, hold: Hold) -> Build:
+async def get_build(organization_id: str, build_id: str, control: InProject, hold: Hold) -> Build:
     job = await _job(control, organization_id, build_id)
     await job.wait(hold)
     return job.view()
 
 
 @router.post(_BUILDS + "/{build_id}/cancel")
-async def cancel_build(organization_id: str, build_id: str, control: Controller) -> Build:
+async def cancel_build(organization_id: str, build_id: str, control: InProject) -> Build:
     job = await _job(control, organization_id, build_id)
     control.require_own_project(job.record.project_id)
     await control.services.builds.cancel(job)
@@ -135,7 +135,7 @@ async def cancel_build(organization_id: str, build_id: str, control: Controller)
 async def read_build_log(
     organization_id: str,
     build_id: str,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     offset: Annotated[int, Query(ge=0, lt=1 << 40)] = 0,
 ) -> BuildLog:
@@ -147,7 +147,7 @@ async def read_build_log(
 
 
 @router.get(_BUILDS + "/{build_id}/log-url")
-async def get_build_log_url(organization_id: str, build_id: str, control: Controller) -> LogUrl:
+async def get_build_log_url(organization_id: str, build_id: str, control: InProject) -> LogUrl:
     job, claims = (
         await _job(control, organization_id, build_id),
         {"organization_id": organization_id, "id": build_id},

@@ -13,7 +13,7 @@ from keyvm.models.checkpoints import (
     UpgradeRequest,
 )
 from keyvm.models.workspaces import LifecycleReply
-from keyvm.server.api.context import Controller, Hold, IdempotencyKey
+from keyvm.server.api.context import Hold, IdempotencyKey, InProject
 from keyvm.server.api.replies import ACCEPTED, reply_to
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["checkpoints"])
@@ -22,7 +22,7 @@ router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["checkpoints"])
 @router.post("/snapshot", responses=ACCEPTED)
 async def take_checkpoint(
     workspace_id: str,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     body: SnapshotRequest | None = None,
@@ -34,14 +34,14 @@ async def take_checkpoint(
 
 
 @router.get("/checkpoints")
-async def list_checkpoints(workspace_id: str, control: Controller) -> Page[Checkpoint]:
+async def list_checkpoints(workspace_id: str, control: InProject) -> Page[Checkpoint]:
     """The oldest first."""
     found = await control.workspaces.checkpoints.of(await control.workspace(workspace_id))
     return Page(data=[Checkpoint.model_validate(one, from_attributes=True) for one in found])
 
 
 @router.delete("/checkpoints", status_code=204)
-async def delete_checkpoint(workspace_id: str, checkpoint: str, control: Controller) -> None:
+async def delete_checkpoint(workspace_id: str, checkpoint: str, control: InProject) -> None:
     await control.workspaces.checkpoints.delete(await control.workspace(workspace_id), checkpoint)
 
 
@@ -49,7 +49,7 @@ async def delete_checkpoint(workspace_id: str, checkpoint: str, control: Control
 async def roll_back(
     workspace_id: str,
     body: RollbackRequest,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,
@@ -64,7 +64,7 @@ async def roll_back(
 async def reset(
     workspace_id: str,
     body: ResetRequest,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,
@@ -77,7 +77,7 @@ async def reset(
 async def upgrade(
     workspace_id: str,
     body: UpgradeRequest,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,

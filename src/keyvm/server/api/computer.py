@@ -24,7 +24,7 @@ from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields
 from keyvm.protocol.racing import until_first_ends
-from keyvm.server.api.context import Controller, services_of, workspace_for_tool
+from keyvm.server.api.context import InProject, services_of, workspace_for_tool
 from keyvm.server.api.disconnects import unless_abandoned
 from keyvm.server.api.errors import close_with
 from keyvm.workspaces.controller import WorkspaceController
@@ -32,7 +32,7 @@ from keyvm.workspaces.desktop.service import Desktop, next_frame
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["computer"])
 _HEARTBEAT_SECONDS = 20
-Passing = Callable[[WebSocket, Stream], Coroutine[None, None, None]]
+Pump = Callable[[WebSocket, Stream], Coroutine[None, None, None]]
 
 
 async def _target(request: HTTPConnection, workspace_id: str) -> tuple[Desktop, WorkspaceController]:
@@ -42,7 +42,7 @@ async def _target(request: HTTPConnection, workspace_id: str) -> tuple[Desktop, 
 
 
 @router.put("/computer-use")
-async def set_computer_use(workspace_id: str, body: ComputerUseRequest, control: Controller) -> ComputerUse:
+async def set_computer_use(workspace_id: str, body: ComputerUseRequest, control: InProject) -> ComputerUse:
     return await control.workspaces.desktop.switch(await control.workspace(workspace_id), body.enabled)
 
 
@@ -96,9 +96,7 @@ async def close_viewers(workspace_id: str, request: Request) -> None:
     await desktop.close_viewers(workspace)
 
 
-async def _serve_view(
-    socket: WebSocket, workspace_id: str, call: str, options: Fields, *ways: Passing
-) -> None:
+async def _serve_view(socket: WebSocket, workspace_id: str, call: str, options: Fields, *ways: Pump) -> None:
     desktop, workspace = await _target(socket, workspace_id)
     is_accepted = False
     try:

@@ -17,14 +17,14 @@ from keyvm.features.accounts.credentials import unauthenticated
 from keyvm.features.accounts.keys import Caller
 from keyvm.features.accounts.service import Accounts
 from keyvm.features.accounts.tokens import Grant, granted_tools
-from keyvm.features.backup.service import Moving
+from keyvm.features.backup.service import BackupService
 from keyvm.features.billing.service import Billing
 from keyvm.features.builds.service import Builds
 from keyvm.features.consent import Consent
 from keyvm.features.decisions.service import Decider
 from keyvm.features.file_first.executions import Executions
 from keyvm.features.file_first.revisions import Revisions
-from keyvm.features.gc.prune import Housekeeping
+from keyvm.features.gc.prune import GarbageCollector
 from keyvm.features.ports.exposures import Exposures
 from keyvm.models.accounts import TokenRequest, ToolToken
 from keyvm.models.base import NOTICE_HEADER
@@ -54,8 +54,8 @@ class Services:
     builds: Builds
     revisions: Revisions
     executions: Executions
-    housekeeping: Housekeeping
-    moving: Moving
+    gc: GarbageCollector
+    backups: BackupService
     consent: Consent
     decider: Decider
     url: str
@@ -244,7 +244,7 @@ async def _hold_seconds(response: Response, prefer: Annotated[str, Header()] = "
     return seconds
 
 
-Controller = Annotated[Control, Depends(control_of)]
+InProject = Annotated[Control, Depends(control_of)]
 Hold = Annotated[int, Depends(_hold_seconds)]
 
 

@@ -15,7 +15,7 @@ from keyvm.models.proofs import Proof, sign_challenge
 from keyvm.models.storage import Pruned, PruneRequest, StorageUse
 from keyvm.models.teams import PersonalMe
 from keyvm.server.api.account import account_of
-from keyvm.server.api.context import Controller, control_of, services_of
+from keyvm.server.api.context import InProject, control_of, services_of
 from keyvm.workspaces.views import daemon_view
 
 router = APIRouter(prefix="/v1", tags=["daemon"])
@@ -69,12 +69,12 @@ async def me(request: Request) -> Me | PersonalMe:
 
 
 @router.get("/daemon")
-async def daemon_status(control: Controller) -> DaemonStatus:
+async def daemon_status(control: InProject) -> DaemonStatus:
     return daemon_view(control.workspaces.runtimes, control.services.url)
 
 
 @router.post("/daemon/stop", response_model=Stopped, responses={204: {"description": "Nothing was lost"}})
-async def stop_daemon(control: Controller) -> object:
+async def stop_daemon(control: InProject) -> object:
     """Suspend every workspace durably, then exit."""
     control.require_operator("stop the daemon")
     report = await control.workspaces.shutdown.suspend_everything()
@@ -92,22 +92,20 @@ async def stop_daemon(control: Controller) -> object:
 
 
 @router.get("/storage")
-async def storage_use(control: Controller) -> StorageUse:
+async def storage_use(control: InProject) -> StorageUse:
     control.require_operator("see what the disk is used for")
-    return await control.services.housekeeping.use()
+    return await control.services.gc.use()
 
 
 @router.post("/storage/prune")
-async def prune(body: PruneRequest, control: Controller) -> Pruned:
+async def prune(body: PruneRequest, control: InProject) -> Pruned:
     """Remove what nothing needs. It is safe beside running work."""
     control.require_operator("prune")
-    return Pruned(
-        removed=await control.services.housekeeping.prune(everything=body.all, dry_run=body.dry_run)
-    )
+    return Pruned(removed=await control.services.gc.prune(everything=body.all, dry_run=body.dry_run))
 
 
 @metrics_router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-async def read_metrics(control: Controller) -> Response:
+async def read_metrics(control: InProject) -> Response:
     """For Prometheus."""
     control.require_operator("read the metrics")
     await control.workspaces.gauges.update()

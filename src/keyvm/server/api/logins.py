@@ -23,7 +23,7 @@ from keyvm.models.logins import (
 )
 from keyvm.models.teams import Link, TicketRequest
 from keyvm.server.api.account import Account, Personal
-from keyvm.server.api.context import Controller, Hold, caller_of, services_of, workspace_for_tool
+from keyvm.server.api.context import Hold, InProject, caller_of, services_of, workspace_for_tool
 from keyvm.server.api.disconnects import unless_abandoned
 from keyvm.server.api.reach import Reader, organizations_of, reach_of_person
 
@@ -73,7 +73,7 @@ async def save_login(body: NewLogin, account: Personal) -> SiteLogin:
 
 
 @router.post("/site-logins/links", status_code=201)
-async def issue_login_link(body: EntryRequest, control: Controller) -> Link:
+async def issue_login_link(body: EntryRequest, control: InProject) -> Link:
     """To the page where a person of the organization saves this login, once."""
     control.trail.target(None, body.site)
     origin = control.services.public_url or control.endpoint
@@ -127,7 +127,7 @@ async def fill_login(workspace_id: str, body: FillRequest, request: Request, hol
         await workspace_for_tool(request, workspace_id, "computer")
     caller = caller_of(request)
     outcome = await unless_abandoned(
-        request, services.consent.filling.fill(Asker.of(caller), workspace, body, hold)
+        request, services.consent.autofill.fill(Asker.of(caller), workspace, body, hold)
     )
     if outcome.filled:
         request.state.trail.take_caller(caller)

@@ -5,7 +5,7 @@ from fastapi import APIRouter
 from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Page
 from keyvm.models.workspaces import CancelReply, Operation, OperationReply, OperationState, ProgressReply
-from keyvm.server.api.context import Control, Controller, Cursor, Hold, Limit
+from keyvm.server.api.context import Control, Cursor, Hold, InProject, Limit
 from keyvm.server.api.replies import page_of
 from keyvm.workspaces.operations.suspend import progress_of
 from keyvm.workspaces.requests.receipts import Outcome
@@ -27,7 +27,7 @@ async def _find(control: Control, operation_id: str) -> Outcome:
 @router.get("/workspaces/{workspace_id}/operations", response_model=Page[Operation])
 async def list_operations(
     workspace_id: str,
-    control: Controller,
+    control: InProject,
     state: OperationState | None = None,
     kind: str | None = None,
     limit: Limit = 50,
@@ -39,7 +39,7 @@ async def list_operations(
 
 
 @router.get("/operations/{operation_id}")
-async def get_operation(operation_id: str, control: Controller, hold: Hold) -> OperationReply:
+async def get_operation(operation_id: str, control: InProject, hold: Hold) -> OperationReply:
     found = await _find(control, operation_id)
     operation = found.operation
     assert operation
@@ -50,14 +50,14 @@ async def get_operation(operation_id: str, control: Controller, hold: Hold) -> O
 
 
 @router.get("/operations/{operation_id}/progress", response_model_exclude_none=True)
-async def get_suspend_progress(operation_id: str, control: Controller) -> ProgressReply:
+async def get_suspend_progress(operation_id: str, control: InProject) -> ProgressReply:
     found = await _find(control, operation_id)
     assert found.operation
     return ProgressReply(progress=progress_of(found.workspace, found.operation.record))
 
 
 @router.post("/operations/{operation_id}/cancel", response_model_exclude_none=True)
-async def cancel_suspend(operation_id: str, control: Controller) -> CancelReply:
+async def cancel_suspend(operation_id: str, control: InProject) -> CancelReply:
     """Once it has been accepted, repeating it is harmless."""
     found = await _find(control, operation_id)
     assert found.operation

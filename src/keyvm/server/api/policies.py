@@ -13,7 +13,7 @@ from keyvm.models.policies import (
     ProjectRetention,
 )
 from keyvm.models.workspaces import RetentionPolicy, WakeHint, WorkspaceView
-from keyvm.server.api.context import Controller, services_of, workspace_for_tool
+from keyvm.server.api.context import InProject, services_of, workspace_for_tool
 from keyvm.workspaces.monitors.expiry import stored_policy
 from keyvm.workspaces.views import idle_view
 
@@ -21,14 +21,14 @@ router = APIRouter(prefix="/v1", tags=["policies"])
 
 
 @router.put("/workspaces/{workspace_id}/labels")
-async def set_labels(workspace_id: str, body: LabelsRequest, control: Controller) -> WorkspaceView:
+async def set_labels(workspace_id: str, body: LabelsRequest, control: InProject) -> WorkspaceView:
     workspace = await control.workspace(workspace_id, None)
     await control.workspaces.policies.set_labels(workspace, body.labels)
     return control.view(workspace)
 
 
 @router.put("/workspaces/{workspace_id}/idle-policy")
-async def set_idle_policy(workspace_id: str, body: IdlePolicyRequest, control: Controller) -> WorkspaceView:
+async def set_idle_policy(workspace_id: str, body: IdlePolicyRequest, control: InProject) -> WorkspaceView:
     workspace = await control.workspace(workspace_id)
     await control.workspaces.policies.set_idle_policy(workspace, body.idle_policy)
     return control.view(workspace)
@@ -36,7 +36,7 @@ async def set_idle_policy(workspace_id: str, body: IdlePolicyRequest, control: C
 
 @router.put("/workspaces/{workspace_id}/retention")
 async def set_retention(
-    workspace_id: str, control: Controller, body: Annotated[RetentionPolicy | None, Body()] = None
+    workspace_id: str, control: InProject, body: Annotated[RetentionPolicy | None, Body()] = None
 ) -> WorkspaceView:
     """With `null`, it follows the project's policy."""
     workspace = await control.workspace(workspace_id, None)
@@ -45,14 +45,14 @@ async def set_retention(
 
 
 @router.get("/projects/{project_id}/retention")
-async def get_project_retention(project_id: str, control: Controller) -> ProjectRetention | None:
+async def get_project_retention(project_id: str, control: InProject) -> ProjectRetention | None:
     control.require_own_project(project_id)
     return control.workspaces.expiry.project_policy(project_id)
 
 
 @router.put("/projects/{project_id}/retention")
 async def set_project_retention(
-    project_id: str, control: Controller, body: Annotated[ProjectRetention | None, Body()] = None
+    project_id: str, control: InProject, body: Annotated[ProjectRetention | None, Body()] = None
 ) -> ProjectRetention | None:
     control.require_own_project(project_id)
     await control.services.accounts.directory.update_project(project_id, retention=stored_policy(body))

@@ -10,7 +10,7 @@ from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, 
 from keyvm.protocol.desktop import DEVTOOLS_PORT, VIEWER_PORTS
 from keyvm.protocol.link import EndOfStreamError, LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.racing import until_first_ends
-from keyvm.server.api.context import Control, Controller, services_of, workspace_for_tool
+from keyvm.server.api.context import Control, InProject, services_of, workspace_for_tool
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/ports", tags=["ports"])
 Number = Annotated[int, Path(ge=1, le=65535)]
@@ -24,27 +24,27 @@ async def _exposure(control: Control, workspace_id: str, port: int) -> Exposure:
 
 
 @router.get("")
-async def list_ports(workspace_id: str, control: Controller) -> PortList:
+async def list_ports(workspace_id: str, control: InProject) -> PortList:
     exposures, workspace = control.services.exposures, await control.workspace(workspace_id)
     return PortList(ports=[exposures.get(workspace, port).view() for port in exposures.ports_of(workspace)])
 
 
 @router.put("/{port}", responses={201: {"model": Port}})
-async def expose_port(workspace_id: str, port: Number, control: Controller, response: Response) -> Port:
+async def expose_port(workspace_id: str, port: Number, control: InProject, response: Response) -> Port:
     exposed = await control.services.exposures.expose(await control.workspace(workspace_id), port)
     response.status_code = 201 if exposed.newly_exposed else 200
     return exposed
 
 
 @router.delete("/{port}", status_code=204)
-async def close_port(workspace_id: str, port: Number, control: Controller) -> None:
+async def close_port(workspace_id: str, port: Number, control: InProject) -> None:
     """Ends its tokens, links, callback and open connections for good."""
     await control.services.exposures.close(await control.workspace(workspace_id), port)
 
 
 @router.post("/{port}/tokens", status_code=201)
 async def issue_port_token(
-    workspace_id: str, port: Number, control: Controller, body: PortTokenRequest | None = None
+    workspace_id: str, port: Number, control: InProject, body: PortTokenRequest | None = None
 ) -> PortToken:
     return (await _exposure(control, workspace_id, port)).token(
         (body or PortTokenRequest()).ttl_seconds, control.caller.issuer
@@ -53,19 +53,19 @@ async def issue_port_token(
 
 @router.post("/{port}/links", status_code=201)
 async def issue_link(
-    workspace_id: str, port: Number, control: Controller, body: LinkRequest | None = None
+    workspace_id: str, port: Number, control: InProject, body: LinkRequest | None = None
 ) -> PortLink:
     return (await _exposure(control, workspace_id, port)).link(body or LinkRequest(), control.caller.issuer)
 
 
 @router.post("/{port}/callback", status_code=201)
-async def renew_callback(workspace_id: str, port: Number, control: Controller) -> Callback:
+async def renew_callback(workspace_id: str, port: Number, control: InProject) -> Callback:
     exposure = await _exposure(control, workspace_id, port)
     return await control.services.exposures.renew_callback(exposure, control.caller.issuer)
 
 
 @router.delete("/{port}/callback", status_code=204)
-async def revoke_callback(workspace_id: str, port: Number, control: Controller) -> None:
+async def revoke_callback(workspace_id: str, port: Number, control: InProject) -> None:
     await control.services.exposures.revoke_callback(await _exposure(control, workspace_id, port))
 
 

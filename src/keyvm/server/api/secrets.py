@@ -15,7 +15,7 @@ from keyvm.models.secrets import (
     SecretVersion,
 )
 from keyvm.models.workspaces import InputsReply
-from keyvm.server.api.context import Control, Controller, Cursor, IdempotencyKey, Limit
+from keyvm.server.api.context import Control, Cursor, IdempotencyKey, InProject, Limit
 from keyvm.server.api.replies import page_of
 from keyvm.workspaces.requests.clearance import host_folders_refusal
 
@@ -38,7 +38,7 @@ async def _require_may_change(control: Control, secret_id: str) -> None:
 
 @router.post("/projects/{project_id}/secrets", status_code=201)
 async def create_secret(
-    project_id: str, body: SecretRequest, control: Controller, idempotency_key: IdempotencyKey = None
+    project_id: str, body: SecretRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> Secret:
     control.require_own_project(project_id)
     control.trail.target(None, body.name)
@@ -51,7 +51,7 @@ async def create_secret(
 @router.get("/projects/{project_id}/secrets", response_model=Page[Secret])
 async def list_secrets(
     project_id: str,
-    control: Controller,
+    control: InProject,
     include_deleted: bool = False,
     limit: Limit = 50,
     cursor: Cursor = None,
@@ -62,26 +62,26 @@ async def list_secrets(
 
 
 @router.get("/secrets/{secret_id}")
-async def get_secret(secret_id: str, control: Controller) -> Secret:
+async def get_secret(secret_id: str, control: InProject) -> Secret:
     return _view(await control.workspaces.secrets.get(control.project_id, secret_id))
 
 
 @router.patch("/secrets/{secret_id}")
-async def change_secret(secret_id: str, body: SecretChange, control: Controller) -> Secret:
+async def change_secret(secret_id: str, body: SecretChange, control: InProject) -> Secret:
     """Only the fields that are given."""
     await _require_may_change(control, secret_id)
     return _view(await control.workspaces.secrets.change(control.project_id, secret_id, body))
 
 
 @router.delete("/secrets/{secret_id}", status_code=204)
-async def delete_secret(secret_id: str, control: Controller) -> None:
+async def delete_secret(secret_id: str, control: InProject) -> None:
     await _require_may_change(control, secret_id)
     await control.workspaces.environment.delete_secret(control.project_id, secret_id)
 
 
 @router.post("/secrets/{secret_id}/versions", status_code=201)
 async def rotate_secret(
-    secret_id: str, body: SecretValue, control: Controller, idempotency_key: IdempotencyKey = None
+    secret_id: str, body: SecretValue, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> Rotation:
     await _require_may_change(control, secret_id)
     mark = await control.mark(idempotency_key)
@@ -91,7 +91,7 @@ async def rotate_secret(
 
 @router.get("/secrets/{secret_id}/versions", response_model=Page[SecretVersion])
 async def list_secret_versions(
-    secret_id: str, control: Controller, limit: Limit = 50, cursor: Cursor = None
+    secret_id: str, control: InProject, limit: Limit = 50, cursor: Cursor = None
 ) -> object:
     secrets = control.workspaces.secrets
     found = await secrets.versions(await secrets.get(control.project_id, secret_id), cursor, limit + 1)
@@ -106,12 +106,12 @@ async def refuse_to_a_key(_: str) -> None:
 
 
 @router.get("/workspaces/{workspace_id}/secrets")
-async def get_binding(workspace_id: str, control: Controller) -> Binding:
+async def get_binding(workspace_id: str, control: InProject) -> Binding:
     return control.workspaces.secrets.binding((await control.workspace(workspace_id, None)).record)
 
 
 @router.put("/workspaces/{workspace_id}/secrets")
-async def set_binding(workspace_id: str, body: BindingRequest, control: Controller) -> Binding:
+async def set_binding(workspace_id: str, body: BindingRequest, control: InProject) -> Binding:
     """For the commands and terminals that start from now on."""
     workspace = await control.workspace(workspace_id, None)
     workspace.require_living()
@@ -119,5 +119,5 @@ async def set_binding(workspace_id: str, body: BindingRequest, control: Controll
 
 
 @router.get("/workspaces/{workspace_id}/inputs")
-async def get_inputs(workspace_id: str, control: Controller) -> InputsReply:
+async def get_inputs(workspace_id: str, control: InProject) -> InputsReply:
     return InputsReply(inputs=(await control.workspace(workspace_id, None)).record.inputs)

@@ -47,13 +47,13 @@ async def create_organization(
 ) -> Organization:
     """With a project named `default`. Where sign-up is closed, only the operator may."""
     if not account.person.is_operator:
-        account.accounts.signing_in.require_open()
+        account.accounts.sign_in.require_open()
 
-    async def found() -> str:
+    async def create() -> str:
         async with account.directory.lock:
-            return (await account.directory.found(body.name, account.person.id)).organization_id
+            return (await account.directory.create_organization(body.name, account.person.id)).organization_id
 
-    account.trail.target(organization_id := await account.once(idempotency_key, found), body.name)
+    account.trail.target(organization_id := await account.once(idempotency_key, create), body.name)
     return account.directory.view(account.member(organization_id))
 
 

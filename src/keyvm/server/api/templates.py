@@ -15,7 +15,7 @@ from keyvm.models.workspaces import LifecycleReply, OpenRequest
 from keyvm.resources.templates import views
 from keyvm.resources.templates.builtin import no_template
 from keyvm.resources.templates.catalog import Version
-from keyvm.server.api.context import Control, Controller, Hold, IdempotencyKey, Limit
+from keyvm.server.api.context import Control, Hold, IdempotencyKey, InProject, Limit
 from keyvm.server.api.replies import ACCEPTED, page_of, reply_to
 from keyvm.workspaces.requests.open import Opener
 
@@ -49,7 +49,7 @@ async def get_recipe_schema() -> dict[str, Any]:
 
 @router.get("/templates", response_model=Page[Template])
 async def list_templates(
-    control: Controller, owner: Owner | None = None, limit: Limit = 50, cursor: str = ""
+    control: InProject, owner: Owner | None = None, limit: Limit = 50, cursor: str = ""
 ) -> object:
     """By slug."""
     slugs = sorted(
@@ -60,14 +60,14 @@ async def list_templates(
 
 
 @router.get("/templates/{slug}")
-async def get_template(slug: str, control: Controller, owner: Owner | None = None) -> Template:
+async def get_template(slug: str, control: InProject, owner: Owner | None = None) -> Template:
     return _template(control, slug, owner)
 
 
 @router.put("/templates/{slug}/computer-use")
 @router.put("/organizations/{organization_id}/templates/{slug}/computer-use", include_in_schema=False)
 async def set_template_computer_use(
-    slug: str, body: ComputerUseRequest, control: Controller, organization_id: str | None = None
+    slug: str, body: ComputerUseRequest, control: InProject, organization_id: str | None = None
 ) -> Template:
     """For each of its workspaces that has no setting of its own."""
     control.require_own_organization(organization_id)
@@ -77,27 +77,25 @@ async def set_template_computer_use(
 
 
 @router.delete("/templates/{slug}", status_code=204)
-async def delete_template(slug: str, control: Controller) -> None:
+async def delete_template(slug: str, control: InProject) -> None:
     """Refused while a workspace that was made from it exists."""
     await control.workspaces.catalog.delete(_own_versions(control, slug))
 
 
 @router.delete("/templates/{slug}/versions/{number}", status_code=204)
-async def delete_version(slug: str, number: int, control: Controller) -> None:
+async def delete_version(slug: str, number: int, control: InProject) -> None:
     _own_versions(control, slug)
     await control.workspaces.catalog.delete([_version(control, slug, number)])
 
 
 @router.get("/templates/{slug}/versions/{number}/recipe")
-async def get_recipe(
-    slug: str, number: int, control: Controller, owner: Owner | None = None
-) -> VersionRecipe:
+async def get_recipe(slug: str, number: int, control: InProject, owner: Owner | None = None) -> VersionRecipe:
     _template(control, slug, owner)
     return views.recipe_view(_version(control, slug, number))
 
 
 @router.post("/templates/{slug}/versions/{number}/publish")
-async def publish_version(slug: str, number: int, control: Controller) -> Template:
+async def publish_version(slug: str, number: int, control: InProject) -> Template:
     _own_versions(control, slug)
     await control.workspaces.catalog.publish(_version(control, slug, number))
     return _template(control, slug)
@@ -108,7 +106,7 @@ async def open_test_instance(
     slug: str,
     number: int,
     body: TestInstanceRequest,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,
@@ -123,17 +121,15 @@ async def open_test_instance(
         key=key, template=str(version), caps=body.caps, inputs=body.inputs, lifetime="session"
     )
     granted_tools(control.caller, body)
-    opening = control.workspaces.opens
-    outcome = await control.once(
-        idempotency_key, lambda attempt: opening.open(opener, request, None, attempt)
-    )
+    opens = control.workspaces.opens
+    outcome = await control.once(idempotency_key, lambda attempt: opens.open(opener, request, None, attempt))
     return await reply_to(control, response, outcome, hold, body)
 
 
 @router.get("/template-languages")
 @router.get("/organizations/{organization_id}/template-languages", include_in_schema=False)
 async def list_languages(
-    base: Annotated[str, Query(min_length=1)], control: Controller, organization_id: str | None = None
+    base: Annotated[str, Query(min_length=1)], control: InProject, organization_id: str | None = None
 ) -> Languages:
     control.require_own_organization(organization_id)
     return views.languages_view(base_of(control.workspaces.catalog, control.organization_id, base, "base"))

@@ -20,7 +20,7 @@ from keyvm.models.usage import (
     UsageSummary,
 )
 from keyvm.server.api.account import Personal, account_of
-from keyvm.server.api.context import Controller, Services, control_of, services_of
+from keyvm.server.api.context import InProject, Services, control_of, services_of
 from keyvm.server.api.spreadsheets import BOM, as_csv, download
 
 router = APIRouter(prefix="/v1", tags=["usage"])
@@ -59,14 +59,14 @@ Question = Annotated[_Question, Depends()]
 
 
 @router.get("/usage", responses=OR_CSV)
-async def get_project_usage(control: Controller, question: Question) -> Response:
+async def get_project_usage(control: InProject, question: Question) -> Response:
     control.require_own_project(question.project_id)
     question.project_id = control.project_id
     return await question.answer(control.services, control.organization_id)
 
 
 @router.get("/usage/summary")
-async def get_usage_summary(control: Controller, project_id: str | None = None) -> UsageSummary:
+async def get_usage_summary(control: InProject, project_id: str | None = None) -> UsageSummary:
     control.require_own_project(project_id)
     return await control.services.billing.summary(control.organization_id)
 

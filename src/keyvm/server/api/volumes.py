@@ -14,7 +14,7 @@ from keyvm.models.volumes import (
 )
 from keyvm.models.workspaces import AttachmentReply
 from keyvm.resources.volumes.catalog import volume_view
-from keyvm.server.api.context import Control, Controller, Cursor, IdempotencyKey, Limit
+from keyvm.server.api.context import Control, Cursor, IdempotencyKey, InProject, Limit
 from keyvm.server.api.replies import page_after
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.views import operation_view
@@ -36,7 +36,7 @@ async def _open(
 
 @router.post(_VOLUMES + "/open")
 async def open_volume(
-    project_id: str, body: VolumeOpenRequest, control: Controller, idempotency_key: IdempotencyKey = None
+    project_id: str, body: VolumeOpenRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> VolumeReply:
     """Create it, or find it by its name."""
     return await _open(control, project_id, body, idempotency_key)
@@ -44,7 +44,7 @@ async def open_volume(
 
 @router.post(_VOLUMES, status_code=201)
 async def create_volume(
-    project_id: str, body: VolumeRequest, control: Controller, idempotency_key: IdempotencyKey = None
+    project_id: str, body: VolumeRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> VolumeReply:
     return await _open(control, project_id, body, idempotency_key)
 
@@ -52,7 +52,7 @@ async def create_volume(
 @router.get(_VOLUMES, response_model=Page[Volume])
 async def list_volumes(
     project_id: str,
-    control: Controller,
+    control: InProject,
     include_org_shared: bool = False,
     include_deleted: bool = False,
     limit: Limit = 50,
@@ -66,17 +66,17 @@ async def list_volumes(
 
 
 @router.get(_VOLUMES + "/{volume_id}")
-async def get_volume(project_id: str, volume_id: str, control: Controller) -> Volume:
+async def get_volume(project_id: str, volume_id: str, control: InProject) -> Volume:
     """Its use is measured now."""
     control.require_own_project(project_id)
     volume = control.workspaces.volumes.get(control.organization_id, project_id, volume_id)
-    await control.workspaces.volumes.placing.require_not_elsewhere(volume.id)
+    await control.workspaces.volumes.locator.require_not_elsewhere(volume.id)
     return volume_view(await control.workspaces.volumes.measure(volume.id))
 
 
 @router.delete(_VOLUMES + "/{volume_id}")
 async def delete_volume(
-    project_id: str, volume_id: str, control: Controller, force: bool = False, confirm_name: str | None = None
+    project_id: str, volume_id: str, control: InProject, force: bool = False, confirm_name: str | None = None
 ) -> VolumeReply:
     """With `force` and its name, also while workspaces have it. Repeating it is harmless."""
     control.require_own_project(project_id)
@@ -87,7 +87,7 @@ async def delete_volume(
         raise KeyvmError(
             "validation_failed", "That is not confirmed.", reason="confirm_name_mismatch", hint=hint
         )
-    await control.workspaces.volumes.placing.require_not_elsewhere(volume.id)
+    await control.workspaces.volumes.locator.require_not_elsewhere(volume.id)
     await control.workspaces.attachments.delete(volume, force)
     return VolumeReply(volume=volume_view(control.workspaces.volumes.by_id[volume.id]))
 
@@ -96,7 +96,7 @@ async def delete_volume(
 async def list_volume_attachments(
     project_id: str,
     volume_id: str,
-    control: Controller,
+    control: InProject,
     include_detached: bool = False,
     limit: Limit = 50,
     cursor: Cursor = None,
@@ -116,7 +116,7 @@ async def list_volume_attachments(
 @router.get("/workspaces/{workspace_id}/volumes", response_model=Page[Attachment])
 async def list_attachments(
     workspace_id: str,
-    control: Controller,
+    control: InProject,
     include_detached: bool = False,
     limit: Limit = 50,
     cursor: Cursor = None,
@@ -127,7 +127,7 @@ async def list_attachments(
 
 
 @router.post("/workspaces/{workspace_id}/volumes")
-async def attach_volume(workspace_id: str, body: AttachRequest, control: Controller) -> AttachmentReply:
+async def attach_volume(workspace_id: str, body: AttachRequest, control: InProject) -> AttachmentReply:
     """It resumes the workspace. Repeating it is harmless."""
     workspaces = control.workspaces
     workspace = await control.workspace(workspace_id)
@@ -142,7 +142,7 @@ async def attach_volume(workspace_id: str, body: AttachRequest, control: Control
 
 
 @router.delete("/workspaces/{workspace_id}/volumes/{volume_id}")
-async def detach_volume(workspace_id: str, volume_id: str, control: Controller) -> AttachmentReply:
+async def detach_volume(workspace_id: str, volume_id: str, control: InProject) -> AttachmentReply:
     workspace = await control.workspace(workspace_id)
     workspace.require_living()
     detached = await control.workspaces.attachments.detach(workspace, volume_id)

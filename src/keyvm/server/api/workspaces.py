@@ -25,7 +25,7 @@ from keyvm.models.workspaces import (
     SuspendWhenIdleRequest,
     WorkspaceView,
 )
-from keyvm.server.api.context import Control, Controller, Cursor, Hold, IdempotencyKey, Limit
+from keyvm.server.api.context import Control, Cursor, Hold, IdempotencyKey, InProject, Limit
 from keyvm.server.api.replies import ACCEPTED, page_of, reply_to
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import WorkspaceController
@@ -39,15 +39,15 @@ _LABELS = TypeAdapter(dict[str, str])
 @router.post("/workspaces/open", responses=ACCEPTED)
 async def open_workspace(
     body: OpenRequest,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
     """Create the key's workspace, or reconnect to it and resume it. Never resets."""
     control.require_own_project(body.project_id)
-    opening, project_id = control.workspaces.opens, control.caller.project_id
-    model = await opening.find_model(project_id, body.like) if body.like else None
+    opens, project_id = control.workspaces.opens, control.caller.project_id
+    model = await opens.find_model(project_id, body.like) if body.like else None
     if model:
         control.require_clearance(model)
     if body.image or body.mounts or (model and (model.record.image or model.record.mounts)):
@@ -57,14 +57,14 @@ async def open_workspace(
     granted_tools(control.caller, body)
     outcome = await control.once(
         idempotency_key,
-        lambda attempt: opening.open(Opener(control.clearance), body, model, attempt),
+        lambda attempt: opens.open(Opener(control.clearance), body, model, attempt),
     )
     return await reply_to(control, response, outcome, hold, body)
 
 
 @router.get("/workspaces", response_model=Page[WorkspaceView])
 async def list_workspaces(
-    control: Controller,
+    control: InProject,
     key: str | None = None,
     key_prefix: str = "",
     state: State | None = None,
@@ -114,14 +114,14 @@ def _given(**values: object) -> dict[str, object]:
 
 
 @router.get("/workspaces/{workspace_id}")
-async def get_workspace(workspace_id: str, control: Controller) -> WorkspaceView:
+async def get_workspace(workspace_id: str, control: InProject) -> WorkspaceView:
     return control.view(await control.workspace(workspace_id, None))
 
 
 @router.delete("/workspaces/{workspace_id}", responses=ACCEPTED)
 async def delete_workspace(
     workspace_id: str,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,
@@ -133,7 +133,7 @@ async def delete_workspace(
 @router.post("/workspaces/{workspace_id}/close", responses=ACCEPTED)
 async def close_session(
     workspace_id: str,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,
@@ -145,7 +145,7 @@ async def close_session(
 @router.post("/workspaces/{workspace_id}/suspend", responses=ACCEPTED)
 async def suspend_workspace(
     workspace_id: str,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     body: SuspendOptions | None = None,
@@ -161,7 +161,7 @@ async def suspend_workspace(
 @router.post("/workspaces/{workspace_id}/resume", responses=ACCEPTED)
 async def resume_workspace(
     workspace_id: str,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     body: TokenRequest | None = None,
@@ -188,7 +188,7 @@ async def _source_of_fork(control: Control, workspace_id: str) -> WorkspaceContr
 async def fork_workspace(
     workspace_id: str,
     body: ForkRequest,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,
@@ -201,12 +201,12 @@ async def fork_workspace(
 
 @router.post("/workspaces/{workspace_id}/fork-many", status_code=202)
 async def fork_into_many(
-    workspace_id: str, body: ForkManyRequest, control: Controller, idempotency_key: IdempotencyKey = None
+    workspace_id: str, body: ForkManyRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> ForkManyReply:
     """Every copy has the same instant of the workspace, and an operation of its own."""
-    forking, source = control.workspaces.forks, await _source_of_fork(control, workspace_id)
-    forks = await forking.forks_of(
-        await control.once(idempotency_key, partial(forking.fork_many, source, body))
+    service, source = control.workspaces.forks, await _source_of_fork(control, workspace_id)
+    forks = await service.forks_of(
+        await control.once(idempotency_key, partial(service.fork_many, source, body))
     )
     return ForkManyReply(forks=[await reply_to(control, Response(), fork, 0) for fork in forks])
 
@@ -215,7 +215,7 @@ async def fork_into_many(
 async def resize_workspace(
     workspace_id: str,
     body: ResizeRequest,
-    control: Controller,
+    control: InProject,
     hold: Hold,
     response: Response,
     idempotency_key: IdempotencyKey = None,
@@ -237,7 +237,7 @@ async def resize_workspace(
 async def suspend_when_idle(
     workspace_id: str,
     body: SuspendWhenIdleRequest,
-    control: Controller,
+    control: InProject,
     idempotency_key: IdempotencyKey = None,
 ) -> SuspendWhenIdleReply:
     workspace = await control.workspace(workspace_id)
@@ -250,7 +250,7 @@ async def suspend_when_idle(
 
 
 @router.delete("/workspaces/{workspace_id}/suspend-when-idle")
-async def cancel_suspend_when_idle(workspace_id: str, control: Controller) -> WorkspaceView:
+async def cancel_suspend_when_idle(workspace_id: str, control: InProject) -> WorkspaceView:
     workspace = await control.workspace(workspace_id)
     await workspace.cancel_suspend_when_idle()
     return control.view(workspace)
@@ -258,7 +258,7 @@ async def cancel_suspend_when_idle(workspace_id: str, control: Controller) -> Wo
 
 @router.post("/workspaces/{workspace_id}/tool-tokens", status_code=201)
 async def issue_tool_token(
-    workspace_id: str, control: Controller, body: TokenRequest | None = None
+    workspace_id: str, control: InProject, body: TokenRequest | None = None
 ) -> ToolToken:
     workspace = await control.workspace(workspace_id, None)
     if workspace.record.desired_state == "deleted":
@@ -268,7 +268,7 @@ async def issue_tool_token(
 
 @router.get("/workspaces/{workspace_id}/agent-sessions", response_model=Page[AgentSession])
 async def list_agent_sessions(
-    workspace_id: str, control: Controller, limit: Limit = 50, cursor: Cursor = None
+    workspace_id: str, control: InProject, limit: Limit = 50, cursor: Cursor = None
 ) -> object:
     workspace = await control.workspace(workspace_id, None)
     found = await control.services.accounts.tokens.sessions(workspace.id, cursor, limit + 1)

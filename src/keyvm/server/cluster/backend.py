@@ -48,32 +48,32 @@ class NodeBackend(Backend):
         return self._parts.members.has_lease
 
     def require_owner(self, workspace: WorkspaceController) -> None:
-        self._parts.stay_of(workspace)
+        self._parts.require_owned(workspace)
 
     async def download(self, workspace: WorkspaceController) -> None:
-        await download.bring(self._parts, self._parts.stay_of(workspace))
+        await download.download_workspace(self._parts, self._parts.require_owned(workspace))
 
     async def download_images(self, names: Iterable[str]) -> None:
-        await self._parts.images.bring(names)
+        await self._parts.images.download(names)
 
     async def upload_image(self, name: str) -> None:
         await self._parts.images.publish([name])
 
     async def make_durable(self, workspace: WorkspaceController) -> bool:
         """It goes on trying for as long as the bucket or the database is away."""
-        stay = self._parts.stay_of(workspace)
+        owned = self._parts.require_owned(workspace)
         if workspace.is_remote:
-            return stay.placement.is_current
-        starts = stay.starts
+            return owned.placement.is_current
+        starts = owned.starts
         if not await super().make_durable(workspace):
             return False
-        while stay.starts == starts:
+        while owned.starts == starts:
             try:
-                return await upload.upload_at_rest(self._parts, stay)
+                return await upload.upload_at_rest(self._parts, owned)
             except KeyvmError as error:
                 if workspace.state == "deleted":
                     break
-                self._parts.stay_of(workspace)
+                self._parts.require_owned(workspace)
                 _log.warning("an upload failed: %s", error, extra={"fields": {"workspace_id": workspace.id}})
                 await asyncio.sleep(_UPLOAD_AGAIN_SECONDS)
         return False
@@ -81,19 +81,19 @@ class NodeBackend(Backend):
     async def upload(
         self, workspace: WorkspaceController, checkpoint: CheckpointRecord | None = None
     ) -> None:
-        stay = self._parts.stay_of(workspace)
+        owned = self._parts.require_owned(workspace)
         if checkpoint:
-            await upload.upload_checkpoint(self._parts, stay, checkpoint.id)
+            await upload.upload_checkpoint(self._parts, owned, checkpoint.id)
         elif workspace.folder.exists():
-            await upload.upload_at_rest(self._parts, stay)
+            await upload.upload_at_rest(self._parts, owned)
 
     def has_unreported_loss(self, workspace: WorkspaceController) -> bool:
-        return bool(self._parts.stay_of(workspace).placement.lost_at)
+        return bool(self._parts.require_owned(workspace).placement.lost_at)
 
     async def note_start(self, workspace: WorkspaceController, result: OperationResult) -> None:
-        stay = self._parts.stay_of(workspace)
-        await commands.settle(self._parts, stay)
-        if lost_at := (placement := stay.placement).lost_at:
+        owned = self._parts.require_owned(workspace)
+        await commands.settle(self._parts, owned)
+        if lost_at := (placement := owned.placement).lost_at:
             as_of = placement.restored_as_of
             result.host_lost = HostLost(
                 detected_at=lost_at, restored_from="checkpoint" if as_of else "disk", state_as_of=as_of
@@ -104,7 +104,7 @@ class NodeBackend(Backend):
 
     async def note_command(self, workspace: WorkspaceController, session_id: str) -> None:
         if workspace.record.purpose != "scratch":
-            await commands.note(self._parts, self._parts.stay_of(workspace), session_id)
+            await commands.note(self._parts, self._parts.require_owned(workspace), session_id)
 
     def claim_build(self, build: BuildRecord) -> BuildRecord | None:
         members, me = self._parts.members, self._parts.me

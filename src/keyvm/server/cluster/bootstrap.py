@@ -47,7 +47,7 @@ class _Uploads:
             await asyncio.to_thread(self._bucket.put, f"build-logs/{log.name}", log)
 
     async def workspace(self, record: WorkspaceRecord) -> Placement:
-        workspace, staging = self._services.workspaces.registry.peek(record), self._services.moving.staging
+        workspace, staging = self._services.workspaces.registry.peek(record), self._services.backups.staging
         placement = Placement(id=record.id, kind="workspace")
         if workspace.is_file_first:
             placement.stored_bytes = await self._services.revisions.size(workspace)
@@ -55,7 +55,7 @@ class _Uploads:
             if folders := (await staging.capture(workspace, stage)).folders:
                 await self._images.publish(images_needed(record, folders.values()))
                 changes, _ = await asyncio.to_thread(
-                    lambda: layout.shelve(
+                    lambda: layout.upload_folders(
                         self._bucket, placement, folders, Manifest(), applied=record.applied
                     )
                 )
@@ -65,12 +65,14 @@ class _Uploads:
 
     async def volume(self, record: VolumeRecord) -> Placement:
         placement = Placement(id=record.id, kind="volume", state_as_of=now())
-        async with self._services.moving.staging.stage() as stage:
+        async with self._services.backups.staging.stage() as stage:
             await usage.pack(
                 self._services.workspaces.volumes.files_of(record), stage / layout.VOLUME_ARCHIVE
             )
             folders = {layout.VOLUME_TREE: stage}
-            changes, _ = await asyncio.to_thread(layout.shelve, self._bucket, placement, folders, Manifest())
+            changes, _ = await asyncio.to_thread(
+                layout.upload_folders, self._bucket, placement, folders, Manifest()
+            )
         vars(placement).update(changes)
         return placement
 
@@ -101,7 +103,7 @@ async def _migrate(home: Home, report: Callable[[str], object]) -> list[Placemen
         await target.migrate()
         source, plans = Assembly(stack, home, own, lambda: None), load_plans(own.plans_file or home.plans)
         store = stack.enter_context(contextlib.closing(SqliteStore(home.database)))
-        await source.wake_from(store, plans, open_listeners(home, DaemonSettings.model_construct(), False))
+        await source.recover(store, plans, open_listeners(home, DaemonSettings.model_construct(), False))
         await source.stop()
         uploads, placements = _Uploads(source, settings), []
         await uploads.shared(await store.values(TemplateVersionRecord, "base"))

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from keyvm.server.cluster.database.tables import changes, commands, placements
 from keyvm.server.cluster.ownership import handover
-from keyvm.server.cluster.ownership.evacuation import Evacuating
+from keyvm.server.cluster.ownership.evacuation import Evacuator
 from keyvm.server.cluster.parts import Parts
 from keyvm.store.tables import operations, volumes, workspaces
 
@@ -17,22 +17,22 @@ _KEPT = {changes: timedelta(days=1), commands: timedelta(days=30)}
 _UNOWNED = placements.c.node.is_(None)
 
 
-class Chores:
-    def __init__(self, parts: Parts, evacuating: Evacuating) -> None:
+class Maintenance:
+    def __init__(self, parts: Parts, evacuator: Evacuator) -> None:
         self._parts = parts
-        self._evacuating = evacuating
+        self._evacuator = evacuator
         self._stray_jobs: set[str] = set()
         self._known_nodes: set[str] = set()
         self._thorough_at = 0.0
 
-    async def do(self) -> None:
+    async def run(self) -> None:
         parts = self._parts
         if parts.members.keeper != parts.me:
             self._known_nodes = set()
             return
         if (nodes := set(parts.members.nodes)) != self._known_nodes or time.monotonic() > self._thorough_at:
             await self._find_owners()
-            await parts.services.builds.go_on()
+            await parts.services.builds.resume_unfinished()
             await self._erase(placements.c.kind == "workspace", ~_has_row(workspaces, deleted_at=None))
             for table, age in _KEPT.items():
                 await parts.store.scans.rows(table.delete().where(table.c.created_at < sa.func.now() - age))
@@ -50,7 +50,7 @@ class Chores:
             sa.select(workspaces.c.id).filter_by(purpose="scratch"),
         )
         for placement in await self._parts.placements.scan(_UNOWNED & placements.c.id.in_(waiting)):
-            await self._evacuating.send(placement.id, wakes=False)
+            await self._evacuator.send(placement.id, wakes=False)
 
     async def _erase(self, *which: sa.ColumnElement[bool]) -> None:
         for placement in await self._parts.placements.scan(sa.and_(_UNOWNED, *which)):

@@ -27,27 +27,27 @@ from keyvm.server.cluster.backend import NodeBackend
 from keyvm.server.cluster.database.members import LostError, Members
 from keyvm.server.cluster.database.placements import Placements
 from keyvm.server.cluster.database.postgres import AUTHORITY, NodeStore
-from keyvm.server.cluster.database.replication import Following
+from keyvm.server.cluster.database.replication import Replicator
 from keyvm.server.cluster.database.tables import Node
 from keyvm.server.cluster.hardware import hardware_of
-from keyvm.server.cluster.maintenance import Chores
+from keyvm.server.cluster.maintenance import Maintenance
 from keyvm.server.cluster.meter import BucketMeter
 from keyvm.server.cluster.network.peers import Peers
 from keyvm.server.cluster.network.ports import NodePortServer
-from keyvm.server.cluster.network.router import Routing
+from keyvm.server.cluster.network.router import Router
 from keyvm.server.cluster.nomad import Nomad
 from keyvm.server.cluster.ownership import handover
 from keyvm.server.cluster.ownership.admission import NodeAdmission
-from keyvm.server.cluster.ownership.evacuation import Evacuating
+from keyvm.server.cluster.ownership.evacuation import Evacuator
 from keyvm.server.cluster.ownership.isolation import Isolation
-from keyvm.server.cluster.ownership.registry import Owning
-from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.ownership.registry import NodeRegistry
+from keyvm.server.cluster.parts import OwnedWorkspace, Parts
 from keyvm.server.cluster.settings import load_node_settings
 from keyvm.server.cluster.storage import volumes
 from keyvm.server.cluster.storage.bucket import Bucket, BucketBlobs
 from keyvm.server.cluster.storage.cache import Cache
 from keyvm.server.cluster.storage.images import Images
-from keyvm.server.cluster.upkeep import Rounds, repeat
+from keyvm.server.cluster.upkeep import Upkeep, repeat
 from keyvm.server.listeners import Listeners
 from keyvm.store.database import Store
 from keyvm.store.records import WorkspaceRecord
@@ -99,43 +99,52 @@ class NodeAssembly(Assembly):
 
     async def start(self, plans: Plans, listeners: Listeners) -> None:
         self._parts = parts = await self._connect()
-        following = Following(parts)
+        replicator = Replicator(parts)
         self._listener = self.stack.enter_context(bind(parts.settings.node_address, "KEYVM_NODE_ADDRESS"))
         admission = NodeAdmission(self.settings, parts)
-        await following.mark()
+        await replicator.mark()
         blobs = BucketBlobs(self.home.blobs, parts.bucket)
         deployment = Deployment(
-            blobs, admission, NodeBackend(parts), volumes.NodePlacing(parts), partial(Owning, parts)
+            blobs,
+            admission,
+            NodeBackend(parts),
+            volumes.NodeVolumeLocator(parts),
+            partial(NodeRegistry, parts),
         )
         await self.load(parts.store, deployment, plans, listeners)
         self.stack.push_async_callback(parts.tasks.cancel)
         self.stack.push_async_callback(self.supervisor.close)
         parts.services = self.services
-        owning = parts.workspaces.registry
-        assert isinstance(owning, Owning)
-        self._owning = owning
-        self._evacuating = Evacuating(parts, owning)
+        registry = parts.workspaces.registry
+        assert isinstance(registry, NodeRegistry)
+        self._registry = registry
+        self._evacuator = Evacuator(parts, registry)
         self._isolation = Isolation(parts)
         self._ports = NodePortServer(parts)
         self.events.subscribe(MachineWoke, lambda event: self._note_awake(event.workspace))
-        following.begin()
+        replicator.begin()
         await parts.members.join()
         self._renewals = self.supervisor.start("lease", self._isolation.keep_lease)
         self.supervisor.start("isolation", self._isolation.keep_watch)
         await self._end_others_machines()
-        await following.catch_up()
-        await (rounds := Rounds(parts, owning, admission)).take_ours()
-        await self.begin_rounds()
+        await replicator.catch_up()
+        await (upkeep := Upkeep(parts, registry, admission)).acquire_assigned()
+        await self.start_loops()
         beat, slow = parts.members.beat_seconds, parts.settings.release_after_seconds
-        quick_rounds = (rounds.watch_others, rounds.take_ours, rounds.tend_workspaces, rounds.tend_volumes)
-        for each_beat in (following.catch_up, parts.refresh_me, *quick_rounds):
+        quick_jobs = (
+            upkeep.watch_others,
+            upkeep.acquire_assigned,
+            upkeep.tend_workspaces,
+            upkeep.tend_volumes,
+        )
+        for each_beat in (replicator.catch_up, parts.refresh_me, *quick_jobs):
             self.supervisor.start("cluster", partial(repeat, parts, each_beat, beat))
-        for now_and_then in (Chores(parts, self._evacuating).do, Cache(parts).sweep):
+        for now_and_then in (Maintenance(parts, self._evacuator).run, Cache(parts).sweep):
             self.supervisor.start("cluster", partial(repeat, parts, now_and_then, slow))
 
     def _note_awake(self, workspace: WorkspaceController) -> None:
-        if stay := self._parts.stays.get(workspace.id):
-            stay.has_run_since = True
+        if owned := self._parts.owned.get(workspace.id):
+            owned.has_run_since = True
         volumes.note_awake(self._parts, workspace)
 
     async def _end_others_machines(self) -> None:
@@ -150,7 +159,7 @@ class NodeAssembly(Assembly):
                 if machine := await runtime.adopt(folder):
                     await machine.kill()
 
-    async def lending_secret(self) -> bytes:
+    async def internal_secret(self) -> bytes:
         """Every node has the same, so that each takes the keys that the others have lent."""
         return bytes.fromhex(await self.vault.digest("lent keys"))
 
@@ -163,20 +172,20 @@ class NodeAssembly(Assembly):
         return BucketMeter(self._parts, ledger, core.volumes)
 
     async def front(self, app: FastAPI) -> ASGIApp:
-        routing = Routing(app, self._parts.members, self._parts.peers, self._owning)
+        router = Router(app, self._parts.members, self._parts.peers, self._registry)
         await self.stack.enter_async_context(self._parts.peers.serving(self._listener))
-        return routing
+        return router
 
     def port_server(self) -> PortServer:
         return self._ports
 
-    async def _move_off(self, stay: Stay) -> None:
+    async def _move_off(self, owned: OwnedWorkspace) -> None:
         try:
-            await self._evacuating.evacuate(stay)
-            if stay.workspace.state == "deleted":
-                await handover.bury(self._parts, stay)
+            await self._evacuator.evacuate(owned)
+            if owned.workspace.state == "deleted":
+                await handover.erase_deleted(self._parts, owned)
         except (KeyvmError, MachineError, OSError) as error:
-            fields = {"workspace_id": stay.workspace.id}
+            fields = {"workspace_id": owned.workspace.id}
             _log.error("a workspace stays on this host's disk: %s", error, extra={"fields": fields})
 
     async def stop(self) -> None:
@@ -189,10 +198,10 @@ class NodeAssembly(Assembly):
         with contextlib.suppress(LostError):
             await parts.members.renew()
         await parts.workspaces.shutdown.stop_scratch_work()
-        await asyncio.gather(*map(self._move_off, list(parts.stays.values())))
+        await asyncio.gather(*map(self._move_off, list(parts.owned.values())))
         with contextlib.suppress(KeyvmError):
-            for stay in list(parts.volumes.values()):
-                await volumes.release_if_unused(parts, stay)
+            for owned in list(parts.volumes.values()):
+                await volumes.release_if_unused(parts, owned)
         self._renewals.cancel()
         with contextlib.suppress(KeyvmError):
             await parts.members.leave()

@@ -24,7 +24,7 @@ from keyvm.workspaces.tasks import Tasks
 
 
 @dataclass(eq=False)
-class Stay:
+class OwnedWorkspace:
     """A workspace, for as long as this node owns it."""
 
     workspace: WorkspaceController
@@ -50,7 +50,7 @@ class Stay:
 
 
 @dataclass(eq=False)
-class VolumeStay:
+class OwnedVolume:
     placement: Placement
     used_at: float = field(default_factory=time.monotonic)
     has_changed: bool = True
@@ -60,7 +60,7 @@ class VolumeStay:
 class JobReserved:
     """Nomad has set memory aside for a machine on this node, with this job."""
 
-    stay: Stay
+    owned: OwnedWorkspace
     job_id: str
 
 
@@ -78,8 +78,8 @@ class Parts:
     events: Events
     services: Services = field(init=False)
     tasks: Tasks = field(default_factory=Tasks)
-    stays: dict[str, Stay] = field(default_factory=dict)
-    volumes: dict[str, VolumeStay] = field(default_factory=dict)
+    owned: dict[str, OwnedWorkspace] = field(default_factory=dict)
+    volumes: dict[str, OwnedVolume] = field(default_factory=dict)
     is_stopping: bool = False
     _locks: weakref.WeakValueDictionary[str, asyncio.Lock] = field(
         default_factory=weakref.WeakValueDictionary
@@ -102,8 +102,8 @@ class Parts:
         """Held while a workspace or a volume is taken on, or its files leave this node's cache."""
         return self._locks.setdefault(subject_id, asyncio.Lock())
 
-    def stay_of(self, workspace: WorkspaceController) -> Stay:
-        stay = self.stays.get(workspace.id)
-        if not stay or stay.workspace is not workspace:
+    def require_owned(self, workspace: WorkspaceController) -> OwnedWorkspace:
+        owned = self.owned.get(workspace.id)
+        if not owned or owned.workspace is not workspace:
             raise MovedError
-        return stay
+        return owned

@@ -10,8 +10,8 @@ from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
 from keyvm.server.cluster.ownership import handover
 from keyvm.server.cluster.ownership.admission import NodeAdmission
-from keyvm.server.cluster.ownership.registry import Owning
-from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.ownership.registry import NodeRegistry
+from keyvm.server.cluster.parts import OwnedWorkspace, Parts
 from keyvm.server.cluster.storage import upload, volumes
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.machine.state import Reading
@@ -39,28 +39,28 @@ async def repeat(parts: Parts, work: Callable[[], Awaitable[None]], seconds: flo
                 is_failing = True
 
 
-class Rounds:
-    def __init__(self, parts: Parts, owning: Owning, admission: NodeAdmission) -> None:
+class Upkeep:
+    def __init__(self, parts: Parts, registry: NodeRegistry, admission: NodeAdmission) -> None:
         self._parts = parts
-        self._owning = owning
+        self._registry = registry
         self._admission = admission
         self._uploads = asyncio.Semaphore(_UPLOADS_AT_ONCE)
 
     async def watch_others(self) -> None:
-        for name in await self._parts.members.give_up_the_silent():
+        for name in await self._parts.members.remove_expired():
             _log.error("a node is lost", extra={"fields": {"node": name}})
-        self._parts.peers.hang_up_on_the_lost()
+        self._parts.peers.close_lost_lines()
 
-    async def take_ours(self) -> None:
+    async def acquire_assigned(self) -> None:
         """What an earlier daemon owned, and what was handed over without a word getting through."""
         parts = self._parts
         for placement in sorted(await parts.placements.ours(), key=lambda one: one.kind != "volume"):
-            if placement.id not in parts.stays and placement.id not in parts.volumes:
+            if placement.id not in parts.owned and placement.id not in parts.volumes:
                 with contextlib.suppress(MovedError):
                     if placement.kind == "volume":
                         await self._take_volume(placement.id)
-                    elif (workspace := await self._owning.take_on(placement.id)).machine:
-                        self._admission.watch_jobs(parts.stay_of(workspace))
+                    elif (workspace := await self._registry.acquire(placement.id)).machine:
+                        self._admission.watch_jobs(parts.require_owned(workspace))
 
     async def _take_volume(self, volume_id: str) -> None:
         parts = self._parts
@@ -70,55 +70,59 @@ class Rounds:
                 if placement.last_node == parts.me:
                     await volumes.hold(parts, placement)
                 else:
-                    await parts.placements.let_go(placement)
+                    await parts.placements.release(placement)
 
     async def tend_volumes(self) -> None:
-        for stay in list(self._parts.volumes.values()):
-            await volumes.release_if_unused(self._parts, stay)
+        for owned in list(self._parts.volumes.values()):
+            await volumes.release_if_unused(self._parts, owned)
 
     async def tend_workspaces(self) -> None:
-        for stay in self._parts.stays.values():
-            if not stay.is_being_tended and (work := self._due(stay)):
-                stay.is_being_tended = True
-                self._parts.tasks.spawn(self._tend(stay, work))
+        for owned in self._parts.owned.values():
+            if not owned.is_being_tended and (work := self._due(owned)):
+                owned.is_being_tended = True
+                self._parts.tasks.spawn(self._tend(owned, work))
 
-    async def _tend(self, stay: Stay, work: Callable[[Parts, Stay], Awaitable[object]]) -> None:
+    async def _tend(
+        self, owned: OwnedWorkspace, work: Callable[[Parts, OwnedWorkspace], Awaitable[object]]
+    ) -> None:
         try:
             async with self._uploads:
-                if not stay.workspace.has_left and self._due(stay) == work:
-                    await work(self._parts, stay)
+                if not owned.workspace.has_left and self._due(owned) == work:
+                    await work(self._parts, owned)
         except (KeyvmError, MachineError, OSError) as error:
-            _log.warning("upkeep failed: %s", error, extra={"fields": {"workspace_id": stay.workspace.id}})
+            _log.warning("upkeep failed: %s", error, extra={"fields": {"workspace_id": owned.workspace.id}})
             await asyncio.sleep(_AGAIN_SECONDS)
         finally:
-            stay.is_being_tended = False
+            owned.is_being_tended = False
 
-    def _is_at_rest(self, stay: Stay) -> bool:
-        workspace, services = stay.workspace, self._parts.services
+    def _is_at_rest(self, owned: OwnedWorkspace) -> bool:
+        workspace, services = owned.workspace, self._parts.services
         activity = workspace.activity
         is_read = isinstance(workspace.machine_state, Reading)
         is_used = activity.calls or activity.stand_ins or is_read or workspace.is_busy
         has_work = (
             services.workspaces.operations.live_of(workspace.id) or workspace.id in services.revisions.holders
         )
-        return not (is_used or has_work or stay.uploading.locked()) and stay.quiet_seconds > _SETTLING_SECONDS
+        return (
+            not (is_used or has_work or owned.uploading.locked()) and owned.quiet_seconds > _SETTLING_SECONDS
+        )
 
-    def _due(self, stay: Stay) -> Callable[[Parts, Stay], Awaitable[object]] | None:
-        parts, workspace, placement = self._parts, stay.workspace, stay.placement
+    def _due(self, owned: OwnedWorkspace) -> Callable[[Parts, OwnedWorkspace], Awaitable[object]] | None:
+        parts, workspace, placement = self._parts, owned.workspace, owned.placement
         is_scratch = workspace.record.purpose == "scratch"
         if workspace.machine:
-            is_old = time.monotonic() > stay.captured_at + parts.settings.checkpoint_seconds
-            return upload.upload_running if is_old and stay.has_run_since and not is_scratch else None
-        if not self._is_at_rest(stay):
+            is_old = time.monotonic() > owned.captured_at + parts.settings.checkpoint_seconds
+            return upload.upload_running if is_old and owned.has_run_since and not is_scratch else None
+        if not self._is_at_rest(owned):
             return None
-        if not self._owning.is_loaded(workspace):
-            return handover.bury
+        if not self._registry.is_loaded(workspace):
+            return handover.erase_deleted
         if is_scratch:
             return None
         if not placement.is_current and not workspace.is_remote and workspace.folder.exists():
             return upload.upload_at_rest
         is_misplaced = not parts.members.me.is_open or placement.lost_at or placement.jobs
-        is_forgotten = stay.quiet_seconds > parts.settings.release_after_seconds
+        is_forgotten = owned.quiet_seconds > parts.settings.release_after_seconds
         return (
             _release
             if is_misplaced or (is_forgotten and not parts.workspaces.idle.is_watching(workspace))
@@ -126,5 +130,5 @@ class Rounds:
         )
 
 
-async def _release(parts: Parts, stay: Stay) -> None:
-    await stay.workspace.run(lambda _: handover.give(parts, stay, None, unless_wanted=True))
+async def _release(parts: Parts, owned: OwnedWorkspace) -> None:
+    await owned.workspace.run(lambda _: handover.give(parts, owned, None, unless_wanted=True))

@@ -35,7 +35,7 @@ class Endpoint:
     def __init__(self, accounts: Accounts, daemon_url: str) -> None:
         self._accounts = accounts
         self._config = Config(
-            ClientConfig(daemon_url, accounts.keys.lend("a" * 16), is_agent=True), is_hosted=True
+            ClientConfig(daemon_url, accounts.keys.internal_key("a" * 16), is_agent=True), is_hosted=True
         )
         # It only lends its sockets to the others.
         self._client = AsyncClient(self._config.client)
@@ -53,7 +53,7 @@ class Endpoint:
 
     def _connect(self, key_id: str, name: str) -> Connection:
         settings = replace(
-            self._config.client, api_key=self._accounts.keys.lend(key_id), agent_label=name[:128]
+            self._config.client, api_key=self._accounts.keys.internal_key(key_id), agent_label=name[:128]
         )
         return Connection(replace(self._config, client=settings), self._client._as(settings))
 

@@ -4,12 +4,12 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from keyvm.server.cluster.database.tables import commands
-from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.parts import OwnedWorkspace, Parts
 from keyvm.workspaces.machine import sessions
 
 
-async def note(parts: Parts, stay: Stay, session_id: str) -> None:
-    fence = parts.store.fence(workspace_id := stay.workspace.id)
+async def note(parts: Parts, owned: OwnedWorkspace, session_id: str) -> None:
+    fence = parts.store.fence(workspace_id := owned.workspace.id)
 
     def write(connection: sa.Connection) -> None:
         fence(connection)
@@ -19,22 +19,22 @@ async def note(parts: Parts, stay: Stay, session_id: str) -> None:
     await parts.store.transact(write)
 
 
-async def recall(parts: Parts, stay: Stay) -> None:
-    workspace = stay.workspace
+async def recall(parts: Parts, owned: OwnedWorkspace) -> None:
+    workspace = owned.workspace
     newest = commands.select().filter_by(workspace_id=workspace.id).order_by(commands.c.created_at.desc())
     for row in reversed(await parts.store.rows(newest.limit(sessions.REMEMBERED_COMMANDS))):
-        workspace.sessions.note(row["session_id"], is_lost=bool(row["is_lost"] or stay.placement.lost_at))
+        workspace.sessions.note(row["session_id"], is_lost=bool(row["is_lost"] or owned.placement.lost_at))
         if row["is_lost"]:
-            stay.lost_commands.add(row["session_id"])
+            owned.lost_commands.add(row["session_id"])
 
 
-async def settle(parts: Parts, stay: Stay) -> None:
+async def settle(parts: Parts, owned: OwnedWorkspace) -> None:
     """After a start: stores which of them its machine does not have."""
-    workspace = stay.workspace
-    if stay.placement.lost_at:
+    workspace = owned.workspace
+    if owned.placement.lost_at:
         await workspace.sessions.revive_known_to(workspace.agent)
     lost = workspace.sessions.ids(lost=True)
-    if changed := (lost - stay.lost_commands) | (stay.lost_commands & workspace.sessions.ids(lost=False)):
+    if changed := (lost - owned.lost_commands) | (owned.lost_commands & workspace.sessions.ids(lost=False)):
         its = commands.update().filter_by(workspace_id=workspace.id).where(commands.c.session_id.in_(changed))
         await parts.store.rows(its.values(is_lost=commands.c.session_id.in_(lost)))
-    stay.lost_commands = lost
+    owned.lost_commands = lost

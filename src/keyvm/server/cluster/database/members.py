@@ -139,7 +139,7 @@ class Members:
 
         return await self._store.transact(remove)
 
-    async def give_up_the_silent(self) -> list[str]:
+    async def remove_expired(self) -> list[str]:
         """Their names. After the database was away, every node gets a whole lease to come back."""
         if not self._unbroken_since or time.monotonic() < self._unbroken_since + self._lease:
             return []

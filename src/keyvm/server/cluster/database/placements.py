@@ -95,7 +95,7 @@ class Placements:
 
         await self._store.transact(write)
 
-    async def let_go(self, claimed: Placement) -> None:
+    async def release(self, claimed: Placement) -> None:
         """One that has no workspace any more, and that the keeper will erase."""
         await self._store.rows(
             placements.update().filter_by(id=claimed.id, epoch=claimed.epoch).values(node=None)

@@ -17,7 +17,7 @@ _KIND = "catch_up"
 _TELL_SECONDS = 1
 
 
-class Following:
+class Replicator:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._serial = 0
@@ -46,10 +46,10 @@ class Following:
             newer = changes.select().where(changes.c.serial > self._serial).order_by(changes.c.serial)
             for row in await self._parts.store.rows(newer):
                 if row["node"] != self._parts.me:
-                    await self._follow(adapter_of(row["kind"]).validate_json(row["record"]), row["is_gone"])
+                    await self._apply(adapter_of(row["kind"]).validate_json(row["record"]), row["is_gone"])
                 self._serial = row["serial"]
 
-    async def _follow(self, record: records.Record, is_gone: bool) -> None:
+    async def _apply(self, record: records.Record, is_gone: bool) -> None:
         services, workspaces = self._parts.services, self._parts.workspaces
         match record:
             case records.OrganizationRecord():

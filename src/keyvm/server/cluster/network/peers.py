@@ -179,7 +179,7 @@ class Peers:
                 return await line.receive()
         return None
 
-    def hang_up_on_the_lost(self) -> None:
+    def close_lost_lines(self) -> None:
         """A host that has vanished resets no connection."""
         for node_id in self._idle.keys() - self._members.nodes.keys():
             for line in (*self._idle.pop(node_id), *self._busy[node_id]):

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from keyvm.common.errors import KeyvmError
-from keyvm.features.ports.server import PortServer, Way
+from keyvm.features.ports.server import GuestConnection, PortServer
 from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.protocol.racing import until_first_ends
 from keyvm.server.cluster.network.peers import Frame, Line, UnreachableError
@@ -25,13 +25,13 @@ class NodePortServer(PortServer):
         parts.peers.route(_KIND, self._answer_peer)
 
     @contextlib.asynccontextmanager
-    async def reach(self, workspace_id: str, port: int, resumes: bool) -> AsyncIterator[Way]:
+    async def reach(self, workspace_id: str, port: int, resumes: bool) -> AsyncIterator[GuestConnection]:
         node_id, give_up_at = None, time.monotonic() + _PATIENCE_SECONDS
         while True:
             self._parts.members.require_lease()
             async with contextlib.AsyncExitStack() as held:
                 try:
-                    way = await held.enter_async_context(
+                    connection = await held.enter_async_context(
                         self._reach_through(node_id, workspace_id, port, resumes)
                         if node_id and node_id != self._parts.me
                         else super().reach(workspace_id, port, resumes)
@@ -42,11 +42,11 @@ class NodePortServer(PortServer):
                     node_id = error.node_id if isinstance(error, MovedError) else None
                     await asyncio.sleep(0 if node_id else _AGAIN_SECONDS)
                 else:
-                    yield way
+                    yield connection
                     return
 
     @contextlib.asynccontextmanager
-    async def _reach_through(self, node_id: str, *asked: object) -> AsyncIterator[Way]:
+    async def _reach_through(self, node_id: str, *asked: object) -> AsyncIterator[GuestConnection]:
         async with self._parts.peers.exchange(node_id, _KIND, asked=asked) as line:
             with contextlib.closing(line):
                 if "moved_to" in (answer := await line.receive()):
@@ -66,15 +66,15 @@ class NodePortServer(PortServer):
                     except OSError:
                         raise StreamClosedError from None
 
-                yield Way(read, write, lambda: line.send_soon({"is_endless": True}))
+                yield GuestConnection(read, write, lambda: line.send_soon({"is_endless": True}))
 
     async def _answer_peer(self, first: Frame, line: Line) -> None:
         with contextlib.closing(line), contextlib.suppress(LinkDownError):
             try:
                 self._parts.members.require_lease()
-                async with super().reach(*first["asked"]) as way:
+                async with super().reach(*first["asked"]) as connection:
                     await line.send({})
-                    await until_first_ends(_pass_in(line, way), _pass_out(way, line))
+                    await until_first_ends(_pass_in(line, connection), _pass_out(connection, line))
             except MovedError as moved:
                 await line.send({"moved_to": moved.node_id})
             except KeyvmError as error:
@@ -85,20 +85,20 @@ class NodePortServer(PortServer):
             await line.receive()
 
 
-async def _pass_in(line: Line, way: Way) -> None:
+async def _pass_in(line: Line, connection: GuestConnection) -> None:
     while True:
         if "is_endless" in (frame := await line.receive()):
-            way.on_endless()
+            connection.on_endless()
         else:
             # A guest may answer without reading all of the request.
             with contextlib.suppress(StreamClosedError):
-                await way.write(frame["data"])
+                await connection.write(frame["data"])
 
 
-async def _pass_out(way: Way, line: Line) -> None:
+async def _pass_out(connection: GuestConnection, line: Line) -> None:
     """The other node hangs up, once it has read everything."""
     with contextlib.suppress(StreamClosedError):
-        while data := await way.read():
+        while data := await connection.read():
             await line.send({"data": data})
     await line.send({"data": b""})
     await asyncio.Future()

@@ -19,7 +19,7 @@ from keyvm.server.api.limits import MAX_JSON_BYTES
 from keyvm.server.cluster.database.members import Members
 from keyvm.server.cluster.network import relay
 from keyvm.server.cluster.network.peers import Frame, Line, Peers, UnreachableError
-from keyvm.server.cluster.ownership.registry import Owning
+from keyvm.server.cluster.ownership.registry import NodeRegistry
 from keyvm.workspaces.backend import MovedError
 
 _OF_A_WORKSPACE = re.compile(r"/v1/workspaces/([0-9a-f-]{36})(/.*)?")
@@ -90,9 +90,9 @@ async def _send_elsewhere(scope: Scope, receive: Receive, send: Send) -> None:
     await response(scope, receive, send)
 
 
-class Routing:
-    def __init__(self, app: FastAPI, members: Members, peers: Peers, owning: Owning) -> None:
-        self._app, self._members, self._peers, self._owning = app, members, peers, owning
+class Router:
+    def __init__(self, app: FastAPI, members: Members, peers: Peers, registry: NodeRegistry) -> None:
+        self._app, self._members, self._peers, self._registry = app, members, peers, registry
         self._owners = LRUCache[str, str](_REMEMBERED_OWNERS)
         app.add_exception_handler(MovedError, _say_moved)
         peers.route(relay.KIND, self._answer_peer)
@@ -119,11 +119,11 @@ class Routing:
         me = self._members.me.id
         if not workspace_id:
             return me if _ANY_NODES.fullmatch(scope["path"]) else self._members.keeper
-        if self._owning.holds(workspace_id):
+        if self._registry.holds(workspace_id):
             return me
         # A WebSocket says what is wrong only once it is accepted, which is too late to send it elsewhere.
         if scope["type"] == "websocket":
-            return await self._owning.node_for(workspace_id)
+            return await self._registry.node_for(workspace_id)
         return known if (known := self._owners.get(workspace_id, "")) in self._members.nodes else me
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

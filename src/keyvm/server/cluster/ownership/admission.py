@@ -9,7 +9,7 @@ from collections.abc import Callable
 from keyvm.common.settings import DaemonSettings
 from keyvm.server.cluster.nomad import JOB_PREFIX
 from keyvm.server.cluster.ownership import handover
-from keyvm.server.cluster.parts import JobReserved, Parts, Stay
+from keyvm.server.cluster.parts import JobReserved, OwnedWorkspace, Parts
 from keyvm.server.cluster.storage import volumes
 from keyvm.store.records import now
 from keyvm.workspaces.backend import MovedError
@@ -30,7 +30,7 @@ class NodeAdmission(Admission):
     def release(self, workspace: WorkspaceController) -> None:
         super().release(workspace)
         with contextlib.suppress(MovedError):
-            handover.stop_jobs(self._parts, self._parts.stay_of(workspace))
+            handover.stop_jobs(self._parts, self._parts.require_owned(workspace))
 
     def _may_move(self, workspace: WorkspaceController) -> bool:
         """Only if another node can do the rest from what is stored."""
@@ -42,45 +42,47 @@ class NodeAdmission(Admission):
     async def admit(
         self, workspace: WorkspaceController, mib: int, keeps_waiting: Callable[[int], bool]
     ) -> bool:
-        parts, stay = self._parts, self._parts.stay_of(workspace)
+        parts, owned = self._parts, self._parts.require_owned(workspace)
         # With a job, Nomad has sent it here.
-        may_move = self._may_move(workspace) and not stay.placement.jobs
+        may_move = self._may_move(workspace) and not owned.placement.jobs
         if not workspace.machine and (node_id := await volumes.gather(parts, workspace, may_move=may_move)):
-            raise await handover.hand_over(parts, stay, node_id)
+            raise await handover.hand_over(parts, owned, node_id)
         had_mib, is_admitted = self.promised.get(workspace, 0) if workspace.machine else 0, False
         try:
             may_move = may_move and not volumes.has_company(parts, workspace)
-            if await self._reserve(stay, mib, may_move, keeps_waiting):
+            if await self._reserve(owned, mib, may_move, keeps_waiting):
                 if not workspace.machine:
-                    await self._note_start(stay)
+                    await self._note_start(owned)
                 is_admitted = await super().admit(workspace, mib, keeps_waiting)
         finally:
             if not workspace.has_left:
-                handover.stop_jobs(parts, stay, mib if is_admitted else had_mib)
-                self.watch_jobs(stay)
+                handover.stop_jobs(parts, owned, mib if is_admitted else had_mib)
+                self.watch_jobs(owned)
         return is_admitted
 
-    def watch_jobs(self, stay: Stay) -> None:
-        for job_id in stay.placement.jobs.keys() - stay.watched_jobs:
-            self._events.emit(JobReserved(stay, job_id))
-        stay.watched_jobs = set(stay.placement.jobs)
+    def watch_jobs(self, owned: OwnedWorkspace) -> None:
+        for job_id in owned.placement.jobs.keys() - owned.watched_jobs:
+            self._events.emit(JobReserved(owned, job_id))
+        owned.watched_jobs = set(owned.placement.jobs)
 
-    async def _note_start(self, stay: Stay) -> None:
+    async def _note_start(self, owned: OwnedWorkspace) -> None:
         """From here on, losing this host loses something."""
-        parts, stay.starts = self._parts, stay.starts + 1
+        parts, owned.starts = self._parts, owned.starts + 1
         changes = {"last_node": parts.me, "hardware": parts.members.me.hardware, "waiting_since": None}
-        await parts.placements.change(stay.placement, is_current=False, **changes)
+        await parts.placements.change(owned.placement, is_current=False, **changes)
 
-    def _choices(self, stay: Stay, may_move: bool) -> list[str]:
+    def _choices(self, owned: OwnedWorkspace, may_move: bool) -> list[str]:
         parts = self._parts
-        fitting = [parts.me] if stay.workspace.machine else parts.members.open_nodes(stay.placement.hardware)
+        fitting = (
+            [parts.me] if owned.workspace.machine else parts.members.open_nodes(owned.placement.hardware)
+        )
         return [one for one in fitting if may_move or one == parts.me]
 
     async def _reserve(
-        self, stay: Stay, mib: int, may_move: bool, keeps_waiting: Callable[[int], bool]
+        self, owned: OwnedWorkspace, mib: int, may_move: bool, keeps_waiting: Callable[[int], bool]
     ) -> bool:
         """This node is asked first, since it has the files. A machine that grows gets another job."""
-        parts, workspace, placement = self._parts, stay.workspace, stay.placement
+        parts, workspace, placement = self._parts, owned.workspace, owned.placement
         if (lacking := mib - sum(placement.jobs.values())) <= 0:
             return True
         job_id = f"{JOB_PREFIX}{workspace.id}-{secrets.token_hex(3)}"
@@ -90,7 +92,7 @@ class NodeAdmission(Admission):
         asked: list[str] = []
         serial, is_first, evict_at = 0, True, 0.0
         while True:
-            choices = self._choices(stay, may_move)
+            choices = self._choices(owned, may_move)
             if is_first and parts.me in choices:
                 choices = [parts.me]
             if is_new := bool(choices) and choices != asked:
@@ -103,18 +105,18 @@ class NodeAdmission(Admission):
             if parts.me in nodes:
                 return True
             if nodes:
-                raise await handover.hand_over(parts, stay, nodes[0])
+                raise await handover.hand_over(parts, owned, nodes[0])
             is_first = False
-            if self._choices(stay, may_move) in (asked, []):
-                if not await self._wait_in_line(stay, keeps_waiting):
+            if self._choices(owned, may_move) in (asked, []):
+                if not await self._wait_in_line(owned, keeps_waiting):
                     return False
                 if parts.me in asked and time.monotonic() > evict_at and await self._evict_one(workspace):
                     evict_at = time.monotonic() + _EVICTION_SECONDS
 
-    async def _wait_in_line(self, stay: Stay, keeps_waiting: Callable[[int], bool]) -> bool:
-        since = stay.placement.waiting_since or now()
-        if not stay.placement.waiting_since:
-            await self._parts.placements.change(stay.placement, waiting_since=since)
+    async def _wait_in_line(self, owned: OwnedWorkspace, keeps_waiting: Callable[[int], bool]) -> bool:
+        since = owned.placement.waiting_since or now()
+        if not owned.placement.waiting_since:
+            await self._parts.placements.change(owned.placement, waiting_since=since)
         return keeps_waiting(await self._parts.placements.position(since))
 
     async def _evict_one(self, workspace: WorkspaceController) -> bool:

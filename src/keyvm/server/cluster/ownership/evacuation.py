@@ -9,8 +9,8 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.server.cluster.network.peers import Frame, Line
 from keyvm.server.cluster.ownership import handover
 from keyvm.server.cluster.ownership.handover import TAKE, TAKE_SECONDS
-from keyvm.server.cluster.ownership.registry import Owning
-from keyvm.server.cluster.parts import JobReserved, Parts, Stay
+from keyvm.server.cluster.ownership.registry import NodeRegistry
+from keyvm.server.cluster.parts import JobReserved, OwnedWorkspace, Parts
 from keyvm.workspaces.controller import Turn, WorkspaceController
 
 _TRIES = 3
@@ -19,18 +19,18 @@ _WATCH_SECONDS, _WATCH_AGAIN_SECONDS = 60, 2
 _log = logging.getLogger(__name__)
 
 
-class Evacuating:
-    def __init__(self, parts: Parts, owning: Owning) -> None:
+class Evacuator:
+    def __init__(self, parts: Parts, registry: NodeRegistry) -> None:
         self._parts = parts
-        self._owning = owning
+        self._registry = registry
         parts.peers.route(TAKE, self._answer_take)
         parts.events.subscribe(
-            JobReserved, lambda event: parts.tasks.spawn(self.watch(event.stay, event.job_id))
+            JobReserved, lambda event: parts.tasks.spawn(self.watch(event.owned, event.job_id))
         )
 
     async def _take(self, workspace_id: str, wakes: bool) -> bool:
         with contextlib.suppress(KeyvmError):
-            workspace = await self._owning.take_on(workspace_id, is_sent=True)
+            workspace = await self._registry.acquire(workspace_id, is_sent=True)
             if wakes:
                 self._parts.tasks.spawn(self._wake(workspace))
             return True
@@ -56,15 +56,15 @@ class Evacuating:
         """Has the right node take it on, which then runs its unfinished operations."""
         parts = self._parts
         for _ in range(_TRIES):
-            if (node_id := await self._owning.node_for(workspace_id)) != parts.me:
+            if (node_id := await self._registry.node_for(workspace_id)) != parts.me:
                 if await parts.peers.ask(node_id, TAKE, TAKE_SECONDS, workspace_id=workspace_id, wakes=wakes):
                     return
             elif await self._take(workspace_id, wakes and parts.members.me.is_open):
                 return
 
-    async def evacuate(self, stay: Stay) -> None:
+    async def evacuate(self, owned: OwnedWorkspace) -> None:
         """Raises KeyvmError, MachineError or OSError, and then it stays here."""
-        parts, workspace = self._parts, stay.workspace
+        parts, workspace = self._parts, owned.workspace
 
         async def move_off(turn: Turn) -> None:
             if workspace.has_left or workspace.state == "deleted" or workspace.record.purpose == "scratch":
@@ -73,7 +73,7 @@ class Evacuating:
             # The operator has asked for the node to be emptied, as with `keyvm stop`.
             await turn.machine.save(force=True)
             has_work = was_awake or parts.workspaces.operations.live_of(workspace.id)
-            await handover.give(parts, stay, None)
+            await handover.give(parts, owned, None)
             await turn.end()
             _log.info("a workspace was moved off", extra={"fields": {"workspace_id": workspace.id}})
             if has_work:
@@ -81,15 +81,15 @@ class Evacuating:
 
         await workspace.run(move_off)
 
-    async def watch(self, stay: Stay, job_id: str) -> None:
+    async def watch(self, owned: OwnedWorkspace, job_id: str) -> None:
         """A machine must not outlive its allocation, which a drain or an operator may stop."""
         parts, serial = self._parts, 0
-        while job_id in stay.placement.jobs and not stay.workspace.has_left:
+        while job_id in owned.placement.jobs and not owned.workspace.has_left:
             try:
                 nodes, serial = await parts.nomad.allocations(job_id, serial, _WATCH_SECONDS)
-                if parts.me not in nodes and job_id in stay.placement.jobs:
+                if parts.me not in nodes and job_id in owned.placement.jobs:
                     await parts.refresh_me()
-                    await self.evacuate(stay)
+                    await self.evacuate(owned)
                     return
             except (KeyvmError, MachineError, OSError):
                 serial = 0

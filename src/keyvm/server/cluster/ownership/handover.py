@@ -3,7 +3,7 @@
 import asyncio
 
 from keyvm.server.cluster.database.tables import Placement, commands, placements
-from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.parts import OwnedWorkspace, Parts
 from keyvm.server.cluster.storage import layout, upload
 from keyvm.workspaces.backend import MovedError
 
@@ -11,47 +11,49 @@ TAKE = "take"
 TAKE_SECONDS = 10
 
 
-def forget(parts: Parts, stay: Stay) -> None:
-    workspace = stay.workspace
+def forget(parts: Parts, owned: OwnedWorkspace) -> None:
+    workspace = owned.workspace
     workspace.retire()
     parts.workspaces.registry.unload(workspace)
-    del parts.stays[workspace.id]
+    del parts.owned[workspace.id]
 
 
-def stop_jobs(parts: Parts, stay: Stay, leaving_mib: int = 0) -> None:
+def stop_jobs(parts: Parts, owned: OwnedWorkspace, leaving_mib: int = 0) -> None:
     """The newest first, for as long as that much stays set aside."""
-    jobs = dict(stay.placement.jobs)
+    jobs = dict(owned.placement.jobs)
     while jobs and sum(list(jobs.values())[:-1]) >= leaving_mib:
         parts.tasks.spawn(parts.nomad.stop(jobs.popitem()[0], purges=parts.members.me.is_open))
-    if jobs != stay.placement.jobs:
-        parts.tasks.follow(parts.placements.change(stay.placement, jobs=jobs, waiting_since=None))
+    if jobs != owned.placement.jobs:
+        parts.tasks.follow(parts.placements.change(owned.placement, jobs=jobs, waiting_since=None))
 
 
-async def give(parts: Parts, stay: Stay, node_id: str | None, *, unless_wanted: bool = False) -> None:
+async def give(
+    parts: Parts, owned: OwnedWorkspace, node_id: str | None, *, unless_wanted: bool = False
+) -> None:
     """Hold its lock. It has no machine. Operations that wait are stored, and its next owner runs them."""
-    workspace, placement, asked_at = stay.workspace, stay.placement, stay.asked_at
+    workspace, placement, asked_at = owned.workspace, owned.placement, owned.asked_at
     if not workspace.is_remote and workspace.folder.exists():
         if placement.is_current and not placement.manifest:
             # It has never run, and any node can make it again.
             await workspace.runtime.remove(workspace.folder)
-        elif not await upload.upload_at_rest(parts, stay):
+        elif not await upload.upload_at_rest(parts, owned):
             raise MovedError
     if workspace.is_file_first:
         await parts.placements.change(placement, stored_bytes=await parts.services.revisions.size(workspace))
     if not node_id:
-        stop_jobs(parts, stay)
+        stop_jobs(parts, owned)
     async with parts.lock(workspace.id):
         await workspace.store_facts()
-        if unless_wanted and (workspace.operations or workspace.activity.calls or stay.asked_at != asked_at):
+        if unless_wanted and (workspace.operations or workspace.activity.calls or owned.asked_at != asked_at):
             return
-        forget(parts, stay)
+        forget(parts, owned)
         await parts.placements.give(placement, node_id)
 
 
-async def hand_over(parts: Parts, stay: Stay, node_id: str) -> MovedError:
+async def hand_over(parts: Parts, owned: OwnedWorkspace, node_id: str) -> MovedError:
     """What to raise, so that the request follows it."""
-    await give(parts, stay, node_id)
-    await parts.peers.ask(node_id, TAKE, TAKE_SECONDS, workspace_id=stay.workspace.id, wakes=False)
+    await give(parts, owned, node_id)
+    await parts.peers.ask(node_id, TAKE, TAKE_SECONDS, workspace_id=owned.workspace.id, wakes=False)
     return MovedError(node_id)
 
 
@@ -63,9 +65,9 @@ async def erase(parts: Parts, placement: Placement) -> None:
     await parts.store.rows(placements.delete().filter_by(id=placement.id, epoch=placement.epoch))
 
 
-async def bury(parts: Parts, stay: Stay) -> None:
-    stop_jobs(parts, stay)
-    async with stay.uploading:
-        await erase(parts, stay.placement)
-    forget(parts, stay)
-    parts.placements.drop(stay.placement)
+async def erase_deleted(parts: Parts, owned: OwnedWorkspace) -> None:
+    stop_jobs(parts, owned)
+    async with owned.uploading:
+        await erase(parts, owned.placement)
+    forget(parts, owned)
+    parts.placements.drop(owned.placement)

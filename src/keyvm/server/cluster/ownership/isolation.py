@@ -33,7 +33,7 @@ class Isolation:
         self.is_given_up = parts.is_stopping = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SAVING_SECONDS):
-                while self._paused or any(stay.workspace.machine for stay in parts.stays.values()):
+                while self._paused or any(owned.workspace.machine for owned in parts.owned.values()):
                     await asyncio.sleep(_LOOK_SECONDS)
         parts.services.exit()
 
@@ -42,8 +42,8 @@ class Isolation:
         parts = self._parts
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            for stay in () if parts.members.has_lease else parts.stays.values():
-                if (workspace := stay.workspace).machine and workspace not in self._paused:
+            for owned in () if parts.members.has_lease else parts.owned.values():
+                if (workspace := owned.workspace).machine and workspace not in self._paused:
                     self._paused.add(workspace)
                     # All of a guest's connections pass through this link.
                     if workspace.agent:

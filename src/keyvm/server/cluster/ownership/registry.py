@@ -12,7 +12,7 @@ from keyvm.common.errors import KeyvmError
 from keyvm.server.cluster.database.tables import Placement
 from keyvm.server.cluster.network.peers import Frame, Line, UnreachableError
 from keyvm.server.cluster.ownership import handover, takeover
-from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.parts import OwnedWorkspace, Parts
 from keyvm.store.records import Record, WorkspaceRecord
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.controller import Snapshot, WorkspaceController
@@ -25,7 +25,7 @@ _DEPRIVE_SECONDS = 10
 _TRIES = 3
 
 
-class Owning(Registry):
+class NodeRegistry(Registry):
     def __init__(self, parts: Parts, host: Host) -> None:
         super().__init__(host)
         self._parts = parts
@@ -33,7 +33,7 @@ class Owning(Registry):
         parts.peers.route("deprive", self._answer_deprive)
 
     def holds(self, workspace_id: str) -> bool:
-        return workspace_id in self._parts.stays
+        return workspace_id in self._parts.owned
 
     def _choose(self, placement: Placement, is_sent: bool = False) -> str:
         """Which node should own it. Nomad has the last word on where its machine runs.
@@ -64,18 +64,18 @@ class Owning(Registry):
             raise MovedError(random.choice(options))
         workspace = super().add(record, works_for)
         parts.placements.add(record.id)
-        parts.stays[record.id] = Stay(workspace, parts.placements.held[record.id])
+        parts.owned[record.id] = OwnedWorkspace(workspace, parts.placements.held[record.id])
         return workspace
 
     def discard(self, workspace: WorkspaceController) -> None:
-        stay = self._parts.stay_of(workspace)
-        handover.forget(self._parts, stay)
-        self._parts.placements.drop(stay.placement)
+        owned = self._parts.require_owned(workspace)
+        handover.forget(self._parts, owned)
+        self._parts.placements.drop(owned.placement)
 
     def _held(self, workspace_id: str) -> WorkspaceController | None:
-        if stay := self._parts.stays.get(workspace_id):
-            stay.asked_at = time.monotonic()
-        return stay.workspace if stay else None
+        if owned := self._parts.owned.get(workspace_id):
+            owned.asked_at = time.monotonic()
+        return owned.workspace if owned else None
 
     async def find(self, workspace_id: str) -> WorkspaceController | None:
         return self._held(workspace_id) or await super().find(workspace_id)
@@ -89,9 +89,9 @@ class Owning(Registry):
         if record.deleted_at:
             return self.peek(record)
         # A task of its own, since it must not stop halfway when its caller goes away.
-        return await asyncio.shield(self._parts.tasks.spawn(self.take_on(record.id), for_request=True))
+        return await asyncio.shield(self._parts.tasks.spawn(self.acquire(record.id), for_request=True))
 
-    async def take_on(self, workspace_id: str, *, is_sent: bool = False) -> WorkspaceController:
+    async def acquire(self, workspace_id: str, *, is_sent: bool = False) -> WorkspaceController:
         parts = self._parts
         async with parts.lock(workspace_id):
             if workspace := self._held(workspace_id):
@@ -104,12 +104,12 @@ class Owning(Registry):
             (placement,) = await parts.placements.claim([workspace_id])
             record = await self._store.find_one(WorkspaceRecord, id=workspace_id)
             if not record:
-                await parts.placements.let_go(placement)
+                await parts.placements.release(placement)
                 raise MovedError
             workspace = self.peek(record)
             parts.placements.held[workspace_id] = placement
             try:
-                parts.stays[workspace_id], unfinished = await workspace.run(
+                parts.owned[workspace_id], unfinished = await workspace.run(
                     partial(takeover.prepare, parts, placement)
                 )
             except BaseException:
@@ -117,15 +117,15 @@ class Owning(Registry):
                 raise
             if workspace.state != "deleted":
                 self._loaded[workspace_id] = workspace
-            await takeover.go_on(parts, workspace, unfinished)
+            await takeover.continue_work(parts, workspace, unfinished)
             return workspace
 
     async def _snapshots_of(self, records: list[WorkspaceRecord]) -> list[Snapshot]:
         """Other nodes are asked for what exists only in their memory."""
         parts = self._parts
         found = {one.id: self.peek(one).snapshot() for one in records}
-        found |= {one: parts.stays[one].workspace.snapshot() for one in found.keys() & parts.stays.keys()}
-        placements = await parts.placements.read(found.keys() - parts.stays.keys())
+        found |= {one: parts.owned[one].workspace.snapshot() for one in found.keys() & parts.owned.keys()}
+        placements = await parts.placements.read(found.keys() - parts.owned.keys())
 
         async def glance(node_id: str) -> None:
             ids = [one.id for one in placements.values() if one.node == node_id]
@@ -138,7 +138,7 @@ class Owning(Registry):
         return list(found.values())
 
     async def _answer_glance(self, asked: Frame, line: Line) -> None:
-        ours = (self._parts.stays[one].workspace for one in asked["ids"] if one in self._parts.stays)
+        ours = (self._parts.owned[one].workspace for one in asked["ids"] if one in self._parts.owned)
         await line.send({"glimpses": _SNAPSHOTS.dump_json([one.snapshot() for one in ours])})
 
     async def _deprive_here(self, workspace_id: str, loss: Loss) -> None:

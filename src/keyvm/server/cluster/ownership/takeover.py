@@ -2,7 +2,7 @@
 
 from keyvm.server.cluster.database import commands
 from keyvm.server.cluster.database.tables import Placement
-from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.parts import OwnedWorkspace, Parts
 from keyvm.store.records import OperationRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import Turn, WorkspaceController
@@ -13,9 +13,11 @@ _OUTLIVE_A_HOST = ("open", "resume", "fork", "suspend", "delete")
 _REPLACE_THE_FOLDER = ("rollback", "reset", "upgrade", "resume", "open")
 
 
-async def _find_files(parts: Parts, stay: Stay, turn: Turn, unfinished: list[OperationRecord]) -> bool:
+async def _find_files(
+    parts: Parts, owned: OwnedWorkspace, turn: Turn, unfinished: list[OperationRecord]
+) -> bool:
     """Whether a replacement of its folder is half done here."""
-    workspace, placement = stay.workspace, stay.placement
+    workspace, placement = owned.workspace, owned.placement
     set_aside = (parts.home.checkpoints / one.id for one in unfinished if one.kind in _REPLACE_THE_FOLDER)
     is_half_done = placement.last_node == parts.me and any(folder.exists() for folder in set_aside)
     has_had_files = bool(placement.manifest or not placement.is_current)
@@ -29,13 +31,15 @@ async def _find_files(parts: Parts, stay: Stay, turn: Turn, unfinished: list[Ope
     return is_half_done
 
 
-async def prepare(parts: Parts, placement: Placement, turn: Turn) -> tuple[Stay, list[OperationRecord]]:
+async def prepare(
+    parts: Parts, placement: Placement, turn: Turn
+) -> tuple[OwnedWorkspace, list[OperationRecord]]:
     """With the operations that are still to be run."""
     workspace = turn.workspace
-    stay = Stay(workspace, placement)
+    owned = OwnedWorkspace(workspace, placement)
     unfinished = await parts.store.unfinished_operations(workspace_id=workspace.id)
-    is_half_done = await _find_files(parts, stay, turn, unfinished)
-    await commands.recall(parts, stay)
+    is_half_done = await _find_files(parts, owned, turn, unfinished)
+    await commands.recall(parts, owned)
     if workspace.is_file_first:
         await parts.services.executions.load(workspace_id=workspace.id)
     else:
@@ -48,10 +52,12 @@ async def prepare(parts: Parts, placement: Placement, turn: Turn) -> tuple[Stay,
         await parts.store.save(workspace.record, *(failed(one, refusals.resume_required()) for one in lost))
     if workspace.folder.exists():
         await turn.machine.adopt()
-    return stay, unfinished
+    return owned, unfinished
 
 
-async def go_on(parts: Parts, workspace: WorkspaceController, unfinished: list[OperationRecord]) -> None:
+async def continue_work(
+    parts: Parts, workspace: WorkspaceController, unfinished: list[OperationRecord]
+) -> None:
     """Once calls can find it."""
     workspaces = parts.workspaces
     if workspace.record.purpose == "scratch":

@@ -113,7 +113,7 @@ class Cache:
     async def sweep(self) -> None:
         """Outdated copies go, and then the least recently used."""
         parts = self._parts
-        async with parts.services.housekeeping.lock:
+        async with parts.services.gc.lock:
             copies = await self._copies()
             found = await parts.placements.read(copies)
             for subject_id in [one for one in copies if not self._counts(found.get(one))]:

@@ -40,7 +40,7 @@ class Entry(BaseModel):
     chunks: list[tuple[int, str]] = []
 
 
-class Spot(NamedTuple):
+class ChunkLocation(NamedTuple):
     pack: str
     start: int
     length: int
@@ -52,7 +52,7 @@ class _Versioned(BaseModel):
 
 class Manifest(_Versioned):
     trees: dict[str, list[Entry]] = {}
-    spots: dict[str, Spot] = {}
+    spots: dict[str, ChunkLocation] = {}
     # Their sizes.
     packs: dict[str, int] = {}
     notes: dict[str, Any] = {}
@@ -90,7 +90,7 @@ class _Packer:
         digest = hashlib.sha256(data).hexdigest()
         if digest not in self._manifest.spots:
             packed = self._compressor.compress(data)
-            self._manifest.spots[digest] = Spot(self._key, len(self._pack), len(packed))
+            self._manifest.spots[digest] = ChunkLocation(self._key, len(self._pack), len(packed))
             self._pack += packed
             if len(self._pack) >= _PACK_BYTES:
                 self.send(leaving=TRANSFERS)
@@ -116,7 +116,7 @@ class _Packer:
             yield entry
 
 
-def _worth_using(earlier: Manifest, kept: Iterable[list[Entry]]) -> dict[str, Spot]:
+def _worth_using(earlier: Manifest, kept: Iterable[list[Entry]]) -> dict[str, ChunkLocation]:
     """Chunks in a pack that is mostly dead go up again, so that the pack can be deleted."""
     used, needed = collections.Counter[str](), _digests(kept)
     for spot in earlier.spots.values():
@@ -166,7 +166,7 @@ def read_manifest(bucket: Bucket, key: str | None) -> Manifest:
         raise damaged(key) from None
 
 
-def _fill_from(bucket: Bucket, key: str, wanted: list[tuple[str, Spot, Path, int]]) -> None:
+def _fill_from(bucket: Bucket, key: str, wanted: list[tuple[str, ChunkLocation, Path, int]]) -> None:
     pack, decompressor = memoryview(bucket.get(key)), zstandard.ZstdDecompressor()
     for digest, spot, path, offset in wanted:
         try:
@@ -185,7 +185,7 @@ def download(bucket: Bucket, manifest: Manifest, folders: Mapping[str, Path]) ->
     entries = [
         (folder / entry.name, entry) for name, folder in folders.items() for entry in manifest.trees[name]
     ]
-    wanted = collections.defaultdict[str, list[tuple[str, Spot, Path, int]]](list)
+    wanted = collections.defaultdict[str, list[tuple[str, ChunkLocation, Path, int]]](list)
     for path, entry in entries:
         if entry.kind == "folder":
             path.mkdir(parents=True)

@@ -31,13 +31,13 @@ class Images:
             )
         self._published.add(name)
 
-    async def bring(self, names: Iterable[str]) -> None:
+    async def download(self, names: Iterable[str]) -> None:
         for name in names:
             if not use(self._folder / name):
                 async with self._locks[name]:
-                    await asyncio.to_thread(self._bring, name)
+                    await asyncio.to_thread(self._download, name)
 
-    def _bring(self, name: str) -> None:
+    def _download(self, name: str) -> None:
         if use(self._folder / name):
             return
         remove_tree(draft := self._folder / f"{name}.arriving")

@@ -18,7 +18,7 @@ def _folder_of(placement: Placement) -> str:
     return f"{placement.kind}s/{placement.id}"
 
 
-def to_build_on(bucket: Bucket, placement: Placement) -> Manifest:
+def last_manifest(bucket: Bucket, placement: Placement) -> Manifest:
     """Its owner has all of the files, so it can do without a damaged manifest."""
     try:
         return chunks.read_manifest(bucket, placement.manifest)
@@ -28,7 +28,7 @@ def to_build_on(bucket: Bucket, placement: Placement) -> Manifest:
         return Manifest()
 
 
-def shelve(
+def upload_folders(
     bucket: Bucket,
     placement: Placement,
     folders: Mapping[str, Path],
@@ -44,7 +44,7 @@ def shelve(
     return {"manifest": key, "stored_bytes": sum(manifest.packs.values())}, manifest
 
 
-def tidy(bucket: Bucket, placement: Placement, manifest: Manifest) -> None:
+def delete_unused(bucket: Bucket, placement: Placement, manifest: Manifest) -> None:
     """What a later owner writes is left alone."""
     unused = set(bucket.keys(_folder_of(placement))) - {placement.manifest, *manifest.packs}
     bucket.delete([key for key in unused if int(key.rpartition("/")[2].partition("-")[0]) <= placement.epoch])

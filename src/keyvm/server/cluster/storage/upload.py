@@ -12,7 +12,7 @@ from typing import Any
 from keyvm.common.errors import KeyvmError
 from keyvm.features.backup.capture import images_needed
 from keyvm.runtimes.contract import MachineError
-from keyvm.server.cluster.parts import Parts, Stay
+from keyvm.server.cluster.parts import OwnedWorkspace, Parts
 from keyvm.server.cluster.storage import layout, volumes
 from keyvm.store.records import now
 from keyvm.workspaces.controller import Turn
@@ -30,16 +30,18 @@ class _Capture:
     at_rest_after: int | None
 
 
-def _begin_capture(stay: Stay, stage: Path) -> _Capture:
-    workspace, stay.captures = stay.workspace, stay.captures + 1
+def _begin_capture(owned: OwnedWorkspace, stage: Path) -> _Capture:
+    workspace, owned.captures = owned.workspace, owned.captures + 1
     (folder := stage / "machine").mkdir()
-    at_rest_after = None if workspace.machine else stay.starts
-    return _Capture(folder, stay.captures, now(), dict(workspace.record.applied), at_rest_after)
+    at_rest_after = None if workspace.machine else owned.starts
+    return _Capture(folder, owned.captures, now(), dict(workspace.record.applied), at_rest_after)
 
 
-async def _clone_new_checkpoints(parts: Parts, stay: Stay, stage: Path, known: set[str]) -> dict[str, Path]:
+async def _clone_new_checkpoints(
+    parts: Parts, owned: OwnedWorkspace, stage: Path, known: set[str]
+) -> dict[str, Path]:
     """Without the workspace's lock. One that is deleted meanwhile loses its name first."""
-    workspace, checkpoints, clones = stay.workspace, parts.workspaces.checkpoints, {}
+    workspace, checkpoints, clones = owned.workspace, parts.workspaces.checkpoints, {}
     for checkpoint in await checkpoints.of(workspace):
         name, source = f"checkpoints/{checkpoint.id}", checkpoints.folder / checkpoint.id
         if name not in known and source.exists():
@@ -54,15 +56,17 @@ async def _clone_new_checkpoints(parts: Parts, stay: Stay, stage: Path, known: s
     return clones
 
 
-async def _upload(parts: Parts, stay: Stay, capture: _Capture, checkpoint_id: str | None = None) -> None:
+async def _upload(
+    parts: Parts, owned: OwnedWorkspace, capture: _Capture, checkpoint_id: str | None = None
+) -> None:
     """Hold `stay.uploading`. With an id, the capture is that checkpoint too."""
-    workspace, placement, bucket = stay.workspace, stay.placement, parts.bucket
-    earlier = await asyncio.to_thread(layout.to_build_on, bucket, placement)
-    machine, is_newest = f"machines/{workspace.id}", capture.number > stay.stored_capture
+    workspace, placement, bucket = owned.workspace, owned.placement, parts.bucket
+    earlier = await asyncio.to_thread(layout.last_manifest, bucket, placement)
+    machine, is_newest = f"machines/{workspace.id}", capture.number > owned.stored_capture
     folders = {machine: capture.folder} if is_newest else {}
     if checkpoint_id:
         folders[f"checkpoints/{checkpoint_id}"] = capture.folder
-    folders |= await _clone_new_checkpoints(parts, stay, capture.folder.parent, {*earlier.trees, *folders})
+    folders |= await _clone_new_checkpoints(parts, owned, capture.folder.parent, {*earlier.trees, *folders})
     for folder in set(folders.values()):
         await workspace.runtime.make_portable(folder)
         await workspace.runtime.make_durable(folder)
@@ -75,34 +79,34 @@ async def _upload(parts: Parts, stay: Stay, capture: _Capture, checkpoint_id: st
     ]
     notes = {"applied": capture.applied} if is_newest else {}
     changes, manifest = await asyncio.to_thread(
-        lambda: layout.shelve(bucket, placement, folders, earlier, kept, **notes)
+        lambda: layout.upload_folders(bucket, placement, folders, earlier, kept, **notes)
     )
     if is_newest:
-        changes |= {"state_as_of": capture.as_of, "is_current": capture.at_rest_after == stay.starts}
-    parts.stay_of(workspace)
+        changes |= {"state_as_of": capture.as_of, "is_current": capture.at_rest_after == owned.starts}
+    parts.require_owned(workspace)
     try:
         await parts.placements.change(placement, **changes)
     except KeyvmError:
         placement.is_current = False
         raise
-    stay.stored_capture = max(stay.stored_capture, capture.number)
+    owned.stored_capture = max(owned.stored_capture, capture.number)
     with contextlib.suppress(KeyvmError):
-        await asyncio.to_thread(layout.tidy, bucket, placement, manifest)
+        await asyncio.to_thread(layout.delete_unused, bucket, placement, manifest)
 
 
-async def upload_at_rest(parts: Parts, stay: Stay) -> bool:
+async def upload_at_rest(parts: Parts, owned: OwnedWorkspace) -> bool:
     """Needs no lock, so that it delays no resume. False if one came before the folder had been copied."""
-    workspace, placement = stay.workspace, stay.placement
-    starts, identity = stay.starts, workspace.folder.stat().st_ino
+    workspace, placement = owned.workspace, owned.placement
+    starts, identity = owned.starts, workspace.folder.stat().st_ino
 
     def is_untouched() -> bool:
         is_same_folder = workspace.folder.exists() and workspace.folder.stat().st_ino == identity
-        return is_same_folder and stay.starts == starts and not workspace.machine
+        return is_same_folder and owned.starts == starts and not workspace.machine
 
-    async with stay.uploading, parts.services.moving.staging.stage() as stage:
+    async with owned.uploading, parts.services.backups.staging.stage() as stage:
         if not is_untouched() or (placement.is_current and placement.manifest):
             return is_untouched()
-        capture = _begin_capture(stay, stage)
+        capture = _begin_capture(owned, stage)
         try:
             await workspace.runtime.clone(workspace.folder, capture.folder)
         except (OSError, MachineError, KeyvmError):
@@ -110,38 +114,38 @@ async def upload_at_rest(parts: Parts, stay: Stay) -> bool:
                 raise
         if not is_untouched():
             return False
-        await _upload(parts, stay, capture)
+        await _upload(parts, owned, capture)
         return True
 
 
-async def upload_checkpoint(parts: Parts, stay: Stay, checkpoint_id: str) -> None:
+async def upload_checkpoint(parts: Parts, owned: OwnedWorkspace, checkpoint_id: str) -> None:
     """Hold the workspace's lock. It has just been taken, so a lost host would go back to it too."""
-    async with parts.services.moving.staging.stage() as stage:
-        capture = _begin_capture(stay, stage)
-        await stay.workspace.runtime.clone(
+    async with parts.services.backups.staging.stage() as stage:
+        capture = _begin_capture(owned, stage)
+        await owned.workspace.runtime.clone(
             parts.workspaces.checkpoints.folder / checkpoint_id, capture.folder
         )
-        async with stay.uploading:
-            await _upload(parts, stay, capture, checkpoint_id)
+        async with owned.uploading:
+            await _upload(parts, owned, capture, checkpoint_id)
 
 
-async def upload_running(parts: Parts, stay: Stay) -> None:
+async def upload_running(parts: Parts, owned: OwnedWorkspace) -> None:
     """It pauses as for a checkpoint, which does not count as use."""
-    workspace = stay.workspace
+    workspace = owned.workspace
 
     async def capture_and_upload(stage: Path, turn: Turn) -> None:
         if not workspace.machine or workspace.state != "running" or workspace.has_left:
             return
-        capture = _begin_capture(stay, stage)
-        stay.captured_at = time.monotonic()
+        capture = _begin_capture(owned, stage)
+        owned.captured_at = time.monotonic()
         with workspace.activity.uncounted():
             await turn.machine.copy_to(capture.folder)
         was_frozen = workspace.residency == "frozen"
         last_active = workspace.activity.last_active
         await turn.end()
-        async with stay.uploading:
-            await _upload(parts, stay, capture)
-        stay.has_run_since = not was_frozen or workspace.activity.last_active != last_active
+        async with owned.uploading:
+            await _upload(parts, owned, capture)
+        owned.has_run_since = not was_frozen or workspace.activity.last_active != last_active
 
-    async with parts.services.moving.staging.stage() as stage:
+    async with parts.services.backups.staging.stage() as stage:
         await workspace.run(partial(capture_and_upload, stage))

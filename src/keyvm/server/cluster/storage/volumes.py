@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from keyvm.common.errors import KeyvmError
-from keyvm.resources.volumes.catalog import Placing
+from keyvm.resources.volumes.catalog import VolumeLocator
 from keyvm.runtimes.host import usage
 from keyvm.server.cluster.database.tables import Placement
-from keyvm.server.cluster.parts import Parts, VolumeStay
+from keyvm.server.cluster.parts import OwnedVolume, Parts
 from keyvm.server.cluster.storage import chunks, layout
 from keyvm.server.cluster.storage.layout import VOLUME_ARCHIVE, VOLUME_TREE
 from keyvm.store.records import now
@@ -23,7 +23,7 @@ _AGAIN_SECONDS = 0.25
 _UNUSED_SECONDS = 2
 
 
-class NodePlacing(Placing):
+class NodeVolumeLocator(VolumeLocator):
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
 
@@ -47,7 +47,7 @@ def _files(parts: Parts, volume_id: str) -> Path:
 
 
 def _users(parts: Parts, volume_id: str) -> list[WorkspaceController]:
-    return [stay.workspace for stay in parts.stays.values() if volume_id in ids_of(stay.workspace)]
+    return [owned.workspace for owned in parts.owned.values() if volume_id in ids_of(owned.workspace)]
 
 
 def _is_active(workspace: WorkspaceController) -> bool:
@@ -62,8 +62,8 @@ def has_company(parts: Parts, workspace: WorkspaceController) -> bool:
 
 def note_awake(parts: Parts, workspace: WorkspaceController) -> None:
     for one in attachments.attached(workspace.record, "volume"):
-        if one["mode"] == "rw" and (stay := parts.volumes.get(one["source"])):
-            stay.has_changed = True
+        if one["mode"] == "rw" and (owned := parts.volumes.get(one["source"])):
+            owned.has_changed = True
 
 
 async def _fetch(parts: Parts, placement: Placement) -> None:
@@ -73,7 +73,7 @@ async def _fetch(parts: Parts, placement: Placement) -> None:
     if not placement.manifest:
         files.mkdir(0o755)
         return
-    async with parts.services.moving.staging.stage() as stage:
+    async with parts.services.backups.staging.stage() as stage:
         manifest = await asyncio.to_thread(chunks.read_manifest, parts.bucket, placement.manifest)
         await asyncio.to_thread(chunks.download, parts.bucket, manifest, {VOLUME_TREE: stage / VOLUME_TREE})
         await usage.unpack(stage / VOLUME_TREE / VOLUME_ARCHIVE, files)
@@ -91,7 +91,7 @@ async def hold(parts: Parts, placement: Placement, user: WorkspaceController | N
             user.notices.add(f"The host of the volume {volume.name} failed. Its files are those of {as_of}.")
     parts.placements.held[placement.id] = placement
     await parts.placements.change(placement, last_node=parts.me, is_current=False, lost_at=None)
-    parts.volumes[placement.id] = VolumeStay(placement)
+    parts.volumes[placement.id] = OwnedVolume(placement)
     await catalog.measure(volume.id)
 
 
@@ -134,50 +134,50 @@ async def gather(parts: Parts, workspace: WorkspaceController, *, may_move: bool
     return None
 
 
-async def _upload(parts: Parts, stay: VolumeStay) -> None:
+async def _upload(parts: Parts, owned: OwnedVolume) -> None:
     """Hold its lock."""
-    placement, bucket, as_of = stay.placement, parts.bucket, now()
-    if not stay.has_changed or parts.workspaces.volumes.by_id[placement.id].deleted_at:
+    placement, bucket, as_of = owned.placement, parts.bucket, now()
+    if not owned.has_changed or parts.workspaces.volumes.by_id[placement.id].deleted_at:
         return
-    stay.has_changed = any(one.residency == "resident" for one in _users(parts, placement.id))
+    owned.has_changed = any(one.residency == "resident" for one in _users(parts, placement.id))
     try:
-        async with parts.services.moving.staging.stage() as stage:
+        async with parts.services.backups.staging.stage() as stage:
             await usage.pack(_files(parts, placement.id), stage / VOLUME_ARCHIVE)
-            earlier = await asyncio.to_thread(layout.to_build_on, bucket, placement)
+            earlier = await asyncio.to_thread(layout.last_manifest, bucket, placement)
             changes, manifest = await asyncio.to_thread(
-                layout.shelve, bucket, placement, {VOLUME_TREE: stage}, earlier
+                layout.upload_folders, bucket, placement, {VOLUME_TREE: stage}, earlier
             )
         await parts.placements.change(placement, state_as_of=as_of, **changes)
     except BaseException:
-        stay.has_changed = True
+        owned.has_changed = True
         raise
     with contextlib.suppress(KeyvmError):
-        await asyncio.to_thread(layout.tidy, bucket, placement, manifest)
+        await asyncio.to_thread(layout.delete_unused, bucket, placement, manifest)
 
 
 async def upload_those_of(parts: Parts, workspace: WorkspaceController) -> None:
     for volume_id in ids_of(workspace):
         async with parts.lock(volume_id):
-            if stay := parts.volumes.get(volume_id):
-                await _upload(parts, stay)
+            if owned := parts.volumes.get(volume_id):
+                await _upload(parts, owned)
 
 
-async def release_if_unused(parts: Parts, stay: VolumeStay) -> None:
-    volume_id = stay.placement.id
+async def release_if_unused(parts: Parts, owned: OwnedVolume) -> None:
+    volume_id = owned.placement.id
 
     def is_unused() -> bool:
         if any(map(_is_active, _users(parts, volume_id))):
-            stay.used_at = time.monotonic()
+            owned.used_at = time.monotonic()
             return False
-        return parts.is_stopping or time.monotonic() > stay.used_at + _UNUSED_SECONDS
+        return parts.is_stopping or time.monotonic() > owned.used_at + _UNUSED_SECONDS
 
     if is_unused():
         async with parts.lock(volume_id):
-            if parts.volumes.get(volume_id) is stay:
-                await _upload(parts, stay)
+            if parts.volumes.get(volume_id) is owned:
+                await _upload(parts, owned)
                 # While no node has it, this measurement is the one that every node reports.
                 await parts.workspaces.volumes.measure(volume_id)
                 if is_unused():
                     del parts.volumes[volume_id]
-                    await parts.placements.change(stay.placement, is_current=True)
-                    await parts.placements.give(stay.placement, None)
+                    await parts.placements.change(owned.placement, is_current=True)
+                    await parts.placements.give(owned.placement, None)
