@@ -9,7 +9,7 @@ from pathlib import Path
 
 from keyvm.common.home import Home
 
-# macOS takes the shortest addresses.
+# macOS has the lowest limit on the length of a socket's address.
 _MAX_ADDRESS_BYTES = 103
 
 

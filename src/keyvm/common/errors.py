@@ -64,7 +64,7 @@ class KeyvmError(Exception):
 
     @property
     def hint(self) -> str | None:
-        """The next step to take."""
+        """Return the next step that the user can take."""
         return self.details.get("hint")
 
     def __str__(self) -> str:
@@ -85,7 +85,7 @@ def not_for_mode(mode: str, operation: str, code: str = "conflict") -> KeyvmErro
 
 
 def no_such(thing: str) -> KeyvmError:
-    """The same for what does not exist and for what is someone else's."""
+    """Return the error for a thing that does not exist, or that belongs to someone else."""
     return KeyvmError("not_found", f"There is no such {thing}.", hint=f"List your {thing}s.")
 
 

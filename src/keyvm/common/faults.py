@@ -1,4 +1,4 @@
-"""What tests may do to the daemon: stop it at named steps, and have it wait longer for a slow host."""
+"""Hooks with which tests pause the daemon at named steps, or give a slow host more time."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ PATIENCE = int(os.environ.get("KEYVM_TEST_PATIENCE", "1"))
 
 
 def reach(point: str) -> None:
-    """Tells whoever listens on that loopback port, and blocks until it hangs up."""
+    """Report the step to the test on KEYVM_FAULT_PORT, if any, and block until it hangs up."""
     if port := os.environ.get("KEYVM_FAULT_PORT"):
         with socket.create_connection(("127.0.0.1", int(port))) as listener:
             listener.sendall(f"{point}\n".encode())

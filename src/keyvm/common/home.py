@@ -39,17 +39,17 @@ class Home:
 
     @property
     def daemon_lock(self) -> Path:
-        """Held by the daemon for as long as it lives."""
+        """The daemon holds this lock for as long as it runs."""
         return self.root / "daemon.lock"
 
     @property
     def start_lock(self) -> Path:
-        """Held by a client while it starts the daemon."""
+        """A client holds this lock while it starts the daemon."""
         return self.root / "start.lock"
 
     @property
     def daemon_address(self) -> Path:
-        """A `DaemonAddress`. It outlives its daemon, so that the next one can take the same port."""
+        """This holds a `DaemonAddress`. It outlives its daemon, so the next can take the same port."""
         return self.root / "daemon.json"
 
     @property
@@ -66,7 +66,7 @@ class Home:
 
     @property
     def sign_ins(self) -> Path:
-        """The command line's sessions, by server."""
+        """This holds the command line's session for each server."""
         return self.root / "sign-ins.json"
 
     @property
@@ -75,7 +75,7 @@ class Home:
 
     @property
     def node_mark(self) -> Path:
-        """A cluster's node has this in place of a database."""
+        """A cluster's node has this file in place of a database."""
         return self.root / "node"
 
     @property
@@ -108,7 +108,7 @@ class Home:
 
     @property
     def checkouts(self) -> Path:
-        """File-first workspaces' trees as folders. The blobs have all that is in them."""
+        """This holds file-first workspaces' trees as folders. They are only a cache of the blobs."""
         return self.root / "checkouts"
 
     @property
@@ -121,10 +121,10 @@ class Home:
 
     @property
     def authority(self) -> Path:
-        """Signs the certificates with which the egress proxy puts secrets into requests."""
+        """This signs the certificates with which the egress proxy puts secrets into requests."""
         return self.root / "authority.pem"
 
     @property
     def microsandbox(self) -> Path:
-        """That runtime's own images, and the disks of its running machines."""
+        """This holds the microsandbox runtime's images, and the disks of its running machines."""
         return self.root / "microsandbox"

@@ -1,4 +1,4 @@
-"""Approvals, saved logins and agent accounts, put together."""
+"""The services for approvals, saved logins and agent accounts, wired together."""
 
 from keyvm.features.accounts.service import Accounts
 from keyvm.features.approvals.policies import Policies

@@ -83,7 +83,9 @@ class Assembly:
         await self.services.workspaces.recovery.reconcile()
 
     async def load(self, store: Store, deployment: Deployment, plans: Plans, listeners: Listeners) -> None:
-        home, settings, events = self.home, self.settings, self.events
+        home = self.home
+        settings = self.settings
+        events = self.events
         await self.vault.load()
         accounts = Accounts(store, settings, await Tokens.load(store), events, await self.internal_secret())
         await accounts.load(home.api_key if self.is_alone else None)
@@ -191,7 +193,7 @@ class Assembly:
         )
 
     async def internal_secret(self) -> bytes:
-        """Return the secret from which the keys that the hosted MCP server borrows are derived."""
+        """Return the secret from which the hosted MCP server's internal keys are derived."""
         return os.urandom(32)
 
     def at_work_elsewhere(self, organization_id: str) -> int:
@@ -214,7 +216,7 @@ class Assembly:
         await services.builds.resume_unfinished()
 
     async def front(self, app: FastAPI) -> ASGIApp:
-        """What takes the requests."""
+        """Return the application that takes requests. A cluster's node puts its router in front."""
         return app
 
     def port_server(self) -> PortServer:

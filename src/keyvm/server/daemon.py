@@ -35,20 +35,20 @@ _log = logging.getLogger(__name__)
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn raises a caught signal again at its end, before the machines would be saved."""
+        """Keep uvicorn from raising a caught signal again at its end, before machines are saved."""
         with super().capture_signals():
             yield
             self._captured_signals.clear()
 
 
 def serve(home: Home, *, allows_plain_http: bool = False, kind: type[Assembly] = Assembly) -> None:
-    """Runs until SIGTERM, SIGINT or `keyvm stop`, each of which suspends every workspace."""
+    """Serve until SIGTERM, SIGINT or `keyvm stop`, each of which suspends every workspace."""
     settings = load_daemon_settings()
     plans = load_plans(settings.plans_file or home.plans)
     home.create()
     home.root.chmod(0o700)
     if sys.platform == "linux" and home.root.stat().st_gid != os.getgid():
-        # As after `sudo mkdir` and `chown`. A jail could not enter it, since it has only our own ids.
+        # `sudo mkdir` and `chown` leave another group. A jail has only our own ids, and could not enter.
         os.chown(home.root, -1, os.getgid())
     try:
         # Clients hold the lock for a moment to see whether a daemon lives.
@@ -107,10 +107,8 @@ async def _serve(
         await assembly.start(plans, listeners)
         services = assembly.services
         hosted = await stack.enter_async_context(contextlib.aclosing(Hosted(services.accounts, services.url)))
-        app, ports = (
-            await assembly.front(create_app(services, Console(), hosted, listeners.former_ports)),
-            listeners.ports,
-        )
+        app = await assembly.front(create_app(services, Console(), hosted, listeners.former_ports))
+        ports = listeners.ports
         tls_port = channel.listener.getsockname()[1] if channel.tls else None
         app = _as_from_loopback(app, services.url, tls_port)
         server = _server(app, settings)
@@ -130,7 +128,7 @@ async def _serve(
             former_ports=listeners.former_ports,
         )
         await asyncio.to_thread(write_atomically, home.daemon_address, address.model_dump_json())
-        # The command line put collections off. From here they skip what is loaded, and can be frequent.
+        # The command line delayed garbage collection. From here it skips what is loaded, and can be frequent.
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         _log.info(
@@ -146,7 +144,7 @@ async def _serve(
 async def _serve_all(
     first: _Server, sockets: list[socket.socket], others: list[tuple[_Server, socket.socket]]
 ) -> None:
-    """The first server takes the signals, and the others end with it."""
+    """Run the servers. The first takes the signals, and the others end with it."""
     serving = [asyncio.create_task(server._serve([listener])) for server, listener in others]
     try:
         await first.serve(sockets)

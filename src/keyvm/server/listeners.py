@@ -21,7 +21,7 @@ from keyvm.models.accounts import DaemonAddress
 from keyvm.resources.egress.authority import Authority
 from keyvm.runtimes.host.listeners import bind, require_privacy, tls_context
 
-# On Windows, Python has none.
+# Python has no Unix sockets on Windows.
 HAS_UNIX_SOCKETS = hasattr(socket, "AF_UNIX")
 _MOST_FORMER_PORTS = 100
 
@@ -96,7 +96,9 @@ def _on_loopback(port: int | None, last: DaemonAddress | None) -> socket.socket:
 
 
 def open_listeners(home: Home, settings: DaemonSettings, allows_plain: bool) -> Listeners:
-    public, tls, last = None, None, _last_address(home)
+    public = None
+    tls = None
+    last = _last_address(home)
     if settings.certificate or settings.certificate_key:
         if not settings.certificate or not settings.listen:
             raise invalid_setting("HTTPS needs both KEYVM_LISTEN and KEYVM_CERTIFICATE.")

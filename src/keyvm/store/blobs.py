@@ -1,4 +1,4 @@
-"""Content that is named by its SHA-256. Calls block, so the rules make large ones from a thread."""
+"""Content that is named by its SHA-256. Calls block, so make the large ones from a thread."""
 
 import contextlib
 import hashlib
@@ -47,7 +47,7 @@ class Batch:
         self._drafts: list[Draft] = []
 
     def draft(self) -> Draft:
-        """Close it when it is whole."""
+        """Begin a new blob. The caller closes it when it is whole."""
         self._blobs.drafts.mkdir(parents=True, exist_ok=True)
         self._drafts.append(Draft(self._blobs.drafts / uuid.uuid4().hex))
         return self._drafts[-1]
@@ -102,7 +102,7 @@ class Blobs:
         return self.folder / name[:2] / name
 
     def path(self, name: str) -> Path:
-        """To read it from."""
+        """Return the path to read the blob from. In a cluster this may download it."""
         return self.place(name)
 
     async def fetch(self, name: str) -> Path:
@@ -110,14 +110,14 @@ class Blobs:
         return self.place(name)
 
     def keep(self, files: Mapping[str, Path]) -> None:
-        """Before they get their names. A cluster uploads them."""
+        """Preserve new blobs before they get their names. Only a cluster needs to, by uploading them."""
 
     def use(self, name: str) -> bool:
         return use(self.path(name))
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[Batch]:
-        """What is not committed inside the block is gone after it."""
+        """Yield a batch. Drafts that are not committed inside the block are removed after it."""
         batch = Batch(self)
         try:
             yield batch

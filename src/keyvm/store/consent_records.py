@@ -10,14 +10,14 @@ from keyvm.store.records import MarkedRecord, Record, now
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyRecord(Record):
-    """Its id is its organization's."""
+    """An organization's approval policy. Its id is the organization's."""
 
     default_mode: Mode = "routine"
     project_modes: dict[str, Mode] = field(default_factory=dict)
     # Each is a `Rule`.
     rules: list[dict[str, Any]] = field(default_factory=list)
     limit_cents: int | None = None
-    # Such as 2026-01.
+    # This is the month of `spent_cents`, such as 2026-01.
     month: str = ""
     spent_cents: int = 0
 
@@ -30,19 +30,19 @@ class RequestRecord(MarkedRecord):
     action: Action
     summary: str
     amount_cents: int = 0
-    # The rest of these are for the actions that keyvm enforces.
+    # The next six fields are for the actions that keyvm enforces.
     workspace_id: str | None = None
     workspace_key: str | None = None
-    # A host or an origin.
+    # This is a host or an origin.
     subject: str | None = None
     username: str | None = None
     login_id: str | None = None
     fields: list[str] = field(default_factory=list)
     state: State = "pending"
-    # Null if the policy decided.
+    # This is None if the policy decided.
     decision: Decision | None = None
     text: str | None = None
-    # Of the wait for an answer, and then of the answer.
+    # This ends the wait for an answer, and later the answer's validity.
     expires_at: datetime
 
 
@@ -60,9 +60,9 @@ class ActivityRecord(Record):
 @dataclass(frozen=True, kw_only=True)
 class LoginRecord(Record):
     organization_id: str
-    # Null for every project.
+    # None makes it available to every project.
     project_id: str | None
-    # Null if an agent made it.
+    # This is None if an agent made the login.
     owner_id: str | None
     created_by: str
     # Its owner took it over from the person who saved it, and so may not learn its values.
@@ -70,7 +70,7 @@ class LoginRecord(Record):
     site: str
     related_origins: list[str] = field(default_factory=list)
     username: str
-    # Its `Values`, and then what can be said of them without the key.
+    # These are the encrypted `Values`, and then what can be said of them without the key.
     sealed: str = field(default="", repr=False)
     has_password: bool = False
     has_totp: bool = False
@@ -82,7 +82,7 @@ class LoginRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class LoginLinkRecord(Record):
-    """Its id is the hash of its token."""
+    """A link to the page that saves a login. Its id is the hash of its token."""
 
     organization_id: str
     project_id: str

@@ -37,7 +37,7 @@ R = TypeVar("R", bound=Record)
 M = TypeVar("M", bound=MarkedRecord)
 T = TypeVar("T")
 Rows = list[tuple[sa.Table, dict[str, Any]]]
-# Sorts after every key, so that an index finds both ends of a prefix.
+# This sorts after every key, so that an index finds both ends of a prefix.
 _LAST_KEY = chr(sys.maxunicode) * 256
 
 
@@ -74,7 +74,7 @@ class Store(abc.ABC):
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     def locked(self, name: str) -> contextlib.AbstractAsyncContextManager[object]:
-        """For a check and the write that depends on it. No other holder of the name runs meanwhile."""
+        """Return a named lock, to hold across a check and the write that depends on it."""
         return self._locks.setdefault(name, asyncio.Lock())
 
     @abc.abstractmethod
@@ -105,7 +105,8 @@ class Store(abc.ABC):
 
     def save(self, *records: Record, deleting: Iterable[Record] = ()) -> asyncio.Future[None]:
         """Insert or update the records, as they are now, in one durable transaction."""
-        rows, gone = _rows(records), _rows(deleting)
+        rows = _rows(records)
+        gone = _rows(deleting)
 
         def write(connection: sa.Connection) -> None:
             _write(connection, rows, gone)
@@ -120,12 +121,13 @@ class Store(abc.ABC):
     def save_tallies(
         self, records: Iterable[Record], deleting: Iterable[Record] = ()
     ) -> asyncio.Future[None]:
-        """`save`, for what is gathered beside operations and is no step of one. Usage is added to its row."""
-        rows, gone = _rows(records), _rows(deleting)
+        """Save audit events and usage, which are no step of an operation. Usage is added to its row."""
+        rows = _rows(records)
+        gone = _rows(deleting)
         return self._run(lambda connection: _write(connection, rows, gone))
 
     def delete(self, *records: Record) -> asyncio.Future[None]:
-        """In one transaction."""
+        """Delete the records in one transaction."""
         return self.save(deleting=records)
 
     def delete_all(self, kind: type[Record], /, **equal: object) -> asyncio.Future[object]:
@@ -145,7 +147,7 @@ class Store(abc.ABC):
         return next(iter(await self.find(kind, **equal)), None)
 
     async def find_repeat(self, kind: type[M], mark: Mark | None) -> M | None:
-        """What an earlier request with this Idempotency-Key made. Refuses if that was another request."""
+        """Return the record made with this Idempotency-Key. Refuse if another request made it."""
         if not mark:
             return None
         table = tables.TABLE_OF[kind]
@@ -167,7 +169,7 @@ class Store(abc.ABC):
         )
 
     async def page(self, kind: type[R], /, *, before: str | None, limit: int, **equal: object) -> list[R]:
-        """Newest first."""
+        """Return a page of records, newest first."""
         table = tables.TABLE_OF[kind]
         query = table.select().filter_by(**equal).order_by(table.c.id.desc()).limit(limit)
         return await self._select(kind, query.where(table.c.id < before) if before else query)
@@ -195,7 +197,7 @@ class Store(abc.ABC):
         until: datetime | None,
         **equal: object,
     ) -> list[AuditRecord]:
-        """Newest first. `action` is how the action begins."""
+        """Return audit events whose action begins with `action`, newest first."""
         table = tables.audit_events
         query = table.select().filter_by(**equal).where(table.c.action.startswith(action, autoescape=True))
         for column, end in ((table.c.id, before), (table.c.created_at, until)):
@@ -206,7 +208,7 @@ class Store(abc.ABC):
     async def sum_usage(
         self, by: Sequence[str], first_day: str, last_day: str, **equal: object
     ) -> list[dict[str, Any]]:
-        """The meters, with the columns that they are grouped by. Labels come as JSON text."""
+        """Sum the meters, grouped by these columns. Labels come as JSON text."""
         table = tables.usage
         groups = [sa.cast(table.c[name], sa.String).label(name) for name in by]
         sums = [sa.func.sum(table.c[name]).label(name) for name in METERS]
@@ -224,7 +226,7 @@ class Store(abc.ABC):
     async def workspaces_that_may_expire(
         self, unused_since: datetime, projects: list[str]
     ) -> list[WorkspaceRecord]:
-        """Sessions, and those long unused that have a retention policy or are in one of the projects."""
+        """Return sessions, and long unused workspaces with a retention policy or in these projects."""
         table = tables.workspaces
         has_policy = table.c.retention_days.is_not(None) | table.c.project_id.in_(projects)
         may_expire = (table.c.lifetime == "session") | (has_policy & (table.c.last_used_at < unused_since))
@@ -248,7 +250,7 @@ class Store(abc.ABC):
         )
 
     async def forget_runs(self, before: datetime) -> None:
-        """But for a burst whose changes wait to be applied."""
+        """Delete old runs, except for bursts whose changes wait to be applied."""
         table = tables.TABLE_OF[RunRecord]
         old = table.delete().where(
             table.c.completed_at < before, table.c.blobs["layer"].as_string().is_(None)

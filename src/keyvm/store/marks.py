@@ -6,7 +6,7 @@ from keyvm.common.errors import KeyvmError
 
 
 class Mark(NamedTuple):
-    # Both are hashes.
+    # These are hashes of the Idempotency-Key and of the request.
     key: str
     request: str
 

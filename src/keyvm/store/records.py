@@ -19,7 +19,7 @@ def now() -> datetime:
 
 
 def new_id() -> str:
-    """A UUIDv7 with the fraction of the millisecond in it, so that ids sort by age."""
+    """Return a UUIDv7 with the fraction of the millisecond in it, so that ids sort by age."""
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
     high = milliseconds << 16 | 0x7000 | nanoseconds * 4096 // 1_000_000
     return str(uuid.UUID(int=high << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2))
@@ -34,7 +34,7 @@ class Record:
 @dataclass(frozen=True, kw_only=True)
 class OrganizationRecord(Record):
     name: str
-    # A `BillingState`.
+    # This is a `BillingState`.
     billing: dict[str, Any] | None = None
 
 
@@ -42,9 +42,9 @@ class OrganizationRecord(Record):
 class ProjectRecord(Record):
     organization_id: str
     name: str
-    # A `ProjectRetention`, with `since`.
+    # This is a `ProjectRetention`, with `since`.
     retention: dict[str, Any] | None = None
-    # An `EgressPolicy` that none of its machines gets beyond.
+    # This is an `EgressPolicy` that limits all of the project's machines.
     egress_ceiling: dict[str, Any] | None = None
 
 
@@ -63,7 +63,7 @@ class ApiKeyRecord(Record):
     created_by: str | None = None
     expires_at: datetime | None = None
     revoked_at: datetime | None = None
-    # Set on an MCP connector's key.
+    # These are set on an MCP connector's key.
     oauth_client_id: str | None = None
     refresh_sha256: str | None = None
 
@@ -83,17 +83,17 @@ class WorkspaceRecord(Record):
     memory_mib: int
     disk_gib: int
     labels: dict[str, str]
-    # The user, folder and environment of commands.
+    # These are the default user, folder and environment of commands.
     defaults: dict[str, Any]
     image: str | None = None
     mounts: list[dict[str, Any]] = field(default_factory=list)
     egress: dict[str, Any] = field(default_factory=dict)
     idle_policy: str = "adaptive"
-    # Set if memory is elastic.
+    # This is set if memory is elastic.
     memory_mib_held: int | None = None
-    # The cpus, memory_mib and disk_gib that its machine has by now, and the name of its agent.
+    # These are the cpus, memory_mib and disk_gib that the machine has by now, and its agent's name.
     applied: dict[str, Any] = field(default_factory=dict)
-    # The name of the image that it was made from.
+    # This names the image that the workspace was made from.
     base: str | None = None
     lifetime: Lifetime = "persistent"
     ended_reason: str | None = None
@@ -102,18 +102,18 @@ class WorkspaceRecord(Record):
     keepalive_until: datetime | None = None
     upgrade_pending: bool = False
     mode: Mode = "processful"
-    # `scratch` for the short-lived machines of builds, bursts and executions, which /v1 never shows.
+    # This is `scratch` for the machines of builds, bursts and executions, which /v1 never shows.
     purpose: str = "standard"
-    # For one of the organization's own templates: a `TemplateRef` without its slug.
+    # For one of the organization's own templates, this is a `TemplateRef` without its slug.
     template_version: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
-    # A `Startup`, with the names of the start commands that are still `to_run`.
+    # This is a `Startup`, with the names of the start commands that are still `to_run`.
     startup: dict[str, Any] | None = None
     secrets: list[str] = field(default_factory=list)
-    # Folders of the home that it has mounted. Each keeps its place in the list until the next boot.
+    # These are the mounted folders of the home. Each keeps its place in the list until the next boot.
     attachments: list[dict[str, Any]] = field(default_factory=list)
     tree_revision: int = 0
-    # With None, it follows its template.
+    # With None, the workspace follows its template.
     computer_use: bool | None = None
     observed_state: State = "creating"
     desired_state: DesiredState = "running"
@@ -144,7 +144,7 @@ class OperationRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointRecord(Record):
-    """Its id is that of the operation that made it, and names its folder."""
+    """A checkpoint. Its id is that of the operation that made it, and names its folder."""
 
     workspace_id: str
     name: str
@@ -157,11 +157,11 @@ class PortRecord(Record):
     workspace_id: str
     port: int
     handle: str
-    # Signs its links and tokens, which therefore end with this record.
+    # This signs the port's links and tokens, which therefore end with this record.
     secret: str = field(repr=False)
     callback_sha256: str | None = None
     callback_created_at: datetime | None = None
-    # The `Caller.issuer` that the callback ends with.
+    # The callback ends with this `Caller.issuer`.
     callback_issuer: str | None = None
 
 
@@ -183,7 +183,7 @@ class ReceiptRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class MarkedRecord(Record):
-    # Of the request that made it, if that had an Idempotency-Key. See `marks`.
+    # This is the `Mark` of the request that made the record, if that had an Idempotency-Key.
     mark: str | None = None
 
 
@@ -196,7 +196,7 @@ class SecretRecord(MarkedRecord):
     allowed_tools: list[str]
     allowed_hosts: list[str] | None
     placeholder: str = field(repr=False)
-    # The newest value, encrypted. Older ones are not kept.
+    # This is the newest value, encrypted. Older ones are not kept.
     sealed: str | None = field(default=None, repr=False)
     version: int = 1
     updated_at: datetime = field(default_factory=now)
@@ -231,24 +231,24 @@ class TemplateRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateVersionRecord(Record):
-    """Only `published_at` ever changes."""
+    """One version of a template. Only `published_at` ever changes."""
 
     template_id: str
     version: int
     description: str | None
-    # None if it was saved from a workspace.
+    # This is None if the version was saved from a workspace.
     recipe: dict[str, Any] | None
     settings: dict[str, Any]
     immutable_paths: list[str]
     immutable_bytes: int
-    # The name of its image in the home.
+    # This names the version's image in the home.
     base: str
-    # The ids of the languages that it has, if it descends from one of keyvm's own templates.
+    # These are the ids of its languages, if it descends from one of keyvm's own templates.
     languages: list[str] | None
-    # Where it was built, and the id of the key or the person that asked for it.
+    # These are the project that built it, and the id of the key or the person that asked.
     project_id: str | None = None
     built_by: str | None = None
-    # Nobody who is kept from the host's folders had a hand in it.
+    # This is true if everyone who shaped the version may use the host's folders.
     is_operators: bool = False
     published_at: datetime | None = None
 
@@ -259,7 +259,7 @@ class BuildRecord(MarkedRecord):
     project_id: str
     slug: str
     target_version: int
-    # The recipe, or the `workspace_id` and `checkpoint_id` to save; and the request's other fields.
+    # This has the request's fields, with the recipe or the `workspace_id` and `checkpoint_id` to save.
     request: dict[str, Any]
     state: str = "queued"
     steps: list[dict[str, Any]] = field(default_factory=list)
@@ -292,7 +292,7 @@ class RevisionRecord(MarkedRecord):
     number: int
     root: str
     cause: str
-    # What the request was answered, for a repeat of it.
+    # This is the reply to the request, which a repeat of it gets again.
     reply: dict[str, Any] | None = None
 
 
@@ -302,10 +302,10 @@ class RunRecord(Record):
 
     workspace_id: str
     kind: str
-    # The execution id or session id that the client chose.
+    # This is the execution id or session id that the client chose.
     name: str
     fingerprint: str
     result: dict[str, Any]
-    # `stdout`, `stderr` and, until a burst's changes are applied, `layer`.
+    # The keys are `stdout`, `stderr` and, until a burst's changes are applied, `layer`.
     blobs: dict[str, str] = field(default_factory=dict)
     completed_at: datetime | None = None

@@ -14,7 +14,7 @@ from keyvm.store.database import Store, unavailable
 from keyvm.store.reserve import Reserve
 
 T = TypeVar("T")
-# How long another program may hold the database's lock before writes are refused.
+# Another program may hold the database's lock for this long before writes are refused.
 _PATIENCE_SECONDS = 2
 # A write that arrives after that still waits this long, so that a short lock does not fail it.
 _LEAST_PATIENCE_SECONDS = 0.1

@@ -13,7 +13,7 @@ class PersonRecord(Record):
     email: str
     display_name: str | None = None
     password_hash: str | None = field(default=None, repr=False)
-    # An OpenID provider's issuer and subject.
+    # This is an OpenID provider's issuer and subject.
     identity: str | None = None
     is_operator: bool = False
 
@@ -23,7 +23,7 @@ class SessionRecord(Record):
     person_id: str
     secret_sha256: str
     expires_at: datetime
-    # A browser has it, and would send it to whatever listens on the daemon's port next.
+    # This is set for a local browser, which would send it to whatever takes the daemon's port next.
     ends_with_daemon: bool = False
 
 
@@ -47,7 +47,7 @@ class InvitationRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class OauthClientRecord(Record):
-    # As it registered itself, without a secret.
+    # This is what the client sent to register, without a secret.
     registration: dict[str, Any]
     is_used: bool = False
 
@@ -75,13 +75,13 @@ class FeedbackRecord(Record):
     category: str
     message: str
     context: dict[str, str]
-    # Of the sender and the message, without its letter case and spacing.
+    # This is a hash of the sender and the message, ignoring letter case and spacing.
     fingerprint: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class SubjectRecord(Record):
-    """About something that is charged for: a workspace, a volume or a project's builds."""
+    """A record about something that is charged for: a workspace, a volume or a project's builds."""
 
     organization_id: str
     project_id: str
@@ -92,7 +92,7 @@ class SubjectRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class UsageRecord(SubjectRecord):
-    """One day in UTC. Its id is a hash of the day, the subject and its labels."""
+    """A subject's usage on one day in UTC. Its id is a hash of the day, the subject and its labels."""
 
     day: str
     cpu_hours: float = 0
@@ -104,7 +104,7 @@ class UsageRecord(SubjectRecord):
 
 @dataclass(frozen=True, kw_only=True)
 class StorageGaugeRecord(SubjectRecord):
-    """Its id is its subject's."""
+    """How much a subject stores, and how far that has been counted. Its id is the subject's."""
 
     stored_bytes: int
     measured_at: datetime

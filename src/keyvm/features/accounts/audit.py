@@ -17,7 +17,7 @@ from keyvm.store.team_records import AuditRecord
 
 KEPT = timedelta(days=400)
 _GATHER_SECONDS = 1
-# Only reached while the store fails.
+# This limit is reached only while the store fails.
 _MOST_WAITING = 100_000
 _EXPORT_PAGE = 1000
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -25,17 +25,18 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 @dataclass
 class Trail:
-    """Filled in while a request is served. Without an organization it leaves no event."""
+    """The facts for a request's audit event. A request without an organization leaves no event."""
 
     organization_id: str | None = None
     project_id: str | None = None
-    # Its type, id and name.
+    # These are the actor's type, id and name.
     actor: tuple[str, str, str] = ("", "", "")
     target_id: str | None = None
     target_name: str | None = None
 
     def take_caller(self, caller: Caller) -> None:
-        self.organization_id, self.project_id = caller.key.organization_id, caller.project_id
+        self.organization_id = caller.key.organization_id
+        self.project_id = caller.project_id
         self.actor = (
             "user" if caller.person_id else "api_key",
             caller.actor_id,
@@ -43,7 +44,8 @@ class Trail:
         )
 
     def target(self, identity: str | None, name: str | None) -> None:
-        self.target_id, self.target_name = identity, name
+        self.target_id = identity
+        self.target_name = name
 
     def event(self, action: str, outcome: str, address: str) -> AuditRecord:
         assert self.organization_id
@@ -72,7 +74,7 @@ class Audit:
         self._has_events.set()
 
     async def flush(self) -> None:
-        """What cannot be stored now is kept for the next time."""
+        """Store the waiting events. If the store fails, keep them for the next flush."""
         events = list(self._waiting)
         self._waiting.clear()
         self._has_events.clear()

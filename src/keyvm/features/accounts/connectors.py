@@ -17,7 +17,8 @@ from keyvm.store.database import Store
 from keyvm.store.records import ApiKeyRecord, now
 from keyvm.store.team_records import OauthClientRecord
 
-ACCESS_PREFIX, _REFRESH_PREFIX = "kva_", "kvr_"
+ACCESS_PREFIX = "kva_"
+_REFRESH_PREFIX = "kvr_"
 ACCESS_SECONDS = 3600
 _MOST_UNUSED_CLIENTS = 1000
 
@@ -58,11 +59,11 @@ class Connectors:
         self.codes = Tickets[Approved](minutes=5)
 
     def secret_of(self, client_id: str) -> str:
-        """Derived, so that the store need not have it."""
+        """Derive the client's secret, so that the store need not hold it."""
         return self._tokens.signer("client").get_signature(client_id).decode()
 
     async def register(self, client_id: str, registration: dict[str, Any]) -> None:
-        """Anyone may, so those that no person has approved make way for newer ones."""
+        """Register a client. Anyone can, so the oldest that no person has approved are dropped."""
         unused = await self._store.find(OauthClientRecord, is_used=False)
         oldest = sorted(unused, key=lambda one: one.created_at)[:-_MOST_UNUSED_CLIENTS]
         await self._store.save(OauthClientRecord(id=client_id, registration=registration), deleting=oldest)
@@ -71,7 +72,7 @@ class Connectors:
         return await self._store.find_one(OauthClientRecord, id=client_id)
 
     def approve(self, person_id: str, consent: Consent) -> str:
-        """Where to send the browser."""
+        """Approve the connection, and return the URL to send the browser to."""
         asked = self.requests.redeem(consent.token)
         return asked.answer(code=self.codes.issue(Approved(asked, person_id, consent)))
 

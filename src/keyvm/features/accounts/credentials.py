@@ -8,7 +8,7 @@ from keyvm.common.errors import KeyvmError
 
 
 def digest(secret: str) -> str:
-    """For random secrets alone, which are too long to guess."""
+    """Hash a random secret. A password can be guessed, and needs a slow hash."""
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
@@ -38,7 +38,7 @@ def require_room(count: int, most: int, things: str) -> None:
 
 
 class Streams:
-    """Answers that go on for as long as the client likes, by the credential that opened them."""
+    """The open streaming responses, grouped by credential so that revoking one can cut them."""
 
     def __init__(self) -> None:
         self._open: dict[str, set[Callable[[], object]]] = {}

@@ -1,4 +1,4 @@
-"""Organizations, their projects and their members. Memory has them all, and follows the store."""
+"""Organizations, their projects and their members. All of them are cached in memory."""
 
 import contextlib
 from collections.abc import Sequence
@@ -20,7 +20,8 @@ WORKERS: tuple[Role, ...] = ("owner", "admin", "member")
 MANAGERS: tuple[Role, ...] = ("owner", "admin")
 SEAT_KEEPERS: tuple[Role, ...] = ("owner", "admin", "billing")
 PAYERS: tuple[Role, ...] = ("owner", "billing")
-_MOST_ORGANIZATIONS, _MOST_PROJECTS = 100, 1000
+_MOST_ORGANIZATIONS = 100
+_MOST_PROJECTS = 1000
 
 
 def require_role(member: MemberRecord, roles: tuple[Role, ...]) -> None:
@@ -31,7 +32,7 @@ def require_role(member: MemberRecord, roles: tuple[Role, ...]) -> None:
 
 
 def as_ceiling(policy: EgressPolicy | None) -> dict[str, Any] | None:
-    """Return a network ceiling as it is stored. One that allows everything is none."""
+    """Return a network ceiling as it is stored, which is None if it allows everything."""
     return policy.model_dump() if policy and policy.mode != "internet" else None
 
 
@@ -48,7 +49,7 @@ class Directory:
         self._store = store
         self.organizations: dict[str, OrganizationRecord] = {}
         self.projects: dict[str, ProjectRecord] = {}
-        # By organization, then by person.
+        # The keys are the organization's id and then the person's.
         self.members: dict[str, dict[str, MemberRecord]] = {}
 
     async def note_members_changed(self, organization_id: str) -> None:
@@ -112,7 +113,7 @@ class Directory:
         return self.member(project.organization_id if project else "", person_id, "project")
 
     async def create_organization(self, name: str, person_id: str, *with_it: Record) -> ProjectRecord:
-        """An organization with one owner and one project. The lock must be held."""
+        """Create an organization with one owner and one project. The lock must be held."""
         require_room(len(self.memberships(person_id)), _MOST_ORGANIZATIONS, "organizations for a person")
         organization = OrganizationRecord(name=name)
         project = ProjectRecord(organization_id=organization.id, name="default")

@@ -12,7 +12,8 @@ from keyvm.store.database import Store
 from keyvm.store.records import now
 from keyvm.store.team_records import FeedbackRecord
 
-_OF_A_SENDER, _OF_AN_ORGANIZATION = Rate(10, 3600), Rate(100, 86_400)
+_OF_A_SENDER = Rate(10, 3600)
+_OF_AN_ORGANIZATION = Rate(100, 86_400)
 _REPEAT_TIME = timedelta(hours=24)
 
 
@@ -23,7 +24,8 @@ class Inbox:
         self._receiving = asyncio.Lock()
 
     async def receive(self, caller: Caller, request: FeedbackRequest) -> FeedbackReceipt:
-        sender, organization_id = caller.actor_id, caller.key.organization_id
+        sender = caller.actor_id
+        organization_id = caller.key.organization_id
         fingerprint = digest(" ".join([sender, *request.message.casefold().split()]))
         async with self._receiving:
             same = await self._store.page(FeedbackRecord, before=None, limit=1, fingerprint=fingerprint)

@@ -21,7 +21,7 @@ class Invitations:
         self._directory = directory
 
     def _is_valid(self, invitation: InvitationRecord) -> bool:
-        """Only while its sender could still send it."""
+        """Tell whether the invitation is unexpired, and its sender could still send it."""
         sender = self._directory.members[invitation.organization_id].get(invitation.invited_by)
         roles = ("owner",) if invitation.role == "owner" else MANAGERS
         return invitation.expires_at > now() and sender is not None and sender.role in roles
@@ -30,7 +30,7 @@ class Invitations:
         return list(filter(self._is_valid, await self._store.find(InvitationRecord, **equal)))
 
     async def create(self, sender: MemberRecord, request: InvitationRequest) -> tuple[InvitationRecord, str]:
-        """It replaces an earlier one to the same address."""
+        """Create an invitation, replacing any to the same address. Return it with its token."""
         require_role(sender, ("owner",) if request.role == "owner" else MANAGERS)
         token = f"kvi_{secrets.token_urlsafe(32)}"
         invitation = InvitationRecord(
@@ -63,7 +63,10 @@ class Invitations:
     async def accept(
         self, invitation: InvitationRecord, person: PersonRecord, *with_it: Record
     ) -> MemberRecord:
-        """Hold the directory's lock from before it was found. A member keeps their role."""
+        """Add the person, or leave a member's role as it is.
+
+        The caller holds the directory's lock from before it looked the invitation up.
+        """
         if invitation.email != person.email:
             hint = "Sign in, or sign up, with that address."
             raise KeyvmError(

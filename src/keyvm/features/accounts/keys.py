@@ -27,11 +27,11 @@ _LONGEST_LIFE = timedelta(days=3660)
 
 @dataclass(frozen=True)
 class Caller:
-    """Who acts in a project: a key, or a person whose session's id stands in for a key's."""
+    """The key or person that acts in a project. For a person, the session's id is the key's id."""
 
     key: ApiKeyInfo
     name: str
-    # Whoever runs the daemon, who may do what reaches beyond a project.
+    # The operator runs the daemon, and may do things that reach beyond a project.
     is_operator: bool
     person_id: str | None = None
     # This is `key.egress_ceiling` as it is stored.
@@ -47,7 +47,7 @@ class Caller:
 
     @property
     def issuer(self) -> str:
-        """Return the name of what the links that it makes end with: its key, or the person's membership."""
+        """Return the name of the key or membership whose end also ends this caller's links."""
         return issuer_of(self.key.organization_id, self.person_id) if self.person_id else self.key.key_id
 
 
@@ -64,7 +64,8 @@ def key_view(record: ApiKeyRecord) -> ApiKey:
 
 
 def _draft(project_id: str, request: KeyRequest) -> tuple[ApiKeyRecord, str]:
-    key_id, secret = base64.b32encode(os.urandom(10)).decode().lower(), secrets.token_hex(24)
+    key_id = base64.b32encode(os.urandom(10)).decode().lower()
+    secret = secrets.token_hex(24)
     record = ApiKeyRecord(
         project_id=project_id,
         name=request.name,
@@ -89,7 +90,7 @@ class Keys:
         self._internal_secret = internal_secret
 
     async def load(self, operators_file: Path | None) -> None:
-        """The first start makes the operator's key. A lost file gets a new one."""
+        """Load the keys. Make a new operator's key if its file is missing or holds no valid key."""
         for record in await self._store.find(ApiKeyRecord, revoked_at=None):
             self._keep(record)
         if not operators_file or (operators_file.exists() and self._find(operators_file.read_text().strip())):
@@ -140,13 +141,16 @@ class Keys:
         return parts[1] if is_right or hmac.compare_digest(key, self.internal_key(parts[1])) else None
 
     def internal_key(self, key_id: str) -> str:
-        """A second secret of the key, which the hosted MCP server calls /v1 with. It ends with the daemon."""
-        return f"sfk_{key_id}_{hmac.digest(self._lending_secret, key_id.encode(), 'sha256').hex()}"
+        """Derive a second secret for the key, with which the hosted MCP server calls /v1.
+
+        On a single host, it is valid until the daemon exits.
+        """
+        return f"sfk_{key_id}_{hmac.digest(self._internal_secret, key_id.encode(), 'sha256').hex()}"
 
     async def create(
         self, project_id: str, request: KeyRequest, person_id: str, oauth_client_id: str | None = None
     ) -> NewKey:
-        """The directory's lock must be held, so that no key is made for a person who is being removed."""
+        """Create a key. Hold the directory's lock, so that a person being removed gets none."""
         require_role(self._directory.member_of_project(project_id, person_id), WORKERS)
         if request.expires_at and not now() < request.expires_at < now() + _LONGEST_LIFE:
             hint = "Give a time in the next ten years, or none."
@@ -171,7 +175,7 @@ class Keys:
         raise no_such("key")
 
     async def revoke(self, record: ApiKeyRecord) -> None:
-        """Its tool tokens and its open streams end too."""
+        """Revoke the key, which also ends its tool tokens and its open streams."""
         if record.is_operator:
             hint = "Delete api-key in KEYVM_HOME and restart the daemon, which replaces it."
             raise KeyvmError(

@@ -19,14 +19,14 @@ _log = logging.getLogger(__name__)
 
 class Identity(NamedTuple):
     id: str
-    # Only one that the provider has verified.
+    # This is None unless the provider has verified the address.
     email: str | None
     name: str | None
 
 
 @contextlib.contextmanager
 def _asking_the_provider() -> Iterator[None]:
-    """Its answer can be wrong in any way. A failure may quote a token, so only its kind is logged."""
+    """Turn any failure into a refusal. A failure may quote a token, so log only its type."""
     try:
         yield
     except Exception as error:
@@ -42,7 +42,8 @@ class Oidc:
         from authlib.integrations.starlette_client import OAuth
 
         assert settings.oidc_issuer
-        self.name, self._issuer = settings.oidc_name, settings.oidc_issuer
+        self.name = settings.oidc_name
+        self._issuer = settings.oidc_issuer
         self._pending = Tickets[dict[str, Any]](minutes=10)
         self._client: Any = OAuth().register(
             "provider",
@@ -58,7 +59,7 @@ class Oidc:
         return OidcStart(url=begun["url"], token=self._pending.issue(begun | {"redirect_uri": redirect_uri}))
 
     async def finish(self, request: OidcFinish) -> Identity:
-        """The token shows that this browser is the one that began it."""
+        """Finish a sign-in. The request's token proves that the same browser began it."""
         begun = self._pending.redeem(request.token)
         if not hmac.compare_digest(begun["state"].encode(), request.state.encode()):
             raise dead_link()

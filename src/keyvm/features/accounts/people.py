@@ -15,11 +15,9 @@ from keyvm.store.database import Store
 from keyvm.store.team_records import PersonRecord
 
 # A stranger soon runs out of guesses, and needs many addresses to keep the account's owner out.
-_GUESSES_OF_A_PAIR, _GUESSES_OF_AN_ADDRESS, _GUESSES_AT_AN_ACCOUNT = (
-    Rate(5, 900),
-    Rate(30, 900),
-    Rate(50, 3600),
-)
+_GUESSES_OF_A_PAIR = Rate(5, 900)
+_GUESSES_OF_AN_ADDRESS = Rate(30, 900)
+_GUESSES_AT_AN_ACCOUNT = Rate(50, 3600)
 _hasher = argon2.PasswordHasher()
 
 
@@ -30,7 +28,7 @@ def person_view(person: PersonRecord) -> Person:
 
 
 def _as_typed(password: str) -> str:
-    """Keyboards differ in how they compose an accent."""
+    """Normalize the password, because keyboards differ in how they compose an accent."""
     return unicodedata.normalize("NFKC", password)
 
 
@@ -40,7 +38,7 @@ def _decoy() -> str:
 
 
 def _matches(stored: str | None, password: str) -> bool:
-    """It takes as long for an account that does not exist."""
+    """Check the password, taking just as long for an account that does not exist."""
     try:
         return _hasher.verify(stored or _decoy(), _as_typed(password)) and stored is not None
     except argon2.exceptions.VerificationError:
@@ -53,7 +51,7 @@ class People:
         self._throttle = throttle
         self.by_id: dict[str, PersonRecord] = {}
         self.by_email: dict[str, PersonRecord] = {}
-        # One hash at a time, since each takes 64 MiB.
+        # Passwords are hashed one at a time, since each hash takes 64 MiB.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="passwords")
 
     async def load(self) -> None:
@@ -69,14 +67,15 @@ class People:
         )
 
     async def verify(self, email: str, password: str, address: str) -> PersonRecord | None:
-        """A guess is counted before it is checked, so that guesses in parallel gain nothing."""
+        """Return the person if the password is right. Count first, so parallel guesses gain nothing."""
         buckets = (
             ((email, address), _GUESSES_OF_A_PAIR),
             (address, _GUESSES_OF_AN_ADDRESS),
             (email, _GUESSES_AT_AN_ACCOUNT),
         )
         self._throttle.admit("wrong passwords", *buckets)
-        person, loop = self.by_email.get(email), asyncio.get_running_loop()
+        person = self.by_email.get(email)
+        loop = asyncio.get_running_loop()
         stored = person.password_hash if person else None
         if (
             not await loop.run_in_executor(self._thread, _matches, stored, password)

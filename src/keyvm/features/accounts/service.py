@@ -1,4 +1,4 @@
-"""The parts of the accounts put together."""
+"""The services for people, keys and organizations, wired together."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +30,8 @@ class Accounts:
         self, store: Store, settings: DaemonSettings, tokens: Tokens, events: Events, internal_secret: bytes
     ) -> None:
         self.tokens = tokens
-        self.streams, self.throttle = streams, throttle = Streams(), Throttle()
+        self.streams = streams = Streams()
+        self.throttle = throttle = Throttle()
         self.replays = Replays()
         self.audit = Audit(store)
         self.directory = directory = Directory(store, events)
@@ -73,14 +74,14 @@ class Accounts:
         )
 
     def follow_member(self, member: MemberRecord, is_gone: bool) -> None:
-        """Take in a change that another node of the cluster has stored."""
+        """Apply a change that another node of the cluster has stored."""
         before = self.directory.members[member.organization_id].get(member.person_id)
         self.directory.follow(member, is_gone)
         if before and (is_gone or member.role not in WORKERS or (before.seated_at and not member.seated_at)):
             self.cut_streams(member)
 
     def cut_streams(self, member: MemberRecord) -> None:
-        """End what the person has open. What they may still have, they can open again."""
+        """Cut the member's open streams. They can reopen those that they are still allowed."""
         self.sessions.cut_streams(member.person_id)
         self.streams.cut(issuer_of(member.organization_id, member.person_id))
 

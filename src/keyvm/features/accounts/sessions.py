@@ -83,6 +83,6 @@ class Sessions:
             self.follow(session, is_gone=True)
 
     def cut_streams(self, person_id: str) -> None:
-        """Those that the person may still have can be opened again."""
+        """Cut the open streams of all of the person's sessions."""
         for session in self.of(person_id):
             self._streams.cut(session.id)

@@ -1,4 +1,4 @@
-"""The ways to become a person here, and to get a session."""
+"""Signing up, signing in, and changing a password."""
 
 from dataclasses import dataclass, field
 
@@ -53,7 +53,7 @@ class SignInService:
     keys: Keys
     audit: Audit
     throttle: Throttle
-    # Each stands for a person: a link signs in, and a reset sets the password first.
+    # Each ticket stands for a person. A link signs in, and a reset sets the password first.
     links: Tickets[PersonRecord] = field(default_factory=lambda: Tickets(minutes=5))
     resets: Tickets[PersonRecord] = field(default_factory=lambda: Tickets(minutes=1440))
 
@@ -79,7 +79,7 @@ class SignInService:
         )
 
     async def operator(self) -> PersonRecord:
-        """Made at first use, as the owner of the first organization."""
+        """Return the operator, who is created at first use as the owner of the first organization."""
         async with self.directory.lock:
             if OPERATORS_EMAIL not in self.people.by_email:
                 person = PersonRecord(email=OPERATORS_EMAIL, display_name="Operator", is_operator=True)
@@ -99,7 +99,7 @@ class SignInService:
             )
 
     async def _enrol(self, person: PersonRecord, invitations: list[InvitationRecord]) -> NewKey | None:
-        """Into the organizations that invited them, or else into a new one. Hold the directory's lock."""
+        """Add a person to the inviting organizations, or to a new one. Hold the directory's lock."""
         if not invitations:
             self.require_open()
         if person.email in self.people.by_email or person.email == OPERATORS_EMAIL:
@@ -151,12 +151,16 @@ class SignInService:
             return await self._admit(person, "sign_in", visitor)
 
     async def with_identity(self, identity: Identity, visitor: Visitor) -> SignedIn:
-        """Never joined to an account by its address, which nobody has verified."""
+        """Sign in or sign up with an OpenID identity.
+
+        It is never matched to an existing account by address, since nobody has verified that account's.
+        """
         async with self.directory.lock:
             known = next((one for one in self.people.by_id.values() if one.identity == identity.id), None)
             if not known:
                 if not identity.email:
-                    message, hint = "The provider gave no verified address.", "Verify yours there."
+                    message = "The provider gave no verified address."
+                    hint = "Verify yours there."
                     raise KeyvmError("forbidden", message, reason="email_unverified", hint=hint)
                 person = PersonRecord(email=identity.email, display_name=identity.name, identity=identity.id)
                 first_key = await self._enrol(person, await self.invitations.pending(email=identity.email))
@@ -164,7 +168,7 @@ class SignInService:
         return await self._admit(known, "sign_in", visitor)
 
     async def change_password(self, session: SessionRecord, change: PasswordChange, visitor: Visitor) -> None:
-        """The person's other sessions end."""
+        """Change the password, and end the person's other sessions."""
         person = self.people.by_id[session.person_id]
         if person.password_hash and not await self.people.verify(
             person.email, change.current_password, visitor.address

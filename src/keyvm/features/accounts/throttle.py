@@ -1,4 +1,4 @@
-"""Token buckets, by any name."""
+"""Rate limits, kept as named token buckets."""
 
 import math
 import time
@@ -13,7 +13,7 @@ _MAX_BUCKETS = 100_000
 
 
 class Rate(NamedTuple):
-    """This many at once, and as many again in each window."""
+    """A bucket holds `limit` tokens, and refills completely in `window_seconds`."""
 
     limit: int
     window_seconds: int
@@ -25,18 +25,18 @@ class Throttle:
         self._full_at = TLRUCache[tuple[Hashable, Rate], float](_MAX_BUCKETS, lambda _, full_at, __: full_at)
 
     def wait_for(self, name: Hashable, rate: Rate) -> int:
-        """The seconds until one may be taken."""
+        """Return the seconds until the bucket has a token."""
         owed = self._full_at.get((name, rate), 0) - time.monotonic()
         return max(0, math.ceil(owed + rate.window_seconds / rate.limit - rate.window_seconds))
 
     def take(self, name: Hashable, rate: Rate, count: int = 1) -> None:
-        """A negative count gives some back."""
+        """Take tokens from the bucket. A negative count gives them back."""
         now = time.monotonic()
         full_at = max(now, self._full_at.pop((name, rate), now))
         self._full_at[name, rate] = full_at + count * rate.window_seconds / rate.limit
 
     def admit(self, things: str, *buckets: tuple[Hashable, Rate]) -> None:
-        """Takes one from each, or refuses and takes none."""
+        """Take a token from each bucket. If any is empty, raise `rate_limited` and take none."""
         if seconds := max(self.wait_for(*bucket) for bucket in buckets):
             raise KeyvmError(
                 "rate_limited",

@@ -25,7 +25,7 @@ class Tickets(Generic[T]):
 
     @property
     def expiry(self) -> datetime:
-        """Of one that is issued now."""
+        """Return the time at which a ticket that is issued now expires."""
         return now() + self._lifetime
 
     def issue(self, value: T) -> str:

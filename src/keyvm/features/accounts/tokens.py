@@ -24,7 +24,7 @@ _LIFETIME = timedelta(minutes=15)
 
 
 class Grant(BaseModel):
-    # Of the key that asked for it, with which it ends. A token without one is refused.
+    # The token ends with this key, which asked for it. A token without a key is refused.
     key_id: str = ""
     project_id: str
     workspace_id: str
@@ -101,7 +101,7 @@ class Tokens:
         return self.signer(purpose).sign(base64.urlsafe_b64encode(text.encode())).decode()
 
     def sign_url(self, endpoint: str, purpose: str, claims: dict[str, Any]) -> SignedUrl:
-        """Whoever has the URL may do this one thing, for a while."""
+        """Return a short-lived URL that lets its holder do this one thing with no other credential."""
         expires_at = now() + _LIFETIME
         return SignedUrl(
             url=f"{endpoint}{SIGNED_PATH}{purpose}/{self.seal(purpose, claims, expires_at)}",

@@ -40,7 +40,7 @@ async def open_host(
     draft = asker.draft_in(workspace.record, "egress", ask.host, summary)
     request = await requests.ask_once(draft, seconds)
     if request.state == "allowed":
-        # The leave ends as it is used. If a person closes the host again, it must not reopen it.
+        # The permission ends as it is used, so that it cannot reopen a host that a person has closed again.
         used = replace(request, expires_at=now())
         await egress.change_policy(workspace, lambda policy: _with_host(policy, ask.host), used)
     is_open = await egress.admits(workspace, ask.host)

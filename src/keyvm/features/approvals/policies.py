@@ -25,7 +25,8 @@ def _invalid_rule(message: str, hint: str) -> KeyvmError:
 
 
 def _written_rule(request: RuleRequest) -> RuleText:
-    tool, pattern = request.tool, request.pattern
+    tool = request.tool
+    pattern = request.pattern
     if request.match == "exact" and not (pattern := pattern.strip()):
         raise _invalid_rule("An exact rule needs a pattern.", "Give one, or leave match out to allow all.")
     if not pattern or tool not in get_args(EnforcedKind):
@@ -88,7 +89,7 @@ class Policies:
         self._directory = directory
 
     def locked(self, organization_id: str) -> contextlib.AbstractAsyncContextManager[object]:
-        """Held for every change to its policy, its budget and its requests."""
+        """Return the lock for changes to the organization's policy, budget and requests."""
         return self._store.locked(f"approvals {organization_id}")
 
     async def is_in_use(self, organization_id: str) -> bool:
@@ -104,7 +105,7 @@ class Policies:
 
     @contextlib.asynccontextmanager
     async def editing(self, organization_id: str, actor: str) -> AsyncIterator[Edit]:
-        """Stores the edit in one transaction with the answers that follow from it."""
+        """Yield an edit, then store it in one transaction with the answers that follow from it."""
         async with self.locked(organization_id):
             yield (edit := Edit(await self.record(organization_id), actor))
             if any(isinstance(record, ActivityRecord) for record in edit.records):
@@ -121,7 +122,7 @@ class Policies:
                 edit.policy, allowed, event = verdicts.grant(edit.policy, request)
                 edit.records += [allowed, event]
             elif request.state == "allowed" and request.subject and not (request.decision or is_allowed):
-                # Leave that the policy gave for a sign-in or a host ends with that policy.
+                # A permission that the policy gave for a sign-in or a host ends with that policy.
                 edit.records.append(replace(request, expires_at=now()))
 
     async def without_logins(self, organization_id: str, actor: str, login_ids: Set[str]) -> list[Record]:
@@ -179,7 +180,7 @@ class Policies:
     async def activity(
         self, organization_id: str, project_id: str | None, before: str | None, limit: int
     ) -> list[Event]:
-        """Newest first. A project's includes what concerns the whole organization."""
+        """Return events, newest first. A project's include those of the whole organization."""
         found: list[ActivityRecord] = []
         for only in [{"project_id": one} for one in (project_id, None)] if project_id else [{}]:
             found += await self._store.page(

@@ -1,4 +1,4 @@
-"""The queue of what needs a person. It is all in the store, so its answer may come through any node."""
+"""The queue of requests that need a person. It lives in the store, so any node can take an answer."""
 
 import asyncio
 import contextlib
@@ -103,7 +103,7 @@ class Requests:
         self._tidied_on: date | None = None
 
     async def _submit(self, request: RequestRecord) -> RequestRecord:
-        """The lock must be held."""
+        """Store the request, allowed at once if the policy covers it. The lock must be held."""
         self._throttle.admit("requests for approval", (("approvals", request.project_id), _OF_A_PROJECT))
         policy = await self._policies.record(request.organization_id)
         if verdicts.allows(policy, request):
@@ -130,12 +130,12 @@ class Requests:
         return approval_view(await self.settled(request, seconds))
 
     async def standing(self, draft: RequestRecord, *same: str) -> RequestRecord | None:
-        """The workspace's latest request for the subject that is waiting, or whose answer still holds."""
+        """Return the workspace's latest request for the subject that waits or whose answer holds."""
         equal = {name: getattr(draft, name) for name in ("workspace_id", "subject", *same)}
         return next(reversed(await self._store.unexpired(RequestRecord, **equal)), None)
 
     async def ask_once(self, draft: RequestRecord, seconds: float) -> RequestRecord:
-        """For what keyvm enforces: the agent repeats its call until there is an answer."""
+        """Submit the request unless an equal one exists, since an agent repeats its call."""
         async with self._policies.locked(draft.organization_id):
             request = await self.standing(draft, "action", "login_id", "username") or await self._submit(
                 draft
@@ -161,10 +161,11 @@ class Requests:
                 await self._store.save(replace(stored, expires_at=now() + time_left))
 
     async def spend_on(self, permission: RequestRecord, login: LoginRecord) -> RequestRecord:
-        """Stores the one account that this leave was for. From then on it is leave to use that account."""
+        """Store the new login, and turn the permission to create it into permission to use it."""
         async with self._policies.locked(permission.organization_id):
             if not await self._store.unexpired(RequestRecord, id=permission.id, login_id=None):
-                message, hint = "The leave to create an account has been used, or has ended.", "Call again."
+                message = "The leave to create an account has been used, or has ended."
+                hint = "Call again."
                 raise KeyvmError("conflict", message, reason="approval_used", hint=hint)
             permission = _as_sign_in(permission, login)
             await self._store.save(login, permission)
@@ -172,7 +173,7 @@ class Requests:
 
     async def withdraw_requests_for(self, login: LoginRecord) -> None:
         """End the requests for a login that is now saved. Their agents go on to ask for its use."""
-        # The login is stored, so its request has succeeded. A wish that is left over expires by itself.
+        # The login is stored, so the call has succeeded. A request that is left over expires by itself.
         with contextlib.suppress(KeyvmError):
             requests = await self._store.unexpired(
                 RequestRecord, organization_id=login.organization_id, action="login", state="pending"
@@ -186,7 +187,7 @@ class Requests:
                     await self.end_within(request, timedelta())
 
     async def waiting(self, organization_id: str, project_id: str | None) -> list[NeedsYouItem]:
-        """Oldest first."""
+        """Return the requests that wait for an answer, oldest first."""
         only = {"project_id": project_id} if project_id else {}
         found = await self._store.unexpired(
             RequestRecord, organization_id=organization_id, state="pending", **only

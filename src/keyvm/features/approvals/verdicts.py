@@ -1,4 +1,4 @@
-"""What a policy allows without a person. No I/O."""
+"""Deciding what a policy allows without a person. This module does no I/O."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -8,7 +8,7 @@ from keyvm.models.approvals import Action, EventKind, Mode, Rule, RuleText
 from keyvm.store.consent_records import ActivityRecord, PolicyRecord, RequestRecord
 from keyvm.store.records import now
 
-# One sign-in takes several pages, so leave for it lasts a little after its first use.
+# One sign-in takes several pages, so its permission lasts a little after its first use.
 IN_USE = timedelta(minutes=5)
 _MODES: tuple[Mode, ...] = get_args(Mode)
 _LEAST_MODE: dict[Action, Mode] = {"routine": "routine", "project_work": "trusted"}

@@ -86,7 +86,7 @@ def item_view(request: RequestRecord) -> NeedsYouItem:
 
 
 def policy_view(policy: PolicyRecord, project_id: str | None = None) -> Policy:
-    """With a project, only what concerns it."""
+    """Return the policy as /v1 shows it. With a project, leave out what concerns others."""
     return Policy(
         default=policy.default_mode,
         projects={one: mode for one, mode in policy.project_modes.items() if project_id in (None, one)},

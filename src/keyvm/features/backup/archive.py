@@ -1,4 +1,4 @@
-"""An export: a zip file with a manifest, and each file's content as compressed runs. Calls block."""
+"""The export format: a zip file with a manifest and compressed file contents. All calls block."""
 
 import contextlib
 import os
@@ -41,7 +41,7 @@ class Entry(BaseModel):
     name: _Name
     kind: Literal["folder", "file", "link", "same"]
     mode: int = 0
-    # Of a link, or the earlier entry that is the same file.
+    # This is a link's target, or the name of the earlier entry that is the same file.
     target: str = ""
 
 
@@ -65,7 +65,7 @@ def walk(name: str, path: Path) -> Iterator[tuple[str, Path]]:
 
 
 def write(target: Path, draft: Path, manifest: Manifest, trees: dict[str, Path]) -> None:
-    """It appears whole or not at all, and only its owner can read it. The caller removes a failed draft."""
+    """Write the export atomically, readable by its owner alone. The caller removes a failed draft."""
     first_names: dict[int, str] = {}
     draft.touch(0o600, exist_ok=False)
     with zipfile.ZipFile(draft, "w") as archive:
@@ -73,11 +73,13 @@ def write(target: Path, draft: Path, manifest: Manifest, trees: dict[str, Path])
             status = path.lstat()
             entry = Entry(name=name, kind="file", mode=stat.S_IMODE(status.st_mode))
             if path.is_symlink():
-                entry.kind, entry.target = "link", os.readlink(path)
+                entry.kind = "link"
+                entry.target = os.readlink(path)
             elif path.is_dir():
                 entry.kind = "folder"
             elif (first := first_names.setdefault(status.st_ino, name)) != name:
-                entry.kind, entry.target = "same", first
+                entry.kind = "same"
+                entry.target = first
             else:
                 runs = pages.differences(path, None, status.st_size, _HOLE_BYTES)
                 with archive.open(name, "w", force_zip64=True) as member:
@@ -114,12 +116,13 @@ def read_manifest(source: Path) -> Manifest:
 
 
 def unpack(source: Path, manifest: Manifest, folder: Path, is_wanted: Callable[[str], bool]) -> None:
-    """Links come last, so that nothing is written through one."""
+    """Unpack the wanted entries. Links come last, so that nothing is written through one."""
     with _opened(source) as archive:
         files = {entry.name: entry for entry in manifest.entries if entry.kind == "file"}
         made: dict[str, Path] = {}
         for entry in sorted(manifest.entries, key=lambda one: one.kind == "link"):
-            path, content = folder / entry.name, entry.target or entry.name
+            path = folder / entry.name
+            content = entry.target or entry.name
             if not is_wanted(entry.name):
                 continue
             if any((folder / parent).is_symlink() for parent in PurePosixPath(entry.name).parents):

@@ -1,6 +1,7 @@
-"""A copy of a live home that is itself a home.
+"""Backups: copies of a live home that can themselves be used as a home.
 
-Machines are captured one by one, and the database after them. Its copy is then told what each capture has.
+Machines are captured one by one, and then the database. The database's copy is then corrected to match the
+captures.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ from keyvm.workspaces.registry import Registry
 
 
 class _Copier:
-    """Files that the home shares among its folders are shared in the copy too, but never with the home."""
+    """Copies files, keeping hard links within the copy but making none to the home."""
 
     def __init__(self, target: Path) -> None:
         self._target = target
@@ -61,7 +62,7 @@ class HomeBackup:
     blobs: Blobs
 
     async def take(self, path: str) -> Written:
-        """No prune may run meanwhile."""
+        """Copy the home to a new folder at the path. The caller keeps prunes from running."""
         with failures_explained(path):
             target = await asyncio.to_thread(new_place, path, self.home.root)
             async with self.staging.draft_beside(target) as draft:
@@ -101,12 +102,12 @@ class HomeBackup:
 
 
 def _is_finished_image(path: Path) -> bool:
-    """Unpacked bases are made again, and drafts have a suffix."""
+    """Tell whether to copy this image. Unpacked bases can be remade, and drafts have a suffix."""
     return path.name != "unpacked" and path.suffix in ("", ".ref")
 
 
 async def _match_captures(store: Store, copy: Home, captures: dict[str, Capture]) -> None:
-    """A workspace that was made or deleted during the backup is not in it."""
+    """Make the copied records match the captures. Drop workspaces made or deleted meanwhile."""
     for record in await store.find(WorkspaceRecord, deleted_at=None, mode="processful"):
         await store.delete_all(CheckpointRecord, workspace_id=record.id)
         if record.id in captures and captures[record.id].folders and record.desired_state != "deleted":

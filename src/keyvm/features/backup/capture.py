@@ -31,12 +31,12 @@ _log = logging.getLogger(__name__)
 class Capture:
     record: WorkspaceRecord
     checkpoints: list[CheckpointRecord]
-    # Each folder, by the place in a home that it belongs in.
+    # The keys are the paths, relative to a home, at which the folders belong.
     folders: dict[str, Path]
 
 
 class Staging:
-    """Folders in the home for work under way. A starting daemon empties it."""
+    """Temporary folders in the home, called stages. A starting daemon removes them all."""
 
     def __init__(self, folder: Path, runtimes: Runtimes, checkpoints: Checkpoints) -> None:
         self._folder = folder
@@ -65,7 +65,7 @@ class Staging:
 
     @contextlib.asynccontextmanager
     async def draft_beside(self, target: Path) -> AsyncIterator[Path]:
-        """Yield a free name beside the target. What has it at the end, or after a crash, is removed."""
+        """Yield a free path beside the target. Whatever is there at the end, or after a crash, goes."""
         async with self.stage() as stage:
             draft = target.with_name(f".keyvm-{stage.name}.draft")
             await asyncio.to_thread(write_atomically, stage / _DRAFT_NOTE, json.dumps(str(draft)))
@@ -73,7 +73,7 @@ class Staging:
             yield draft
 
     async def capture(self, workspace: WorkspaceController, stage: Path) -> Capture:
-        """It pauses as for a checkpoint. There are no folders if it has no machine."""
+        """Copy the workspace into the stage, pausing it briefly. One with no disk gives no folders."""
         folders: dict[str, Path] = {}
 
         def place(kind: str, name: str) -> Path:
@@ -99,7 +99,7 @@ class Staging:
 
 
 async def _remove_draft(draft: Path) -> None:
-    """A disk that has become read-only or unreachable must not keep the daemon from starting."""
+    """Remove the draft if possible. An unreachable disk must not keep the daemon from starting."""
     try:
         if await asyncio.to_thread(draft.is_dir):
             await usage.remove(draft)
@@ -119,7 +119,7 @@ def images_needed(record: WorkspaceRecord, machines: Iterable[Path]) -> set[str]
 
 
 def new_place(text: str, home: Path) -> Path:
-    """Where to write on the daemon's host. Nothing is ever written over."""
+    """Return the path, if it is absolute, unused and outside the home. This blocks."""
     path = Path(text)
     for is_wrong, problem, hint in (
         (not path.is_absolute(), "is not an absolute path", "Give the whole path."),
@@ -137,10 +137,8 @@ def failures_explained(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        message, hint = (
-            f"{error.filename or path}: {error.strerror}.",
-            "Check the path, and that its disk has room.",
-        )
+        message = f"{error.filename or path}: {error.strerror}."
+        hint = "Check the path, and that its disk has room."
         raise KeyvmError("conflict", message, reason="file_error", hint=hint) from error
     except MachineError as error:
         raise refusals.explain(error) from error

@@ -1,4 +1,4 @@
-"""One workspace as a file, with all that another home needs to run it."""
+"""Exporting a workspace to a file, with all that another home needs to run it."""
 
 import asyncio
 from pathlib import Path

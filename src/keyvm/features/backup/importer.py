@@ -1,4 +1,4 @@
-"""An exported workspace as a new one of this home."""
+"""Importing an exported workspace as a new workspace of this home."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ class Importer:
     async def import_workspace(
         self, opener: Opener, path: str, key: str | None
     ) -> tuple[WorkspaceController, list[str]]:
-        """The workspace, suspended, and what it had to do without."""
+        """Return the new, suspended workspace, and the volumes and secrets that it lost."""
         source = Path(path)
         with failures_explained(path), self.blobs.lease():
             manifest = await asyncio.to_thread(archive.read_manifest, source)
@@ -92,7 +92,7 @@ class Importer:
         return record, names
 
     async def _version(self, organization_id: str, manifest: Manifest) -> Version | None:
-        """One that this home lacks arrives unpublished, so that it changes no other workspace."""
+        """Find the template version. A new one is unpublished, so it changes no other workspace."""
         if not manifest.template:
             return None
         template, record = manifest.template
@@ -114,7 +114,7 @@ class Importer:
     async def _register(
         self, opener: Opener, manifest: Manifest, record: WorkspaceRecord, stage: Path
     ) -> WorkspaceController:
-        """The folders go first, so that no record is ever without its disk."""
+        """Move the folders into place and then store the records, so no record lacks its disk."""
         records: list[Record] = []
         places = {f"machines/{manifest.workspace.id}": self.registry.machines / record.id}
         for checkpoint in manifest.checkpoints:

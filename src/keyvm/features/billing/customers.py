@@ -50,7 +50,7 @@ class Customers:
         return Standing(self._plans, default, state, self._ledger.this_month(organization_id), now())
 
     async def _change(self, organization_id: str, **changes: object) -> None:
-        """The directory's lock must be held."""
+        """Store changes to the billing state. The directory's lock must be held."""
         state = self.standing(organization_id).state.model_copy(update=changes)
         record = self._directory.organizations[organization_id]
         await self._directory.save(dataclasses.replace(record, billing=state.model_dump(mode="json")))
@@ -71,13 +71,17 @@ class Customers:
 
     async def set_spend_policy(self, organization_id: str, request: SpendPolicyRequest) -> None:
         async with self._directory.lock:
-            standing, changes = self.standing(organization_id), request.model_dump(exclude_unset=True)
-            wanted, current = standing.state.model_copy(update=changes), standing.spend_cap
+            standing = self.standing(organization_id)
+            changes = request.model_dump(exclude_unset=True)
+            wanted = standing.state.model_copy(update=changes)
+            current = standing.spend_cap
             if wanted.overage_enabled and current.overage_state == "unavailable":
                 raise _conflict(
                     "The plan has no overage.", "overage_unavailable", "Ask the operator for another plan."
                 )
-            least, most, cap = current.charges_minor, current.spend_cap_max_minor, wanted.spend_cap_minor
+            least = current.charges_minor
+            most = current.spend_cap_max_minor
+            cap = wanted.spend_cap_minor
             if cap is None and (wanted.overage_enabled or least):
                 raise KeyvmError(
                     "validation_failed",
@@ -96,13 +100,15 @@ class Customers:
             await self._change(organization_id, **changes, charged_minor={standing.month: least})
 
     def _seated(self, organization_id: str) -> list[MemberRecord]:
-        """The longest seated first."""
+        """Return the members who have a seat, in the order in which they got it."""
         members = (one for one in self._directory.members[organization_id].values() if one.seated_at)
         return sorted(members, key=lambda one: one.seated_at or now())
 
     def seats(self, organization_id: str) -> Seats:
-        standing, people = self.standing(organization_id), self._accounts.people.by_id
-        terms, seated = standing.plan.seats, self._seated(organization_id)[: standing.seats]
+        standing = self.standing(organization_id)
+        people = self._accounts.people.by_id
+        terms = standing.plan.seats
+        seated = self._seated(organization_id)[: standing.seats]
         return Seats(
             plan_per_seat=bool(terms),
             plan_key=standing.plan_key,
@@ -129,8 +135,9 @@ class Customers:
             raise KeyvmError("entitlement_required", "You have no seat.", reason="seat_required", hint=hint)
 
     async def fit_seats(self, organization_id: str) -> None:
-        """Take back those that are not paid for, and give out free ones. Hold the directory's lock."""
-        standing, seated = self.standing(organization_id), self._seated(organization_id)
+        """Take back seats that are not paid for, and assign free ones. Hold the directory's lock."""
+        standing = self.standing(organization_id)
+        seated = self._seated(organization_id)
         waiting = [
             one
             for one in self._directory.members[organization_id].values()

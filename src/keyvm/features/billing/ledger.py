@@ -16,7 +16,8 @@ from keyvm.store.records import Record, now
 from keyvm.store.team_records import SubjectRecord, UsageRecord
 from keyvm.workspaces.controller import WorkspaceController
 
-GIB, HOUR = 1 << 30, 3600
+GIB = 1 << 30
+HOUR = 3600
 
 
 def month_of(moment: datetime) -> tuple[datetime, datetime]:
@@ -38,7 +39,7 @@ class Ledger:
     def __init__(self, store: Store, directory: Directory) -> None:
         self._store = store
         self._directory = directory
-        # By organization and month, with what is not stored yet.
+        # These are keyed by organization and month, and include usage that is not stored yet.
         self._totals = collections.defaultdict[tuple[str, str], Meters](Meters)
         self._unstored: dict[str, UsageRecord] = {}
         self._gauges: dict[tuple[type, str], tuple[Record, bool]] = {}
@@ -63,7 +64,7 @@ class Ledger:
         )
 
     def subject_of(self, workspace: WorkspaceController) -> SubjectRecord:
-        """Bursts and executions count for their workspace."""
+        """Return what the workspace's usage is charged to. Scratch machines count for their user."""
         record = workspace.principal.record
         if record.purpose == "scratch":
             return self.subject(record.project_id, record.project_id, "sf:builds", {})
@@ -93,8 +94,9 @@ class Ledger:
         self._gauges[type(gauge), gauge.id] = gauge, is_over
 
     async def flush(self) -> None:
-        """What cannot be stored now is kept for the next time."""
-        rows, gauges, self._unstored, self._gauges = self._unstored, self._gauges, {}, {}
+        """Store the gathered usage and gauges. If the store fails, keep them for the next flush."""
+        rows, self._unstored = self._unstored, {}
+        gauges, self._gauges = self._gauges, {}
         if not rows and not gauges:
             return
         kept, over = (

@@ -13,8 +13,9 @@ from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.events import MachineWoke, WorkStarting
 from keyvm.workspaces.operations.base import PASSIVE_KINDS
 
-# So that one workspace, or one key's burst, cannot use up the hour's tokens for all.
-_WORKSPACES_SHARE, _KEYS_BURST_SHARE = 4, 10
+# These keep one workspace, or one key's burst, from using up the whole organization's tokens.
+_WORKSPACES_SHARE = 4
+_KEYS_BURST_SHARE = 10
 
 
 def _is_at_work(workspace: WorkspaceController) -> bool:
@@ -34,7 +35,7 @@ class PlanLimits:
         self._directory = directory
         self._customers = customers
         self._budgets = Throttle()
-        # By organization, those that may be at work.
+        # This has each organization's workspaces that have started, and may still be at work.
         self._started = collections.defaultdict[str, set[WorkspaceController]](set)
         self._elsewhere = elsewhere
         for kind in (WorkStarting, MachineWoke):
@@ -73,7 +74,8 @@ class PlanLimits:
         organization_id = self._organization(project_id)
         if not (most := self._customers.standing(organization_id).plan.concurrent_workspaces):
             return
-        message, details = f"The plan lets {most} workspaces work at once.", {"limit": most}
+        message = f"The plan lets {most} workspaces work at once."
+        details = {"limit": most}
         if count > most:
             raise KeyvmError("quota_exceeded", message, hint="Start fewer.", details=details, status=403)
         working = self.at_work(organization_id)
@@ -110,7 +112,8 @@ class PlanLimits:
     def _spend(self, organization_id: str, resource: str, buckets: dict[str, tuple[str, Rate]]) -> None:
         for scope, (name, rate) in buckets.items():
             if seconds := self._budgets.wait_for(name, rate):
-                standing, is_request = self._customers.standing(organization_id), resource == "api_requests"
+                standing = self._customers.standing(organization_id)
+                is_request = resource == "api_requests"
                 budget = {
                     "resource": resource,
                     "scope": scope,

@@ -39,12 +39,12 @@ class MachineMeter:
         self._left_running = {gauge.id: gauge for gauge in await store.find(MachineGaugeRecord)}
 
     def end_lost_gauges(self) -> None:
-        """Once the daemon has adopted the machines that still run."""
+        """End the gauges of machines that are gone. Call this after the others have been adopted."""
         while self._left_running:
             self._ledger.note_gauge(self._left_running.popitem()[1], is_over=True)
 
     def _begin(self, workspace: WorkspaceController, machine: Machine) -> None:
-        """An adopted machine goes on from its gauge, and so is counted for the time without a daemon too."""
+        """Start metering. An adopted machine keeps its gauge, so time without a daemon counts too."""
         gauge = self._left_running.pop(workspace.id, None)
         if not gauge or gauge.pid != machine.pid:
             gauge = MachineGaugeRecord(
@@ -53,10 +53,11 @@ class MachineMeter:
         self._metered[workspace] = _Metered(machine, gauge, self._admission.promised[workspace])
 
     def count(self, workspace: WorkspaceController, cpu_seconds: float | None = None) -> None:
-        """Up to now. Without a reading of the CPU, it is read here."""
+        """Add the machine's usage up to now to the ledger, reading its CPU time unless that is given."""
         if not (metered := self._metered.get(workspace)):
             return
-        gauge, until = metered.gauge, now()
+        gauge = metered.gauge
+        until = now()
         if workspace.machine is metered.machine:
             reading = max(
                 gauge.cpu_seconds, processes.cpu_seconds(gauge.pid) if cpu_seconds is None else cpu_seconds

@@ -27,9 +27,9 @@ class SeatTerms(Request):
 
 
 class Plan(Request):
-    # In a month, and with seats for each seat.
+    # Allowances are per month. In a plan with seats, they are also per seat.
     allowances: _ByMeter = Field(default_factory=dict)
-    # The price of each unit past an allowance.
+    # This is the price of each unit past an allowance.
     overage_usd: _ByMeter = Field(default_factory=dict)
     max_spend_cap_usd: _Amount | None = None
     concurrent_workspaces: _Count | None = None
@@ -51,7 +51,7 @@ class Plans(Request):
 
 
 def load_plans(path: Path) -> Plans:
-    """Without the file there are no limits. A file that is there, even as a broken link, must be whole."""
+    """Load the plans. No file means no limits, but a broken file or link is an error."""
     if not os.path.lexists(path):
         return Plans(plans={UNLIMITED: Plan()})
     try:

@@ -1,4 +1,4 @@
-"""The meters and the limits put together, with their rounds and their reports."""
+"""Billing's background loops and usage reports."""
 
 import asyncio
 import collections
@@ -23,7 +23,9 @@ from keyvm.workspaces.monitors.idle import can_suspend
 from keyvm.workspaces.requests.lifecycle import Lifecycle
 from keyvm.workspaces.tasks import Supervisor
 
-_MACHINE_SECONDS, _STORAGE_SECONDS, _FULL_COUNT_SECONDS = 5, 60, 3600
+_MACHINE_SECONDS = 5
+_STORAGE_SECONDS = 60
+_FULL_COUNT_SECONDS = 3600
 _SHARE_OF_TIME = 0.05
 _COLUMNS = {
     "day": ["day"],
@@ -50,7 +52,7 @@ class Billing:
         self._catching_up = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     async def load(self) -> None:
-        """Before the workspaces are reconciled."""
+        """Load the meters and the customers. Call this before the workspaces are reconciled."""
         await self.ledger.load()
         await self.machines.load(self.store)
         await self.storage.load()
@@ -81,7 +83,7 @@ class Billing:
                 await self._suspend_the_refused()
 
     async def _suspend_the_refused(self) -> None:
-        """A running command would otherwise spend without end. A parked workspace is refused its wake."""
+        """Suspend workspaces that their plan refuses, since a command could spend without end."""
         for workspace in list(self.admission.promised):
             record = workspace.record
             if record.purpose != "scratch" and workspace.state == record.desired_state == "running":
@@ -119,10 +121,8 @@ class Billing:
         return self._summary(organization_id)
 
     def customer(self, organization_id: str) -> Customer:
-        organization, members = (
-            self._directory.organizations[organization_id],
-            self._directory.members[organization_id],
-        )
+        organization = self._directory.organizations[organization_id]
+        members = self._directory.members[organization_id]
         return Customer(
             id=organization.id,
             name=organization.name,
@@ -157,10 +157,8 @@ class Billing:
         rows: dict[tuple[str | None, str | None], UsageRow] = {}
         total = Meters()
         for found in await self.store.sum_usage(_COLUMNS[group_by], str(first_day), str(last_day), **equal):
-            identity, name = (
-                found.get("subject_id") or found.get("project_id"),
-                found.get("day") or found.get("name"),
-            )
+            identity = found.get("subject_id") or found.get("project_id")
+            name = found.get("day") or found.get("name")
             if group_by == "project":
                 name = self._directory.projects[found["project_id"]].name
             elif group_by == "label":

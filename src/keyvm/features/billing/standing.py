@@ -60,19 +60,21 @@ class Standing:
 
     @cached_property
     def _past(self) -> dict[str, float]:
-        """By how much each allowance that is used up has been passed."""
+        """Return, for each allowance that is used up, by how much it has been exceeded."""
         beyond = {meter: getattr(self.used, meter) - included for meter, included in self._included.items()}
         return {meter: units for meter, units in beyond.items() if units >= 0}
 
     @cached_property
     def spend_cap(self) -> SpendCap:
-        cap, most = self.state.spend_cap_minor, self.plan.max_spend_cap_usd
+        cap = self.state.spend_cap_minor
+        most = self.plan.max_spend_cap_usd
         most_minor = None if most is None else round(most * 100)
         cap = cap if cap is None or most_minor is None else min(cap, most_minor)
         most_charged = (
             (cap or 0) if self.state.overage_enabled else self.state.charged_minor.get(self.month, 0)
         )
-        lines, left = [], most_charged
+        lines = []
+        left = most_charged
         for meter, units in self._past.items():
             if meter in self.plan.overage_usd and most_charged:
                 # Work stops a moment after the cap, and that moment is not charged.
@@ -94,7 +96,7 @@ class Standing:
         return view
 
     def _day_of_cap(self, cap: int) -> date | None:
-        """At the month's pace so far."""
+        """Return the day on which the cap is reached at this month's pace so far, if any."""
         start, end = month_of(self.at)
         elapsed = max(self.at - start, timedelta(hours=1))
         for number in range(self.at.day, (end - start).days + 1):
@@ -127,7 +129,7 @@ class Standing:
         return self.state.add_card_url or self.plans.add_card_url
 
     def refusal(self) -> KeyvmError | None:
-        """Why it may not use compute."""
+        """Return the reason why the organization may not use compute, or None if it may."""
         if self.card_required:
             where = f"at {self.add_card_url}" if self.add_card_url else "with the operator"
             hint = f"Ask the user to save one {where}, then call again."

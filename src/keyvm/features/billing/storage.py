@@ -70,7 +70,7 @@ class StorageMeter(abc.ABC):
             self._ledger.note_gauge(self._gauges.pop(subject_id), is_over=True)
 
     def _follow_volumes(self) -> None:
-        """Their quotas have them measured."""
+        """Update the volumes' gauges from the measurements that were made for their quotas."""
         for volume in self._volumes.by_id.values():
             if volume.deleted_at:
                 self.end(volume.id)
@@ -107,7 +107,8 @@ class DiskMeter(StorageMeter):
         self._revisions = revisions
 
     def _is_stale(self, workspace: WorkspaceController) -> bool:
-        record, gauge = workspace.record, self._gauges.get(workspace.id)
+        record = workspace.record
+        gauge = self._gauges.get(workspace.id)
         if record.purpose == "scratch" or record.desired_state == "deleted":
             return False
         if not gauge or gauge.labels != record.labels or workspace.machine:
@@ -154,7 +155,7 @@ class DiskMeter(StorageMeter):
                     await self._measure_and_pause(workspace)
 
     async def catch_up(self, project_ids: Collection[str]) -> None:
-        """For a report: as much as can be done while its caller waits."""
+        """Measure stale workspaces for a report, for as long as its caller can be kept waiting."""
         self._follow_volumes()
         give_up_at = time.monotonic() + _REQUEST_SECONDS
         for workspace in self._registry.loaded():

@@ -14,7 +14,7 @@ _MAX_HEADER_BYTES = 64 << 10
 
 
 class _HeadersOnly(io.FileIO):
-    """tarfile reads an extended header whole, whatever size that claims."""
+    """A file that refuses large reads, since tarfile reads an extended header of any size whole."""
 
     def read(self, size: int | None = -1) -> bytes:
         if not 0 <= (size or 0) <= _MAX_HEADER_BYTES:
@@ -32,8 +32,9 @@ def _parts(path: str) -> tuple[str, ...]:
 
 
 def _leaves(start: tuple[str, ...], target: str, links: set[tuple[str, ...]]) -> bool:
-    """After a link, `..` is not what it seems."""
-    place, is_sure = list(start), True
+    """Tell whether a link's target may leave the root. A `..` after another link could go anywhere."""
+    place = list(start)
+    is_sure = True
     for part in _parts(target):
         if part != "..":
             place.append(part)
@@ -46,7 +47,8 @@ def _leaves(start: tuple[str, ...], target: str, links: set[tuple[str, ...]]) ->
 
 
 def check_archive(path: Path) -> None:
-    members, size = [], 0
+    members = []
+    size = 0
     try:
         with _HeadersOnly(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
             while member := archive.next():
@@ -80,7 +82,8 @@ def check_archive(path: Path) -> None:
 
 def as_archive(file: Path, name: str, mode: int) -> Iterator[bytes]:
     header = tarfile.TarInfo(name)
-    header.size, header.mode = file.stat().st_size, mode
+    header.size = file.stat().st_size
+    header.mode = mode
     yield header.tobuf()
     yield from chunks_of(file)
     yield bytes(-header.size % tarfile.BLOCKSIZE + 2 * tarfile.BLOCKSIZE)

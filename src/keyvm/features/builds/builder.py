@@ -85,7 +85,8 @@ class Builder:
         base = await self.sources.files(runtime, version, recipe.image, job.say)
         steps = plan.steps_of(recipe, version, self._settings.env)
         job.observe(steps=[{"name": step.name, "state": "pending"} for step in steps])
-        key, made = _chain(job.record.organization_id, base.folder.name, version.settings.env), list[str]()
+        key = _chain(job.record.organization_id, base.folder.name, version.settings.env)
+        made = list[str]()
         async with contextlib.AsyncExitStack() as stack:
             machine = None
             for index, step in enumerate(steps):
@@ -132,7 +133,7 @@ class Builder:
             return (await layers.export(agent, self.blobs, _NOT_KEPT)).blob
 
     async def _set_egress(self, machine: WorkspaceController, policy: EgressPolicy) -> None:
-        """The guest gets the variables that go with a policy at a wake, so it is paused and woken."""
+        """Set the policy, then pause and wake the guest, which gets its variables at a wake."""
 
         async def wake_again(turn: Turn) -> None:
             await turn.machine.pause()
@@ -144,10 +145,12 @@ class Builder:
 
     async def _put_files(self, machine: WorkspaceController, name: str, entry: FileEntry) -> None:
         upload = await self.blobs.fetch(str(entry.upload).removeprefix("sha256:"))
-        fields, archive = {"root": entry.to, "root_mode": entry.mode}, layers.chunks_of(upload)
+        fields = {"root": entry.to, "root_mode": entry.mode}
+        archive = layers.chunks_of(upload)
         if entry.kind == "file":
             folder, file_name = posixpath.split(entry.to)
-            fields, archive = {"root": folder}, as_archive(upload, file_name, int(entry.mode or "644", 8))
+            fields = {"root": folder}
+            archive = as_archive(upload, file_name, int(entry.mode or "644", 8))
         try:
             async with self.access.agent(machine) as agent:
                 await layers.apply(agent, archive, fields | {"owner": entry.owner or "0"})
@@ -180,7 +183,7 @@ class Builder:
             raise StepError(f"The step {step.name}", session, bytes(tail), step=step.name)
 
     async def _pipes_in_image(self, runtime: Runtime, folder: Path) -> list[Fields]:
-        """Asks a throwaway copy of a saved machine for the named pipes that only its memory has."""
+        """Ask a throwaway copy of a saved machine for the named pipes that only its memory has."""
         try:
             machine = await runtime.start_reader(folder)
         except CannotRestoreError:

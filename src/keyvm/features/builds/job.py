@@ -20,7 +20,7 @@ class Job:
         self.record = record
         self.log_file = logs / f"{record.id}.v1.log"
         self.task: asyncio.Task[None] | None = None
-        # Its outcome is decided, so a cancellation comes too late.
+        # This is set once the outcome is decided, after which a cancellation comes too late.
         self.is_ending = False
         self._writing = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -50,7 +50,7 @@ class Job:
         return self.log_file.stat().st_size if self.log_file.exists() else 0
 
     def write(self, data: bytes, *, always: bool = False) -> None:
-        """Past the limit only the daemon's own lines are kept."""
+        """Append to the log. Past the size limit, only the daemon's own lines are kept."""
         if always or (size := self.log_size) < MAX_LOG_BYTES:
             is_last = not always and size + len(data) >= MAX_LOG_BYTES
             self.log_file.parent.mkdir(exist_ok=True)
@@ -71,7 +71,7 @@ class Job:
         return await asyncio.to_thread(read_log)
 
     async def wait(self, seconds: float, log_offset: int | None = None) -> None:
-        """Until its state changes or, with an offset, until its log has more."""
+        """Wait until the build's state changes or, with an offset, until its log is longer."""
         state = self.record.state
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -81,7 +81,8 @@ class Job:
                     await self._changed.wait()
 
     def view(self) -> Build:
-        record, recipe = self.record, self.record.request["recipe"]
+        record = self.record
+        recipe = self.record.request["recipe"]
         digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest() if recipe else None
         fields = {
             "template_slug": record.slug,

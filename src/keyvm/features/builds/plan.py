@@ -24,7 +24,7 @@ class Step:
 
     @property
     def identity(self) -> str:
-        """All that decides its result, the world outside aside."""
+        """Return everything that decides the step's result, apart from the outside world."""
         return repr(
             (self.script, self.file and self.file.model_dump(), self.user, self.cwd, sorted(self.env.items()))
         )
@@ -45,8 +45,9 @@ def _apt(packages: list[str]) -> str:
 
 
 def steps_of(recipe: Recipe, base: Version, env: dict[str, str]) -> list[Step]:
-    """What changes least comes first, so that the cache serves most."""
-    build, steps = recipe.build, []
+    """Return the steps. Those that change least come first, so that the cache serves most."""
+    build = recipe.build
+    steps = []
 
     def install(name: str, script: str, env: dict[str, str] = env) -> None:
         steps.append(Step(name, script, env=env, installs_packages=True))

@@ -74,7 +74,7 @@ class Builds:
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def resume_unfinished(self) -> None:
-        """With those that the last daemon left. The steps that they had finished are cached."""
+        """Run the builds that an earlier daemon left unfinished. Their finished steps are cached."""
         for record in await self.store.find(BuildRecord, completed_at=None):
             if record.id not in self._jobs and (taken := self.backend.claim_build(record)):
                 await self.store.save(taken)
@@ -133,13 +133,14 @@ class Builds:
     async def save(
         self, clearance: Clearance, source: WorkspaceController, request: SaveRequest, mark: Mark | None
     ) -> Job:
-        """The workspace is captured now, however long the build waits for its turn."""
+        """Queue a build from a workspace. It is captured now, however long the build then waits."""
         organization_id = clearance.project.organization_id
         source.require_living()
         if not source.has_disk:
             raise refusals.not_running()
         abilities.require(source.record.runtime, "layers")
-        base, changes = self.catalog.version_of(source.record), dict(request.settings or {})
+        base = self.catalog.version_of(source.record)
+        changes = dict(request.settings or {})
         if (
             request.defaults is not None
             and changes.setdefault("defaults", request.defaults) is not request.defaults
@@ -170,7 +171,7 @@ class Builds:
             return self._begin(record)
 
     async def _pipes_in_memory(self, source: WorkspaceController) -> list[Fields] | None:
-        """Return None for a suspended workspace that has mounts, which cannot be asked."""
+        """Return the named pipes, or None for a suspended workspace with mounts, which is not asked."""
         if source.can("pipes_on_disk"):
             return []
         try:
@@ -245,7 +246,7 @@ class Builds:
                 with self.blobs.lease():
                     await self._make_version(job)
         except asyncio.CancelledError:
-            # Unless it was asked for, the daemon is stopping, and the next one goes on.
+            # If no user asked for the cancellation, the daemon is stopping, and the next one continues.
             if not job.record.cancel_requested_at:
                 raise
             await self._end(job, "canceled", "The build was canceled.")
@@ -280,13 +281,12 @@ class Builds:
             await self.checkpoints.delete(source, record.request["capture_id"])
 
     async def _make_version(self, job: Job) -> None:
-        record, builder = job.record, self.make_builder(job)
+        record = job.record
+        builder = self.make_builder(job)
         job.observe(state="building", started_at=now())
         if document := record.request["recipe"]:
-            recipe, runtime = (
-                parse(Recipe, document),
-                (await self.runtimes.choose(job.say)).runtime,
-            )
+            recipe = parse(Recipe, document)
+            runtime = (await self.runtimes.choose(job.say)).runtime
             below = validation.base_of(self.catalog, record.organization_id, recipe.base)
             base = await builder.from_recipe(runtime, recipe, below)
         else:
@@ -320,7 +320,7 @@ class Builds:
         return Version(build.slug, template, record)
 
     async def _register(self, job: Job, version: Version) -> None:
-        """The version and the build's end are stored together, so a crash leaves both or neither."""
+        """Store the version and the build's end together, so that a crash leaves both or neither."""
         assert version.template
         assert version.record
         build = job.record

@@ -15,7 +15,8 @@ from keyvm.workspaces.machine.disk_space import require_disk_space
 
 
 def _mismatch() -> KeyvmError:
-    message, hint = "The bytes do not have that size and SHA-256.", "Measure the file again, and upload it."
+    message = "The bytes do not have that size and SHA-256."
+    hint = "Measure the file again, and upload it."
     return KeyvmError("validation_failed", message, reason="upload_digest_mismatch", hint=hint)
 
 
@@ -25,7 +26,7 @@ class Uploads:
         self._blobs = blobs
 
     async def find(self, organization_id: str, sha256: str, kind: str) -> UploadRecord | None:
-        """Another organization's is not found, so a hash alone never leads to content."""
+        """Find the organization's own upload. Knowing a hash must not lead to others' content."""
         upload = await self._store.find_one(
             UploadRecord, organization_id=organization_id, sha256=sha256, kind=kind
         )

@@ -1,4 +1,4 @@
-"""What a recipe must be besides well formed, and what its version takes over from others."""
+"""Checks of a recipe beyond its schema, and the settings that a version inherits."""
 
 from pathlib import PurePosixPath
 from typing import Any
@@ -10,7 +10,7 @@ from keyvm.resources.templates import builtin
 from keyvm.resources.templates.catalog import FROM_IMAGE, Catalog, Version
 from keyvm.workspaces.config.attachments import overlap
 
-# The agent writes there, or no command could start.
+# The guest's agent must write to these folders, or no command could start.
 _NEVER_IMMUTABLE = ("/etc", "/home", "/home/user", "/usr", "/usr/local", "/var")
 
 
@@ -68,12 +68,12 @@ def immutable_paths(wanted: list[str] | None, open_version: Version | None) -> l
 
 
 def carried_forward(base: Version, given: Settings) -> dict[str, Any]:
-    """Each part that is given replaces the base's."""
+    """Return the base's settings, with each part that is given in place of the base's."""
     return base.settings.model_dump(exclude_unset=True) | given.model_dump(exclude_unset=True)
 
 
 def in_request_form(recipe: Recipe, base: Version) -> dict[str, Any]:
-    """Its base is pinned, so that it means the same later."""
+    """Return the recipe as it is stored. Its base is pinned, so that it means the same later."""
     return (
         {"schema": SCHEMA}
         | recipe.model_dump(exclude_unset=True)

@@ -21,12 +21,13 @@ class LocalModel:
         self._process: asyncio.subprocess.Process | None = None
         self._loading: asyncio.Task[str | None] | None = None
         self._one_at_a_time = asyncio.Lock()
-        # Lines that the process has yet to write. All but the last are for callers who have left.
+        # This counts the answers that the process owes. All but the last are for callers who have left.
         self._owed = 0
 
     async def _load(self) -> str | None:
-        """What went wrong, if anything did."""
-        self._owed, pipe = 0, asyncio.subprocess.PIPE
+        """Start the model's process. Return what went wrong, or None once the model has loaded."""
+        self._owed = 0
+        pipe = asyncio.subprocess.PIPE
         self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "keyvm.features.decisions.zero_shot", self._name),
             stdin=pipe,

@@ -1,4 +1,4 @@
-"""What the service asks of a model."""
+"""The interface between the decision service and a model."""
 
 from typing import Protocol
 
@@ -8,7 +8,7 @@ from keyvm.models.decisions import DecisionRequest, DecisionUsage
 
 
 class Scores(Reply):
-    # For each question, a weight for each choice. They need not add up to 1.
+    # Each question has a weight for each choice. The weights need not add up to 1.
     weights: list[list[float]]
     usage: DecisionUsage | None = None
     input_truncated: bool = False
@@ -16,7 +16,7 @@ class Scores(Reply):
 
 class Model(Protocol):
     async def score(self, request: DecisionRequest) -> Scores:
-        """Raises KeyvmError."""
+        """Weigh the choices of each question, or raise KeyvmError."""
 
     async def close(self) -> None: ...
 

@@ -67,7 +67,7 @@ class Decider:
         self, organization_id: str, project_id: str | None, request: DecisionRequest
     ) -> Decisions:
         began = time.monotonic()
-        # A hit tells that someone has asked the same, so projects do not share them.
+        # A cache hit reveals that someone has asked the same, so projects do not share entries.
         asked = request.model_dump_json(include={"input", "questions"})
         key = project_id or organization_id, hashlib.sha256(asked.encode()).digest()
         if (kept := self._cache.get(key)) and began - kept[0] < request.cache_seconds:

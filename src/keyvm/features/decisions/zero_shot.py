@@ -16,7 +16,8 @@ from keyvm.models.decisions import DecisionRequest, DecisionUsage
 
 # Each choice takes a pass over the input. The more there are, the less of the input each gets.
 _TOKENS_IN_A_CALL = 8192
-_SHORTEST_PASS, _LONGEST_PASS = 64, 512
+_SHORTEST_PASS = 64
+_LONGEST_PASS = 512
 _TOKENS_IN_A_BATCH = 1024
 
 
@@ -35,7 +36,7 @@ class ZeroShot:
         self._entailment = labels["entailment"]
 
     def _shortened(self, text: str, most: int) -> str:
-        """To about that many tokens. What was said last often matters most, so the middle goes."""
+        """Cut the text to about `most` tokens. The end often matters most, so the middle goes."""
         spans = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
         if len(spans) <= most:
             return text
@@ -55,7 +56,9 @@ class ZeroShot:
         text = self._shortened(
             request.input, length - max(map(len, self._tokenizer(claims)["input_ids"])) - 2
         )
-        odds, tokens, size = [], 0, _TOKENS_IN_A_BATCH // length
+        odds = []
+        tokens = 0
+        size = _TOKENS_IN_A_BATCH // length
         for start in range(0, len(claims), size):
             if not is_wanted():
                 return None

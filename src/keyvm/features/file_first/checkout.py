@@ -19,7 +19,7 @@ Stamp = tuple[int, int, int]
 
 
 def _stamp(status: os.stat_result) -> Stamp:
-    """A guest can set every time but that of the last change."""
+    """Return what shows that a file has changed. A guest can set every time except the ctime."""
     return status.st_ino, status.st_ctime_ns, status.st_size
 
 
@@ -38,14 +38,14 @@ class Checkout:
     def __init__(self, trees: Trees, folder: Path) -> None:
         self._trees = trees
         self.folder = folder
-        # What the folder holds. None if that is not known, or if it holds what a tree cannot.
+        # This is the tree that the folder holds. It is None if that is unknown, or no tree can hold it.
         self.root: str | None = None
         self._known: dict[str, tuple[Stamp, str]] = {}
         self._size = self._count = 0
         self._is_exact = True
 
     def check_out(self, root: str) -> None:
-        """With no `root` of its own, the folder must not exist."""
+        """Make the folder hold this tree. If `self.root` is None, the folder must not exist yet."""
         had, self.root = self.root, None
         if had is None:
             self._known.clear()
@@ -56,9 +56,12 @@ class Checkout:
     def _update(self, folder: str, old: str, new: str) -> None:
         if old == new:
             return
-        before, after = self._trees.node(old), self._trees.node(new)
+        before = self._trees.node(old)
+        after = self._trees.node(new)
         for name in {name for name, _ in before.items() ^ after.items()}:
-            was, now, path = before.get(name), after.get(name), f"{folder}/{name}"
+            was = before.get(name)
+            now = after.get(name)
+            path = f"{folder}/{name}"
             if was and was.type == "directory":
                 os.chmod(path, 0o700)
                 stays = now and now.type == "directory"
@@ -91,8 +94,11 @@ class Checkout:
         os.chmod(path, entry.mode)
 
     def store_changes(self, most_gib: int) -> str:
-        """The root of what is there now, with all of it in the blob store. Raises KeyvmError and OSError."""
-        self.root, self._size, self._count, self._is_exact = None, 0, 0, True
+        """Store the folder's content as blobs, and return its root. Raises KeyvmError or OSError."""
+        self.root = None
+        self._size = 0
+        self._count = 0
+        self._is_exact = True
         known, self._known = self._known, {}
         self.folder.chmod(0o755)
         with self._trees.blobs.batch() as batch:
@@ -108,8 +114,11 @@ class Checkout:
         for name in os.listdir(folder):
             path = f"{folder}/{name}"
             status = os.lstat(path)
-            mode, at, is_file = stat.S_IMODE(status.st_mode), status.st_mtime_ns, stat.S_ISREG(status.st_mode)
-            self._size, self._count = self._size + status.st_size * is_file, self._count + 1
+            mode = stat.S_IMODE(status.st_mode)
+            at = status.st_mtime_ns
+            is_file = stat.S_ISREG(status.st_mode)
+            self._size = self._size + status.st_size * is_file
+            self._count = self._count + 1
             nodes.require_fitting(self._size, self._count, most_gib)
             if depth > nodes.MAX_DEPTH:
                 raise nodes.too_large(f"{nodes.MAX_DEPTH} levels")

@@ -50,10 +50,13 @@ def _lost(message: str) -> KeyvmError:
 
 def _end(record: RunRecord, result: Execution, error: KeyvmError | None = None) -> RunRecord:
     """Finish the result, and return the record that has it."""
-    result.state, result.finished_at = "succeeded", now()
+    result.state = "succeeded"
+    result.finished_at = now()
     if error:
         result.state = "lost" if error.reason == "lease_expired" else "failed"
-        result.tree_revision, result.exit_code, result.changed = None, None, []
+        result.tree_revision = None
+        result.exit_code = None
+        result.changed = []
         result.error = ErrorDetail(
             code=error.code, message=error.message, retryable=error.retryable, details=error.details
         )
@@ -101,12 +104,10 @@ class Executions:
     async def run(
         self, workspace: WorkspaceController, request: ExecutionRequest, seconds: float | None
     ) -> tuple[Execution, bool]:
-        """Its result once it has ended or the seconds have passed, and whether this request started it."""
+        """Return the result at its end or after `seconds`, and whether this request started it."""
         check_cwd(request)
-        fingerprint, name = (
-            hashlib.sha256(request.model_dump_json().encode()).hexdigest(),
-            request.execution_id,
-        )
+        fingerprint = hashlib.sha256(request.model_dump_json().encode()).hexdigest()
+        name = request.execution_id
         async with self.revisions.changing(workspace):
             earlier = await self.store.find_one(RunRecord, workspace_id=workspace.id, name=name)
             if earlier and earlier.fingerprint != fingerprint:
@@ -205,7 +206,8 @@ class Executions:
         changed = await self.revisions.changes(base, root, 0, MAX_CHANGES + 1)
         if not changed and checkout.root is not None:
             await _in_thread(checkout.check_out, base)
-        result.changed, result.changed_truncated = changed[:MAX_CHANGES], len(changed) > MAX_CHANGES
+        result.changed = changed[:MAX_CHANGES]
+        result.changed_truncated = len(changed) > MAX_CHANGES
         result.tree_revision = result.base_revision + bool(changed)
         result.timings["publish_ms"] = round((time.monotonic() - began) * 1000)
         record = _end(record, result)
@@ -220,7 +222,8 @@ class Executions:
         self, workspace: WorkspaceController, request: ExecutionRequest, result: Execution, folder: Path
     ) -> dict[str, str]:
         """Run the command, and return the blobs of its output."""
-        kept, scratch = {name: bytearray() for name in _STREAMS}, self.scratch
+        kept = {name: bytearray() for name in _STREAMS}
+        scratch = self.scratch
 
         def on_output(name: StreamName, data: bytes) -> None:
             kept[name] += data[: request.output_limit_bytes - len(kept[name])]
@@ -231,7 +234,8 @@ class Executions:
         command = ExecRequest(
             session_id="execution", **request.model_dump(exclude={"execution_id", "output_limit_bytes"})
         )
-        command.cwd, command.env = command.cwd or ROOT, {"HOME": ROOT} | (command.env or {})
+        command.cwd = command.cwd or ROOT
+        command.env = {"HOME": ROOT} | (command.env or {})
         began = time.monotonic()
         async with scratch.machine(plan, works_for=workspace) as machine:
             result.timings["boot_ms"] = round((time.monotonic() - began) * 1000)
@@ -256,7 +260,7 @@ class Executions:
         return [folder for folder in await list_paths(self.folder, "*") if folder.name not in self._running]
 
     def give_up_checkout(self, folder: Path) -> Path | None:
-        """Moves it aside for the caller to delete, unless an execution has begun in it."""
+        """Move the checkout aside for the caller to delete, unless an execution has begun in it."""
         if folder.name in self._running or not folder.exists():
             return None
         self._checkouts.pop(folder.name, None)
@@ -276,7 +280,7 @@ class Executions:
 
 
 async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
-    """A cancellation waits for it, since the folder must not be deleted under it."""
+    """Run the work in a thread. A cancellation waits for it, lest its folder be deleted in use."""
     running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
     try:
         return await asyncio.shield(running)
@@ -286,8 +290,9 @@ async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
 
 
 async def _within_size(run: Coroutine[None, None, Session], folder: Path, most_gib: int) -> Session:
-    """The folder is on the host's own disk, which the command must not fill."""
-    running, began = asyncio.create_task(run), time.monotonic()
+    """Await the command, and stop it if the folder outgrows its limit on the host's own disk."""
+    running = asyncio.create_task(run)
+    began = time.monotonic()
     try:
         while not (await asyncio.wait([running], timeout=pause_after(began)))[0]:
             began = time.monotonic()

@@ -35,7 +35,7 @@ from keyvm.workspaces.machine.disk_space import require_disk_space
 
 _CHUNK_BYTES = 256 * 1024
 _LATEST_TIME = 253402300799
-# Gets what is at the path. Returns what is to be there, and the answer.
+# A change takes the entry at a path, and returns the new entry and the reply.
 Change = Callable[[Entry | None], tuple[Entry | None, dict[str, Any]]]
 
 
@@ -91,7 +91,7 @@ def _written(workspace: WorkspaceController, path: str, entry: Entry, size: int)
 
 
 class TreeFiles:
-    """For one request. With `expected`, a change is refused unless the tree is at that revision."""
+    """The file calls of one request. With `expected`, changes need the tree at that revision."""
 
     def __init__(self, revisions: Revisions, expected: int | None) -> None:
         self._revisions = revisions
@@ -226,7 +226,8 @@ class TreeFiles:
                 raise os_error(errno.ENOENT)
             previous = old.content if old else None
             edits.check_revision(request.expected_revision, previous)
-            content, replacements = (request.content or "").encode(), None
+            content = (request.content or "").encode()
+            replacements = None
             if old and request.edits:
                 if old.size > edits.MAX_FILE_BYTES:
                     raise edits.refuse_size()

@@ -15,7 +15,7 @@ from keyvm.store.blobs import Batch, Blobs
 
 MAX_ENTRIES = 500_000
 MAX_DEPTH = 100
-# Has no blob.
+# This names the empty folder, which has no blob.
 EMPTY = ""
 _FORMAT = 1
 _MAX_LINKS = 40
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     size: int
     entries: int
     modified_ns: int
-    # The name of a blob, or a link's target.
+    # This is the name of a blob, or a link's target.
     content: str
 
 
@@ -66,7 +66,8 @@ def require_fitting(size: int, count: int, most_gib: int) -> None:
 
 
 def as_folder(node: Node, content: str, mode: int, modified_ns: int) -> Entry:
-    size, count = sum(one.size for one in node.values()), sum(one.entries + 1 for one in node.values())
+    size = sum(one.size for one in node.values())
+    count = sum(one.entries + 1 for one in node.values())
     return Entry("directory", mode, size, count, modified_ns, content)
 
 
@@ -95,11 +96,13 @@ class Trees:
         return as_folder(self.node(root), root, 0o755, 0)
 
     def find(self, root: str, path: str, *, follow: bool, reads: bool) -> tuple[list[str], Entry | None]:
-        """Where an absolute path leads, from the tree's root, and what is there. Raises OSError."""
+        """Resolve an absolute path. Return its parts below the root and its entry, or raise OSError."""
         place: list[tuple[str, Entry | None]] = []
-        pending, links = path.split("/")[::-1], 0
+        pending = path.split("/")[::-1]
+        links = 0
         while pending:
-            name, inside = pending.pop(), place[-1][1] if place else None
+            name = pending.pop()
+            inside = place[-1][1] if place else None
             if inside and inside.type != "directory":
                 raise os_error(errno.ENOTDIR)
             if name == "..":
@@ -131,10 +134,11 @@ class Trees:
         create_parents: bool,
         at_ns: int,
     ) -> Entry:
-        """The folder with one entry below it replaced or, for None, removed."""
+        """Return the folder with one entry below it replaced or, for None, removed."""
         if len(parts) > MAX_DEPTH:
             raise too_large(f"{MAX_DEPTH} levels")
-        node, name = dict(self.node(folder.content)), parts[0]
+        node = dict(self.node(folder.content))
+        name = parts[0]
         if len(parts) > 1:
             if name not in node and not create_parents:
                 raise os_error(errno.ENOENT)
@@ -147,12 +151,15 @@ class Trees:
         return as_folder(node, write_node(batch, node), folder.mode, at_ns)
 
     def changes(self, old: str, new: str, prefix: str = ROOT) -> Iterator[tuple[str, Change, Kind]]:
-        """Times do not count. Only folders that differ are read."""
+        """Yield the differences between two trees, ignoring times. Equal folders are not read."""
         if old == new:
             return
-        before, after = self.node(old), self.node(new)
+        before = self.node(old)
+        after = self.node(new)
         for name in sorted({name for name, _ in before.items() ^ after.items()}):
-            was, now, path = before.get(name), after.get(name), f"{prefix}/{name}"
+            was = before.get(name)
+            now = after.get(name)
+            path = f"{prefix}/{name}"
             if was and now:
                 if (was.type, was.mode) != (now.type, now.mode) or (
                     now.type != "directory" and was.content != now.content
@@ -168,8 +175,10 @@ def _inside(entry: Entry | None) -> str:
 
 
 def blobs_below(blobs: Blobs, roots: list[str]) -> set[str]:
-    """Revisions share most of their folders, and each of those is read once."""
-    files, folders, pending = set[str](), set[str](), list(roots)
+    """Return every blob that these trees use. Folders that they share are read only once."""
+    files = set[str]()
+    folders = set[str]()
+    pending = list(roots)
     while pending:
         if (content := pending.pop()) not in folders:
             folders.add(content)

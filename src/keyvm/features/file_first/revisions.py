@@ -24,7 +24,7 @@ class Revisions:
     def __init__(self, store: Store, trees: Trees) -> None:
         self._store = store
         self.trees = trees
-        # The execution that holds each workspace.
+        # This has the id of the running execution for each workspace that has one.
         self.holders: dict[str, str] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -67,7 +67,7 @@ class Revisions:
         raise KeyvmError("not_found", message, reason="revision_not_found", hint="Give one of those.")
 
     async def size(self, workspace: WorkspaceController) -> int:
-        """Of the files that it has now."""
+        """Return the total size of the files in the current revision."""
         return sum(
             one.size
             for one in (await asyncio.to_thread(self.trees.node, await self.root(workspace))).values()
@@ -107,7 +107,7 @@ class Revisions:
         return await self._store.page(RevisionRecord, before=before, limit=limit, workspace_id=workspace.id)
 
     async def changes(self, old: str, new: str, skip: int, limit: int) -> list[TreeChange]:
-        """In the order of their paths."""
+        """Return a page of the differences between two trees, in the order of their paths."""
         found = await asyncio.to_thread(lambda: sorted(self.trees.changes(old, new)))
         return [
             TreeChange(path=as_text(path), change=change, type=kind)
@@ -117,7 +117,7 @@ class Revisions:
     async def restore(
         self, workspace: WorkspaceController, number: int, expected: int | None, mark: Mark | None
     ) -> Revision:
-        """As a new revision, so that it can be undone too."""
+        """Publish an earlier tree as a new revision, so that the restore can be undone too."""
         async with self.changing(workspace):
             if earlier := await self.repeat_of(mark):
                 return Revision.model_validate(earlier)

@@ -19,11 +19,9 @@ def _compile(request: SearchRequest) -> Any:
     import re2
 
     options = re2.Options()
-    options.literal, options.case_sensitive, options.log_errors = (
-        not request.regex,
-        not request.case_insensitive,
-        False,
-    )
+    options.literal = not request.regex
+    options.case_sensitive = not request.case_insensitive
+    options.log_errors = False
     if "\n" in request.pattern:
         raise _invalid("The pattern has a line break")
     try:
@@ -57,7 +55,7 @@ def _files(trees: Trees, path: str, top: Entry, request: SearchRequest) -> Itera
 
 
 def _matches(pattern: Any, path: str, content: bytes, context: int) -> Iterator[Match | None]:
-    """None for a line without one, so that the caller can keep the time."""
+    """Yield each line's match, or None, so that the caller can check the time at every line."""
     lines = content.removesuffix(b"\n").split(b"\n") if content else []
     for index, line in enumerate(lines):
         if not (found := pattern.search(line.removesuffix(b"\r"))):
@@ -71,7 +69,9 @@ def _matches(pattern: Any, path: str, content: bytes, context: int) -> Iterator[
 
 
 def search(trees: Trees, path: str, top: Entry, request: SearchRequest) -> SearchReply:
-    pattern, give_up_at, size = _compile(request), time.monotonic() + BUDGET_SECONDS, 0
+    pattern = _compile(request)
+    give_up_at = time.monotonic() + BUDGET_SECONDS
+    size = 0
     reply = SearchReply(matches=[], truncated=False, files_scanned=0)
     for name, entry in _files(trees, as_text(path), top, request):
         if entry.size > request.max_file_bytes or b"\0" in (

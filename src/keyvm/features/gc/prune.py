@@ -42,7 +42,7 @@ from keyvm.workspaces.registry import Registry
 # Some file systems round times down to a second.
 _CLOCK_SECONDS = 1
 _SNAPSHOT_SECONDS = _LOG_SECONDS = 30 * DAY_SECONDS
-# The others are keyvm's own tools and templates.
+# Only images with these prefixes are pruned. The others are keyvm's own tools and templates.
 _USERS_IMAGES = (f"{STACKED}-", "image-", "disk-")
 _ASIDE = "old-"
 
@@ -52,7 +52,8 @@ class _Sweep:
         self._runtimes = runtimes
         self.cutoff = cutoff
         self.dry_run = dry_run
-        self.counts, self.sizes = collections.Counter[str](), collections.Counter[str]()
+        self.counts = collections.Counter[str]()
+        self.sizes = collections.Counter[str]()
 
     def note(self, kind: str, size: int) -> None:
         self.counts[kind] += 1
@@ -66,7 +67,7 @@ class _Sweep:
                     path.unlink()
 
     def set_aside(self, folder: Path) -> Path | None:
-        """Under another name nothing can begin to use it. None if something has."""
+        """Rename the folder so that nothing can begin to use it. Return None if it is in use."""
         with USES:
             if not 0 < last_use(folder) < self.cutoff:
                 return None
@@ -111,7 +112,8 @@ class GarbageCollector:
         self.lock = asyncio.Lock()
 
     async def use(self) -> StorageUse:
-        home, runtimes = self.home, self.runtimes
+        home = self.home
+        runtimes = self.runtimes
 
         async def machines(kind: str, folder: Path) -> Amount:
             found = await list_paths(folder, "*/")
@@ -138,7 +140,7 @@ class GarbageCollector:
 
     async def prune(self, *, everything: bool, dry_run: bool) -> list[Amount]:
         async with self.lock:
-            # So that what ended just before the request counts as unused.
+            # The pause makes what ended just before the request count as unused.
             await asyncio.sleep(0 if dry_run else _CLOCK_SECONDS)
             oldest = min(self.blobs.oldest_lease, self.operations.oldest_start().timestamp())
             sweep = _Sweep(self.runtimes, oldest - (0 if dry_run else _CLOCK_SECONDS), dry_run)
@@ -153,7 +155,7 @@ class GarbageCollector:
         ]
 
     async def _sweep_checkpoints(self, sweep: _Sweep) -> None:
-        """Those that have expired, and what a crash has left of others."""
+        """Remove the checkpoints that have expired, and those that a crash has left with no record."""
 
         async def sweep_one(folder: Path, turn: Turn) -> None:
             record = await self.store.find_one(CheckpointRecord, id=folder.name)
@@ -172,7 +174,8 @@ class GarbageCollector:
                 await owner.run(partial(sweep_one, folder))
 
     async def _sweep_images(self, sweep: _Sweep, everything: bool) -> None:
-        recorded, kept = await roots.images_in_records(self.store), []
+        recorded = await roots.images_in_records(self.store)
+        kept = []
         of_versions = set(await self.store.values(TemplateVersionRecord, "base"))
         for snapshot in await list_paths(self._snapshots, "*/"):
             is_stale = everything or last_use(snapshot) < time.time() - _SNAPSHOT_SECONDS

@@ -1,4 +1,4 @@
-"""What is in use, by the records and by the machines' own descriptions."""
+"""Finding the blobs and images that records or machines' descriptions still name."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,8 @@ from keyvm.store.records import (
 )
 
 DAY_SECONDS = 86_400
-_STEP_SECONDS, _UPLOAD_SECONDS = 30 * DAY_SECONDS, DAY_SECONDS
+_STEP_SECONDS = 30 * DAY_SECONDS
+_UPLOAD_SECONDS = DAY_SECONDS
 
 
 def last_use(path: Path) -> float:
@@ -35,7 +36,7 @@ def _used_since(blobs: Blobs, names: list[str], since: float) -> set[str]:
 
 
 async def blobs_in_use(store: Store, blobs: Blobs, *, with_caches: bool) -> set[str]:
-    """Unfinished builds are read before versions, since one may become the other meanwhile."""
+    """Return the blobs to keep. Builds are read before versions, which they may become meanwhile."""
     recipes = [request["recipe"] for request in await store.values(BuildRecord, "request", completed_at=None)]
     recipes += await store.values(TemplateVersionRecord, "recipe")
     files = (entry for recipe in recipes if recipe for entry in recipe.get("build", {}).get("files", ()))

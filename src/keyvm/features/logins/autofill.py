@@ -1,4 +1,4 @@
-"""From an agent's wish to sign in to the leave for it, and then to the workspace's browser."""
+"""Signing an agent in: finding the login, getting permission, and filling in the browser's form."""
 
 from dataclasses import replace
 
@@ -65,20 +65,21 @@ class Autofill:
                 reason="account_required",
                 hint="Name one in `account`.",
             )
-        # The project's own comes before the organization's.
+        # The project's own login is preferred to the organization's.
         return min(found, key=lambda one: one.project_id is None, default=None)
 
     async def fill(
         self, asker: Asker, workspace: WorkspaceController, request: FillRequest, seconds: float
     ) -> FillOutcome:
-        """Waits `seconds` for a person. While it waits, the workspace may sleep."""
+        """Fill a login in, waiting up to `seconds` for a person. The workspace may sleep meanwhile."""
         login = await self._choose(asker, request)
         _require_own_origin(request.url, origins_of(login) if login else [request.site])
         if login and not (request.create_account and login.owner_id):
             _require_values(login, request)
             asked = await self._requests.ask_once(_request_to_use(asker, workspace, request, login), seconds)
         elif login:
-            message, hint = f"A login of {login.username} is saved already.", "Leave create_account out."
+            message = f"A login of {login.username} is saved already."
+            hint = "Leave create_account out."
             raise KeyvmError("conflict", message, reason="login_exists", hint=hint)
         else:
             asked = await self._ask_without_login(asker, workspace, request, seconds)
@@ -91,7 +92,8 @@ class Autofill:
     async def _ask_without_login(
         self, asker: Asker, workspace: WorkspaceController, request: FillRequest, seconds: float
     ) -> RequestRecord:
-        site, account = request.site, request.account
+        site = request.site
+        account = request.account
         summary = f"Sign in to {site}{f' as {account}' if account else ''}, for which no login is saved"
         draft = asker.draft_in(
             workspace.record, "login", site, summary, username=account, fields=request.fields
@@ -104,7 +106,7 @@ class Autofill:
         return await self._requests.ask_once(draft, seconds)
 
     async def _create(self, asker: Asker, request: FillRequest, asked: RequestRecord) -> RequestRecord:
-        """Stored before it is typed, so that no account has a password that was lost."""
+        """Make a login. It is stored before it is typed, so that no account's password is lost."""
         login = LoginRecord(
             organization_id=asker.organization_id,
             project_id=asker.project_id,

@@ -46,7 +46,7 @@ def login_view(login: LoginRecord) -> SiteLogin:
 
 
 def require_owner(login: LoginRecord, member: Membership) -> None:
-    """Whoever could change where a login may be filled in could learn it."""
+    """Refuse all but the login's owner. Whoever could change its sites could learn its values."""
     if not login.owner_id:
         require_role(member, MANAGERS)
     elif login.owner_id != member.person_id:
@@ -82,7 +82,7 @@ class Logins:
         self._requests = requests
 
     def locked(self, organization_id: str) -> contextlib.AbstractAsyncContextManager[object]:
-        """It is taken before that of the approvals."""
+        """Return the lock for the organization's logins. Take it before the approvals' lock."""
         return self._store.locked(f"logins {organization_id}")
 
     def values(self, login: LoginRecord) -> Values:
@@ -184,7 +184,11 @@ class Logins:
         return login_view(login)
 
     async def note_use(self, known: LoginRecord, used: Passkey | None) -> None:
-        """A site refuses a passkey whose counter goes back. The guest can add one, but replace none."""
+        """Record a use, and store the passkey that was used.
+
+        The guest can add a passkey but replace none, and a counter only rises, since sites refuse one that
+        goes back.
+        """
         async with self.locked(known.organization_id):
             login = replace(await self.get(known.id, [known.organization_id]), last_used_at=now())
             if used:

@@ -42,7 +42,7 @@ class LoginLinks:
         return Link(url=f"{origin}/console/save-login#token={token}", expires_at=link.expires_at)
 
     async def find(self, token: str, organization_ids: list[str]) -> LoginLinkRecord:
-        """The agent has the link too, so it opens only for a person of the organization."""
+        """Find the link. The agent has it too, so it opens only for a member of the organization."""
         found = await self._store.unexpired(LoginLinkRecord, id=digest(token))
         if not found or found[0].organization_id not in organization_ids:
             raise dead_link()

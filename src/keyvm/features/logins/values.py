@@ -28,7 +28,7 @@ def code_of(totp: Totp) -> str:
 
 
 def normal_totp(given: Totp) -> Totp:
-    """Sites show the key in groups, or as the address in their QR code."""
+    """Parse an authenticator key, which sites show in groups or as the address in a QR code."""
     import pyotp
 
     try:

@@ -40,7 +40,7 @@ class Exposure:
     record: PortRecord
     url: str
     accounts: Accounts
-    # The connections that are using it.
+    # These tasks serve the connections that are using the port.
     visits: set[asyncio.Task[Any]] = field(default_factory=set)
 
     @property
@@ -48,7 +48,7 @@ class Exposure:
         return f"{self.record.port}-{self.record.handle}"
 
     def honours(self, issuer: str | None) -> bool:
-        """Tell whether this issuer's credentials still work. An earlier keyvm's name no issuer."""
+        """Tell whether this issuer's credentials still work. Those of earlier releases have none."""
         return not issuer or self.accounts.is_valid_issuer(issuer)
 
     def verify(self, text: str, kind: passes.Kind) -> Pass | None:
@@ -100,7 +100,7 @@ class Exposure:
 
 class Exposures:
     def __init__(self, store: Store, accounts: Accounts, events: Events, url_pattern: str) -> None:
-        """The pattern has `{}` for the first label of the host's name."""
+        """`url_pattern` has `{}` in place of the first label of the host's name."""
         self._store = store
         self._accounts = accounts
         self._url_pattern = url_pattern

@@ -33,7 +33,7 @@ class Admitted:
     target: bytes
     # The visit is cut when this issuer's credentials end.
     issuer: str | None
-    # Added to the guest's answer.
+    # These are added to the guest's response.
     headers: Headers = field(default_factory=list)
 
 
@@ -50,7 +50,7 @@ def private() -> KeyvmError:
 
 
 def _cookie_name(exposure: Exposure, in_frame: bool) -> str:
-    """With the prefix, a page under the same domain cannot plant one."""
+    """Return the cookie's name. With `__Host-`, a page under the same domain cannot plant one."""
     if in_frame:
         return "__Host-keyvm-frame"
     return "__Host-keyvm-port" if exposure.url.startswith("https:") else "keyvm-port"
@@ -78,7 +78,10 @@ def _sessions(exposure: Exposure, request: h11.Request) -> list[passes.Pass]:
 
 
 def _is_first_party(exposure: Exposure, request: h11.Request, may_be_framed: bool) -> bool:
-    """To a browser, ports under one domain are one site: it sends each one's cookie for the others."""
+    """Tell whether the user or the port's own page made the request.
+
+    To a browser, ports under one domain are one site, so it also sends the cookie for other ports' pages.
+    """
     if not (site := header(request, b"sec-fetch-site")):
         return header(request, b"origin") in ("", exposure.url)
     places = ("document", "iframe") if may_be_framed else ("document",)
@@ -94,7 +97,7 @@ def _admit_browser(exposure: Exposure, request: h11.Request) -> Admitted:
     if not _is_first_party(exposure, request, bool(origins)):
         raise KeyvmError("forbidden", "Another site's page cannot use this port.", hint="Use a port token.")
     if header(request, b"service-worker"):
-        # It would see the next link that this browser opens.
+        # A service worker could read the token of the next link that this browser opens.
         raise KeyvmError("forbidden", "A port cannot have a service worker.", hint="Use `keyvm ws forward`.")
     return Admitted(
         request.target,
@@ -104,7 +107,7 @@ def _admit_browser(exposure: Exposure, request: h11.Request) -> Admitted:
 
 
 def admit(exposure: Exposure, request: h11.Request) -> Admitted | Redirect:
-    """Raises KeyvmError."""
+    """Admit the request, or redirect it if it opens a link. Raise KeyvmError to refuse it."""
     target = request.target.decode("latin-1")
     path, _, query = target.partition("?")
     if path == LINK_PATH:
@@ -156,7 +159,7 @@ def for_guest(exposure: Exposure, request: h11.Request, admitted: Admitted, addr
 
 
 def for_visitor(answer: h11.Response | h11.InformationalResponse, admitted: Admitted) -> Headers:
-    """A guest's cookies stay with its own origin, and it cannot set or clear ours."""
+    """Filter the response's headers. A guest sets cookies only for its origin, and never ours."""
     dropped = {b"transfer-encoding", b"clear-site-data"} | (
         set() if answer.status_code == 101 else _OF_ONE_HOP
     )

@@ -15,7 +15,7 @@ class PortListeners:
     sockets: list[socket.socket]
     tls: ssl.SSLContext | None
     port: int
-    # With `{}` for the label of one exposed port.
+    # This has `{}` in place of the label of an exposed port.
     url_pattern: str
 
 

@@ -19,9 +19,9 @@ class Pass(BaseModel):
     kind: Kind
     expires: int
     path: str = "/"
-    # Those that may show the port in a frame.
+    # These origins may show the port in a frame.
     origins: list[str] = []
-    # The `Caller.issuer` that it ends with.
+    # The pass ends with this `Caller.issuer`.
     issuer: str | None = None
 
     def sign(self, secret: str) -> str:

@@ -34,7 +34,7 @@ class Peer:
 
 
 async def _pass_request_body(visitor: Peer, guest: Peer) -> None:
-    """Returns only if the visitor goes away."""
+    """Forward the request's body, and then return only if the visitor goes away."""
     # A guest may answer without reading the body, and close.
     with contextlib.suppress(StreamClosedError):
         while isinstance(event := await visitor.receive(), h11.Data):
@@ -80,7 +80,7 @@ async def forward(
     admitted: gate.Admitted,
     on_endless: Callable[[], object],
 ) -> None:
-    """`on_endless` is called if the answer is a stream or a WebSocket, which nothing should wait for."""
+    """Proxy one request. Call `on_endless` for a stream or WebSocket, which nothing should await."""
     await guest.send(request)
     await until_first_ends(
         _pass_request_body(visitor, guest), _pass_answer(visitor, guest, admitted, on_endless)

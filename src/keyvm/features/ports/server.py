@@ -35,7 +35,7 @@ class GuestConnection(NamedTuple):
 
     read: Callable[[], Awaitable[bytes]]
     write: Callable[[bytes], Awaitable[None]]
-    # From then on, a suspend does not wait for it.
+    # After this is called, a suspend no longer waits for the connection.
     on_endless: Callable[[], object]
 
 
@@ -113,7 +113,7 @@ class PortServer:
             writer.close()
 
     async def _exchange(self, visitor: Peer, address: str) -> bool:
-        """Whether another request may follow."""
+        """Serve one request, and tell whether another may follow on the connection."""
         try:
             async with asyncio.timeout(_HEAD_SECONDS):
                 request = await visitor.receive()
@@ -162,7 +162,8 @@ class PortServer:
         self, exposure: Exposure, visitor: Peer, request: h11.Request, admitted: gate.Admitted
     ) -> None:
         try:
-            record, resumes = exposure.record, gate.header(request, b"x-keyvm-wake") != "no"
+            record = exposure.record
+            resumes = gate.header(request, b"x-keyvm-wake") != "no"
             async with self.reach(record.workspace_id, record.port, resumes) as connection:
                 try:
                     guest = Peer(h11.CLIENT, connection.read, connection.write)

@@ -13,7 +13,7 @@ _BEGIN = b"-----BEGIN CERTIFICATE-----"
 
 
 def _issue(host: str | None, authority: bytes | None) -> bytes:
-    """A key and its certificate: a server's, or without a host the authority's own."""
+    """Return a new key and certificate for the host, or for a new authority if there is no host."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -24,7 +24,8 @@ def _issue(host: str | None, authority: bytes | None) -> bytes:
     if authority:
         loaded = serialization.load_pem_private_key(authority, None)
         assert isinstance(loaded, ec.EllipticCurvePrivateKey)
-        signer, issuer = loaded, x509.load_pem_x509_certificate(authority).subject
+        signer = loaded
+        issuer = x509.load_pem_x509_certificate(authority).subject
     today = datetime.now(UTC)
     builder = x509.CertificateBuilder(
         issuer,

@@ -1,4 +1,4 @@
-"""From a host that a policy admits to a connected socket. The address that is judged is the one dialled."""
+"""Resolving, checking and dialling a host. The address that is checked is the one that is dialled."""
 
 import asyncio
 import ipaddress
@@ -27,11 +27,11 @@ class Dialler:
     def __init__(self, permitted: list[Range], daemon_ports: set[int]) -> None:
         self._permitted = permitted
         self.daemon_ports = daemon_ports
-        # Not the loop's own threads, which slow lookups would take from the rest of the daemon.
+        # Lookups have their own threads, since slow ones would starve the rest of the daemon.
         self._threads = ThreadPoolExecutor(_LOOKUP_THREADS, thread_name_prefix="lookup")
 
     async def resolve(self, host: Host) -> list[Address]:
-        """Empty for a name that is not found."""
+        """Return the host's addresses, or an empty list if its name is not found."""
         if not isinstance(host, str):
             return [host]
         if is_host_alias(host):
@@ -46,8 +46,9 @@ class Dialler:
         return list(dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found))
 
     def judge(self, host: Host, addresses: list[Address], port: int | None, is_mirror: bool) -> list[Address]:
-        """Those that may be dialled. Raises DeniedError if there were some and none may."""
-        passed, denial = [], None
+        """Return the addresses that may be dialled. Raise DeniedError if all of them are denied."""
+        passed = []
+        denial = None
         for address in addresses:
             inner = embedded_address(address)
             is_own = any(one and _leads_here(one) for one in (address, inner))
@@ -69,7 +70,7 @@ def _leads_here(address: Address) -> bool:
 
 
 async def connect(addresses: list[Address], port: int) -> socket.socket:
-    """The first that answers. Raises UnreachableError."""
+    """Connect to the first address that answers, or raise UnreachableError."""
     # The families take turns, since one of them may be broken as a whole.
     families = [
         [one for one in addresses if (one.version == addresses[0].version) is same] for same in (True, False)

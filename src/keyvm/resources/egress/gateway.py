@@ -1,4 +1,4 @@
-"""One workspace's way out: serves the streams that its guest opens, trusting nothing in them."""
+"""A workspace's gateway to the network. It serves its guest's streams, and trusts nothing in them."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ _MAX_REQUEST_BYTES = 1024
 _REQUEST_SECONDS = 60
 _LOOKUPS_AT_ONCE = 4
 _REQUESTS_PER_SECOND = 200
-# How long a server may take to accept what a guest sent before it closed the stream.
+# A server gets this long to accept what a guest sent before it closed the stream.
 _DRAIN_SECONDS = 30
 
 SecretsFor = Callable[[str, int], Mapping[bytes, bytes]]
@@ -45,7 +45,7 @@ class _Request(BaseModel):
 
 
 class Uplink:
-    """What all workspaces share. Make it once the daemon listens. Raises KeyvmError for a bad setting."""
+    """The state that all gateways share. Make it once the daemon listens, so it knows its ports."""
 
     def __init__(self, debian_suite: str, authority: Authority) -> None:
         self.dialler = dialer.Dialler(settings.permitted_ranges(), this_host.listening_ports())
@@ -53,7 +53,7 @@ class Uplink:
         self.authority = authority
         self._trusted = settings.trusted_certificates()
         self.registries = Registries(debian_suite, self._trusted)
-        # Those of guests.
+        # Guests trust these certificates.
         self.certificates = self._trusted + authority.certificate
         self.trust_version = hashlib.sha256(self.certificates).hexdigest()[:16]
         # The package managers' configuration is read once by each daemon.
@@ -81,7 +81,7 @@ class Gateway:
         self._paid_until = 0.0
 
     def set_policy(self, policy: EgressPolicy) -> None:
-        """For new connections; `cut_denied` deals with the others."""
+        """Apply the policy to new connections. `cut_denied` deals with the open ones."""
         self.allowed = Allowed(policy)
 
     def guest_settings(self) -> Fields:
@@ -93,7 +93,7 @@ class Gateway:
         return bool(self._streams)
 
     def reserve(self) -> bool:
-        """Whether there is room for one more stream, which must then be given to `serve`."""
+        """Reserve room for a stream, and tell whether there was any. If so, `serve` must follow."""
         if self._streams >= MAX_STREAMS or not self._uplink.free_streams:
             return False
         self._streams += 1
@@ -121,7 +121,7 @@ class Gateway:
                 on_failure(host, port, DeniedError(host, "not_allowed"))
 
     async def _pace(self) -> None:
-        """A second's worth may come at once."""
+        """Wait for the rate limit, which lets a second's worth of requests through at once."""
         now = time.monotonic()
         self._paid_until = max(self._paid_until, now - 1) + 1 / _REQUESTS_PER_SECOND
         if self._paid_until > now:
@@ -178,7 +178,7 @@ class Gateway:
     async def _connect(self, host: Host, port: int, stream: Stream, on_failure: OnFailure) -> None:
         task = asyncio.current_task()
         assert task
-        # Listed before it is judged, so that no change of policy falls between the two.
+        # The connection is listed before it is checked, so that it misses no change of policy.
         self._connections[task] = host, port, on_failure
         try:
             addresses, proxy = await self._route(host, port)
@@ -206,7 +206,7 @@ class Gateway:
             del self._connections[task]
 
     async def _reach(self, proxy: proxies.Proxy) -> socket.socket:
-        """The operator chose its address, so that is not judged."""
+        """Connect to the host's proxy. The operator chose its address, so that is not checked."""
         try:
             return await dialer.connect(await self._resolve(proxy.host), proxy.port)
         except UnreachableError as error:

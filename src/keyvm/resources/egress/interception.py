@@ -16,7 +16,7 @@ from keyvm.resources.egress.refusals import UnreachableError
 from keyvm.resources.egress.requests import Headers, Requests
 from keyvm.resources.egress.tls import Tls
 
-# Asked for each request, so that a new version or a withdrawal holds on an open connection too.
+# This is called for each request, so that a rotation or a withdrawal applies to open connections too.
 Replacements = Callable[[], Mapping[bytes, bytes]]
 _READ_BYTES = 64 * 1024
 _HANDSHAKE_SECONDS = 30
@@ -24,7 +24,7 @@ _BASIC = b"basic "
 
 
 def _replace(value: bytes, replacements: Mapping[bytes, bytes]) -> bytes:
-    """git and `curl -u` send a password in base64."""
+    """Put secrets into a header's value. git and `curl -u` send a password in base64."""
     if value.lower().startswith(_BASIC):
         with contextlib.suppress(ValueError):
             plain = base64.b64decode(value[len(_BASIC) :], validate=True)
@@ -49,7 +49,7 @@ class _WithSecrets(Requests):
         self._replacements = replacements
 
     def _head(self, request: h11.Request, headers: Headers) -> bytes:
-        """The Host is the one that was dialled, since a shared front end would route by it."""
+        """Write the request's head, with the dialled Host, since a shared front end routes by it."""
         self._upgrades = any(name.lower() == b"upgrade" for name, _ in headers)
         replacements = self._replacements()
         kept = [(name, _replace(value, replacements)) for name, value in headers if name.lower() != b"host"]
@@ -65,7 +65,7 @@ async def _pass_requests(requests: Requests, server: Tls) -> None:
 
 
 async def _pass_answers(server: Tls, guest: Tls, stream: Stream) -> None:
-    """It ends as the server did, so that the guest can tell an answer that was cut."""
+    """Forward responses. End TLS as the server did, so the guest can tell one that was cut."""
     with contextlib.suppress(OSError, StreamClosedError, LinkDownError):
         with contextlib.suppress(EndOfStreamError):
             while True:
@@ -86,7 +86,7 @@ async def intercept(
     as_server: ssl.SSLContext,
     replacements: Replacements,
 ) -> None:
-    """Answers the guest's request to connect. Raises UnreachableError unless the server proves its name."""
+    """Proxy the guest's HTTPS connection. Raise UnreachableError unless the server proves its name."""
     loop = asyncio.get_running_loop()
     server = Tls(
         trust, host, lambda: loop.sock_recv(upstream, _READ_BYTES), partial(loop.sock_sendall, upstream)

@@ -13,7 +13,7 @@ Host = str | Address
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 _METADATA = set(map(ipaddress.ip_address, ("168.63.129.16", "100.100.100.200", "fd00:ec2::254")))
-# What some versions of Python call global: protocol assignments, 6to4 and its relays, and Azure's platform.
+# Some versions of Python call these global: protocol assignments, 6to4 and its relays, Azure's platform.
 _NOT_PUBLIC = [
     ipaddress.ip_network(text)
     for text in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "2001::/23", "2002::/16", "3fff::/20")
@@ -21,7 +21,7 @@ _NOT_PUBLIC = [
 
 
 def parse_host(text: str) -> Host:
-    """The result is safe to show and to put in a request. Raises ValueError."""
+    """Return a host that is safe to show and to put in a request, or raise ValueError."""
     try:
         return normal_domain(text)
     except ValueError:
@@ -32,7 +32,7 @@ def parse_host(text: str) -> Host:
 
 
 class Allowed:
-    """A workspace's policy, ready to be asked. It judges before DNS, so a denied name is never looked up."""
+    """A parsed egress policy. It is checked before DNS, so a denied name is never looked up."""
 
     def __init__(self, policy: EgressPolicy) -> None:
         self.mode = policy.mode
@@ -54,7 +54,7 @@ class Allowed:
 
 
 def may_dial(address: Address, permitted: Iterable[Range], *, is_own: bool = False) -> bool:
-    """Public addresses of other machines, and what the operator permits."""
+    """Tell whether the address is another machine's public one, or one that the operator permits."""
     permitted = list(permitted)
     if (inner := embedded_address(address)) and not may_dial(inner, permitted, is_own=is_own):
         return False
@@ -62,7 +62,7 @@ def may_dial(address: Address, permitted: Iterable[Range], *, is_own: bool = Fal
 
 
 def may_dial_mirror(address: Address) -> bool:
-    """A package mirror is often private, but never where cloud hosts serve their credentials."""
+    """Tell whether a mirror may have the address. It may be private, but no metadata service's."""
     inner = embedded_address(address) or address
     return not (inner.is_link_local or inner.is_multicast or inner.is_unspecified or inner in _METADATA)
 

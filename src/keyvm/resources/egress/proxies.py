@@ -38,7 +38,7 @@ class Proxies:
         self._exempt = self._urls.get("no", "").lower().replace(",", " ").split()
 
     def choose(self, host: Host, port: int | None) -> Proxy | None:
-        """Without a port, any proxy that might be used. Raises UnreachableError."""
+        """Return the proxy to use, or any likely one if there is no port. Raises UnreachableError."""
         schemes = ["https", "http"] if port is None else ["http" if port == HTTP_PORT else "https"]
         url = next(filter(None, map(self._urls.get, (*schemes, "all"))), None)
         if not url or any(_exempts(entry, host, port) for entry in self._exempt):
@@ -68,14 +68,15 @@ def _in_url(host: Host) -> bytes:
 
 
 async def open_tunnel(connection: socket.socket, proxy: Proxy, host: Host, port: int) -> None:
-    """Raises UnreachableError."""
-    loop, target = asyncio.get_running_loop(), b"%b:%d" % (_in_url(host), port)
+    """Have the proxy open a tunnel to the host, or raise UnreachableError."""
+    loop = asyncio.get_running_loop()
+    target = b"%b:%d" % (_in_url(host), port)
     request = b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (target, target, proxy.authorization)
     head = b""
     with contextlib.suppress(OSError):
         async with asyncio.timeout(_ANSWER_SECONDS):
             await loop.sock_sendall(connection, request)
-            # Byte by byte, because a server that speaks first may be right behind the answer.
+            # This reads byte by byte, because a server that speaks first may be right behind the answer.
             while not head.endswith((b"\n\r\n", b"\n\n")) and len(head) < _MAX_ANSWER_BYTES:
                 if not (byte := await loop.sock_recv(connection, 1)):
                     break

@@ -7,7 +7,7 @@ from keyvm.resources.egress.policy import Address, Host
 
 
 class UnreachableError(Exception):
-    """The policy agreed and the network did not. Its text holds no secret."""
+    """The policy allows the connection, but it could not be made. The message holds no secret."""
 
 
 class DeniedError(Exception):

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Configuration:
-    """URLs, which may hold passwords. Of `pip` and `npm`, the first is the main index."""
+    """The registries' URLs, which may hold passwords. For pip and npm, the first is the main one."""
 
     apt: list[str]
     pip: list[str]
@@ -39,7 +39,7 @@ class Configuration:
 
 
 class Registries:
-    """Nothing is read or fetched until a workspace needs it."""
+    """The host's package registries. Nothing is read or fetched until a workspace needs it."""
 
     def __init__(self, debian_suite: str, certificates: bytes) -> None:
         self._suite = debian_suite
@@ -60,7 +60,7 @@ class Registries:
             return self._configuration
 
     async def variables(self) -> dict[str, str]:
-        """What points a guest's pip and npm at the host's indexes."""
+        """Return the environment variables that point a guest's pip and npm at the host's indexes."""
         configuration = await self._configured()
         variables = dict(zip(["NPM_CONFIG_REGISTRY"], map(_for_guest, configuration.npm), strict=False))
         if indexes := [_for_guest(url) for url in configuration.pip]:
@@ -71,7 +71,7 @@ class Registries:
         return {name: value for name, value in variables.items() if value}
 
     async def hosts(self, wanted: Host | None = None) -> set[Host]:
-        """If `wanted` is among those already known, it does not wait to find the others."""
+        """Return the registries' hosts. If `wanted` is known already, do not wait to find the rest."""
         configuration = await self._configured()
         if wanted not in self._ports:
             async with self._indexing:
@@ -89,12 +89,12 @@ class Registries:
             self._ports[host].add(port)
 
     def is_mirror(self, host: Host, port: int | None) -> bool:
-        """Among those found so far. Without a port, whether it is one on any."""
+        """Tell whether the host is a known mirror on this port, or on any port if none is given."""
         return host in self._ports and (port is None or port in self._ports[host])
 
 
 def _output(*command: str, stderr: int = subprocess.DEVNULL) -> str:
-    """Empty for a tool that the host lacks. It runs in /, where no project's configuration applies."""
+    """Return a tool's output, or "" if it is missing. In /, no project's configuration applies."""
     env = os.environ | {"COLUMNS": "1000", "TMPDIR": "/var/tmp", "LC_ALL": "C.UTF-8"}
     env["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
     try:
@@ -149,13 +149,14 @@ def _npm_registries() -> list[str]:
 
 
 def _download_links(configuration: Configuration, certificates: bytes) -> tuple[list[str], bool]:
-    """Where each index keeps its own package manager, and whether every index answered."""
+    """Return the URLs from which each index serves pip or npm, and whether every index answered."""
     trust = httpx.create_ssl_context(trust_env=False)
     if certificates:
         trust.load_verify_locations(cadata=certificates.decode())
     pages = [f"{index.rstrip('/')}/pip/" for index in configuration.pip]
     pages += [f"{registry.rstrip('/')}/npm/latest" for registry in configuration.npm]
-    links, complete = [], True
+    links = []
+    complete = True
     for page in pages:
         try:
             with httpx.Client(verify=trust, follow_redirects=True, timeout=_INDEX_SECONDS) as client:
@@ -198,7 +199,7 @@ def _names_another_host(host: Host) -> bool:
 
 
 def _for_guest(url: str) -> str:
-    """Without credentials, and with the name that the host's loopback has there."""
+    """Return the URL without credentials, and with the guest's name for the host's loopback."""
     parts = urlsplit(url)
     place = re.sub(r"^(localhost|127\.0\.0\.1)(?=:|$)", HOST_ALIAS, parts.netloc.rpartition("@")[2])
     return f"{parts.scheme}://{place}{parts.path}"

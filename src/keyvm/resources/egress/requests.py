@@ -26,10 +26,10 @@ class Requests(abc.ABC):
 
     @abc.abstractmethod
     def _head(self, request: h11.Request, headers: Headers) -> bytes:
-        """Raises h11.RemoteProtocolError to refuse it."""
+        """Return the request's rewritten head, or raise h11.RemoteProtocolError to refuse it."""
 
     async def read(self) -> bytes:
-        """Raises as `Stream.read` does."""
+        """Return the next rewritten bytes. This raises what `Stream.read` raises."""
         try:
             while not self._is_upgraded:
                 event = self._parser.next_event()
@@ -48,8 +48,10 @@ class Requests(abc.ABC):
         if isinstance(event, h11.Data):
             data = bytes(event.data)
             return b"%x\r\n%b\r\n" % (len(data), data) if self._chunked and data else data
-        rest, self._parser = self._parser.trailing_data[0], h11.Connection(h11.SERVER)
-        end, self._is_upgraded = b"0\r\n\r\n" if self._chunked else b"", self._upgrades
+        rest = self._parser.trailing_data[0]
+        self._parser = h11.Connection(h11.SERVER)
+        end = b"0\r\n\r\n" if self._chunked else b""
+        self._is_upgraded = self._upgrades
         if self._is_upgraded:
             return end + rest
         if rest:

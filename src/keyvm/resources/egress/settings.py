@@ -23,7 +23,7 @@ def permitted_ranges() -> list[Range]:
 
 
 def trusted_certificates() -> bytes:
-    """Certificates alone: such a file may also hold a private key, which no guest may see."""
+    """Return the host's trusted certificates, without any private keys that are in their files."""
     system = ssl.get_default_verify_paths()
     paths = [system.cafile or f"{system.capath}/ca-certificates.crt", *map(os.environ.get, _BUNDLE_VARIABLES)]
     readable = {path: None for path in paths if path and os.path.isfile(path) and os.access(path, os.R_OK)}

@@ -1,4 +1,4 @@
-"""What belongs to the machine and the process that the daemon runs in."""
+"""This host's own addresses, and the ports that the daemon listens on."""
 
 import contextlib
 import ipaddress
@@ -11,7 +11,8 @@ import psutil
 
 from keyvm.resources.egress.policy import Address
 
-_RTM_NEWROUTE, _RTM_GETROUTE = 24, 26
+_RTM_NEWROUTE = 24
+_RTM_GETROUTE = 26
 _REQUEST = _RTA_DST = 1
 _RTN_LOCAL = 2
 _HEADER = struct.Struct("IHHII")
@@ -21,7 +22,7 @@ _ROUTE_TYPE_OFFSET = _HEADER.size + 7
 if sys.platform == "linux":
 
     def is_own_address(address: Address) -> bool:
-        """Asks the routing table each time, since addresses come and go. It sends nothing and never waits."""
+        """Look the address up in the routing table, which can change. This never waits."""
         family = socket.AF_INET if address.version == 4 else socket.AF_INET6
         route = struct.pack("BB10xHH", family, address.max_prefixlen, 4 + len(address.packed), _RTA_DST)
         route += address.packed
@@ -31,7 +32,7 @@ if sys.platform == "linux":
         return _HEADER.unpack_from(answer)[1] == _RTM_NEWROUTE and answer[_ROUTE_TYPE_OFFSET] == _RTN_LOCAL
 
     def listening_ports() -> set[int]:
-        """The TCP ports of this process."""
+        """Return the TCP ports that this process listens on."""
         ports = set()
         for descriptor in os.listdir("/proc/self/fd"):
             # Most are not sockets. None is copied, since closing a copy would release SQLite's locks.

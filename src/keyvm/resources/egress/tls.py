@@ -23,8 +23,9 @@ class Tls:
         receive: Callable[[], Awaitable[bytes]],
         send: Callable[[bytes], Awaitable[None]],
     ) -> None:
-        """Without a name to check, it is the server. Its calls raise OSError and what the two raise."""
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        """With no `server_name`, this is the server. Calls raise OSError and the transport's errors."""
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
         self._receive = receive
         self._send = send
@@ -51,7 +52,7 @@ class Tls:
         await self._flush()
 
     async def read(self) -> bytes:
-        """Raises EndOfStreamError at the end."""
+        """Return the next decrypted bytes, or raise EndOfStreamError at the end."""
         with contextlib.suppress(ssl.SSLZeroReturnError):
             if data := await self._complete(lambda: self._session.read(_RECORD_BYTES)):
                 return data

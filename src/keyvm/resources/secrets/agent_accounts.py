@@ -44,7 +44,7 @@ class AgentAccountCatalog:
         self._store = store
         self._vault = vault
         self._projects = projects
-        # Most organizations, whose commands then need not wait for the database.
+        # These organizations have no accounts, so their commands need not wait for the database.
         self._have_none: set[str] = set()
 
     def follow(self, account: AgentAccountRecord) -> None:
@@ -60,7 +60,10 @@ class AgentAccountCatalog:
         return replace(account, sealed=sealed, variable_names=sorted(variables), is_operators=by_operator)
 
     async def variables(self, workspace: WorkspaceRecord) -> dict[str, str]:
-        """A variable can run code, so a workspace with host folders gets only the operator's."""
+        """Return the active accounts' variables.
+
+        A variable can run code, so a workspace with host folders gets only those that the operator set.
+        """
         owner = self._projects[workspace.project_id].organization_id
         variables: dict[str, str] = {}
         if owner in self._have_none:
@@ -84,7 +87,7 @@ class AgentAccountCatalog:
         return account
 
     async def add(self, organization_id: str, request: AccountRequest, *, by_operator: bool) -> AgentAccount:
-        """A provider's first is active at once."""
+        """Add an account. A provider's first account is active at once."""
         async with self._store.locked(f"agent accounts {organization_id}"):
             others = await self._store.find(AgentAccountRecord, organization_id=organization_id)
             if len(others) >= _MOST_IN_AN_ORGANIZATION:

@@ -147,7 +147,7 @@ class Secrets:
             return await self._save(secret, version), version
 
     async def delete(self, secret: SecretRecord, store: Callable[[SecretRecord], Awaitable[None]]) -> None:
-        """`store` saves the deleted secret together with the workspaces that lose it."""
+        """Delete the secret. `store` saves its record together with the workspaces that lose it."""
         async with self._locked(secret.project_id):
             if not (secret := await self.get(secret.project_id, secret.id)).deleted_at:
                 await store(replace(secret, sealed=None, deleted_at=now()))
@@ -178,7 +178,7 @@ class Secrets:
         return Binding(workspace_id=workspace.id, names=names, secrets=list(map(describe, names)))
 
     def variables(self, workspace: WorkspaceRecord, tool: Tool, extra: Sequence[str]) -> dict[str, str]:
-        """Those that are bound, and `extra`."""
+        """Return the variables for the workspace's bound secrets, and for those named in `extra`."""
         variables = {}
         for name in (*workspace.secrets, *extra):
             secret = self._living.get((workspace.project_id, name))
@@ -202,7 +202,7 @@ class Secrets:
         return variables
 
     def replacements(self, workspace: WorkspaceRecord, host: str, port: int) -> dict[bytes, bytes]:
-        """The value for each placeholder that may be replaced in a request to this server."""
+        """Return the value for each placeholder that may be replaced in a request to this server."""
         suffix = "" if port == 443 else f":{port}"
         names = {host + suffix, *(f"*{host[at:]}{suffix}" for at, one in enumerate(host) if one == ".")}
         bound = (self._living.get((workspace.project_id, name)) for name in workspace.secrets)

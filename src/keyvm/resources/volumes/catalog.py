@@ -18,7 +18,7 @@ from keyvm.store.marks import Mark
 from keyvm.store.records import VolumeRecord, now
 
 MAX_IN_PROJECT = 1000
-# While this file is beside a volume's folder, the warden lets nothing new into it.
+# While this file is beside a volume's folder, the mount guard lets nothing new into it.
 FULL_MARK = "full"
 
 
@@ -46,7 +46,7 @@ def is_full(volume: VolumeRecord) -> bool:
 
 
 class VolumeLocator:
-    """Where volumes' files are. On a single host they are all here."""
+    """Says which node has a volume's files. On a single host they are all here."""
 
     def is_here(self, volume_id: str) -> bool:
         return True
@@ -62,7 +62,7 @@ class Volumes:
         self.by_id: dict[str, VolumeRecord] = {}
         # The store lacks the latest measurement of these.
         self._unstored: set[str] = set()
-        # One measurement of a volume at a time, so that a slow one never replaces a later one.
+        # A volume is measured once at a time, so that a slow result never replaces a later one.
         self._measuring = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self.locator = locator
 
@@ -77,7 +77,7 @@ class Volumes:
         return self.folder / volume.id / "files"
 
     def visible(self, organization_id: str, project_id: str, *, shared: bool = True) -> list[VolumeRecord]:
-        """The oldest first."""
+        """Return the project's volumes and, with `shared`, those shared with it, oldest first."""
         return [
             one
             for one in self.by_id.values()
@@ -91,7 +91,7 @@ class Volumes:
         raise _not_found("with this id")
 
     def named(self, organization_id: str, project_id: str, name: str) -> VolumeRecord:
-        """The project's own comes before one that is shared with it."""
+        """Find a volume by name. The project's own is preferred to one that is shared with it."""
         found = [
             one
             for one in self.visible(organization_id, project_id)
@@ -108,7 +108,7 @@ class Volumes:
         request: VolumeOpenRequest | VolumeRequest,
         mark: Mark | None,
     ) -> VolumeRecord:
-        """A `VolumeRequest` wants a new one."""
+        """Find or create the volume. A `VolumeRequest` is refused if the volume exists."""
         async with self._store.locked(f"volumes of {project_id}"):
             if earlier := await self._store.find_repeat(VolumeRecord, mark):
                 return self.by_id[earlier.id]
@@ -172,9 +172,10 @@ class Volumes:
         return volume
 
     async def delete(self, volume: VolumeRecord, store: Callable[[VolumeRecord], Awaitable[None]]) -> None:
-        """`store` saves the deleted volume together with the workspaces that lose it.
+        """Delete the volume.
 
-        If the daemon dies halfway, a prune removes the rest of its files.
+        `store` saves its record together with the workspaces that lose it. If the daemon dies halfway, a
+        prune removes the rest of its files.
         """
         async with self._locked(volume.id):
             current = self.by_id[volume.id]

@@ -45,7 +45,7 @@ class Account:
         self.directory = self.accounts.directory
         self.session: Session = request.state.session
         self.person = self.accounts.people.by_id[self.session.person_id]
-        # The one that X-Keyvm-Project names.
+        # This is the project that X-Keyvm-Project names.
         self.project_id: str | None = request.state.credential and request.state.credential.project_id
         self.origin: str = request.state.origin
         self.address = address_of(request.scope)
@@ -64,7 +64,7 @@ class Account:
         return self.member(organization_id, roles)
 
     def about(self, organization_id: str, person_id: str) -> None:
-        """Names a member in the audit event."""
+        """Name a member as the target of the audit event."""
         member = self.directory.member(organization_id, person_id, "member")
         self.trail.target(person_id, self.accounts.people.by_id[member.person_id].email)
 
@@ -103,10 +103,8 @@ class Administration:
             raise unauthenticated()
         if not is_operator:
             raise KeyvmError("forbidden", "Only the operator may do this.", hint="Use the key in KEYVM_HOME.")
-        self.trail.organization_id, self.trail.project_id = (
-            services.accounts.directory.operators_project.organization_id,
-            None,
-        )
+        self.trail.organization_id = services.accounts.directory.operators_project.organization_id
+        self.trail.project_id = None
 
     def organization(self, organization_id: str) -> str:
         if not (found := self.services.accounts.directory.organizations.get(organization_id)):

@@ -19,7 +19,7 @@ router = APIRouter(prefix="/v1", tags=["admin"])
 
 @router.post("/admin/links", status_code=201)
 async def issue_operator_link(admin: Administrator) -> Link:
-    """It signs in as the operator, once."""
+    """Return a link that signs in as the operator, once."""
     sign_in = admin.services.accounts.sign_in
     token = sign_in.links.issue(await sign_in.operator())
     return Link(url=f"{admin.origin}/console/link#token={token}", expires_at=sign_in.links.expiry)
@@ -35,7 +35,8 @@ async def issue_password_reset(body: EmailRequest, admin: Administrator) -> Link
         raise KeyvmError(
             "not_found", "No account with a password has that address.", hint="Check its spelling."
         )
-    resets, origin = accounts.sign_in.resets, admin.services.public_url or admin.origin
+    resets = accounts.sign_in.resets
+    origin = admin.services.public_url or admin.origin
     return Link(url=f"{origin}/console/reset#token={resets.issue(person)}", expires_at=resets.expiry)
 
 
@@ -74,7 +75,7 @@ async def send_feedback(body: FeedbackRequest, control: InProject, response: Res
 async def list_feedback(
     admin: Administrator, limit: Annotated[int, Query(ge=1, le=20)] = 20, cursor: Cursor = None
 ) -> object:
-    """The newest first."""
+    """List the feedback, newest first."""
     return page_of(await admin.services.accounts.inbox.page(cursor, limit + 1), limit, lambda one: one.id)
 
 

@@ -28,10 +28,8 @@ async def list_agent_accounts(reach: Reader, request: Request, provider: str | N
 async def add_agent_account(
     body: AccountRequest, account: Personal, idempotency_key: IdempotencyKey = None
 ) -> AgentAccount:
-    reach, catalog = (
-        reach_of_person(account, body.organization_id, None, MANAGERS),
-        account.services.consent.agent_accounts,
-    )
+    reach = reach_of_person(account, body.organization_id, None, MANAGERS)
+    catalog = account.services.consent.agent_accounts
     account.trail.target(None, body.label)
     return await account.once(
         idempotency_key,
@@ -50,8 +48,9 @@ async def change_agent_account(agent_account_id: str, body: AccountChange, accou
 async def activate_agent_account(
     agent_account_id: str, account: Personal, _: Activation | None = None
 ) -> AgentAccounts:
-    """For the commands and terminals that start from now on, in every workspace of the organization."""
-    chosen, catalog = await _managed(account, agent_account_id), account.services.consent.agent_accounts
+    """Use this account in the organization's commands and terminals that start from now on."""
+    chosen = await _managed(account, agent_account_id)
+    catalog = account.services.consent.agent_accounts
     await catalog.activate(chosen)
     return await catalog.listing(chosen.organization_id)
 

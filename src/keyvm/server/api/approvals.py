@@ -31,7 +31,7 @@ router = APIRouter(prefix="/v1", tags=["approvals"])
 
 @router.get("/features")
 async def list_features(reach: Reader, request: Request) -> Features:
-    """An MCP server lists the tools of these."""
+    """List the optional features in use. An MCP server offers the tools of these."""
     services = services_of(request)
     in_use = await services.consent.features(reach.organization_id)
     return Features(in_use=in_use + ["decide"] * services.decider.has_model)
@@ -54,8 +54,9 @@ async def get_approval(request_id: str, control: InProject, hold: Hold) -> Appro
 
 @router.post("/workspaces/{workspace_id}/egress/requests")
 async def request_host(workspace_id: str, body: EgressAsk, control: InProject, hold: Hold) -> EgressOutcome:
-    """Repeat it while the request is pending. The call that finds it allowed opens the host."""
-    workspace, requests = await control.workspace(workspace_id, None), control.services.consent.requests
+    """Ask for access to a host. Repeat this while pending: the call that finds it allowed opens it."""
+    workspace = await control.workspace(workspace_id, None)
+    requests = control.services.consent.requests
     asker = Asker.of(control.caller)
     return await open_host(
         requests, control.workspaces.egress, asker, control.clearance, workspace, body, hold
@@ -92,7 +93,7 @@ async def get_approval_policy(reach: Reader, request: Request) -> Policy:
 
 @router.put("/approval-policy")
 async def set_approval_policy(body: PolicyChange, account: Personal) -> Policy:
-    """Only what is given changes. Waiting requests that it allows are answered."""
+    """Change the given fields of the policy, and answer the waiting requests that it now allows."""
     reach = reach_of_person(account, body.organization_id, None, MANAGERS)
     return await account.services.consent.policies.change(reach.organization_id, account.person.email, body)
 

@@ -50,7 +50,7 @@ Filters = Annotated[dict[str, Any], Depends(_filters)]
 async def list_audit_events(
     filters: Filters, account: Personal, limit: Limit = 50, cursor: Cursor = None
 ) -> object:
-    """The newest first."""
+    """List the audit events, newest first."""
     return page_of(
         await account.accounts.audit.page(cursor, limit + 1, **filters), limit, lambda event: event.id
     )

@@ -13,8 +13,8 @@ def address_of(scope: Scope) -> str:
 
 
 async def note_change(audit: Audit, trail: Trail, scope: Scope, status: int) -> None:
-    """A change to the accounts is stored before it is answered. One to a workspace does not wait for that."""
-    # A client that waits for its turn would fill the log.
+    """Log the request. A change to the accounts is stored before the response, and others later."""
+    # Rate-limited requests are left out, since a client that keeps retrying would fill the log.
     if not trail.organization_id or scope.get("method", "GET") == "GET" or status == 429:
         return
     if scope["route"].name in _ROUTINE and status < 400:

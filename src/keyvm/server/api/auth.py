@@ -31,7 +31,7 @@ from keyvm.server.api.account import Account, Personal
 from keyvm.server.api.audit_trail import address_of
 from keyvm.server.api.context import services_of
 
-# Its routes need no credential.
+# The routes of the first router need no credential.
 public_router = APIRouter(prefix="/v1/auth", tags=["auth"])
 router = APIRouter(prefix="/v1/auth", tags=["auth"])
 _OIDC_STARTS = Rate(100, 600)
@@ -69,7 +69,7 @@ async def get_sign_in_options(visit: Visit) -> SignInOptions:
 
 @public_router.post("/signup", status_code=201)
 async def sign_up(body: SignupRequest, visit: Visit) -> SignedIn:
-    """Without an invitation, it makes an organization, a project and a key too."""
+    """Create an account. Without an invitation, also create an organization, a project and a key."""
     return await visit.accounts.sign_in.sign_up(body, visit.visitor)
 
 
@@ -155,7 +155,7 @@ async def change_password(body: PasswordChange, account: Personal) -> SessionSta
 
 @router.post("/links", status_code=201)
 async def issue_sign_in_link(account: Personal) -> Link:
-    """It signs a browser, or the command line, in as this person, once."""
+    """Return a link that signs a browser, or the command line, in as this person, once."""
     links = account.accounts.sign_in.links
     return Link(
         url=f"{account.origin}/console/link#token={links.issue(account.person)}", expires_at=links.expiry

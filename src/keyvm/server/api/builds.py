@@ -45,16 +45,14 @@ async def request_upload(
     if await control.services.builds.uploads.has(control.organization_id, body):
         return UploadReply(upload=Upload(**body.model_dump(), state="available"))
     claims = body.model_dump() | {"organization_id": control.organization_id}
-    response.status_code, signed = (
-        201,
-        control.services.accounts.tokens.sign_url(control.endpoint, "uploads", claims),
-    )
+    response.status_code = 201
+    signed = control.services.accounts.tokens.sign_url(control.endpoint, "uploads", claims)
     return UploadReply(upload=Upload(**body.model_dump(), state="pending"), put=Put(**signed.model_dump()))
 
 
 @router.put("/signed/uploads/{token}", include_in_schema=False)
 async def receive_upload(token: str, request: Request) -> Response:
-    """Clients that were written for S3 want a refusal in its form."""
+    """Store an upload. Refusals are in S3's XML, for clients that were written for S3."""
     services = services_of(request)
     try:
         claims = services.accounts.tokens.claims_of_url("uploads", token)
@@ -63,7 +61,8 @@ async def receive_upload(token: str, request: Request) -> Response:
     except KeyvmError as error:
         if "application/json" in request.headers.get("accept", ""):
             raise
-        code, message = _S3_CODES.get(error.reason, error.reason), escape(ascii(str(error))[1:-1])
+        code = _S3_CODES.get(error.reason, error.reason)
+        message = escape(ascii(str(error))[1:-1])
         return Response(
             f"<Error><Code>{code}</Code><Message>{message}</Message></Error>",
             error.status or 400,
@@ -91,8 +90,9 @@ async def create_build(
 async def save_as_template(
     workspace_id: str, body: SaveRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> SaveReply:
-    """Its files, without /tmp, volumes and host folders."""
-    source, mark = await control.workspace(workspace_id), await control.mark(idempotency_key)
+    """Build a template from the workspace's files, leaving out /tmp, volumes and host folders."""
+    source = await control.workspace(workspace_id)
+    mark = await control.mark(idempotency_key)
     control.require_tool("exec")
     control.require_tool("files")
     job = await control.services.builds.save(control.clearance, source, body, mark)
@@ -109,7 +109,7 @@ async def list_builds(
     limit: Limit = 50,
     cursor: Cursor = None,
 ) -> object:
-    """The newest first."""
+    """List the builds, newest first."""
     control.require_own_organization(organization_id)
     equal = {"organization_id": organization_id} | ({"slug": template} if template else {})
     jobs = await control.services.builds.page(cursor, limit + 1, state, **equal)
@@ -139,7 +139,7 @@ async def read_build_log(
     hold: Hold,
     offset: Annotated[int, Query(ge=0, lt=1 << 40)] = 0,
 ) -> BuildLog:
-    """With `Prefer: wait`, it is held until there is more."""
+    """Read the build's log from an offset. With `Prefer: wait`, wait until there is more."""
     job = await _job(control, organization_id, build_id)
     await job.wait(hold, offset)
     data = await job.read(offset, _LOG_PAGE_BYTES)
@@ -148,10 +148,8 @@ async def read_build_log(
 
 @router.get(_BUILDS + "/{build_id}/log-url")
 async def get_build_log_url(organization_id: str, build_id: str, control: InProject) -> LogUrl:
-    job, claims = (
-        await _job(control, organization_id, build_id),
-        {"organization_id": organization_id, "id": build_id},
-    )
+    job = await _job(control, organization_id, build_id)
+    claims = {"organization_id": organization_id, "id": build_id}
     return LogUrl(
         **control.services.accounts.tokens.sign_url(control.endpoint, "logs", claims).model_dump(),
         bytes=job.log_size,

@@ -28,14 +28,15 @@ async def take_checkpoint(
     body: SnapshotRequest | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    workspace, label = await control.workspace(workspace_id), body.label if body else None
+    workspace = await control.workspace(workspace_id)
+    label = body.label if body else None
     take = partial(control.workspaces.lifecycle.checkpoint, workspace, label)
     return await reply_to(control, response, await control.once(idempotency_key, take), hold)
 
 
 @router.get("/checkpoints")
 async def list_checkpoints(workspace_id: str, control: InProject) -> Page[Checkpoint]:
-    """The oldest first."""
+    """List the workspace's checkpoints, oldest first."""
     found = await control.workspaces.checkpoints.of(await control.workspace(workspace_id))
     return Page(data=[Checkpoint.model_validate(one, from_attributes=True) for one in found])
 

@@ -93,12 +93,13 @@ async def run_command(workspace_id: str, body: RunRequest, request: Request) -> 
 async def start_command(
     workspace_id: str, body: _Start, request: Request, response: Response, hold: Hold
 ) -> object:
-    """A known session_id or execution_id runs nothing.
+    """Start a command, unless its session_id or execution_id is known.
 
-    An execution is answered when it has ended: 201 if this request ran it, and 200 if not. With
-    `Prefer: wait`, the answer may be 202 and the execution as it stands.
+    An execution is answered when it has ended: 201 if this request ran it, and 200 if not. With `Prefer:
+    wait`, the answer may be 202 and the execution as it stands.
     """
-    services, is_execution = services_of(request), isinstance(body, ExecutionRequest)
+    services = services_of(request)
+    is_execution = isinstance(body, ExecutionRequest)
     workspace = await workspace_for_tool(
         request, workspace_id, "exec", "file_first" if is_execution else "processful"
     )
@@ -107,7 +108,8 @@ async def start_command(
         execution, is_new = await services.executions.run(workspace, body, hold or None)
         response.status_code = 202 if not execution.finished_at else 201 if is_new else 200
         return execution
-    commands, burst = services.workspaces.commands, await services.workspaces.bursts.start(workspace, body)
+    commands = services.workspaces.commands
+    burst = await services.workspaces.bursts.start(workspace, body)
     if _NDJSON in request.headers.get("accept", ""):
         events = (
             burst.events((0, 0), follow=True) if burst else await commands.start_and_follow(workspace, body)

@@ -48,7 +48,7 @@ async def set_computer_use(workspace_id: str, body: ComputerUseRequest, control:
 
 @router.get("/computer", response_model_exclude_none=True)
 async def get_desktop(workspace_id: str, request: Request) -> DesktopStatus:
-    """It never starts the desktop."""
+    """Return the desktop's status, without starting it."""
     desktop, workspace = await _target(request, workspace_id)
     return await desktop.status(workspace)
 
@@ -57,13 +57,13 @@ async def get_desktop(workspace_id: str, request: Request) -> DesktopStatus:
 async def start_desktop(
     workspace_id: str, request: Request, body: StartRequest | None = None
 ) -> DesktopStatus:
-    """One that runs keeps its size."""
+    """Start the desktop. If it is already running, it keeps its size."""
     desktop, workspace = await _target(request, workspace_id)
     return await desktop.start(workspace, body or StartRequest())
 
 
 async def _close_ports(request: Request, workspace: WorkspaceController) -> None:
-    """An open page would otherwise start its viewer again."""
+    """Close the viewers' ports, since an open page would otherwise start its viewer again."""
     for port in VIEWER_PORTS.values():
         await services_of(request).exposures.close(workspace, port)
 
@@ -77,14 +77,14 @@ async def stop_desktop(workspace_id: str, request: Request) -> None:
 
 @router.post("/computer/actions", response_model_exclude_none=True)
 async def run_actions(workspace_id: str, body: ActionsRequest, request: Request) -> ActionsReply:
-    """After a failure the rest are skipped. Closing the connection cancels them."""
+    """Run the actions in order, stopping at a failure. Closing the connection cancels them."""
     desktop, workspace = await _target(request, workspace_id)
     return await unless_abandoned(request, desktop.act(workspace, body))
 
 
 @router.post("/computer/stream")
 async def open_viewer(workspace_id: str, request: Request, body: StreamRequest | None = None) -> Viewer:
-    """Expose the port, and make a link to the path."""
+    """Start a viewer. To reach it, expose the returned port and make a link to the returned path."""
     desktop, workspace = await _target(request, workspace_id)
     return await desktop.open_viewer(workspace, bool(body and body.interactive))
 

@@ -142,7 +142,8 @@ class Control:
     def __init__(self, request: Request, caller: Caller) -> None:
         self._request = request
         self.caller = caller
-        self.project_id, self.organization_id = caller.project_id, caller.key.organization_id
+        self.project_id = caller.project_id
+        self.organization_id = caller.key.organization_id
         self.services = services_of(request)
         self.workspaces = self.services.workspaces
         self.endpoint: str = request.state.origin
@@ -151,11 +152,11 @@ class Control:
         self.clearance = clearance_of(request)
 
     def require_clearance(self, workspace: WorkspaceController) -> None:
-        """A GET here reaches into no guest, so the caller may look at a workspace that it cannot use."""
+        """Check the caller's access. A GET reaches no guest, so seeing the workspace is enough."""
         _require_clearance(self.clearance, workspace, only_looks=self._request.method == "GET")
 
     async def workspace(self, workspace_id: str, mode: Mode | None = "processful") -> WorkspaceController:
-        """A route that serves both modes says so with None."""
+        """Return the workspace, if it has this mode. A route for both modes passes None."""
         workspace = await self.workspaces.registry.get(self.project_id, workspace_id)
         self.trail.target(workspace.id, workspace.record.key)
         self.require_clearance(workspace)
@@ -175,7 +176,7 @@ class Control:
         )
 
     def note_told(self, outcome: Outcome) -> None:
-        """A client that shows the notice in this operation's result need not be given it again."""
+        """Mark the result's notice as delivered, if this client shows notices."""
         result = outcome.operation and outcome.operation.record.result
         if result and NOTICE_HEADER in self._request.headers:
             outcome.workspace.notices.note_told(result.get("notice"))
@@ -189,7 +190,8 @@ class Control:
         self.services.billing.limits.spend_token(self.caller, workspace.id)
         if not self.workspaces.desktop.use_of(workspace).enabled:
             tools = [tool for tool in tools if tool != "computer"]
-        epoch, label = workspace.record.epoch, request.agent_label
+        epoch = workspace.record.epoch
+        label = request.agent_label
         return await self.services.accounts.tokens.issue(
             self.caller, workspace.id, epoch, tools, label, self.endpoint
         )
@@ -251,7 +253,7 @@ Hold = Annotated[int, Depends(_hold_seconds)]
 async def workspace_for_tool(
     request: HTTPConnection, workspace_id: str, tool: str | None, mode: Mode | None = "processful"
 ) -> WorkspaceController:
-    """The data plane takes a tool token, or the API key itself."""
+    """Return the workspace of a data-plane call, which takes a tool token or the API key itself."""
     credential = _project_credential(request)
     if isinstance(credential, Grant) and credential.workspace_id != workspace_id:
         raise KeyvmError(
@@ -266,7 +268,7 @@ async def workspace_for_tool(
     if workspace.record.desired_state == "deleted":
         raise refusals.deleted()
     if tool == "computer":
-        # A token also lacks it while it is off, which is then the thing to say.
+        # A token also lacks this tool while computer use is off, and the refusal should then say that.
         _require_tool(caller_of(request).key.tool_permissions, tool)
         services_of(request).workspaces.desktop.require_on(workspace)
     if tool:

@@ -37,7 +37,7 @@ async def prove_identity(
     port: Annotated[int, Query(ge=1, le=65535, description="The one that the client has dialled")],
     request: Request,
 ) -> Proof:
-    """A client on plain HTTP asks this before it sends its credential, on the same connection."""
+    """Prove that the daemon knows a credential. On plain HTTP, clients ask before they send it."""
     known = services_of(request).accounts.secret_hash_of(credential)
     # Whatever listens on a port that this home has lost is not a tunnel of the user's.
     if not known or port in request.app.state.former_ports:
@@ -47,7 +47,7 @@ async def prove_identity(
 
 @router.get("/client-versions")
 async def client_versions() -> ClientVersions:
-    """The daemon knows of no version newer than its own."""
+    """List the supported client versions. The daemon knows of none newer than its own."""
     keyvm = ClientVersion(
         package="keyvm",
         ecosystem="pypi",
@@ -106,7 +106,7 @@ async def prune(body: PruneRequest, control: InProject) -> Pruned:
 
 @metrics_router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def read_metrics(control: InProject) -> Response:
-    """For Prometheus."""
+    """Return the metrics in Prometheus's text format."""
     control.require_operator("read the metrics")
     await control.workspaces.gauges.update()
     return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)

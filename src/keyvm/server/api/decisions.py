@@ -12,8 +12,6 @@ router = APIRouter(prefix="/v1", tags=["decisions"])
 
 @router.post("/decisions")
 async def decide(body: DecisionRequest, request: Request) -> Decisions:
-    reach, decider = (
-        await reach_of(request, body.organization_id, body.project_id),
-        services_of(request).decider,
-    )
+    reach = await reach_of(request, body.organization_id, body.project_id)
+    decider = services_of(request).decider
     return await unless_abandoned(request, decider.decide(reach.organization_id, reach.project_id, body))

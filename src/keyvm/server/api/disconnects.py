@@ -10,8 +10,9 @@ T = TypeVar("T")
 
 
 async def unless_abandoned(request: Request, work: Coroutine[None, None, T]) -> T:
-    """The body must have been read, so that the next thing to arrive is the end of the connection."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    """Await the work, cancelling it if the client disconnects. The body must have been read."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not working.done():

@@ -1,4 +1,4 @@
-"""Every failure as the one error body of /v1."""
+"""Turning every failure into the one error body of /v1."""
 
 import json
 
@@ -14,7 +14,7 @@ from keyvm.protocol.link import LinkDownError
 from keyvm.workspaces.calls.access import cut_off
 
 _MAX_ISSUES = 20
-# They say which model a body was checked against, and are no part of the path to its field.
+# These tags say which model a body was checked against, and are no part of a field's path.
 UNION_TAGS = ("<session>", "<execution>")
 _HTTP_PROBLEMS = {
     404: ("not_found", "See /v1/openapi.json for the routes."),

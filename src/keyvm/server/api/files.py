@@ -38,7 +38,8 @@ PathQuery = Annotated[GuestPath, Query()]
 async def _target(
     request: Request, workspace_id: str, expected: int | None = None
 ) -> tuple[Files | TreeFiles, WorkspaceController]:
-    services, workspace = services_of(request), await workspace_for_tool(request, workspace_id, "files", None)
+    services = services_of(request)
+    workspace = await workspace_for_tool(request, workspace_id, "files", None)
     if workspace.is_file_first:
         return TreeFiles(services.revisions, expected), workspace
     if expected is not None:
@@ -85,7 +86,7 @@ async def write_file(
     idempotency_key: IdempotencyKey = None,
     if_match: IfMatch = None,
 ) -> WriteReply:
-    """Atomic, and on the host's disk when it answers."""
+    """Write a file atomically. It is on the host's disk when the response comes."""
     files, workspace = await _target(request, workspace_id, if_match)
     return await files.write(
         workspace,
@@ -129,7 +130,7 @@ async def list_files(
     response: Response,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Listing:
-    """In name order."""
+    """List a folder's entries, in the order of their names."""
     files, workspace = await _target(request, workspace_id)
     listing = await files.list(workspace, path, limit)
     response.headers["X-Served-From"] = served_from(workspace)
@@ -160,7 +161,7 @@ async def patch_file(
 
 @router.post("/read-many", response_model_exclude_none=True)
 async def read_sealed_files(workspace_id: str, body: SealedRequest, request: Request) -> SealedReply:
-    """Whole files of a suspended workspace, all from one state of it. It never wakes."""
+    """Read whole files from one saved state of a suspended workspace, without waking it."""
     workspace = await workspace_for_tool(request, workspace_id, "files")
     return await read_sealed(services_of(request).workspaces.access, workspace, body)
 
@@ -175,7 +176,7 @@ async def get_changes(
     hash: bool = False,
     summary: bool = False,
 ) -> Changes:
-    """Against its template or image, in the order of the paths' bytes."""
+    """List what differs from the workspace's template or image, in the paths' byte order."""
     workspace = await workspace_for_tool(request, workspace_id, "files")
     workspaces = services_of(request).workspaces
     return await list_changes(

@@ -36,7 +36,7 @@ OAUTH_PATHS = (
 )
 _ANSWERS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 _MAX_STRANGERS_BYTES = 16 << 10
-# The routes that take a body of any size, and pass it on as it arrives.
+# These routes take a body of any size, and pass it on as it arrives.
 _UPLOADS = re.compile(f"/v1/workspaces/[^/]+/files|{SIGNED_PATH}uploads/[^/]+")
 _NOT_ASCII = re.compile(rb"(?:%[89a-fA-F][0-9a-fA-F]|[\x80-\xff])+")
 _log = logging.getLogger(__name__)
@@ -66,7 +66,9 @@ class Guard:
                 )
 
     async def _admit(self, exchange: "_Exchange", scope: Scope, receive: Receive) -> Receive:
-        path, state, headers = scope["path"], scope["state"], exchange.headers
+        path = scope["path"]
+        state = scope["state"]
+        headers = exchange.headers
         scope["query_string"] = _NOT_ASCII.sub(_as_utf8, scope["query_string"])
         state["origin"] = own_origin(scope, headers, self._services.public_url)
         if path not in OAUTH_PATHS:
@@ -83,10 +85,16 @@ class Guard:
 
 class _Exchange:
     def __init__(self, services: Services, scope: Scope, send: Send) -> None:
-        self._services, self._scope, self._send = services, scope, send
-        self._started, self._trail = time.perf_counter(), Trail()
-        self.headers, self.request_id, self.is_answered = Headers(scope=scope), str(uuid.uuid4()), False
-        self.life, self.watch = asyncio.timeout(None), contextlib.ExitStack()
+        self._services = services
+        self._scope = scope
+        self._send = send
+        self._started = time.perf_counter()
+        self._trail = Trail()
+        self.headers = Headers(scope=scope)
+        self.request_id = str(uuid.uuid4())
+        self.is_answered = False
+        self.life = asyncio.timeout(None)
+        self.watch = contextlib.ExitStack()
         REQUEST_ID.set(self.request_id)
         scope["state"] = {"request_id": self.request_id, "trail": self._trail}
 
@@ -96,7 +104,9 @@ class _Exchange:
         await self._send(message)
 
     async def _begin_answer(self, message: Message) -> None:
-        scope, state, status = self._scope, self._scope["state"], message.get("status", 101)
+        scope = self._scope
+        state = self._scope["state"]
+        status = message.get("status", 101)
         headers = message["headers"] = [
             *message.get("headers", ()),
             (b"x-request-id", self.request_id.encode()),
@@ -125,7 +135,7 @@ class _Exchange:
         await note_change(self._services.accounts.audit, self._trail, scope, status)
 
     def _end_with_credential(self) -> None:
-        """A stream is cut when its key is revoked or its person loses the project."""
+        """Have the stream cut when its key is revoked, or its person loses the project."""
 
         def cut() -> None:
             if not self.life.expired():
@@ -140,7 +150,7 @@ class _Exchange:
 
 
 def _note_answer(scope: Scope, status: int, seconds: float) -> None:
-    """By the name of its route, since a path or a query may hold a credential."""
+    """Count and log the response by its route's name, since a URL may hold a credential."""
     route = scope["route"].name if "route" in scope else "none"
     metrics.REQUESTS.labels(route, status).observe(seconds)
     if _log.isEnabledFor(level := logging.INFO if status >= 400 else logging.DEBUG):
@@ -149,5 +159,5 @@ def _note_answer(scope: Scope, status: int, seconds: float) -> None:
 
 
 def _as_utf8(found: re.Match[bytes]) -> bytes:
-    """Starlette would turn each byte that is not UTF-8 into U+FFFD, and so one name into another."""
+    """Spell out bytes that are not UTF-8. Starlette would make them U+FFFD, and so change a name."""
     return quote(spell_bytes(unquote_to_bytes(found[0]).decode(errors="surrogateescape"))).encode()

@@ -1,4 +1,4 @@
-"""From a request's headers to who is calling."""
+"""Finding out from a request's headers who is calling."""
 
 from typing import NamedTuple
 
@@ -18,14 +18,14 @@ SUBPROTOCOL = "keyvm"
 
 
 class Identity(NamedTuple):
-    # Of the key or the session that it ends with.
+    # This is the id of the key or the session that the request's streams end with.
     id: str
     credential: Caller | tokens.Grant | None
     session: Session | None = None
 
 
 def _presented(scope: Scope, headers: Headers) -> tuple[str, str | None]:
-    """The credential and the project. A page's WebSocket has no headers, and offers them as subprotocols."""
+    """Return the credential and the project. A page's WebSocket sends them as subprotocols."""
     offered = scope.get("subprotocols", ())
     if len(offered) == 3 and offered[0] == SUBPROTOCOL:
         return offered[1], offered[2]
@@ -36,7 +36,8 @@ def _presented(scope: Scope, headers: Headers) -> tuple[str, str | None]:
 
 
 def identify(services: Services, scope: Scope, headers: Headers) -> Identity:
-    accounts, (secret, project_id) = services.accounts, _presented(scope, headers)
+    accounts = services.accounts
+    secret, project_id = _presented(scope, headers)
     if scope["path"] == MCP_PATH:
         issuer = accounts.connectors if secret.startswith(connectors.ACCESS_PREFIX) else accounts.keys
         return Identity((caller := issuer.authenticate(secret)).key.key_id, caller)

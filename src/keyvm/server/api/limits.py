@@ -72,9 +72,9 @@ async def with_checked_body(headers: Headers, receive: Receive, most_bytes: int)
 
 
 class BoundedHttp(HttpToolsProtocol):
-    """uvicorn and its parser would keep a URL, headers or trailers of any size, also from a stranger."""
+    """Limits a request's URL, headers and trailers, which uvicorn would buffer at any size."""
 
-    # What has arrived since the parser last finished a head or gave a part of a body.
+    # This counts the bytes since the parser last finished a head or gave a part of a body.
     _unfinished_bytes = 0
     _has_large_head = False
 

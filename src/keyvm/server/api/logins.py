@@ -74,7 +74,7 @@ async def save_login(body: NewLogin, account: Personal) -> SiteLogin:
 
 @router.post("/site-logins/links", status_code=201)
 async def issue_login_link(body: EntryRequest, control: InProject) -> Link:
-    """To the page where a person of the organization saves this login, once."""
+    """Return a link to a page where a member of the organization saves this login, once."""
     control.trail.target(None, body.site)
     origin = control.services.public_url or control.endpoint
     return await control.services.consent.links.issue(Asker.of(control.caller), body, origin)
@@ -113,14 +113,14 @@ async def delete_login(login_id: str, account: Personal) -> None:
 
 @router.post("/site-logins/{login_id}/reveal")
 async def reveal_login(login_id: str, account: Personal, response: Response) -> Revealed:
-    """To the person who saved it. What an agent made, to owners and admins."""
+    """Show a login's values to the person who saved it, or an agent's to owners and admins."""
     response.headers["Cache-Control"] = "no-store"
     return account.services.consent.logins.reveal(await _own_login(account, login_id))
 
 
 @router.post("/workspaces/{workspace_id}/browser/fill")
 async def fill_login(workspace_id: str, body: FillRequest, request: Request, hold: Hold) -> FillOutcome:
-    """Repeat it while its reason is `waiting`. Without `url` it takes the permission `computer` too."""
+    """Fill a login in. Repeat this while the reason is `waiting`. With no `url` it needs `computer`."""
     services = services_of(request)
     workspace = await workspace_for_tool(request, workspace_id, "browser")
     if not body.url:

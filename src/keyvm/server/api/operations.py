@@ -33,7 +33,8 @@ async def list_operations(
     limit: Limit = 50,
     cursor: Cursor = None,
 ) -> object:
-    workspace, of_kind = await control.workspace(workspace_id, None), {"kind": kind} if kind else {}
+    workspace = await control.workspace(workspace_id, None)
+    of_kind = {"kind": kind} if kind else {}
     found = await control.workspaces.operations.page(workspace.id, cursor, limit + 1, state, **of_kind)
     return page_of(found, limit, lambda operation: operation.id)
 
@@ -58,7 +59,7 @@ async def get_suspend_progress(operation_id: str, control: InProject) -> Progres
 
 @router.post("/operations/{operation_id}/cancel", response_model_exclude_none=True)
 async def cancel_suspend(operation_id: str, control: InProject) -> CancelReply:
-    """Once it has been accepted, repeating it is harmless."""
+    """Cancel a suspend. Once that has been accepted, repeating the request is harmless."""
     found = await _find(control, operation_id)
     assert found.operation
     await control.workspaces.lifecycle.cancel_suspend(found.workspace, found.operation)

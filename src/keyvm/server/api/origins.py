@@ -21,7 +21,7 @@ def _cannot_be_rebound(host: str) -> bool:
 
 
 def own_origin(scope: Scope, headers: Headers, public_url: str | None) -> str:
-    """The address that the client used. A name that the operator has not given may be an attacker's."""
+    """Return the origin that the client used. Refuse unknown names, which may be DNS rebinding."""
     host = headers.get("host", "").lower()
     if public_url and host.removesuffix(":443") == urlsplit(public_url).netloc:
         return public_url

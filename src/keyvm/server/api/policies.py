@@ -38,7 +38,7 @@ async def set_idle_policy(workspace_id: str, body: IdlePolicyRequest, control: I
 async def set_retention(
     workspace_id: str, control: InProject, body: Annotated[RetentionPolicy | None, Body()] = None
 ) -> WorkspaceView:
-    """With `null`, it follows the project's policy."""
+    """Set the workspace's retention. With `null`, it follows the project's policy."""
     workspace = await control.workspace(workspace_id, None)
     await control.workspaces.policies.set_retention(workspace, body)
     return control.view(workspace)
@@ -67,7 +67,7 @@ async def wake_hint(workspace_id: str, request: Request) -> WakeHint:
 
 @router.get("/workspaces/{workspace_id}/idle")
 async def get_idle(workspace_id: str, request: Request) -> IdleView:
-    """Asking is not activity."""
+    """Return the workspace's idle state. This request does not count as activity."""
     return idle_view(await workspace_for_tool(request, workspace_id, None))
 
 

@@ -25,7 +25,8 @@ async def _exposure(control: Control, workspace_id: str, port: int) -> Exposure:
 
 @router.get("")
 async def list_ports(workspace_id: str, control: InProject) -> PortList:
-    exposures, workspace = control.services.exposures, await control.workspace(workspace_id)
+    exposures = control.services.exposures
+    workspace = await control.workspace(workspace_id)
     return PortList(ports=[exposures.get(workspace, port).view() for port in exposures.ports_of(workspace)])
 
 
@@ -38,7 +39,7 @@ async def expose_port(workspace_id: str, port: Number, control: InProject, respo
 
 @router.delete("/{port}", status_code=204)
 async def close_port(workspace_id: str, port: Number, control: InProject) -> None:
-    """Ends its tokens, links, callback and open connections for good."""
+    """Close the port, which ends its tokens, links, callback and open connections for good."""
     await control.services.exposures.close(await control.workspace(workspace_id), port)
 
 
@@ -93,7 +94,7 @@ async def _pass_out(socket: WebSocket, stream: Stream) -> None:
 
 @router.websocket("/{port}/tunnel")
 async def tunnel(workspace_id: str, port: Number, socket: WebSocket) -> None:
-    """One TCP connection. Binary messages carry its bytes, and an empty one ends its direction."""
+    """Carry one TCP connection in binary messages. An empty message ends its direction."""
     workspace = await workspace_for_tool(socket, workspace_id, "exec")
     async with services_of(socket).workspaces.tunnels.connect(workspace, port) as stream:
         await socket.accept()

@@ -1,4 +1,4 @@
-"""Routes that are about an organization, and take a person's session or, to read, a project's key."""
+"""The organization and project that a request is about, from a session or a project's key."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -15,7 +15,7 @@ from keyvm.server.api.context import control_of
 @dataclass(frozen=True)
 class Reach:
     organization_id: str
-    # None for all of its projects.
+    # None stands for all of the organization's projects.
     project_id: str | None
 
 
@@ -26,7 +26,7 @@ def organizations_of(account: Account, named: str | None = None) -> list[str]:
 def reach_of_person(
     account: Account, organization_id: str | None, project_id: str | None, roles: tuple[Role, ...] = WORKERS
 ) -> Reach:
-    """A person who is in one organization need not name it."""
+    """Return the scope that the person names. A member of one organization need not name it."""
     if project_id := project_id or account.project_id:
         member = account.in_project(project_id, roles)
         if organization_id not in (None, member.organization_id):

@@ -19,7 +19,7 @@ ACCEPTED: dict[int | str, dict[str, object]] = {
 
 
 def page_of(items: list[T], limit: int, cursor_of: Callable[[T], str]) -> dict[str, object]:
-    """`items` has one more than `limit` if there is another page."""
+    """Return a page. `items` must have more than `limit` entries if there is another page."""
     return {"data": items[:limit], "next_cursor": cursor_of(items[limit - 1]) if len(items) > limit else None}
 
 
@@ -29,7 +29,7 @@ class _Identified(Protocol):
 
 
 def page_after(items: Iterable[_Identified], cursor: str | None, limit: int) -> dict[str, object]:
-    """Of a list that is in memory, in the order of its ids."""
+    """Return a page of a list that is in memory, in the order of its ids."""
     rest = sorted((one for one in items if one.id > (cursor or "")), key=lambda one: one.id)
     return page_of(rest, limit, lambda one: one.id)
 
@@ -37,7 +37,8 @@ def page_after(items: Iterable[_Identified], cursor: str | None, limit: int) -> 
 async def reply_to(
     control: Control, response: Response, outcome: Outcome, hold: int, token: TokenRequest | None = None
 ) -> LifecycleReply:
-    workspace, operation = outcome.workspace, outcome.operation
+    workspace = outcome.workspace
+    operation = outcome.operation
     if outcome.created or not control.trail.target_id:
         control.trail.target(workspace.id, workspace.record.key)
     if operation and hold:

@@ -68,7 +68,7 @@ async def get_secret(secret_id: str, control: InProject) -> Secret:
 
 @router.patch("/secrets/{secret_id}")
 async def change_secret(secret_id: str, body: SecretChange, control: InProject) -> Secret:
-    """Only the fields that are given."""
+    """Change the given fields of the secret."""
     await _require_may_change(control, secret_id)
     return _view(await control.workspaces.secrets.change(control.project_id, secret_id, body))
 
@@ -112,7 +112,7 @@ async def get_binding(workspace_id: str, control: InProject) -> Binding:
 
 @router.put("/workspaces/{workspace_id}/secrets")
 async def set_binding(workspace_id: str, body: BindingRequest, control: InProject) -> Binding:
-    """For the commands and terminals that start from now on."""
+    """Bind secrets to the workspace, for the commands and terminals that start from now on."""
     workspace = await control.workspace(workspace_id, None)
     workspace.require_living()
     return await control.workspaces.environment.bind(workspace, body.names, control.clearance)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 # A spreadsheet may skip blanks before it looks for a formula, and reads the full-width signs as these.
 _FORMULA_SIGNS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
-# With a BOM, since Excel would otherwise guess the encoding.
+# Files begin with this, since Excel would otherwise guess the encoding.
 BOM = "\ufeff"
 
 
@@ -19,7 +19,7 @@ def _cell(value: object) -> object:
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> str:
-    """Text is always quoted, so that a semicolon in it starts no cell where that is the separator."""
+    """Return CSV with all text quoted, since some spreadsheets split cells at a semicolon."""
     csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
     return text.getvalue()
 

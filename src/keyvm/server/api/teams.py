@@ -45,7 +45,7 @@ async def list_organizations(account: Personal, limit: Limit = 50, cursor: Curso
 async def create_organization(
     body: NameRequest, account: Personal, idempotency_key: IdempotencyKey = None
 ) -> Organization:
-    """With a project named `default`. Where sign-up is closed, only the operator may."""
+    """Create an organization with a project `default`. If sign-up is closed, only the operator may."""
     if not account.person.is_operator:
         account.accounts.sign_in.require_open()
 
@@ -90,7 +90,7 @@ async def get_project(project_id: str, account: Personal) -> Project:
 
 @router.put("/projects/{project_id}/egress-ceiling")
 async def set_egress_ceiling(project_id: str, body: EgressPolicy, account: Personal) -> Project:
-    """No machine of the project gets beyond it, from now on. The mode `internet` removes it."""
+    """Limit the network access of all the project's machines. The mode `internet` lifts the limit."""
     account.in_project(project_id, MANAGERS)
     account.trail.target(project_id, " ".join([body.mode, *body.allow])[:500])
     project = await account.directory.update_project(project_id, egress_ceiling=as_ceiling(body))
@@ -106,7 +106,7 @@ def _require_may_grant(account: Account, project_id: str, granted: Grantable) ->
 
 @router.get("/projects/{project_id}/api-keys", response_model=Page[ApiKey])
 async def list_keys(project_id: str, account: Personal, limit: Limit = 50, cursor: Cursor = None) -> object:
-    """The newest first."""
+    """List the project's keys, newest first."""
     account.in_project(project_id, WORKERS)
     return page_of(await account.accounts.keys.page(project_id, cursor, limit + 1), limit, lambda key: key.id)
 
@@ -128,7 +128,7 @@ async def create_key(
 
 @router.delete("/projects/{project_id}/api-keys/{api_key_id}", status_code=204)
 async def revoke_key(project_id: str, api_key_id: str, account: Personal) -> None:
-    """Members revoke their own, and owners and admins any."""
+    """Revoke a key. Members may revoke their own, and owners and admins any."""
     member = account.in_project(project_id, WORKERS)
     key = await account.accounts.keys.get(project_id, api_key_id)
     account.trail.target(key.id, key.name)
@@ -149,7 +149,7 @@ async def list_members(
 
 @router.get(_ORGANIZATION + "/members/{user_id}/credentials")
 async def list_member_credentials(organization_id: str, user_id: str, account: Personal) -> MemberCredentials:
-    """The keys and saved logins that would end if this person left."""
+    """List the keys and saved logins that would end if this person left."""
     account.member(organization_id, EVERYONE if user_id == account.person.id else MANAGERS)
     member = account.directory.member(organization_id, user_id, "member")
     return await account.services.consent.departures.credentials_of(member)
@@ -167,7 +167,7 @@ async def _change_role(
 
 @router.patch(_ORGANIZATION + "/members/{user_id}")
 async def change_role(organization_id: str, user_id: str, body: RoleChange, account: Personal) -> Member:
-    """The role `billing` opens no project, so it ends their keys and saved logins as a removal does."""
+    """Change a role. `billing` opens no project, so it ends the person's keys and saved logins."""
     await _change_role(account, organization_id, user_id, body.role, body.take_over)
     return account.accounts.member_view(account.directory.member(organization_id, user_id, "member"))
 
@@ -179,7 +179,7 @@ async def remove_member(
     account: Personal,
     take_over: Annotated[TakenOver, Query(default_factory=list)],
 ) -> None:
-    """Their keys, connectors and saved logins end, except for those that you take over."""
+    """Remove a member. Their keys, connectors and saved logins end, unless you take them over."""
     await _change_role(account, organization_id, user_id, None, take_over)
 
 
@@ -226,7 +226,7 @@ async def accept_invitation(body: TicketRequest, account: Personal) -> Organizat
 
 @router.post("/connections/preview")
 async def preview_connection(body: TicketRequest, account: Personal) -> ConnectionRequest:
-    """Which MCP client asks to be connected."""
+    """Say which MCP client asks to be connected."""
     return ConnectionRequest.model_validate(
         account.accounts.connectors.requests.peek(body.token), from_attributes=True
     )

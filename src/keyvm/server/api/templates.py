@@ -51,7 +51,7 @@ async def get_recipe_schema() -> dict[str, Any]:
 async def list_templates(
     control: InProject, owner: Owner | None = None, limit: Limit = 50, cursor: str = ""
 ) -> object:
-    """By slug."""
+    """List the templates, in the order of their slugs."""
     slugs = sorted(
         slug for slug in control.workspaces.catalog.slugs(control.organization_id) if slug > cursor
     )
@@ -69,7 +69,7 @@ async def get_template(slug: str, control: InProject, owner: Owner | None = None
 async def set_template_computer_use(
     slug: str, body: ComputerUseRequest, control: InProject, organization_id: str | None = None
 ) -> Template:
-    """For each of its workspaces that has no setting of its own."""
+    """Switch computer use for each of the template's workspaces that has no setting of its own."""
     control.require_own_organization(organization_id)
     _own_versions(control, slug)
     await control.workspaces.desktop.switch_template(control.organization_id, slug, bool(body.enabled))
@@ -78,7 +78,7 @@ async def set_template_computer_use(
 
 @router.delete("/templates/{slug}", status_code=204)
 async def delete_template(slug: str, control: InProject) -> None:
-    """Refused while a workspace that was made from it exists."""
+    """Delete the template. This is refused while a workspace that was made from it exists."""
     await control.workspaces.catalog.delete(_own_versions(control, slug))
 
 
@@ -111,11 +111,9 @@ async def open_test_instance(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    """A session on one version, published or not."""
-    version, opener = (
-        _version(control, slug, number),
-        Opener(control.clearance, "template_test"),
-    )
+    """Open a session workspace on one version, whether or not it is published."""
+    version = _version(control, slug, number)
+    opener = Opener(control.clearance, "template_test")
     key = body.key or f"sf:test:{version.slug}:{os.urandom(6).hex()}"
     request = OpenRequest(
         key=key, template=str(version), caps=body.caps, inputs=body.inputs, lifetime="session"

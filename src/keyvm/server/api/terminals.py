@@ -55,7 +55,7 @@ async def signal_process(
 
 @router.post("/pty", status_code=201)
 async def open_terminal(workspace_id: str, body: TerminalRequest, request: Request) -> Terminal:
-    """A known session_id returns that terminal."""
+    """Open a terminal, or return the one that already has this session_id."""
     terminals, workspace = await _target(request, workspace_id)
     clearance_of(request).require_secrets(body.secret_refs)
     return await terminals.open(workspace, body)
@@ -115,7 +115,8 @@ async def _show(socket: WebSocket, events: Events, as_binary: bool) -> None:
             await socket.send_text(event.model_dump_json())
             continue
         for start in range(0, len(event.data), _MESSAGE_BYTES):
-            offset, data = event.offset + start, event.data[start : start + _MESSAGE_BYTES]
+            offset = event.offset + start
+            data = event.data[start : start + _MESSAGE_BYTES]
             if as_binary:
                 await socket.send_bytes(offset.to_bytes(8) + data)
             else:

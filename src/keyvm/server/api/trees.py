@@ -29,7 +29,7 @@ async def get_execution(
 async def list_revisions(
     workspace_id: str, request: Request, limit: Limit = 50, cursor: Cursor = None
 ) -> Page[Revision]:
-    """The newest first. Revision 0, the empty tree, is not listed."""
+    """List the revisions, newest first. Revision 0, the empty tree, is not listed."""
     workspace = await workspace_for_tool(request, workspace_id, "files", "file_first")
     found = await services_of(request).revisions.page(workspace, cursor, limit + 1)
     return Page(
@@ -47,10 +47,8 @@ async def diff_revisions(
     limit: Annotated[int, Query(ge=1, le=MAX_CHANGES)] = 1000,
     cursor: _Number = 0,
 ) -> Page[TreeChange]:
-    workspace, revisions = (
-        await workspace_for_tool(request, workspace_id, "files", "file_first"),
-        services_of(request).revisions,
-    )
+    workspace = await workspace_for_tool(request, workspace_id, "files", "file_first")
+    revisions = services_of(request).revisions
     found = await revisions.changes(
         await revisions.root(workspace, old), await revisions.root(workspace, to), cursor, limit + 1
     )
@@ -65,7 +63,7 @@ async def restore_revision(
     idempotency_key: IdempotencyKey = None,
     if_match: IfMatch = None,
 ) -> Revision:
-    """It becomes the newest, under a new number."""
+    """Make an earlier revision the newest, under a new number."""
     workspace = await workspace_for_tool(request, workspace_id, "files", "file_first")
     mark = (
         Attempt(workspace.id, idempotency_key, f"restore-{body.revision}").mark if idempotency_key else None

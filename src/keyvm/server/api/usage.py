@@ -91,7 +91,7 @@ async def get_spend_policy(organization_id: str, account: Personal) -> SpendCap:
 
 @router.put(_ORGANIZATION + "/spend-policy")
 async def set_spend_policy(organization_id: str, body: SpendPolicyRequest, account: Personal) -> SpendCap:
-    """Only the fields that are given."""
+    """Change the given fields of the spend policy."""
     account.member(organization_id, PAYERS)
     account.trail.target(None, body.model_dump_json(exclude_unset=True))
     await account.services.billing.customers.set_spend_policy(organization_id, body)

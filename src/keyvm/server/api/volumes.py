@@ -38,7 +38,7 @@ async def _open(
 async def open_volume(
     project_id: str, body: VolumeOpenRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> VolumeReply:
-    """Create it, or find it by its name."""
+    """Create a volume, or find it by its name."""
     return await _open(control, project_id, body, idempotency_key)
 
 
@@ -67,7 +67,7 @@ async def list_volumes(
 
 @router.get(_VOLUMES + "/{volume_id}")
 async def get_volume(project_id: str, volume_id: str, control: InProject) -> Volume:
-    """Its use is measured now."""
+    """Return the volume, with its use measured now."""
     control.require_own_project(project_id)
     volume = control.workspaces.volumes.get(control.organization_id, project_id, volume_id)
     await control.workspaces.volumes.locator.require_not_elsewhere(volume.id)
@@ -78,7 +78,7 @@ async def get_volume(project_id: str, volume_id: str, control: InProject) -> Vol
 async def delete_volume(
     project_id: str, volume_id: str, control: InProject, force: bool = False, confirm_name: str | None = None
 ) -> VolumeReply:
-    """With `force` and its name, also while workspaces have it. Repeating it is harmless."""
+    """Delete the volume: with `force` and its name, even if attached. Repeating this is harmless."""
     control.require_own_project(project_id)
     volume = control.workspaces.volumes.get(control.organization_id, project_id, volume_id)
     control.require_own_project(volume.project_id)
@@ -121,14 +121,14 @@ async def list_attachments(
     limit: Limit = 50,
     cursor: Cursor = None,
 ) -> object:
-    """Those that were detached are known until the workspace's next boot."""
+    """List the workspace's volumes. Detached ones are known until its next boot."""
     record = (await control.workspace(workspace_id, None)).record
     return page_after(attachments.volume_views(record, include_detached), cursor, limit)
 
 
 @router.post("/workspaces/{workspace_id}/volumes")
 async def attach_volume(workspace_id: str, body: AttachRequest, control: InProject) -> AttachmentReply:
-    """It resumes the workspace. Repeating it is harmless."""
+    """Attach a volume, and resume the workspace. Repeating this is harmless."""
     workspaces = control.workspaces
     workspace = await control.workspace(workspace_id)
     workspace.require_living()

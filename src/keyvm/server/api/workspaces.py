@@ -44,9 +44,10 @@ async def open_workspace(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    """Create the key's workspace, or reconnect to it and resume it. Never resets."""
+    """Create the key's workspace, or reconnect to it and resume it. This never resets it."""
     control.require_own_project(body.project_id)
-    opens, project_id = control.workspaces.opens, control.caller.project_id
+    opens = control.workspaces.opens
+    project_id = control.caller.project_id
     model = await opens.find_model(project_id, body.like) if body.like else None
     if model:
         control.require_clearance(model)
@@ -167,7 +168,8 @@ async def resume_workspace(
     body: TokenRequest | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> LifecycleReply:
-    workspace, body = await control.workspace(workspace_id), body or TokenRequest()
+    workspace = await control.workspace(workspace_id)
+    body = body or TokenRequest()
     granted_tools(control.caller, body)
     outcome = await control.once(idempotency_key, partial(control.workspaces.lifecycle.resume, workspace))
     if not outcome.operation and not hold:
@@ -203,8 +205,9 @@ async def fork_workspace(
 async def fork_into_many(
     workspace_id: str, body: ForkManyRequest, control: InProject, idempotency_key: IdempotencyKey = None
 ) -> ForkManyReply:
-    """Every copy has the same instant of the workspace, and an operation of its own."""
-    service, source = control.workspaces.forks, await _source_of_fork(control, workspace_id)
+    """Fork to several keys. All copies are of the same instant, and each has its own operation."""
+    service = control.workspaces.forks
+    source = await _source_of_fork(control, workspace_id)
     forks = await service.forks_of(
         await control.once(idempotency_key, partial(service.fork_many, source, body))
     )
@@ -242,7 +245,8 @@ async def suspend_when_idle(
 ) -> SuspendWhenIdleReply:
     workspace = await control.workspace(workspace_id)
     suspend = partial(control.workspaces.lifecycle.suspend_when_idle, workspace, body.after_seconds)
-    outcome, view = await control.once(idempotency_key, suspend), control.view(workspace)
+    outcome = await control.once(idempotency_key, suspend)
+    view = control.view(workspace)
     request = view.idle.suspend_request if view.idle else None
     return SuspendWhenIdleReply(
         workspace=view, suspend_request=request, operation=operation_view(outcome.operation)

@@ -1,4 +1,4 @@
-"""A node's answers to what the workspace rules ask about files and owners."""
+"""The workspace backend of a cluster's node, which knows where files are and who owns them."""
 
 import asyncio
 import contextlib
@@ -60,7 +60,7 @@ class NodeBackend(Backend):
         await self._parts.images.publish([name])
 
     async def make_durable(self, workspace: WorkspaceController) -> bool:
-        """It goes on trying for as long as the bucket or the database is away."""
+        """Upload the saved workspace, retrying for as long as the bucket or the database is away."""
         owned = self._parts.require_owned(workspace)
         if workspace.is_remote:
             return owned.placement.is_current
@@ -107,7 +107,8 @@ class NodeBackend(Backend):
             await commands.note(self._parts, self._parts.require_owned(workspace), session_id)
 
     def claim_build(self, build: BuildRecord) -> BuildRecord | None:
-        members, me = self._parts.members, self._parts.me
+        members = self._parts.members
+        me = self._parts.me
         node_id = build.request.get("node", me)
         if node_id == me or (node_id not in members.nodes and members.keeper == me):
             return replace(build, request=build.request | {"node": me})

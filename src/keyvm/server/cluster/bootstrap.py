@@ -33,12 +33,14 @@ _ROWS_AT_ONCE = 1000
 
 class _Uploads:
     def __init__(self, source: Assembly, settings: ClusterSettings) -> None:
-        self._services, self._settings, self._bucket = source.services, settings, Bucket(settings.s3_url)
+        self._services = source.services
+        self._settings = settings
+        self._bucket = Bucket(settings.s3_url)
         self._home = source.home
         self._images = Images(self._bucket, source.runtimes.images_folder, cache_folder())
 
     async def shared(self, bases: list[str]) -> None:
-        """The bucket is tried first, also for a home that has nothing in it."""
+        """Upload images, blobs and logs. The first write tests the bucket, even for an empty home."""
         await asyncio.to_thread(self._bucket.put, "cluster", f"{cluster.FORMAT}\n".encode())
         await self._images.publish(bases)
         blobs = {path.name: path for path in self._services.workspaces.blobs.all()}
@@ -47,7 +49,8 @@ class _Uploads:
             await asyncio.to_thread(self._bucket.put, f"build-logs/{log.name}", log)
 
     async def workspace(self, record: WorkspaceRecord) -> Placement:
-        workspace, staging = self._services.workspaces.registry.peek(record), self._services.backups.staging
+        workspace = self._services.workspaces.registry.peek(record)
+        staging = self._services.backups.staging
         placement = Placement(id=record.id, kind="workspace")
         if workspace.is_file_first:
             placement.stored_bytes = await self._services.revisions.size(workspace)
@@ -78,7 +81,7 @@ class _Uploads:
 
 
 def _copy_rows(home: Home, placements: list[Placement], authority: str, target: sa.Connection) -> None:
-    """In one transaction, so that a migration that fails leaves no cluster, and can be run again."""
+    """Copy all rows in one transaction, so that a failed migration can simply be run again."""
     cluster.metadata.create_all(target)
     target.execute(cluster.cluster.insert(), {"format": cluster.FORMAT, "authority": authority})
     engine = sa.create_engine(sa.URL.create("sqlite", database=str(home.database)), poolclass=sa.NullPool)
@@ -91,7 +94,8 @@ def _copy_rows(home: Home, placements: list[Placement], authority: str, target: 
 
 
 async def _migrate(home: Home, report: Callable[[str], object]) -> list[Placement]:
-    settings, own = load_cluster_settings(), load_daemon_settings()
+    settings = load_cluster_settings()
+    own = load_daemon_settings()
     async with contextlib.AsyncExitStack() as stack:
         target = stack.enter_context(contextlib.closing(PostgresStore(settings)))
         await target.require_byte_order()
@@ -101,11 +105,13 @@ async def _migrate(home: Home, report: Callable[[str], object]) -> list[Placemen
                 "conflict", "The database has a cluster already.", reason="cluster_exists", hint=hint
             )
         await target.migrate()
-        source, plans = Assembly(stack, home, own, lambda: None), load_plans(own.plans_file or home.plans)
+        source = Assembly(stack, home, own, lambda: None)
+        plans = load_plans(own.plans_file or home.plans)
         store = stack.enter_context(contextlib.closing(SqliteStore(home.database)))
         await source.recover(store, plans, open_listeners(home, DaemonSettings.model_construct(), False))
         await source.stop()
-        uploads, placements = _Uploads(source, settings), []
+        uploads = _Uploads(source, settings)
+        placements = []
         await uploads.shared(await store.values(TemplateVersionRecord, "base"))
         for record in await store.find(WorkspaceRecord, deleted_at=None):
             report(f"Uploading the workspace {record.key}")
@@ -119,7 +125,7 @@ async def _migrate(home: Home, report: Callable[[str], object]) -> list[Placemen
 
 
 def migrate(home: Home, report: Callable[[str], object]) -> list[Placement]:
-    """A home that does not exist yet makes an empty cluster, and gets its two keys."""
+    """Copy the home into a cluster. A missing home gives an empty cluster, and gets its two keys."""
     home.create()
     try:
         lock = filelock.FileLock(home.daemon_lock).acquire(timeout=2)

@@ -36,14 +36,15 @@ class Maintenance:
             await self._erase(placements.c.kind == "workspace", ~_has_row(workspaces, deleted_at=None))
             for table, age in _KEPT.items():
                 await parts.store.scans.rows(table.delete().where(table.c.created_at < sa.func.now() - age))
-            self._known_nodes, self._thorough_at = nodes, time.monotonic() + _THOROUGH_SECONDS
+            self._known_nodes = nodes
+            self._thorough_at = time.monotonic() + _THOROUGH_SECONDS
         await self._erase(
             placements.c.id.in_(sa.select(volumes.c.id).where(volumes.c.deleted_at.is_not(None)))
         )
         await self._stop_stray_jobs()
 
     async def _find_owners(self) -> None:
-        """For the operations and the scratch machines of a node that is gone."""
+        """Find new owners for the unfinished operations and scratch machines of a node that is gone."""
         unfinished = operations.c.completed_at.is_(None) | operations.c.awaits_durability
         waiting = sa.union(
             sa.select(operations.c.workspace_id).where(unfinished),
@@ -57,7 +58,7 @@ class Maintenance:
             await handover.erase(self._parts, placement)
 
     async def _stop_stray_jobs(self) -> None:
-        """Only if seen twice, since a job is submitted while its row is being written."""
+        """Stop jobs that had no row twice running. A job is submitted while its row is written."""
         strays = await self._parts.nomad.jobs() - await self._parts.placements.all_jobs()
         await asyncio.gather(*map(self._parts.nomad.stop, strays & self._stray_jobs))
         self._stray_jobs = strays

@@ -16,7 +16,8 @@ from keyvm.store.tables import storage_gauges as gauges
 from keyvm.store.tables import workspaces
 
 _COUNTED_EVERY = timedelta(hours=1)
-_MOST_IN_A_ROUND, _ROWS_AT_ONCE = 5000, 25
+_MOST_IN_A_ROUND = 5000
+_ROWS_AT_ONCE = 25
 _CHANGED = (
     sa.select(
         workspaces.c.id,
@@ -47,7 +48,7 @@ class BucketMeter(StorageMeter):
         self._is_metering = False
 
     async def load(self) -> None:
-        """Not before this node is the keeper."""
+        """Do nothing. The gauges are loaded when this node becomes the keeper."""
 
     def end(self, subject_id: str) -> None:
         if self._is_metering and self._parts.members.keeper == self._parts.me:
@@ -58,7 +59,8 @@ class BucketMeter(StorageMeter):
         await self._ledger.flush()
         await self._ledger.load()
         if parts.members.keeper != parts.me or not parts.members.has_lease:
-            self._is_metering, self._gauges = False, {}
+            self._is_metering = False
+            self._gauges = {}
             return
         if not self._is_metering:
             await super().load()
@@ -76,7 +78,7 @@ class BucketMeter(StorageMeter):
             await self._ledger.flush()
 
     async def follow_changes(self) -> None:
-        """Also counts those that have waited longest, and then puts them last."""
+        """Read the changes, then count the gauges that have waited longest and put them last."""
         await self._read_changes()
         for number, gauge in enumerate(list(itertools.islice(self._gauges.values(), _MOST_IN_A_ROUND)), 1):
             if self._gauges.get(gauge.id) is gauge:
@@ -86,7 +88,7 @@ class BucketMeter(StorageMeter):
                 await self._store_some(number)
 
     async def count_everything(self) -> None:
-        """Never all at once, which would hold the keeper's connection for minutes."""
+        """Do nothing. Counting all gauges at once would hold the keeper's connection for minutes."""
 
     async def catch_up(self, project_ids: Collection[str]) -> None:
         await self._read_changes()

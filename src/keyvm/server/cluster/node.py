@@ -87,10 +87,8 @@ class NodeAssembly(Assembly):
         abilities.require(runtime.name, "movable_home")
         name, is_open = await nomad.node(node_id)
         me = Node(node_id, name, settings.node_address, await hardware_of(runtime, settings), is_open)
-        members, bucket = (
-            stack.enter_context(contextlib.closing(Members(settings, me))),
-            Bucket(settings.s3_url),
-        )
+        members = stack.enter_context(contextlib.closing(Members(settings, me)))
+        bucket = Bucket(settings.s3_url)
         images = Images(bucket, self.runtimes.images_folder, cache_folder())
         peers = Peers(members, bytes.fromhex(await vault.digest("nodes")), home.root)
         return Parts(
@@ -130,7 +128,8 @@ class NodeAssembly(Assembly):
         await replicator.catch_up()
         await (upkeep := Upkeep(parts, registry, admission)).acquire_assigned()
         await self.start_loops()
-        beat, slow = parts.members.beat_seconds, parts.settings.release_after_seconds
+        beat = parts.members.beat_seconds
+        slow = parts.settings.release_after_seconds
         quick_jobs = (
             upkeep.watch_others,
             upkeep.acquire_assigned,
@@ -148,7 +147,7 @@ class NodeAssembly(Assembly):
         volumes.note_awake(self._parts, workspace)
 
     async def _end_others_machines(self) -> None:
-        """Those that ran on without a daemon, after the cluster had given this node up."""
+        """Kill the machines that ran on without a daemon after the cluster had given this node up."""
         ours = {one.id for one in await self._parts.placements.ours() if one.last_node == self._parts.me}
         for folder in {one.parent for one in await list_paths(self.home.machines, "*/*.pid")}:
             if folder.name not in ours:
@@ -160,7 +159,7 @@ class NodeAssembly(Assembly):
                     await machine.kill()
 
     async def internal_secret(self) -> bytes:
-        """Every node has the same, so that each takes the keys that the others have lent."""
+        """Derive the same secret on every node, so that each accepts the others' internal keys."""
         return bytes.fromhex(await self.vault.digest("lent keys"))
 
     def at_work_elsewhere(self, organization_id: str) -> int:
@@ -189,12 +188,13 @@ class NodeAssembly(Assembly):
             _log.error("a workspace stays on this host's disk: %s", error, extra={"fields": fields})
 
     async def stop(self) -> None:
-        """Its workspaces go on at the other nodes."""
+        """Hand this node's workspaces to the other nodes, and leave the cluster."""
         parts = self._parts
         if self._isolation.is_given_up:
             hint = "Start it again. Nomad does that by itself."
             raise KeyvmError("conflict", "The cluster has given this node up.", reason="node_lost", hint=hint)
-        parts.is_stopping, parts.members.me = True, replace(parts.members.me, is_open=False)
+        parts.is_stopping = True
+        parts.members.me = replace(parts.members.me, is_open=False)
         with contextlib.suppress(LostError):
             await parts.members.renew()
         await parts.workspaces.shutdown.stop_scratch_work()

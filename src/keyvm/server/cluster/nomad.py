@@ -14,7 +14,7 @@ _ANSWER_SECONDS = 10
 
 
 class Allocations(NamedTuple):
-    # Where the job has one that should go on running.
+    # These nodes have an allocation of the job that should go on running.
     nodes: list[str]
     serial: int
 
@@ -70,7 +70,7 @@ class Nomad:
     async def _call(
         self, method: str, path: str, body: object = None, *, after: int = 0, seconds: float = 0, **query: str
     ) -> httpx.Response:
-        """With `after`, it waits that long for a newer answer."""
+        """Call Nomad. With `after`, wait up to `seconds` for an answer that is newer than that index."""
         if after:
             query |= {"index": str(after), "wait": f"{seconds}s"}
         try:
@@ -98,16 +98,17 @@ class Nomad:
         return str(client["node_id"])
 
     async def node(self, node_id: str) -> tuple[str, bool]:
-        """Its name, and whether it takes allocations."""
+        """Return the node's name, and whether it takes allocations."""
         node = (await self._call("GET", f"/node/{node_id}", stale="true")).json()
         return node["Name"], node["SchedulingEligibility"] == "eligible" and node["Status"] == "ready"
 
     async def submit(self, job_id: str, workspace_id: str, mib: int, mhz: int, node_ids: list[str]) -> None:
-        """Returns once Nomad has placed it or found no room."""
+        """Submit the job, and return once Nomad has placed it or found no room."""
         reply = (
             await self._call("POST", "/jobs", {"Job": job_of(job_id, workspace_id, mib, mhz, node_ids)})
         ).json()
-        path, after = f"/evaluation/{reply['EvalID']}", reply["EvalCreateIndex"]
+        path = f"/evaluation/{reply['EvalID']}"
+        after = reply["EvalCreateIndex"]
         await self._call("GET", path, after=after, seconds=_ANSWER_SECONDS)
 
     async def allocations(self, job_id: str, after: int = 0, seconds: float = 0) -> Allocations:
@@ -116,7 +117,7 @@ class Nomad:
         return Allocations(nodes, int(response.headers["X-Nomad-Index"]))
 
     async def stop(self, job_id: str, *, purges: bool = True) -> None:
-        """One that is left is found by `jobs`. A drain never learns of the end of a purged job."""
+        """Try to stop the job; the keeper stops strays later. A drain never sees a purged job end."""
         with contextlib.suppress(KeyvmError):
             await self._call("DELETE", f"/job/{job_id}", purge=str(purges).lower())
 

@@ -32,14 +32,14 @@ class OwnedWorkspace:
     # This is taken during the workspace's turn or without one, but never before a turn.
     uploading: asyncio.Lock = field(default_factory=asyncio.Lock)
     asked_at: float = field(default_factory=time.monotonic)
-    # Rises before a machine may change its folder.
+    # This count rises before a machine may change the folder.
     starts: int = 0
     # Captures are numbered, so that a slow upload never replaces a newer one.
     captures: int = 0
     stored_capture: int = 0
     captured_at: float = field(default_factory=time.monotonic)
     has_run_since: bool = True
-    # As the database has them.
+    # These are the commands that the database has marked as lost.
     lost_commands: set[str] = field(default_factory=set)
     watched_jobs: set[str] = field(default_factory=set)
     is_being_tended: bool = False
@@ -94,12 +94,12 @@ class Parts:
         return self.services.workspaces
 
     async def refresh_me(self) -> None:
-        """Others learn of it with the next renewal of the lease."""
+        """Read this node's state from Nomad. Others learn it with the next renewal of the lease."""
         name, is_open = await self.nomad.node(self.me)
         self.members.me = replace(self.members.me, name=name, is_open=is_open and not self.is_stopping)
 
     def lock(self, subject_id: str) -> asyncio.Lock:
-        """Held while a workspace or a volume is taken on, or its files leave this node's cache."""
+        """Return the lock for acquiring a workspace or volume, or dropping its files from the cache."""
         return self._locks.setdefault(subject_id, asyncio.Lock())
 
     def require_owned(self, workspace: WorkspaceController) -> OwnedWorkspace:

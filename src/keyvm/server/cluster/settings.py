@@ -17,7 +17,7 @@ class ClusterSettings(BaseSettings):
 
 class NodeSettings(ClusterSettings):
     secrets_key_file: FilePath
-    # Where the other nodes reach this one.
+    # The other nodes reach this one at this address.
     node_address: str = Field(pattern=r"^\S+:[0-9]{1,5}$")
     nomad_url: str = Field("http://127.0.0.1:4646", pattern=r"^https?://\S+$")
     nomad_token: SecretStr | None = None

@@ -17,7 +17,7 @@ class NodeStatus:
     id: str
     address: str
     hardware: str
-    # open, closed or silent
+    # This is "open", "closed" or "silent".
     state: str
     workspaces: int
     machines: int
@@ -30,10 +30,10 @@ class Status:
     workspaces: int
     waiting: int
     lost: int
-    # They have no machine, and their newest state is only on a node's disk.
+    # These workspaces have no machine, and their newest state is only on a node's disk.
     not_durable: int
     stored_bytes: int
-    # By hardware that no node has.
+    # This counts the workspaces that need each kind of hardware that no node has.
     stranded: dict[str, int]
 
 
@@ -47,7 +47,9 @@ def _node(row: sa.RowMapping, owned: list[sa.RowMapping]) -> NodeStatus:
 
 
 async def read_status() -> Status:
-    column, count, of_workspaces = placements.c, sa.func.count(), placements.c.kind == "workspace"
+    column = placements.c
+    count = sa.func.count()
+    of_workspaces = placements.c.kind == "workspace"
     totals = sa.select(
         count.filter(of_workspaces).label("workspaces"),
         sa.func.count(column.waiting_since).label("waiting"),
@@ -76,7 +78,7 @@ async def read_status() -> Status:
 
 
 async def retire(hardware: str) -> int:
-    """How many workspaces may now go to any node, where they boot from their disks if they must."""
+    """Let this hardware's workspaces go to any node, booting if they must. Return how many."""
     with contextlib.closing(PostgresStore(load_cluster_settings())) as store:
         await store.require_cluster()
         if await store.rows(nodes.select().filter_by(hardware=hardware)):

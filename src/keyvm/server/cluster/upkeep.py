@@ -52,7 +52,7 @@ class Upkeep:
         self._parts.peers.close_lost_lines()
 
     async def acquire_assigned(self) -> None:
-        """What an earlier daemon owned, and what was handed over without a word getting through."""
+        """Acquire what an earlier daemon owned, and what was handed over without a message arriving."""
         parts = self._parts
         for placement in sorted(await parts.placements.ours(), key=lambda one: one.kind != "volume"):
             if placement.id not in parts.owned and placement.id not in parts.volumes:
@@ -96,7 +96,8 @@ class Upkeep:
             owned.is_being_tended = False
 
     def _is_at_rest(self, owned: OwnedWorkspace) -> bool:
-        workspace, services = owned.workspace, self._parts.services
+        workspace = owned.workspace
+        services = self._parts.services
         activity = workspace.activity
         is_read = isinstance(workspace.machine_state, Reading)
         is_used = activity.calls or activity.stand_ins or is_read or workspace.is_busy
@@ -108,7 +109,9 @@ class Upkeep:
         )
 
     def _due(self, owned: OwnedWorkspace) -> Callable[[Parts, OwnedWorkspace], Awaitable[object]] | None:
-        parts, workspace, placement = self._parts, owned.workspace, owned.placement
+        parts = self._parts
+        workspace = owned.workspace
+        placement = owned.placement
         is_scratch = workspace.record.purpose == "scratch"
         if workspace.machine:
             is_old = time.monotonic() > owned.captured_at + parts.settings.checkpoint_seconds

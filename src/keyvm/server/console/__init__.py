@@ -30,7 +30,7 @@ class Console:
             response = await self._files.get_response(
                 page.removeprefix(_FILES) if page.startswith(_FILES) else "index.html", scope
             )
-            # On Windows the registry may call it plain text, which browsers refuse to run.
+            # On Windows the registry may call a script plain text, which browsers refuse to run.
             if page.startswith(_FILES) and page.endswith(".js"):
                 response.headers["Content-Type"] = "text/javascript; charset=utf-8"
         response.headers.update(_HEADERS)

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 
 
 class Hosted:
-    """The MCP SDK takes a second and tens of megabytes to load, so that waits for the first request."""
+    """Loads the endpoint at the first request, as the MCP SDK takes a second and tens of megabytes."""
 
     def __init__(self, accounts: Accounts, daemon_url: str) -> None:
-        self._accounts, self._daemon_url = accounts, daemon_url
+        self._accounts = accounts
+        self._daemon_url = daemon_url
         self._endpoint: Endpoint | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

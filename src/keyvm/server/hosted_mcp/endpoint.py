@@ -28,7 +28,8 @@ from keyvm.server.api.limits import MAX_JSON_BYTES
 from keyvm.server.hosted_mcp.oauth import oauth_routes
 
 _KEPT_CONNECTIONS = 256
-_HANDSHAKES, _OAUTH_STARTS = Rate(120, 600), Rate(100, 600)
+_HANDSHAKES = Rate(120, 600)
+_OAUTH_STARTS = Rate(100, 600)
 
 
 class Endpoint:
@@ -37,7 +38,7 @@ class Endpoint:
         self._config = Config(
             ClientConfig(daemon_url, accounts.keys.internal_key("a" * 16), is_agent=True), is_hosted=True
         )
-        # It only lends its sockets to the others.
+        # This client sends nothing itself. The callers' clients share its connections.
         self._client = AsyncClient(self._config.client)
         self._connection = functools.lru_cache(_KEPT_CONNECTIONS)(self._connect)
         self._oauth = functools.lru_cache(8)(functools.partial(oauth_routes, accounts))
@@ -63,12 +64,14 @@ class Endpoint:
         return self._connection(caller.key.key_id, caller.name)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state, throttle = scope["state"], self._accounts.throttle
+        state = scope["state"]
+        throttle = self._accounts.throttle
         if scope["path"] != MCP_PATH:
             if scope["path"] in ("/register", "/authorize"):
                 throttle.admit("attempts to connect", (("oauth", address_of(scope)), _OAUTH_STARTS))
             return await self._oauth(state["origin"])(scope, receive, send)
-        key_id, headers = state["credential"].key.key_id, Headers(scope=scope)
+        key_id = state["credential"].key.key_id
+        headers = Headers(scope=scope)
         if "mcp-session-id" not in headers and headers.get("mcp-protocol-version", "") in (
             "",
             *HANDSHAKE_PROTOCOL_VERSIONS,

@@ -55,7 +55,9 @@ class _Provider(
     ]
 ):
     def __init__(self, accounts: Accounts, origin: str) -> None:
-        self._keys, self._connectors, self._origin = accounts.keys, accounts.connectors, origin
+        self._keys = accounts.keys
+        self._connectors = accounts.connectors
+        self._origin = origin
 
     def _with_secret(self, client: Client) -> Client:
         if client.token_endpoint_auth_method != "none":
@@ -150,7 +152,7 @@ class _Provider(
 def oauth_routes(accounts: Accounts, origin: str) -> Router:
     if origin.startswith("http:") and urlsplit(origin).hostname not in _LOOPBACK:
         raise KeyvmError("not_found", "OAuth needs HTTPS.", hint="Send a project key as the bearer token.")
-    # Its fields keep an issuer as it is written, without a slash at the end.
+    # This model keeps an issuer as it is written, without adding a slash at the end.
     settings = AuthSettings.model_validate(
         {"issuer_url": origin, "resource_server_url": origin + MCP_PATH, "validate_token_resource": False}
     )

@@ -29,7 +29,7 @@ async def recall(parts: Parts, owned: OwnedWorkspace) -> None:
 
 
 async def settle(parts: Parts, owned: OwnedWorkspace) -> None:
-    """After a start: stores which of them its machine does not have."""
+    """Store which of the workspace's commands its newly started machine does not have."""
     workspace = owned.workspace
     if owned.placement.lost_at:
         await workspace.sessions.revive_known_to(workspace.agent)

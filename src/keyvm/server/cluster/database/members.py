@@ -1,4 +1,4 @@
-"""Which nodes live. Each holds a lease in the database, by whose clock alone it runs out."""
+"""The cluster's live nodes. Each holds a lease that expires by the database's clock alone."""
 
 import contextlib
 import dataclasses
@@ -42,13 +42,13 @@ def _give_up(connection: sa.Connection, node_id: str) -> None:
 
 class Members:
     def __init__(self, settings: NodeSettings, me: Node) -> None:
-        # A connection of its own, so that no queue of other work costs the lease.
+        # The lease has its own connection, so that a queue of other work cannot delay a renewal.
         self._store = PostgresStore(settings)
         self._lease = settings.lease_seconds
         self._run_id = new_id()
         self._trusted_until = self._unbroken_since = 0.0
         self.me = me
-        # The longest in the cluster first.
+        # The nodes are in the order in which they joined.
         self.nodes: dict[str, Node] = {}
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ class Members:
 
     @property
     def keeper(self) -> str:
-        """The node that changes accounts, secrets and templates, and does the cluster's chores."""
+        """Return the node that changes accounts, secrets and templates, and maintains the cluster."""
         return next(
             (one.id for one in self.nodes.values() if one.is_open), next(iter(self.nodes), self.me.id)
         )
@@ -86,7 +86,7 @@ class Members:
         return sum(one.at_work.get(organization_id, 0) for one in self.nodes.values() if one.id != self.me.id)
 
     def with_newest(self, placement: Placement) -> str | None:
-        """The living node, if any, whose disk has more of it than the bucket."""
+        """Return the live node, if any, whose disk has a newer copy than the bucket."""
         return placement.last_node if not placement.is_current and placement.last_node in self.nodes else None
 
     def open_nodes(self, hardware: str | None) -> list[str]:
@@ -114,14 +114,14 @@ class Members:
         return dataclasses.asdict(self.me) | {"run_id": self._run_id, "lease_until": until}
 
     async def join(self) -> None:
-        """One that is back before it was given up keeps what it had."""
+        """Join the cluster. A node that returns before it was given up keeps what it owned."""
         row = self._row()
         await self._lease_with(
             insert(nodes).values(row).on_conflict_do_update(index_elements=["id"], set_=row)
         )
 
     async def renew(self) -> None:
-        """Raises LostError."""
+        """Renew the lease, or raise LostError if the other nodes have given this one up."""
         with contextlib.suppress(KeyvmError):
             await self._lease_with(
                 nodes.update().filter_by(id=self.me.id, run_id=self._run_id).values(self._row())
@@ -140,7 +140,10 @@ class Members:
         return await self._store.transact(remove)
 
     async def remove_expired(self) -> list[str]:
-        """Their names. After the database was away, every node gets a whole lease to come back."""
+        """Remove the nodes whose leases have expired, and return their names.
+
+        After the database was away, every node gets a whole lease to come back.
+        """
         if not self._unbroken_since or time.monotonic() < self._unbroken_since + self._lease:
             return []
         return await self._remove(nodes.c.lease_until < sa.func.now())

@@ -30,7 +30,7 @@ class Placements:
         return {one.id: one for one in await self._select(placements.c.id.in_(subject_ids))}
 
     async def ours(self) -> list[Placement]:
-        """As the database has it: also what an earlier daemon owned, or another node has handed over."""
+        """Return what the database gives this node, including what it has not loaded yet."""
         return await self._select(placements.c.node == self.me)
 
     async def all_jobs(self) -> set[str]:
@@ -51,8 +51,9 @@ class Placements:
             )
 
     async def claim(self, subject_ids: list[str]) -> list[Placement]:
-        """All or none. Raises MovedError if another node has one. The caller puts them into `held`."""
-        table, is_free = placements, placements.c.node.is_(None)
+        """Claim all, or raise MovedError if another node has one. The caller adds them to `held`."""
+        table = placements
+        is_free = placements.c.node.is_(None)
         epoch = sa.case((is_free, table.c.epoch + 1), else_=table.c.epoch)
         update = table.update().where(table.c.id.in_(subject_ids), is_free | (table.c.node == self.me))
 
@@ -68,7 +69,7 @@ class Placements:
         return await self._store.transact(claim)
 
     def change(self, held: Placement, **changes: Any) -> asyncio.Future[None]:
-        """At once in memory, and in the database in the order of the calls."""
+        """Change the placement at once in memory, and in the database in the order of the calls."""
         fence = self._store.fence(held.id)
         vars(held).update(changes)
         update = placements.update().filter_by(id=held.id).values(copy.deepcopy(changes))
@@ -80,7 +81,7 @@ class Placements:
         return self._store.transact(write)
 
     async def give(self, held: Placement, node_id: str | None) -> None:
-        """Should that fail, `ours` still has it."""
+        """Give the placement to a node, or to none. If the write fails, `ours` still lists it."""
         fence = self._store.fence(held.id)
         self.drop(held)
         changes = {"node": node_id, "epoch": held.epoch + 1, "jobs": held.jobs if node_id else {}}
@@ -96,7 +97,7 @@ class Placements:
         await self._store.transact(write)
 
     async def release(self, claimed: Placement) -> None:
-        """One that has no workspace any more, and that the keeper will erase."""
+        """Give up a claimed placement that is not in `held`, such as one whose workspace is gone."""
         await self._store.rows(
             placements.update().filter_by(id=claimed.id, epoch=claimed.epoch).values(node=None)
         )
@@ -111,7 +112,7 @@ class Placements:
 
 
 def _require_member(connection: sa.Connection, node_id: str) -> None:
-    """It cannot be given up before this transaction ends, so nothing stays with a node that is gone."""
+    """Lock the node's row until the transaction ends, so nothing goes to a node that is gone."""
     if not connection.scalar(
         sa.select(nodes.c.id).filter_by(id=node_id).with_for_update(read=True, key_share=True)
     ):

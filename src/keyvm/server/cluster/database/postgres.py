@@ -28,7 +28,7 @@ from keyvm.store.records import Record, WorkspaceRecord
 from keyvm.workspaces.backend import MovedError
 
 T = TypeVar("T")
-# What the cluster's row is sealed for.
+# The certificate authority in the cluster's row is sealed with this as its owner.
 AUTHORITY = "the cluster's authority"
 _OWNED = {
     tables.workspaces: "id",
@@ -70,7 +70,7 @@ class _HeldLock:
     """An advisory lock belongs to one connection, and is gone with it."""
 
     store: "PostgresStore"
-    # None once its holder has left, since tasks that began inside it still have it in their context.
+    # This becomes None on release, since tasks that began under the lock keep it in their context.
     connection: object | None
 
 
@@ -93,7 +93,7 @@ class PostgresStore(Store):
             url = sa.make_url(settings.database_url.get_secret_value()).set(drivername="postgresql+psycopg")
         except (sa.exc.ArgumentError, ValueError):
             raise invalid_setting("KEYVM_DATABASE_URL is not like postgresql://USER@HOST/NAME.") from None
-        # One connection, since locks belong to it.
+        # There is one connection, since advisory locks belong to a connection.
         pool = sa.pool.StaticPool
         super().__init__(
             sa.create_engine(url, hide_parameters=True, poolclass=pool, connect_args=_CONNECTION)
@@ -173,12 +173,12 @@ class PostgresStore(Store):
                 yield
             finally:
                 held.connection = None
-                # A connection that has failed has let go of it.
+                # A connection that has failed has released the lock already.
                 with contextlib.suppress(KeyvmError):
                     await super()._run(unlock)
 
     async def migrate(self) -> None:
-        """A migration has to wait for every transaction of the nodes that still run."""
+        """Migrate with no lock timeout, since that waits for the running nodes' transactions."""
         self._is_migrating = True
         try:
             await super().migrate()
@@ -190,13 +190,13 @@ class PostgresStore(Store):
         raise KeyvmError("conflict", "A node has no backup of its own.", reason="not_in_a_cluster", hint=hint)
 
     async def require_byte_order(self) -> None:
-        """Keys are found by their prefix."""
+        """Refuse a database that does not sort text by bytes, which listing by key prefix needs."""
         if not (await self.rows(sa.text("SELECT 'a b' < 'a!' AND 'Z' < 'a' AS holds")))[0]["holds"]:
             hint = "Make it with `createdb --template=template0 --locale=C --encoding=UTF8`."
             raise invalid_setting("The database sorts text by a language's rules.", hint)
 
     async def sealed_authority(self) -> str | None:
-        """None until the cluster has been made."""
+        """Return the cluster's sealed certificate authority, or None if there is no cluster yet."""
         if not await self.transact(lambda connection: sa.inspect(connection).has_table(cluster.cluster.name)):
             return None
         found = await self.rows(cluster.cluster.select())
@@ -221,12 +221,12 @@ class NodeStore(PostgresStore):
     def __init__(self, settings: ClusterSettings, node_id: str, events: Events) -> None:
         super().__init__(settings)
         self.node_id = node_id
-        # What this node owns.
+        # These are the placements that this node owns.
         self.held: dict[str, Placement] = {}
-        # Those of them that are stored with their workspace's first write.
+        # These placements have no row yet. Each is stored with its workspace's first write.
         self.unstored: set[str] = set()
         self._events = events
-        # For reading whole tables, behind which no request should wait.
+        # This second connection reads whole tables, so that no request waits behind such a read.
         self.scans = PostgresStore(settings)
 
     def close(self) -> None:
@@ -244,10 +244,11 @@ class NodeStore(PostgresStore):
         return await self.scans.workspaces_that_may_expire(unused_since, projects)
 
     def fence(self, subject_id: str) -> Callable[[sa.Connection], None]:
-        """In a transaction, raises MovedError unless this node owns it, and keeps that so until the end."""
+        """Return a check that locks this node's ownership for a transaction, or raises MovedError."""
         if not (held := self.held.get(subject_id)):
             raise MovedError
-        table, new = cluster.placements, dataclasses.asdict(held) if subject_id in self.unstored else None
+        table = cluster.placements
+        new = dataclasses.asdict(held) if subject_id in self.unstored else None
         query = sa.select(table.c.id).filter_by(id=held.id, node=self.node_id, epoch=held.epoch)
 
         def check(connection: sa.Connection) -> None:
@@ -274,10 +275,8 @@ class NodeStore(PostgresStore):
 
     def _store(self, write: Callable[[sa.Connection], None], rows: Rows, gone: Rows) -> asyncio.Future[None]:
         owners = {row[_OWNED[table]] for table, row in rows if table in _OWNED}
-        fences, changes = (
-            list(map(self.fence, sorted(owners))),
-            self._changes(gone, True) + self._changes(rows, False),
-        )
+        fences = list(map(self.fence, sorted(owners)))
+        changes = self._changes(gone, True) + self._changes(rows, False)
 
         def fenced(connection: sa.Connection) -> None:
             for check in fences:
@@ -292,7 +291,7 @@ class NodeStore(PostgresStore):
         async def finish(written: Awaitable[None]) -> None:
             await written
             self.unstored -= owners
-            # So that the caller's next request finds the change on any node.
+            # The other nodes are told first, so that the caller's next request finds the change on any.
             if changes:
                 await self._events.emit_and_wait(SharedRecordsStored())
 

@@ -13,7 +13,7 @@ from keyvm.server.cluster.parts import Parts
 from keyvm.store import consent_records, records, team_records
 
 _KIND = "catch_up"
-# One that misses it catches up within a beat, or loses its lease.
+# A node that misses the message catches up within a heartbeat, or loses its lease.
 _TELL_SECONDS = 1
 
 
@@ -24,7 +24,7 @@ class Replicator:
         self._lock = asyncio.Lock()
 
     async def mark(self) -> None:
-        """Before anything is loaded."""
+        """Note the newest change. Call this before loading any record, so that none is missed."""
         newest = sa.select(sa.func.coalesce(sa.func.max(changes.c.serial), 0).label("serial"))
         self._serial = (await self._parts.store.rows(newest))[0]["serial"]
 
@@ -50,7 +50,8 @@ class Replicator:
                 self._serial = row["serial"]
 
     async def _apply(self, record: records.Record, is_gone: bool) -> None:
-        services, workspaces = self._parts.services, self._parts.workspaces
+        services = self._parts.services
+        workspaces = self._parts.workspaces
         match record:
             case records.OrganizationRecord():
                 services.accounts.directory.follow(record, is_gone)

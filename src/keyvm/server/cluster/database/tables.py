@@ -15,7 +15,7 @@ cluster = sa.Table(
     "cluster",
     metadata,
     sa.Column("format", sa.Integer, primary_key=True),
-    # Sealed with the key that all nodes share.
+    # This is sealed with the key that all nodes share.
     sa.Column("authority", sa.String, nullable=False),
 )
 nodes = sa.Table(
@@ -51,7 +51,7 @@ placements = sa.Table(
     sa.Index("placements_by_node", "node", postgresql_where=sa.text("node IS NOT NULL")),
     sa.Index("placements_waiting", "waiting_since", postgresql_where=sa.text("waiting_since IS NOT NULL")),
 )
-# Every command that was given to a machine, so that no other machine is given it again.
+# This lists every command that was given to a machine, so that no other machine is given it again.
 commands = sa.Table(
     "cluster_commands",
     metadata,
@@ -60,7 +60,7 @@ commands = sa.Table(
     sa.Column("is_lost", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("created_at", _TIME, nullable=False, server_default=sa.func.now(), index=True),
 )
-# Writes to the records that every node has in memory, in the order of their commits.
+# This logs the writes to the records that every node caches, in the order of their commits.
 changes = sa.Table(
     "cluster_changes",
     metadata,
@@ -75,16 +75,16 @@ changes = sa.Table(
 
 @dataclass(frozen=True)
 class Node:
-    """Its id is that of its Nomad client."""
+    """A member of the cluster. Its id is that of its Nomad client."""
 
     id: str
     name: str
     address: str
-    # Equal on nodes that can restore each other's memory.
+    # This is equal on nodes that can restore each other's memory.
     hardware: str
-    # Whether it takes machines. One that is being drained does not.
+    # An open node takes new machines. One that is being drained does not.
     is_open: bool
-    # How many workspaces, by organization whose plan limits that.
+    # This counts the working workspaces of each organization whose plan limits them.
     at_work: dict[str, int] = field(default_factory=dict)
 
 
@@ -92,22 +92,22 @@ class Node:
 class Placement:
     id: str
     kind: Literal["workspace", "volume"]
-    # Its owner. Each change of owner raises the epoch, and a write of any other epoch is refused.
+    # This is the owner. Each change of owner raises the epoch, and writes of other epochs are refused.
     node: str | None = None
     epoch: int = 1
-    # The one node whose copy of the files counts.
+    # Only this node's copy of the files is valid.
     last_node: str | None = None
     hardware: str | None = None
-    # The key of what the bucket has of it, and the moment that this is from.
+    # These are the key of the copy in the bucket, and the moment that the copy is from.
     manifest: str | None = None
     state_as_of: datetime | None = None
-    # False once a machine may have changed it since.
+    # This is false once a machine may have changed the files since that moment.
     is_current: bool = True
     stored_bytes: int = 0
-    # Nomad's jobs for it, with the MiB of each.
+    # These are its Nomad jobs, with the MiB of each.
     jobs: dict[str, int] = field(default_factory=dict)
     waiting_since: datetime | None = None
-    # Until its next start has told of the loss.
+    # This is set from the loss of its host until its next start has reported the loss.
     lost_at: datetime | None = None
-    # Set with that if it had to go back to what the bucket has.
+    # This is also set if the loss sent it back to the copy in the bucket.
     restored_as_of: datetime | None = None

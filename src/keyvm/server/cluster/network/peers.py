@@ -29,7 +29,7 @@ _MOST_IDLE = 32
 
 
 def _contexts(seed: bytes, private_folder: Path) -> tuple[ssl.SSLContext, ssl.SSLContext]:
-    """A server's and a client's. Every node derives the same certificate, and trusts no other."""
+    """Return the server's and the client's context. All nodes derive and trust one certificate."""
     key = Ed25519PrivateKey.from_private_bytes(seed)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _NAME)])
     span = datetime(2020, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
@@ -43,17 +43,19 @@ def _contexts(seed: bytes, private_folder: Path) -> tuple[ssl.SSLContext, ssl.SS
     with tempfile.TemporaryDirectory(dir=private_folder) as folder:
         Path(folder, "pair").write_bytes(private + certificate)
         for context in contexts:
-            context.minimum_version, context.verify_mode = ssl.TLSVersion.TLSv1_3, ssl.CERT_REQUIRED
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+            context.verify_mode = ssl.CERT_REQUIRED
             context.load_cert_chain(Path(folder, "pair"))
             context.load_verify_locations(cadata=certificate.decode())
     return contexts
 
 
 class Line:
-    """Carries one exchange at a time. Its methods raise OSError."""
+    """A connection between nodes that carries one exchange at a time. Its methods raise OSError."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self._frames = msgpack.Unpacker(unicode_errors="surrogatepass")
         connection = writer.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -155,7 +157,7 @@ class Peers:
 
     @contextlib.asynccontextmanager
     async def exchange(self, node_id: str, kind: str, **fields: object) -> AsyncIterator[Line]:
-        """A block that ends without an error must have left the line quiet, or closed it."""
+        """Yield a line to the node. A block that succeeds must leave it with nothing unread, or closed."""
         self._busy[node_id].add(line := await self._dial(node_id))
         try:
             await line.send({"format": _FORMAT, "kind": kind, **fields})
@@ -173,14 +175,14 @@ class Peers:
             line.close()
 
     async def ask(self, node_id: str, kind: str, seconds: float, **fields: object) -> Frame | None:
-        """None if it does not answer in time."""
+        """Send one frame and return the answer, or None if the node does not answer in time."""
         with contextlib.suppress(KeyvmError, TimeoutError):
             async with asyncio.timeout(seconds), self.exchange(node_id, kind, **fields) as line:
                 return await line.receive()
         return None
 
     def close_lost_lines(self) -> None:
-        """A host that has vanished resets no connection."""
+        """Close the lines to nodes that have left, since a vanished host resets no connection."""
         for node_id in self._idle.keys() - self._members.nodes.keys():
             for line in (*self._idle.pop(node_id), *self._busy[node_id]):
                 line.close()

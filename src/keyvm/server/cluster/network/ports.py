@@ -26,7 +26,8 @@ class NodePortServer(PortServer):
 
     @contextlib.asynccontextmanager
     async def reach(self, workspace_id: str, port: int, resumes: bool) -> AsyncIterator[GuestConnection]:
-        node_id, give_up_at = None, time.monotonic() + _PATIENCE_SECONDS
+        node_id = None
+        give_up_at = time.monotonic() + _PATIENCE_SECONDS
         while True:
             self._parts.members.require_lease()
             async with contextlib.AsyncExitStack() as held:
@@ -96,7 +97,7 @@ async def _pass_in(line: Line, connection: GuestConnection) -> None:
 
 
 async def _pass_out(connection: GuestConnection, line: Line) -> None:
-    """The other node hangs up, once it has read everything."""
+    """Forward the guest's bytes, then wait. The other node hangs up once it has read them all."""
     with contextlib.suppress(StreamClosedError):
         while data := await connection.read():
             await line.send({"data": data})

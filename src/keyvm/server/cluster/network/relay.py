@@ -44,7 +44,8 @@ def _as_message(frame: Frame) -> Message:
 
 
 async def answer(app: ASGIApp, first: Frame, line: Line) -> None:
-    scope, reading = dict(_as_message(first["scope"])), asyncio.Lock()
+    scope = dict(_as_message(first["scope"]))
+    reading = asyncio.Lock()
     gone = {"type": f"{scope['type']}.disconnect", "code": 1006}
     last: Message | None = None
     is_quiet = False

@@ -38,11 +38,12 @@ class _Visit:
     """One request, which can be made again for as long as its body is small."""
 
     def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
+        self._receive = receive
+        self._send = send
         self._heard: list[Message] = []
         self._size = self._replayed = 0
         self.is_answered = False
-        # The id of a node, or empty if that is unknown.
+        # After a redirect, this is the id of the node to ask, or empty if that is unknown.
         self.moved_to: str | None = None
 
     @property
@@ -50,7 +51,8 @@ class _Visit:
         return not self.is_answered and self._size <= 2 * MAX_JSON_BYTES
 
     def rewind(self) -> None:
-        self._replayed, self.moved_to = 0, None
+        self._replayed = 0
+        self.moved_to = None
 
     async def receive(self) -> Message:
         if self._replayed < len(self._heard):
@@ -84,7 +86,7 @@ async def _say_moved(request: Request, error: Exception) -> Response:
 
 
 async def _send_elsewhere(scope: Scope, receive: Receive, send: Send) -> None:
-    """The node that asks has a lease, and may be about to take this one's place."""
+    """Send the request back. The asking node has a lease, and may be about to replace this one."""
     response = error_response(MovedError(), "")
     response.headers[_MOVED.decode()] = ""
     await response(scope, receive, send)
@@ -92,7 +94,10 @@ async def _send_elsewhere(scope: Scope, receive: Receive, send: Send) -> None:
 
 class Router:
     def __init__(self, app: FastAPI, members: Members, peers: Peers, registry: NodeRegistry) -> None:
-        self._app, self._members, self._peers, self._registry = app, members, peers, registry
+        self._app = app
+        self._members = members
+        self._peers = peers
+        self._registry = registry
         self._owners = LRUCache[str, str](_REMEMBERED_OWNERS)
         app.add_exception_handler(MovedError, _say_moved)
         peers.route(relay.KIND, self._answer_peer)
@@ -101,7 +106,7 @@ class Router:
         await relay.answer(self._serve if self._members.has_lease else _send_elsewhere, first, line)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Without the lease another node may own the workspace by now, so not a byte more is said."""
+        """Serve the request here. Send nothing after the lease ends, as the owner may have changed."""
         has_begun = False
 
         async def send_with_lease(message: Message) -> None:
@@ -136,12 +141,14 @@ class Router:
 
     async def _route(self, scope: Scope, visit: _Visit) -> None:
         named = _OF_A_WORKSPACE.fullmatch(scope["path"])
-        workspace_id, give_up_at = named and named[1], time.monotonic() + _PATIENCE_SECONDS
+        workspace_id = named and named[1]
+        give_up_at = time.monotonic() + _PATIENCE_SECONDS
         is_operation = scope["path"] == "/v1/workspaces/open" or (named and named[2] in _OPERATIONS)
         if is_operation:
             _make_repeatable(scope)
         is_repeatable = is_operation or scope.get("method") == "GET"
-        told, tries = None, 0
+        told = None
+        tries = 0
         obstacle: KeyvmError
         while True:
             node_id = told or await self._likeliest(scope, workspace_id)
@@ -152,11 +159,13 @@ class Router:
                     await relay.relay(self._peers, node_id, scope, visit.receive, visit.send)
                 if visit.moved_to is None:
                     return
-                told, obstacle = visit.moved_to, MovedError()
+                told = visit.moved_to
+                obstacle = MovedError()
             except UnreachableError as error:
                 if error.was_sent and not (is_repeatable and visit.can_repeat):
                     raise
-                told, obstacle = None, error
+                told = None
+                obstacle = error
             if workspace_id:
                 self._owners[workspace_id] = told or ""
             if time.monotonic() > give_up_at or not visit.can_repeat:
@@ -167,7 +176,7 @@ class Router:
 
 
 def _make_repeatable(scope: Scope) -> None:
-    """A workspace may move to another node while a request waits for its operation."""
+    """Add an Idempotency-Key, since a workspace may move while a request waits for its operation."""
     if b"idempotency-key" not in dict(scope["headers"]):
         scope["headers"] = [*scope["headers"], (b"idempotency-key", uuid.uuid4().hex.encode())]
 

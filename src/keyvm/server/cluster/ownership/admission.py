@@ -18,7 +18,7 @@ from keyvm.workspaces.machine.admission import Admission
 
 _MAY_MOVE = ("open", "resume", "fork", "resize")
 _LOOK_SECONDS = 0.5
-# Time for Nomad to notice the room that one eviction has made.
+# Nomad gets this long to notice the room that one eviction has made.
 _EVICTION_SECONDS = 2
 
 
@@ -33,7 +33,7 @@ class NodeAdmission(Admission):
             handover.stop_jobs(self._parts, self._parts.require_owned(workspace))
 
     def _may_move(self, workspace: WorkspaceController) -> bool:
-        """Only if another node can do the rest from what is stored."""
+        """Tell whether another node could finish the workspace's operations from what is stored."""
         running = [one for one in workspace.operations if one.record.state != "queued"]
         is_replacing = any((self._parts.home.checkpoints / one.id).exists() for one in running)
         is_bound = workspace.machine or workspace.record.purpose == "scratch" or is_replacing
@@ -42,12 +42,14 @@ class NodeAdmission(Admission):
     async def admit(
         self, workspace: WorkspaceController, mib: int, keeps_waiting: Callable[[int], bool]
     ) -> bool:
-        parts, owned = self._parts, self._parts.require_owned(workspace)
-        # With a job, Nomad has sent it here.
+        parts = self._parts
+        owned = self._parts.require_owned(workspace)
+        # A workspace that has a job was sent here by Nomad, and stays.
         may_move = self._may_move(workspace) and not owned.placement.jobs
         if not workspace.machine and (node_id := await volumes.gather(parts, workspace, may_move=may_move)):
             raise await handover.hand_over(parts, owned, node_id)
-        had_mib, is_admitted = self.promised.get(workspace, 0) if workspace.machine else 0, False
+        had_mib = self.promised.get(workspace, 0) if workspace.machine else 0
+        is_admitted = False
         try:
             may_move = may_move and not volumes.has_company(parts, workspace)
             if await self._reserve(owned, mib, may_move, keeps_waiting):
@@ -66,8 +68,9 @@ class NodeAdmission(Admission):
         owned.watched_jobs = set(owned.placement.jobs)
 
     async def _note_start(self, owned: OwnedWorkspace) -> None:
-        """From here on, losing this host loses something."""
-        parts, owned.starts = self._parts, owned.starts + 1
+        """Record that the bucket's copy is out of date, so that losing this host loses something."""
+        parts = self._parts
+        owned.starts = owned.starts + 1
         changes = {"last_node": parts.me, "hardware": parts.members.me.hardware, "waiting_since": None}
         await parts.placements.change(owned.placement, is_current=False, **changes)
 
@@ -81,8 +84,10 @@ class NodeAdmission(Admission):
     async def _reserve(
         self, owned: OwnedWorkspace, mib: int, may_move: bool, keeps_waiting: Callable[[int], bool]
     ) -> bool:
-        """This node is asked first, since it has the files. A machine that grows gets another job."""
-        parts, workspace, placement = self._parts, owned.workspace, owned.placement
+        """Reserve the memory, trying this node first as it has the files. Growth takes another job."""
+        parts = self._parts
+        workspace = owned.workspace
+        placement = owned.placement
         if (lacking := mib - sum(placement.jobs.values())) <= 0:
             return True
         job_id = f"{JOB_PREFIX}{workspace.id}-{secrets.token_hex(3)}"
@@ -90,7 +95,9 @@ class NodeAdmission(Admission):
         stored = parts.placements.change(placement, jobs=placement.jobs | {job_id: lacking})
         parts.tasks.follow(stored)
         asked: list[str] = []
-        serial, is_first, evict_at = 0, True, 0.0
+        serial = 0
+        is_first = True
+        evict_at = 0.0
         while True:
             choices = self._choices(owned, may_move)
             if is_first and parts.me in choices:

@@ -14,8 +14,10 @@ from keyvm.server.cluster.parts import JobReserved, OwnedWorkspace, Parts
 from keyvm.workspaces.controller import Turn, WorkspaceController
 
 _TRIES = 3
-_WAKES, _WAKE_AGAIN_SECONDS = 200, 1
-_WATCH_SECONDS, _WATCH_AGAIN_SECONDS = 60, 2
+_WAKES = 200
+_WAKE_AGAIN_SECONDS = 1
+_WATCH_SECONDS = 60
+_WATCH_AGAIN_SECONDS = 2
 _log = logging.getLogger(__name__)
 
 
@@ -40,7 +42,7 @@ class Evacuator:
         await line.send({"is_done": True} if await self._take(asked["workspace_id"], asked["wakes"]) else {})
 
     async def _wake(self, workspace: WorkspaceController) -> None:
-        """Its commands go on only then, and it may have to wait for room."""
+        """Wake a workspace that has arrived, so that its commands continue. It may wait for room."""
         for _ in range(_WAKES):
             with contextlib.suppress(KeyvmError):
                 workspace.note_use()
@@ -53,7 +55,7 @@ class Evacuator:
         return None
 
     async def send(self, workspace_id: str, *, wakes: bool) -> None:
-        """Has the right node take it on, which then runs its unfinished operations."""
+        """Have the right node acquire the workspace, and run its unfinished operations."""
         parts = self._parts
         for _ in range(_TRIES):
             if (node_id := await self._registry.node_for(workspace_id)) != parts.me:
@@ -63,8 +65,9 @@ class Evacuator:
                 return
 
     async def evacuate(self, owned: OwnedWorkspace) -> None:
-        """Raises KeyvmError, MachineError or OSError, and then it stays here."""
-        parts, workspace = self._parts, owned.workspace
+        """Move the workspace off this node. After KeyvmError, MachineError or OSError it stays here."""
+        parts = self._parts
+        workspace = owned.workspace
 
         async def move_off(turn: Turn) -> None:
             if workspace.has_left or workspace.state == "deleted" or workspace.record.purpose == "scratch":
@@ -82,8 +85,9 @@ class Evacuator:
         await workspace.run(move_off)
 
     async def watch(self, owned: OwnedWorkspace, job_id: str) -> None:
-        """A machine must not outlive its allocation, which a drain or an operator may stop."""
-        parts, serial = self._parts, 0
+        """Evacuate the workspace if a drain or an operator stops its Nomad allocation."""
+        parts = self._parts
+        serial = 0
         while job_id in owned.placement.jobs and not owned.workspace.has_left:
             try:
                 nodes, serial = await parts.nomad.allocations(job_id, serial, _WATCH_SECONDS)

@@ -19,7 +19,7 @@ def forget(parts: Parts, owned: OwnedWorkspace) -> None:
 
 
 def stop_jobs(parts: Parts, owned: OwnedWorkspace, leaving_mib: int = 0) -> None:
-    """The newest first, for as long as that much stays set aside."""
+    """Stop the workspace's jobs, newest first, for as long as `leaving_mib` stays reserved."""
     jobs = dict(owned.placement.jobs)
     while jobs and sum(list(jobs.values())[:-1]) >= leaving_mib:
         parts.tasks.spawn(parts.nomad.stop(jobs.popitem()[0], purges=parts.members.me.is_open))
@@ -30,8 +30,13 @@ def stop_jobs(parts: Parts, owned: OwnedWorkspace, leaving_mib: int = 0) -> None
 async def give(
     parts: Parts, owned: OwnedWorkspace, node_id: str | None, *, unless_wanted: bool = False
 ) -> None:
-    """Hold its lock. It has no machine. Operations that wait are stored, and its next owner runs them."""
-    workspace, placement, asked_at = owned.workspace, owned.placement, owned.asked_at
+    """Give a workspace that has no machine to a node, or to none.
+
+    The caller has its turn. Operations that wait are stored, and the next owner runs them.
+    """
+    workspace = owned.workspace
+    placement = owned.placement
+    asked_at = owned.asked_at
     if not workspace.is_remote and workspace.folder.exists():
         if placement.is_current and not placement.manifest:
             # It has never run, and any node can make it again.
@@ -51,14 +56,14 @@ async def give(
 
 
 async def hand_over(parts: Parts, owned: OwnedWorkspace, node_id: str) -> MovedError:
-    """What to raise, so that the request follows it."""
+    """Give the workspace to the node. Return the error to raise, so that the request follows."""
     await give(parts, owned, node_id)
     await parts.peers.ask(node_id, TAKE, TAKE_SECONDS, workspace_id=owned.workspace.id, wakes=False)
     return MovedError(node_id)
 
 
 async def erase(parts: Parts, placement: Placement) -> None:
-    """Of a deleted workspace or volume. Its row goes last, so that this is tried again until it is done."""
+    """Erase a deleted workspace or volume. Its row goes last, so that a failure is retried."""
     if placement.manifest or not placement.is_current:
         await asyncio.to_thread(layout.erase, parts.bucket, placement)
     await parts.store.rows(commands.delete().filter_by(workspace_id=placement.id))

@@ -38,7 +38,7 @@ class Isolation:
         parts.services.exit()
 
     async def keep_watch(self) -> None:
-        """Apart from the renewals, since one of those may hang for longer than is left of the lease."""
+        """Pause machines when the lease ends. This has its own loop, since a renewal may hang."""
         parts = self._parts
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
@@ -51,7 +51,10 @@ class Isolation:
                     parts.tasks.spawn(self._pause(workspace))
 
     async def _pause(self, workspace: WorkspaceController) -> None:
-        """What is saved at the end is used only if no other node has resumed the workspace."""
+        """Freeze the machine until the lease returns, or save it if the node is given up.
+
+        What is saved is used only if no other node has resumed the workspace.
+        """
         members = self._parts.members
         _log.warning(
             "pausing a machine for want of a lease", extra={"fields": {"workspace_id": workspace.id}}

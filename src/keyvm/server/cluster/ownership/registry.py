@@ -36,11 +36,13 @@ class NodeRegistry(Registry):
         return workspace_id in self._parts.owned
 
     def _choose(self, placement: Placement, is_sent: bool = False) -> str:
-        """Which node should own it. Nomad has the last word on where its machine runs.
+        """Choose the workspace's owner.
 
-        One that is sent here stays, since this node may not have heard yet that its last one has closed.
+        Nomad has the last word on where its machine runs. A workspace that is sent here stays, since this
+        node may not have heard yet that its last one has closed.
         """
-        me, members = self._parts.me, self._parts.members
+        me = self._parts.me
+        members = self._parts.members
         if node_id := placement.node or members.with_newest(placement):
             return node_id
         options = members.open_nodes(placement.hardware) or members.open_nodes(None) or [me]
@@ -58,7 +60,8 @@ class NodeRegistry(Registry):
     def add(
         self, record: WorkspaceRecord, works_for: WorkspaceController | None = None
     ) -> WorkspaceController:
-        parts, options = self._parts, self._parts.members.open_nodes(None)
+        parts = self._parts
+        options = self._parts.members.open_nodes(None)
         is_free_to_go = record.observed_state == "creating" and record.purpose != "scratch"
         if is_free_to_go and not record.forked_from and options and parts.me not in options:
             raise MovedError(random.choice(options))
@@ -88,7 +91,7 @@ class NodeRegistry(Registry):
             return workspace
         if record.deleted_at:
             return self.peek(record)
-        # A task of its own, since it must not stop halfway when its caller goes away.
+        # This has a task of its own, since it must not stop halfway when its caller goes away.
         return await asyncio.shield(self._parts.tasks.spawn(self.acquire(record.id), for_request=True))
 
     async def acquire(self, workspace_id: str, *, is_sent: bool = False) -> WorkspaceController:
@@ -121,7 +124,7 @@ class NodeRegistry(Registry):
             return workspace
 
     async def _snapshots_of(self, records: list[WorkspaceRecord]) -> list[Snapshot]:
-        """Other nodes are asked for what exists only in their memory."""
+        """Return the workspaces' snapshots, asking their owners for what only their memory has."""
         parts = self._parts
         found = {one.id: self.peek(one).snapshot() for one in records}
         found |= {one: parts.owned[one].workspace.snapshot() for one in found.keys() & parts.owned.keys()}

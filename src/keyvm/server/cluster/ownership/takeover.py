@@ -8,7 +8,7 @@ from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.operations.handle import failed
 
-# They reach their goal from any state. The others were meant for the machine that is gone.
+# These operations reach their goal from any state. The others were meant for the machine that is gone.
 _OUTLIVE_A_HOST = ("open", "resume", "fork", "suspend", "delete")
 _REPLACE_THE_FOLDER = ("rollback", "reset", "upgrade", "resume", "open")
 
@@ -16,8 +16,9 @@ _REPLACE_THE_FOLDER = ("rollback", "reset", "upgrade", "resume", "open")
 async def _find_files(
     parts: Parts, owned: OwnedWorkspace, turn: Turn, unfinished: list[OperationRecord]
 ) -> bool:
-    """Whether a replacement of its folder is half done here."""
-    workspace, placement = owned.workspace, owned.placement
+    """Work out where the files are, and tell whether replacing the folder is half done here."""
+    workspace = owned.workspace
+    placement = owned.placement
     set_aside = (parts.home.checkpoints / one.id for one in unfinished if one.kind in _REPLACE_THE_FOLDER)
     is_half_done = placement.last_node == parts.me and any(folder.exists() for folder in set_aside)
     has_had_files = bool(placement.manifest or not placement.is_current)
@@ -34,7 +35,7 @@ async def _find_files(
 async def prepare(
     parts: Parts, placement: Placement, turn: Turn
 ) -> tuple[OwnedWorkspace, list[OperationRecord]]:
-    """With the operations that are still to be run."""
+    """Prepare the workspace for use here. Return it with the operations that are still to run."""
     workspace = turn.workspace
     owned = OwnedWorkspace(workspace, placement)
     unfinished = await parts.store.unfinished_operations(workspace_id=workspace.id)
@@ -58,7 +59,7 @@ async def prepare(
 async def continue_work(
     parts: Parts, workspace: WorkspaceController, unfinished: list[OperationRecord]
 ) -> None:
-    """Once calls can find it."""
+    """Continue the workspace's unfinished work. Call this once requests can find the workspace."""
     workspaces = parts.workspaces
     if workspace.record.purpose == "scratch":
         parts.tasks.spawn(workspaces.scratch.discard(workspace))

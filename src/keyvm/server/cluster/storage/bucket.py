@@ -49,7 +49,7 @@ class Bucket:
         try:
             self._store = S3Store.from_url(
                 f"{url.rstrip('/')}/v1",
-                # Plain HTTP takes an endpoint that says so.
+                # Plain HTTP is used only if the endpoint's URL asks for it.
                 client_options={
                     "allow_http": True,
                     "connect_timeout": timedelta(seconds=3),
@@ -94,7 +94,7 @@ class Bucket:
 
 
 class BucketBlobs(Blobs):
-    """The folder is a cache."""
+    """Blobs that live in the bucket, with the local folder as their cache."""
 
     def __init__(self, folder: Path, bucket: Bucket) -> None:
         super().__init__(folder)
@@ -114,7 +114,8 @@ class BucketBlobs(Blobs):
         if not use(place := self.place(name)):
             for folder in (self.drafts, place.parent):
                 folder.mkdir(parents=True, exist_ok=True)
-            draft, digest = self.drafts / uuid.uuid4().hex, hashlib.sha256()
+            draft = self.drafts / uuid.uuid4().hex
+            digest = hashlib.sha256()
             try:
                 with draft.open("xb") as file:
                     for part in self._bucket.stream(f"blobs/{name}"):

@@ -1,4 +1,4 @@
-"""Keeping what a node has of workspaces, volumes and blobs that it is not using within a bound."""
+"""Bounding a node's cache of the workspaces, volumes and blobs that it is not using."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ _BLOB_SECONDS = 60
 
 @dataclass
 class _Copy:
-    """Of one workspace or volume."""
+    """The cached folders of one workspace or volume."""
 
     folders: list[Path] = field(default_factory=list)
     size: int = 0
@@ -31,7 +31,7 @@ class _Copy:
 class Cache:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        # By folder, with the time of its last change.
+        # The key is a folder and the time of its last change.
         self._sizes: dict[tuple[Path, float], int] = {}
         self._owners: dict[str, str] = {}
 
@@ -39,8 +39,9 @@ class Cache:
         return subject_id in self._parts.placements.held
 
     async def _owner_of(self, checkpoint: Path) -> str:
-        """Its own id, if it has none."""
-        store, name = self._parts.store, checkpoint.stem
+        """Return the id of the checkpoint's workspace, or the checkpoint's own if it has none."""
+        store = self._parts.store
+        name = checkpoint.stem
         if name not in self._owners:
             known = await store.find_one(CheckpointRecord, id=name) or await store.find_one(
                 OperationRecord, id=name
@@ -49,7 +50,9 @@ class Cache:
         return self._owners[name]
 
     async def _copies(self) -> dict[str, _Copy]:
-        home, catalog, copies = self._parts.home, self._parts.workspaces.volumes, dict[str, _Copy]()
+        home = self._parts.home
+        catalog = self._parts.workspaces.volumes
+        copies = dict[str, _Copy]()
         checkpoints = await list_paths(home.checkpoints, "*/")
         owned = [(await self._owner_of(one), one) for one in checkpoints]
         self._owners = {one.stem: owner for owner, one in owned}
@@ -78,7 +81,7 @@ class Cache:
                 copy.size += self._sizes[key]
 
     async def _remove(self, subject_id: str, copy: _Copy) -> bool:
-        """Unless it is in use again, or the bucket lacks some of it."""
+        """Remove the copy and return True, unless it is in use again or the bucket lacks some of it."""
         parts = self._parts
         async with parts.lock(subject_id):
             if self._is_in_use(subject_id):
@@ -111,7 +114,7 @@ class Cache:
         return bool(placement and placement.last_node == self._parts.me)
 
     async def sweep(self) -> None:
-        """Outdated copies go, and then the least recently used."""
+        """Remove outdated copies, and then the least recently used until the cache fits."""
         parts = self._parts
         async with parts.services.gc.lock:
             copies = await self._copies()

@@ -25,7 +25,9 @@ from keyvm.server.cluster.storage.bucket import TRANSFERS, Bucket, damaged
 _FORMAT = 1
 # tar and memory images shift by whole blocks, so a cut that depends on a block's content moves with it.
 _BLOCK = 512
-_SHORTEST, _LONGEST, _ONE_CUT_IN = 32 << 10, 256 << 10, 64
+_SHORTEST = 32 << 10
+_LONGEST = 256 << 10
+_ONE_CUT_IN = 64
 _PACK_BYTES = 8 << 20
 _LEAST_USED_SHARE = 0.5
 
@@ -36,7 +38,7 @@ class Entry(BaseModel):
     mode: int
     target: str = ""
     size: int = 0
-    # The offset and the SHA-256 of each. The rest is holes.
+    # Each chunk has an offset and a SHA-256. The rest of the file is holes.
     chunks: list[tuple[int, str]] = []
 
 
@@ -53,17 +55,18 @@ class _Versioned(BaseModel):
 class Manifest(_Versioned):
     trees: dict[str, list[Entry]] = {}
     spots: dict[str, ChunkLocation] = {}
-    # Their sizes.
+    # This has the size of each pack.
     packs: dict[str, int] = {}
     notes: dict[str, Any] = {}
 
 
 def cut(path: Path) -> Iterator[tuple[int, bytes]]:
-    """The offset and content of each chunk that is not all zeros."""
+    """Yield the offset and content of each chunk that is not all zeros."""
     with path.open("rb", buffering=0) as file:
         for offset, end in data_ranges(file.fileno()):
             while data := os.pread(file.fileno(), min(_LONGEST, end - offset), offset):
-                view, ends = memoryview(data), range(_SHORTEST, len(data), _BLOCK)
+                view = memoryview(data)
+                ends = range(_SHORTEST, len(data), _BLOCK)
                 length = next(
                     (at for at in ends if not zlib.crc32(view[at - _BLOCK : at]) % _ONE_CUT_IN), len(data)
                 )
@@ -78,13 +81,17 @@ def _digests(trees: Iterable[list[Entry]]) -> set[str]:
 
 class _Packer:
     def __init__(self, bucket: Bucket, stem: str, manifest: Manifest, pool: ThreadPoolExecutor) -> None:
-        self._bucket, self._stem, self._manifest, self._pool = bucket, stem, manifest, pool
+        self._bucket = bucket
+        self._stem = stem
+        self._manifest = manifest
+        self._pool = pool
         self._compressor = zstandard.ZstdCompressor(level=1)
         self._sending: collections.deque[Future[None]] = collections.deque()
         self._begin()
 
     def _begin(self) -> None:
-        self._key, self._pack = f"{self._stem}-{uuid.uuid4().hex}.pack", bytearray()
+        self._key = f"{self._stem}-{uuid.uuid4().hex}.pack"
+        self._pack = bytearray()
 
     def add(self, data: bytes) -> str:
         digest = hashlib.sha256(data).hexdigest()
@@ -109,16 +116,19 @@ class _Packer:
             status = path.lstat()
             entry = Entry(name=name, kind="folder", mode=stat.S_IMODE(status.st_mode))
             if path.is_symlink():
-                entry.kind, entry.target = "link", os.readlink(path)
+                entry.kind = "link"
+                entry.target = os.readlink(path)
             elif not path.is_dir():
-                entry.kind, entry.size = "file", status.st_size
+                entry.kind = "file"
+                entry.size = status.st_size
                 entry.chunks = [(offset, self.add(data)) for offset, data in cut(path)]
             yield entry
 
 
 def _worth_using(earlier: Manifest, kept: Iterable[list[Entry]]) -> dict[str, ChunkLocation]:
-    """Chunks in a pack that is mostly dead go up again, so that the pack can be deleted."""
-    used, needed = collections.Counter[str](), _digests(kept)
+    """Return the chunks to reuse. Those in a mostly dead pack go up again, so it can be deleted."""
+    used = collections.Counter[str]()
+    needed = _digests(kept)
     for spot in earlier.spots.values():
         used[spot.pack] += spot.length
     return {
@@ -131,7 +141,7 @@ def _worth_using(earlier: Manifest, kept: Iterable[list[Entry]]) -> dict[str, Ch
 def upload(
     bucket: Bucket, stem: str, folders: Mapping[str, Path], earlier: Manifest, kept: Iterable[str] = ()
 ) -> Manifest:
-    """The keys of new packs begin with `stem`. `kept` are trees of the earlier one that stay as they are."""
+    """Upload the folders in packs named from `stem`. The `kept` trees of `earlier` carry over."""
     trees = {name: earlier.trees[name] for name in kept}
     manifest = Manifest(
         trees=trees, spots=_worth_using(earlier, trees.values()), packs=earlier.packs, notes=earlier.notes
@@ -167,7 +177,8 @@ def read_manifest(bucket: Bucket, key: str | None) -> Manifest:
 
 
 def _fill_from(bucket: Bucket, key: str, wanted: list[tuple[str, ChunkLocation, Path, int]]) -> None:
-    pack, decompressor = memoryview(bucket.get(key)), zstandard.ZstdDecompressor()
+    pack = memoryview(bucket.get(key))
+    decompressor = zstandard.ZstdDecompressor()
     for digest, spot, path, offset in wanted:
         try:
             data = decompressor.stream_reader(pack[spot.start : spot.start + spot.length]).read(_LONGEST)
@@ -181,7 +192,7 @@ def _fill_from(bucket: Bucket, key: str, wanted: list[tuple[str, ChunkLocation, 
 
 
 def download(bucket: Bucket, manifest: Manifest, folders: Mapping[str, Path]) -> None:
-    """Into folders that do not exist yet. Afterwards they are on the disk."""
+    """Download trees into folders that do not exist yet, and sync them to the disk."""
     entries = [
         (folder / entry.name, entry) for name, folder in folders.items() for entry in manifest.trees[name]
     ]

@@ -1,4 +1,4 @@
-"""Getting a workspace's machine and checkpoints from the bucket. Callers hold its lock."""
+"""Downloading a workspace's machine and checkpoints from the bucket. Callers have its turn."""
 
 import asyncio
 from pathlib import Path
@@ -13,8 +13,9 @@ from keyvm.workspaces.machine.disk_space import require_disk_space
 
 
 async def _download(parts: Parts, owned: OwnedWorkspace, manifest: Manifest, names: list[str]) -> None:
-    """A checkpoint never changes, so one that is here from an earlier stay is used."""
-    workspace, home = owned.workspace, parts.home.root
+    """Download the named trees. A checkpoint never changes, so a local copy of one is reused."""
+    workspace = owned.workspace
+    home = parts.home.root
     if workspace.folder.exists():
         await workspace.runtime.remove(workspace.folder)
     async with parts.services.backups.staging.stage() as stage:
@@ -30,7 +31,8 @@ async def _download(parts: Parts, owned: OwnedWorkspace, manifest: Manifest, nam
 
 
 async def download_workspace(parts: Parts, owned: OwnedWorkspace) -> None:
-    workspace, placement = owned.workspace, owned.placement
+    workspace = owned.workspace
+    placement = owned.placement
     if node_id := parts.members.with_newest(placement):
         raise await handover.hand_over(parts, owned, node_id)
     manifest = await asyncio.to_thread(chunks.read_manifest, parts.bucket, placement.manifest)

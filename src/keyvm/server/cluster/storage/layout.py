@@ -11,7 +11,8 @@ from keyvm.server.cluster.storage import chunks
 from keyvm.server.cluster.storage.bucket import Bucket
 from keyvm.server.cluster.storage.chunks import Manifest
 
-VOLUME_TREE, VOLUME_ARCHIVE = "volume", "files.tar"
+VOLUME_TREE = "volume"
+VOLUME_ARCHIVE = "files.tar"
 
 
 def _folder_of(placement: Placement) -> str:
@@ -19,7 +20,7 @@ def _folder_of(placement: Placement) -> str:
 
 
 def last_manifest(bucket: Bucket, placement: Placement) -> Manifest:
-    """Its owner has all of the files, so it can do without a damaged manifest."""
+    """Return the last manifest, or an empty one if it is damaged, as the owner has all the files."""
     try:
         return chunks.read_manifest(bucket, placement.manifest)
     except KeyvmError as error:
@@ -36,7 +37,10 @@ def upload_folders(
     kept: Iterable[str] = (),
     **notes: Any,
 ) -> tuple[dict[str, Any], Manifest]:
-    """It counts only once the returned changes are made to the placement, which a former owner cannot do."""
+    """Upload the folders, and return the placement's changes and the manifest.
+
+    The upload counts only once those changes are stored, which a former owner cannot do.
+    """
     stem = f"{_folder_of(placement)}/{placement.epoch}"
     manifest = chunks.upload(bucket, stem, folders, earlier, kept)
     manifest.notes |= notes
@@ -45,7 +49,7 @@ def upload_folders(
 
 
 def delete_unused(bucket: Bucket, placement: Placement, manifest: Manifest) -> None:
-    """What a later owner writes is left alone."""
+    """Delete the objects that the manifest does not need, except those of a later owner."""
     unused = set(bucket.keys(_folder_of(placement))) - {placement.manifest, *manifest.packs}
     bucket.delete([key for key in unused if int(key.rpartition("/")[2].partition("-")[0]) <= placement.epoch])
 

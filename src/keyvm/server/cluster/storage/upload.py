@@ -26,12 +26,13 @@ class _Capture:
     number: int
     as_of: datetime
     applied: dict[str, Any]
-    # The stay's `starts`, if no machine ran.
+    # If no machine ran, this is the workspace's count of `starts`.
     at_rest_after: int | None
 
 
 def _begin_capture(owned: OwnedWorkspace, stage: Path) -> _Capture:
-    workspace, owned.captures = owned.workspace, owned.captures + 1
+    workspace = owned.workspace
+    owned.captures = owned.captures + 1
     (folder := stage / "machine").mkdir()
     at_rest_after = None if workspace.machine else owned.starts
     return _Capture(folder, owned.captures, now(), dict(workspace.record.applied), at_rest_after)
@@ -40,10 +41,16 @@ def _begin_capture(owned: OwnedWorkspace, stage: Path) -> _Capture:
 async def _clone_new_checkpoints(
     parts: Parts, owned: OwnedWorkspace, stage: Path, known: set[str]
 ) -> dict[str, Path]:
-    """Without the workspace's lock. One that is deleted meanwhile loses its name first."""
-    workspace, checkpoints, clones = owned.workspace, parts.workspaces.checkpoints, {}
+    """Clone the checkpoints that the bucket lacks.
+
+    This needs no turn, because a checkpoint that is deleted meanwhile loses its name first.
+    """
+    workspace = owned.workspace
+    checkpoints = parts.workspaces.checkpoints
+    clones = {}
     for checkpoint in await checkpoints.of(workspace):
-        name, source = f"checkpoints/{checkpoint.id}", checkpoints.folder / checkpoint.id
+        name = f"checkpoints/{checkpoint.id}"
+        source = checkpoints.folder / checkpoint.id
         if name not in known and source.exists():
             (clone := stage / checkpoint.id).mkdir()
             try:
@@ -59,10 +66,13 @@ async def _clone_new_checkpoints(
 async def _upload(
     parts: Parts, owned: OwnedWorkspace, capture: _Capture, checkpoint_id: str | None = None
 ) -> None:
-    """Hold `stay.uploading`. With an id, the capture is that checkpoint too."""
-    workspace, placement, bucket = owned.workspace, owned.placement, parts.bucket
+    """Upload the capture, also as a checkpoint if an id is given. Hold `owned.uploading`."""
+    workspace = owned.workspace
+    placement = owned.placement
+    bucket = parts.bucket
     earlier = await asyncio.to_thread(layout.last_manifest, bucket, placement)
-    machine, is_newest = f"machines/{workspace.id}", capture.number > owned.stored_capture
+    machine = f"machines/{workspace.id}"
+    is_newest = capture.number > owned.stored_capture
     folders = {machine: capture.folder} if is_newest else {}
     if checkpoint_id:
         folders[f"checkpoints/{checkpoint_id}"] = capture.folder
@@ -95,9 +105,11 @@ async def _upload(
 
 
 async def upload_at_rest(parts: Parts, owned: OwnedWorkspace) -> bool:
-    """Needs no lock, so that it delays no resume. False if one came before the folder had been copied."""
-    workspace, placement = owned.workspace, owned.placement
-    starts, identity = owned.starts, workspace.folder.stat().st_ino
+    """Upload a stopped workspace without delaying a resume. Return False if one interfered."""
+    workspace = owned.workspace
+    placement = owned.placement
+    starts = owned.starts
+    identity = workspace.folder.stat().st_ino
 
     def is_untouched() -> bool:
         is_same_folder = workspace.folder.exists() and workspace.folder.stat().st_ino == identity
@@ -119,7 +131,7 @@ async def upload_at_rest(parts: Parts, owned: OwnedWorkspace) -> bool:
 
 
 async def upload_checkpoint(parts: Parts, owned: OwnedWorkspace, checkpoint_id: str) -> None:
-    """Hold the workspace's lock. It has just been taken, so a lost host would go back to it too."""
+    """Upload a new checkpoint, also as the newest state. The caller has the workspace's turn."""
     async with parts.services.backups.staging.stage() as stage:
         capture = _begin_capture(owned, stage)
         await owned.workspace.runtime.clone(
@@ -130,7 +142,7 @@ async def upload_checkpoint(parts: Parts, owned: OwnedWorkspace, checkpoint_id: 
 
 
 async def upload_running(parts: Parts, owned: OwnedWorkspace) -> None:
-    """It pauses as for a checkpoint, which does not count as use."""
+    """Upload a running workspace. It pauses as for a checkpoint, which does not count as use."""
     workspace = owned.workspace
 
     async def capture_and_upload(stage: Path, turn: Turn) -> None:

@@ -19,7 +19,7 @@ from keyvm.workspaces.controller import WorkspaceController
 
 _PATIENCE_SECONDS = 15
 _AGAIN_SECONDS = 0.25
-# Another node may be waiting for it.
+# An unused volume is released soon, since another node may be waiting for it.
 _UNUSED_SECONDS = 2
 
 
@@ -55,7 +55,7 @@ def _is_active(workspace: WorkspaceController) -> bool:
 
 
 def has_company(parts: Parts, workspace: WorkspaceController) -> bool:
-    """Whether another workspace keeps one of its volumes here."""
+    """Tell whether another workspace keeps one of this workspace's volumes on this node."""
     users = (user for volume_id in ids_of(workspace) for user in _users(parts, volume_id))
     return any(user is not workspace and _is_active(user) for user in users)
 
@@ -81,9 +81,10 @@ async def _fetch(parts: Parts, placement: Placement) -> None:
 
 
 async def hold(parts: Parts, placement: Placement, user: WorkspaceController | None = None) -> None:
-    """One that the database says is this node's. Hold its lock."""
+    """Start serving a volume that the database gives to this node. Hold the volume's lock."""
     catalog = parts.workspaces.volumes
-    volume, is_here = catalog.by_id[placement.id], placement.last_node == parts.me
+    volume = catalog.by_id[placement.id]
+    is_here = placement.last_node == parts.me
     if not is_here or not _files(parts, placement.id).exists():
         await _fetch(parts, placement)
         if user and not placement.is_current:
@@ -96,7 +97,7 @@ async def hold(parts: Parts, placement: Placement, user: WorkspaceController | N
 
 
 async def _try_to_gather(parts: Parts, workspace: WorkspaceController, ids: list[str]) -> list[str]:
-    """The nodes that have them, or nothing once they are all here."""
+    """Try to acquire the volumes. Return the nodes that have them, or none once all are here."""
     async with contextlib.AsyncExitStack() as locks:
         for volume_id in ids:
             await locks.enter_async_context(parts.lock(volume_id))
@@ -117,8 +118,9 @@ async def _try_to_gather(parts: Parts, workspace: WorkspaceController, ids: list
 
 
 async def gather(parts: Parts, workspace: WorkspaceController, *, may_move: bool) -> str | None:
-    """Brings its volumes here, or else returns the node that it must go to."""
-    ids, give_up_at = ids_of(workspace), time.monotonic() + _PATIENCE_SECONDS
+    """Bring the workspace's volumes here, or else return the node that it must go to."""
+    ids = ids_of(workspace)
+    give_up_at = time.monotonic() + _PATIENCE_SECONDS
     while holders := await _try_to_gather(parts, workspace, ids):
         if may_move and holders[0] != parts.me and holders[0] in parts.members.open_nodes(None):
             return holders[0]
@@ -135,8 +137,10 @@ async def gather(parts: Parts, workspace: WorkspaceController, *, may_move: bool
 
 
 async def _upload(parts: Parts, owned: OwnedVolume) -> None:
-    """Hold its lock."""
-    placement, bucket, as_of = owned.placement, parts.bucket, now()
+    """Upload the volume if it has changed. Hold the volume's lock."""
+    placement = owned.placement
+    bucket = parts.bucket
+    as_of = now()
     if not owned.has_changed or parts.workspaces.volumes.by_id[placement.id].deleted_at:
         return
     owned.has_changed = any(one.residency == "resident" for one in _users(parts, placement.id))

@@ -10,7 +10,8 @@ revision = "6"
 down_revision = "5"
 
 Columns = Mapping[str, Any]
-_TEXT, _TIME = sa.String(), sa.DateTime(timezone=True)
+_TEXT = sa.String()
+_TIME = sa.DateTime(timezone=True)
 _SUBJECT = dict.fromkeys(("organization_id", "project_id", "subject_id", "name"), _TEXT) | {
     "labels": sa.JSON()
 }

@@ -115,7 +115,8 @@ def _login_of(organization_id: str, rule: Rule, request_id: str, username: str) 
 
 def _narrowed(organization_id: str, rule: Rule) -> Rule | None:
     """Return the rule for exactly the request that it was made from, or None if that is no longer known."""
-    tool, pattern = rule["tool"], rule["pattern"]
+    tool = rule["tool"]
+    pattern = rule["pattern"]
     if not pattern:
         return rule | {"match": "prefix"}
     is_written = _was_written(organization_id, rule)
