@@ -91,3 +91,9 @@ def no_such(thing: str) -> KeyvmError:
 
 def invalid_setting(message: str, hint: str = "Correct or unset it.") -> KeyvmError:
     return KeyvmError("validation_failed", message, reason="invalid_setting", hint=hint)
+
+
+def newer_format(
+    message: str = "A newer keyvm has used this home.", hint: str = "Upgrade keyvm."
+) -> KeyvmError:
+    return KeyvmError("conflict", message, reason="newer_home", hint=hint)

@@ -18,7 +18,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from keyvm.common import faults
-from keyvm.common.errors import KeyvmError
+from keyvm.common.errors import KeyvmError, newer_format
 from keyvm.models.usage import METERS
 from keyvm.store import tables
 from keyvm.store.marks import Mark, key_reused
@@ -95,9 +95,7 @@ class Store(abc.ABC):
         try:
             await self._run(upgrade)
         except CommandError as error:
-            raise KeyvmError(
-                "conflict", "A newer keyvm has used this home.", reason="newer_home", hint="Upgrade keyvm."
-            ) from error
+            raise newer_format() from error
 
     def close(self) -> None:
         self._thread.shutdown()

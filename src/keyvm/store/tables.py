@@ -53,19 +53,14 @@ def _column(name: str, annotation: Any, references: str | None, nullable: bool) 
     )
 
 
-def _table(
-    name: str,
-    kind: type[records.Record],
-    *indexes: sa.Index,
-    nullable: Collection[str] = (),
-    **references: str,
-) -> sa.Table:
-    """Define the record's table. `references` has the table that each foreign key points to."""
-    columns = (
-        _column(one.name, one.type, references.get(one.name), one.name in nullable)
-        for one in dataclasses.fields(kind)
-    )
-    TABLE_OF[kind] = sa.Table(name, metadata, *columns, *indexes)
+def columns_of(kind: type, nullable: Collection[str] = (), **references: str) -> list[sa.Column[Any]]:
+    """Return a column for each field of a dataclass. `references` has the table of each foreign key."""
+    fields = dataclasses.fields(kind)
+    return [_column(one.name, one.type, references.get(one.name), one.name in nullable) for one in fields]
+
+
+def _table(name: str, kind: type[records.Record], *indexes: sa.Index, **options: Any) -> sa.Table:
+    TABLE_OF[kind] = sa.Table(name, metadata, *columns_of(kind, **options), *indexes)
     return TABLE_OF[kind]
 
 

@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from keyvm.common.errors import KeyvmError
+from keyvm.common.errors import KeyvmError, newer_format
 from keyvm.models.trees import ROOT
 from keyvm.protocol.paths import as_text
 from keyvm.store.blobs import Batch, Blobs
@@ -81,9 +81,7 @@ def read_node(blobs: Blobs, content: str) -> Node:
         return {}
     document = json.loads(blobs.path(content).read_bytes())
     if document["format"] != _FORMAT:
-        raise KeyvmError(
-            "conflict", "A newer keyvm has used this home.", reason="newer_home", hint="Upgrade keyvm."
-        )
+        raise newer_format()
     return {name: Entry(*fields) for name, fields in document["entries"].items()}
 
 

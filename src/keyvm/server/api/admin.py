@@ -43,7 +43,7 @@ async def issue_password_reset(body: EmailRequest, admin: Administrator) -> Link
 @router.get("/admin/organizations", response_model=Page[Customer])
 async def list_customers(admin: Administrator, limit: Limit = 50, cursor: Cursor = None) -> object:
     rest = sorted(one for one in admin.services.accounts.directory.organizations if one > (cursor or ""))
-    return page_of(list(map(admin.services.billing.customer, rest[: limit + 1])), limit, lambda one: one.id)
+    return page_of(list(map(admin.services.billing.customer, rest[: limit + 1])), limit)
 
 
 @router.get("/admin/organizations/{organization_id}")
@@ -76,7 +76,7 @@ async def list_feedback(
     admin: Administrator, limit: Annotated[int, Query(ge=1, le=20)] = 20, cursor: Cursor = None
 ) -> object:
     """List the feedback, newest first."""
-    return page_of(await admin.services.accounts.inbox.page(cursor, limit + 1), limit, lambda one: one.id)
+    return page_of(await admin.services.accounts.inbox.page(cursor, limit + 1), limit)
 
 
 @router.delete("/admin/feedback/{feedback_id}", status_code=204)

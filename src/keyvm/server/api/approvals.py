@@ -104,7 +104,7 @@ async def list_approval_activity(
 ) -> object:
     policies = services_of(request).consent.policies
     found = await policies.activity(reach.organization_id, reach.project_id, cursor, limit + 1)
-    return page_of(found, limit, lambda event: event.id)
+    return page_of(found, limit)
 
 
 @router.post("/approval-rules", status_code=201)

@@ -51,9 +51,7 @@ async def list_audit_events(
     filters: Filters, account: Personal, limit: Limit = 50, cursor: Cursor = None
 ) -> object:
     """List the audit events, newest first."""
-    return page_of(
-        await account.accounts.audit.page(cursor, limit + 1, **filters), limit, lambda event: event.id
-    )
+    return page_of(await account.accounts.audit.page(cursor, limit + 1, **filters), limit)
 
 
 @router.get(

@@ -113,7 +113,7 @@ async def list_builds(
     control.require_own_organization(organization_id)
     equal = {"organization_id": organization_id} | ({"slug": template} if template else {})
     jobs = await control.services.builds.page(cursor, limit + 1, state, **equal)
-    return page_of([job.view() for job in jobs], limit, lambda build: build.id)
+    return page_of([job.view() for job in jobs], limit)
 
 
 @router.get(_BUILDS + "/{build_id}")

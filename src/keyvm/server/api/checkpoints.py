@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter
 
 from keyvm.models.base import Page
 from keyvm.models.checkpoints import (
@@ -13,25 +13,20 @@ from keyvm.models.checkpoints import (
     UpgradeRequest,
 )
 from keyvm.models.workspaces import LifecycleReply
-from keyvm.server.api.context import Hold, IdempotencyKey, InProject
-from keyvm.server.api.replies import ACCEPTED, reply_to
+from keyvm.server.api.context import InProject
+from keyvm.server.api.replies import ACCEPTED, Submit
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["checkpoints"])
 
 
 @router.post("/snapshot", responses=ACCEPTED)
 async def take_checkpoint(
-    workspace_id: str,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    body: SnapshotRequest | None = None,
-    idempotency_key: IdempotencyKey = None,
+    workspace_id: str, control: InProject, submit: Submit, body: SnapshotRequest | None = None
 ) -> LifecycleReply:
     workspace = await control.workspace(workspace_id)
     label = body.label if body else None
     take = partial(control.workspaces.lifecycle.checkpoint, workspace, label)
-    return await reply_to(control, response, await control.once(idempotency_key, take), hold)
+    return await submit(take)
 
 
 @router.get("/checkpoints")
@@ -48,40 +43,23 @@ async def delete_checkpoint(workspace_id: str, checkpoint: str, control: InProje
 
 @router.post("/rollback", responses=ACCEPTED)
 async def roll_back(
-    workspace_id: str,
-    body: RollbackRequest,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
+    workspace_id: str, body: RollbackRequest, control: InProject, submit: Submit
 ) -> LifecycleReply:
     roll = partial(
         control.workspaces.lifecycle.roll_back, await control.workspace(workspace_id), body.checkpoint
     )
-    return await reply_to(control, response, await control.once(idempotency_key, roll), hold)
+    return await submit(roll)
 
 
 @router.post("/reset", responses=ACCEPTED)
-async def reset(
-    workspace_id: str,
-    body: ResetRequest,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
-) -> LifecycleReply:
+async def reset(workspace_id: str, body: ResetRequest, control: InProject, submit: Submit) -> LifecycleReply:
     start_over = partial(control.workspaces.lifecycle.reset, await control.workspace(workspace_id))
-    return await reply_to(control, response, await control.once(idempotency_key, start_over), hold)
+    return await submit(start_over)
 
 
 @router.post("/upgrade", responses=ACCEPTED)
 async def upgrade(
-    workspace_id: str,
-    body: UpgradeRequest,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
+    workspace_id: str, body: UpgradeRequest, control: InProject, submit: Submit
 ) -> LifecycleReply:
     renew = partial(control.workspaces.lifecycle.upgrade, await control.workspace(workspace_id), body.at)
-    return await reply_to(control, response, await control.once(idempotency_key, renew), hold)
+    return await submit(renew)

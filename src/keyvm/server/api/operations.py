@@ -36,7 +36,7 @@ async def list_operations(
     workspace = await control.workspace(workspace_id, None)
     of_kind = {"kind": kind} if kind else {}
     found = await control.workspaces.operations.page(workspace.id, cursor, limit + 1, state, **of_kind)
-    return page_of(found, limit, lambda operation: operation.id)
+    return page_of(found, limit)
 
 
 @router.get("/operations/{operation_id}")

@@ -1,15 +1,17 @@
 """Answers that several routes give."""
 
-from collections.abc import Callable, Iterable
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Annotated, Protocol, TypeVar
 
-from fastapi import Response
+from fastapi import Depends, Response
 
 from keyvm.models.accounts import TokenRequest
 from keyvm.models.workspaces import LifecycleReply
-from keyvm.server.api.context import Control
+from keyvm.server.api.context import Control, Hold, IdempotencyKey, InProject
 from keyvm.workspaces.machine.admission import RETRY_AFTER_SECONDS
-from keyvm.workspaces.requests.receipts import Outcome
+from keyvm.workspaces.requests.receipts import Attempt, Outcome
 from keyvm.workspaces.views import operation_view
 
 T = TypeVar("T")
@@ -18,7 +20,9 @@ ACCEPTED: dict[int | str, dict[str, object]] = {
 }
 
 
-def page_of(items: list[T], limit: int, cursor_of: Callable[[T], str]) -> dict[str, object]:
+def page_of(
+    items: list[T], limit: int, cursor_of: Callable[[T], str] = attrgetter("id")
+) -> dict[str, object]:
     """Return a page. `items` must have more than `limit` entries if there is another page."""
     return {"data": items[:limit], "next_cursor": cursor_of(items[limit - 1]) if len(items) > limit else None}
 
@@ -31,7 +35,7 @@ class _Identified(Protocol):
 def page_after(items: Iterable[_Identified], cursor: str | None, limit: int) -> dict[str, object]:
     """Return a page of a list that is in memory, in the order of its ids."""
     rest = sorted((one for one in items if one.id > (cursor or "")), key=lambda one: one.id)
-    return page_of(rest, limit, lambda one: one.id)
+    return page_of(rest, limit)
 
 
 async def reply_to(
@@ -55,3 +59,27 @@ async def reply_to(
         reply.tool_token = await control.token(workspace, token)
     control.note_told(outcome)
     return reply
+
+
+@dataclass
+class _Submitter:
+    control: Control
+    hold: int
+    response: Response
+    idempotency_key: str | None
+
+    async def __call__(
+        self, operation: Callable[[Attempt | None], Awaitable[Outcome]], token: TokenRequest | None = None
+    ) -> LifecycleReply:
+        """Submit the operation once for each Idempotency-Key, wait as `Prefer` asks, and return the reply."""
+        outcome = await self.control.once(self.idempotency_key, operation)
+        return await reply_to(self.control, self.response, outcome, self.hold, token)
+
+
+async def _submitter(
+    control: InProject, hold: Hold, response: Response, idempotency_key: IdempotencyKey = None
+) -> _Submitter:
+    return _Submitter(control, hold, response, idempotency_key)
+
+
+Submit = Annotated[_Submitter, Depends(_submitter)]

@@ -58,7 +58,7 @@ async def list_secrets(
 ) -> object:
     control.require_own_project(project_id)
     found = await control.workspaces.secrets.page(project_id, cursor, limit + 1, include_deleted)
-    return page_of(list(map(_view, found)), limit, lambda secret: secret.id)
+    return page_of(list(map(_view, found)), limit)
 
 
 @router.get("/secrets/{secret_id}")
@@ -96,7 +96,7 @@ async def list_secret_versions(
     secrets = control.workspaces.secrets
     found = await secrets.versions(await secrets.get(control.project_id, secret_id), cursor, limit + 1)
     views = [SecretVersion.model_validate(one, from_attributes=True) for one in found]
-    return page_of(views, limit, lambda version: version.id)
+    return page_of(views, limit)
 
 
 @router.api_route("/organizations/{_}/secrets", methods=["GET", "POST"], include_in_schema=False)

@@ -108,7 +108,7 @@ def _require_may_grant(account: Account, project_id: str, granted: Grantable) ->
 async def list_keys(project_id: str, account: Personal, limit: Limit = 50, cursor: Cursor = None) -> object:
     """List the project's keys, newest first."""
     account.in_project(project_id, WORKERS)
-    return page_of(await account.accounts.keys.page(project_id, cursor, limit + 1), limit, lambda key: key.id)
+    return page_of(await account.accounts.keys.page(project_id, cursor, limit + 1), limit)
 
 
 @router.post("/projects/{project_id}/api-keys", status_code=201)

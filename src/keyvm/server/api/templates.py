@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query
 
 from keyvm.features.accounts.tokens import granted_tools
 from keyvm.features.builds.validation import base_of
@@ -15,8 +15,8 @@ from keyvm.models.workspaces import LifecycleReply, OpenRequest
 from keyvm.resources.templates import views
 from keyvm.resources.templates.builtin import no_template
 from keyvm.resources.templates.catalog import Version
-from keyvm.server.api.context import Control, Hold, IdempotencyKey, InProject, Limit
-from keyvm.server.api.replies import ACCEPTED, page_of, reply_to
+from keyvm.server.api.context import Control, InProject, Limit
+from keyvm.server.api.replies import ACCEPTED, Submit, page_of
 from keyvm.workspaces.requests.open import Opener
 
 router = APIRouter(prefix="/v1", tags=["templates"])
@@ -103,13 +103,7 @@ async def publish_version(slug: str, number: int, control: InProject) -> Templat
 
 @router.post("/templates/{slug}/versions/{number}/test-instances", responses=ACCEPTED)
 async def open_test_instance(
-    slug: str,
-    number: int,
-    body: TestInstanceRequest,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
+    slug: str, number: int, body: TestInstanceRequest, control: InProject, submit: Submit
 ) -> LifecycleReply:
     """Open a session workspace on one version, whether or not it is published."""
     version = _version(control, slug, number)
@@ -120,8 +114,7 @@ async def open_test_instance(
     )
     granted_tools(control.caller, body)
     opens = control.workspaces.opens
-    outcome = await control.once(idempotency_key, lambda attempt: opens.open(opener, request, None, attempt))
-    return await reply_to(control, response, outcome, hold, body)
+    return await submit(lambda attempt: opens.open(opener, request, None, attempt), body)
 
 
 @router.get("/template-languages")

@@ -26,7 +26,7 @@ from keyvm.models.workspaces import (
     WorkspaceView,
 )
 from keyvm.server.api.context import Control, Cursor, Hold, IdempotencyKey, InProject, Limit
-from keyvm.server.api.replies import ACCEPTED, page_of, reply_to
+from keyvm.server.api.replies import ACCEPTED, Submit, page_of, reply_to
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.requests.open import Opener
@@ -37,13 +37,7 @@ _LABELS = TypeAdapter(dict[str, str])
 
 
 @router.post("/workspaces/open", responses=ACCEPTED)
-async def open_workspace(
-    body: OpenRequest,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
-) -> LifecycleReply:
+async def open_workspace(body: OpenRequest, control: InProject, submit: Submit) -> LifecycleReply:
     """Create the key's workspace, or reconnect to it and resume it. This never resets it."""
     control.require_own_project(body.project_id)
     opens = control.workspaces.opens
@@ -56,11 +50,7 @@ async def open_workspace(
     if body.image:
         control.clearance.require_may_pull()
     granted_tools(control.caller, body)
-    outcome = await control.once(
-        idempotency_key,
-        lambda attempt: opens.open(Opener(control.clearance), body, model, attempt),
-    )
-    return await reply_to(control, response, outcome, hold, body)
+    return await submit(lambda attempt: opens.open(Opener(control.clearance), body, model, attempt), body)
 
 
 @router.get("/workspaces", response_model=Page[WorkspaceView])
@@ -107,7 +97,7 @@ async def list_workspaces(
         **equal,
     )
     views = [control.view(control.workspaces.registry.peek(one.record), one) for one in found]
-    return page_of(views, limit, lambda view: view.id)
+    return page_of(views, limit)
 
 
 def _given(**values: object) -> dict[str, object]:
@@ -120,43 +110,25 @@ async def get_workspace(workspace_id: str, control: InProject) -> WorkspaceView:
 
 
 @router.delete("/workspaces/{workspace_id}", responses=ACCEPTED)
-async def delete_workspace(
-    workspace_id: str,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
-) -> LifecycleReply:
+async def delete_workspace(workspace_id: str, control: InProject, submit: Submit) -> LifecycleReply:
     delete = partial(control.workspaces.lifecycle.delete, await control.workspace(workspace_id, None))
-    return await reply_to(control, response, await control.once(idempotency_key, delete), hold)
+    return await submit(delete)
 
 
 @router.post("/workspaces/{workspace_id}/close", responses=ACCEPTED)
-async def close_session(
-    workspace_id: str,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
-) -> LifecycleReply:
+async def close_session(workspace_id: str, control: InProject, submit: Submit) -> LifecycleReply:
     close = partial(control.workspaces.lifecycle.close_session, await control.workspace(workspace_id, None))
-    return await reply_to(control, response, await control.once(idempotency_key, close), hold)
+    return await submit(close)
 
 
 @router.post("/workspaces/{workspace_id}/suspend", responses=ACCEPTED)
 async def suspend_workspace(
-    workspace_id: str,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    body: SuspendOptions | None = None,
-    idempotency_key: IdempotencyKey = None,
+    workspace_id: str, control: InProject, submit: Submit, body: SuspendOptions | None = None
 ) -> LifecycleReply:
     workspace = await control.workspace(workspace_id)
     refusals.require_suspendable(workspace.record)
     suspend = partial(control.workspaces.lifecycle.suspend, workspace, force=bool(body and body.force))
-    outcome = await control.once(idempotency_key, suspend)
-    return await reply_to(control, response, outcome, hold)
+    return await submit(suspend)
 
 
 @router.post("/workspaces/{workspace_id}/resume", responses=ACCEPTED)
@@ -188,17 +160,12 @@ async def _source_of_fork(control: Control, workspace_id: str) -> WorkspaceContr
 
 @router.post("/workspaces/{workspace_id}/fork", responses=ACCEPTED)
 async def fork_workspace(
-    workspace_id: str,
-    body: ForkRequest,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
+    workspace_id: str, body: ForkRequest, control: InProject, submit: Submit
 ) -> LifecycleReply:
     """Copy files, memory and processes to a new key. The answer is about the copy."""
     fork = partial(control.workspaces.forks.fork, await _source_of_fork(control, workspace_id), body)
     granted_tools(control.caller, body)
-    return await reply_to(control, response, await control.once(idempotency_key, fork), hold, body)
+    return await submit(fork, body)
 
 
 @router.post("/workspaces/{workspace_id}/fork-many", status_code=202)
@@ -216,15 +183,10 @@ async def fork_into_many(
 
 @router.patch("/workspaces/{workspace_id}/caps", responses=ACCEPTED)
 async def resize_workspace(
-    workspace_id: str,
-    body: ResizeRequest,
-    control: InProject,
-    hold: Hold,
-    response: Response,
-    idempotency_key: IdempotencyKey = None,
+    workspace_id: str, body: ResizeRequest, control: InProject, submit: Submit
 ) -> ResizeReply | LifecycleReply:
     resize = partial(control.workspaces.lifecycle.resize, await control.workspace(workspace_id), body)
-    reply = await reply_to(control, response, await control.once(idempotency_key, resize), hold)
+    reply = await submit(resize)
     if not reply.operation or not (result := reply.operation.result):
         return reply
     return ResizeReply(
@@ -276,4 +238,4 @@ async def list_agent_sessions(
 ) -> object:
     workspace = await control.workspace(workspace_id, None)
     found = await control.services.accounts.tokens.sessions(workspace.id, cursor, limit + 1)
-    return page_of(found, limit, lambda session: session.id)
+    return page_of(found, limit)

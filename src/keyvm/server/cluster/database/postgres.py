@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 from sqlalchemy.dialects.postgresql import insert
 
-from keyvm.common.errors import KeyvmError, invalid_setting
+from keyvm.common.errors import KeyvmError, invalid_setting, newer_format
 from keyvm.common.events import Events
 from keyvm.server.cluster.database import tables as cluster
 from keyvm.server.cluster.database.tables import Placement
@@ -201,9 +201,7 @@ class PostgresStore(Store):
             return None
         found = await self.rows(cluster.cluster.select())
         if found and found[0]["format"] > cluster.FORMAT:
-            raise KeyvmError(
-                "conflict", "A newer keyvm has used this cluster.", reason="newer_home", hint="Upgrade keyvm."
-            )
+            raise newer_format("A newer keyvm has used this cluster.")
         return found[0]["authority"] if found else None
 
     async def require_cluster(self) -> str:

@@ -6,6 +6,8 @@ from typing import Literal
 
 import sqlalchemy as sa
 
+from keyvm.store.tables import columns_of
+
 FORMAT = 1
 metadata = sa.MetaData()
 _TIME = sa.DateTime(timezone=True)
@@ -30,26 +32,6 @@ nodes = sa.Table(
     sa.Column("run_id", sa.String, nullable=False),
     sa.Column("joined_at", _TIME, nullable=False, server_default=sa.func.now()),
     sa.Column("lease_until", _TIME, nullable=False),
-)
-placements = sa.Table(
-    "cluster_placements",
-    metadata,
-    sa.Column("id", sa.String, primary_key=True),
-    sa.Column("kind", sa.String, nullable=False),
-    sa.Column("node", sa.String),
-    sa.Column("epoch", sa.Integer, nullable=False),
-    sa.Column("last_node", sa.String),
-    sa.Column("hardware", sa.String),
-    sa.Column("manifest", sa.String),
-    sa.Column("state_as_of", _TIME),
-    sa.Column("is_current", sa.Boolean, nullable=False),
-    sa.Column("stored_bytes", sa.BigInteger, nullable=False),
-    sa.Column("jobs", sa.JSON, nullable=False),
-    sa.Column("waiting_since", _TIME),
-    sa.Column("lost_at", _TIME),
-    sa.Column("restored_as_of", _TIME),
-    sa.Index("placements_by_node", "node", postgresql_where=sa.text("node IS NOT NULL")),
-    sa.Index("placements_waiting", "waiting_since", postgresql_where=sa.text("waiting_since IS NOT NULL")),
 )
 # This lists every command that was given to a machine, so that no other machine is given it again.
 commands = sa.Table(
@@ -111,3 +93,12 @@ class Placement:
     lost_at: datetime | None = None
     # This is also set if the loss sent it back to the copy in the bucket.
     restored_as_of: datetime | None = None
+
+
+placements = sa.Table(
+    "cluster_placements",
+    metadata,
+    *columns_of(Placement),
+    sa.Index("placements_by_node", "node", postgresql_where=sa.text("node IS NOT NULL")),
+    sa.Index("placements_waiting", "waiting_since", postgresql_where=sa.text("waiting_since IS NOT NULL")),
+)

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 import zstandard
 from pydantic import BaseModel, ValidationError
 
-from keyvm.common.errors import KeyvmError
+from keyvm.common.errors import newer_format
 from keyvm.features.backup.archive import walk
 from keyvm.runtimes.host.files import data_ranges, fsync
 from keyvm.server.cluster.storage.bucket import TRANSFERS, Bucket, damaged
@@ -168,9 +168,7 @@ def read_manifest(bucket: Bucket, key: str | None) -> Manifest:
     try:
         text = zstandard.decompress(bucket.get(key))
         if _Versioned.model_validate_json(text).format > _FORMAT:
-            raise KeyvmError(
-                "conflict", "A newer keyvm has saved this.", reason="newer_home", hint="Upgrade this node."
-            )
+            raise newer_format("A newer keyvm has saved this.", "Upgrade this node.")
         return Manifest.model_validate_json(text)
     except (zstandard.ZstdError, ValidationError):
         raise damaged(key) from None
