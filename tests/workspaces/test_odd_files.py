@@ -6,13 +6,39 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from client.support import sh
+from client.support import refused, sh
 from resources.templates.recipes import build, states
 from workspaces import odd_files
 
 pytestmark = [pytest.mark.contract, pytest.mark.slow_when_emulated]
 BURST = {"burst": "always", "burst_memory_mib": 1024}
 PROGRAM = f"python3 -c {shlex.quote(Path(odd_files.__file__).read_text())}"
+
+# It opens each file, and adds a line with the file's first name now and again once it is told to.
+WRITER = """
+import mmap, os, sys
+files = {name: open(name, 'a', buffering=1) for name in sys.argv[1:]}
+with open('mapped', 'w+b', buffering=0) as file:
+    file.write(b'....')
+    mapped = mmap.mmap(file.fileno(), 4, trackfd=False)
+for when in ('before', 'after'):
+    for name, file in files.items():
+        print(when, name, file=file)
+    mapped.write(when[:2].encode())
+    open(f'../{when}', 'w').close()
+    open('../go').read()
+"""
+
+
+def start_writer(workspace, *names):
+    sh(workspace, "mkdir -p files/folder/deep; mkfifo go")
+    writer = shlex.join(["python3", "-c", WRITER, *names])
+    sh(workspace, f"cd files; {writer} >/dev/null & until test -e ../before; do sleep .02; done")
+
+
+def files_after_next_writes(workspace):
+    sh(workspace, "echo >go; until test -e after; do sleep .02; done")
+    return sh(workspace, "cd files; grep -r '' | sort -st: -k1,1").splitlines()
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +81,42 @@ def test_a_process_goes_on_writing_to_the_log_that_a_burst_has_added_to(client, 
     sh(workspace, "echo burst >>log", **BURST)
     sh(workspace, "echo >go; while pgrep -f '[m]kfifo go'; do sleep .05; done")
     assert sh(workspace, "cat log").split() == ["before", "burst", "after"]
+
+
+def test_a_process_goes_on_writing_to_the_files_that_a_burst_has_renamed(client, key):
+    workspace = client.open(key, template="minimal")
+    start_writer(workspace, "a", "b", "edited", "folder/deep/log", "gone", "linked", "rotated")
+    script = """set -e; cd files; mv a swap; mv b a; mv swap b; sed -i s/before/sed/ edited
+        mv folder moved; echo file >folder; rm gone; echo unrelated >heir; mv mapped remapped
+        ln linked one; mv linked two; mv rotated rotated.1; echo burst >>rotated.1; echo new >rotated"""
+    sh(workspace, script, **BURST)
+    workspace.suspend()
+    assert files_after_next_writes(workspace) == [
+        *("a:before b", "a:after b", "b:before a", "b:after a", "edited:sed edited", "edited:after edited"),
+        *("folder:file", "heir:unrelated"),
+        *("moved/deep/log:before folder/deep/log", "moved/deep/log:after folder/deep/log"),
+        *("one:before linked", "one:after linked", "remapped:beaf", "rotated:new"),
+        *("rotated.1:before rotated", "rotated.1:burst", "rotated.1:after rotated"),
+        *("two:before linked", "two:after linked"),
+    ]
+
+
+@pytest.mark.heavy
+def test_renamed_files_keep_their_writer_when_the_apply_has_to_be_repeated(client, key):
+    workspace = client.open(key, template="minimal")
+    start_writer(workspace, "a", "b", "folder/log")
+    sh(workspace, "mkdir files/full; sudo mount -t tmpfs -o size=1M tmpfs files/full")
+    script = """set -e; cd files; mv a swap; mv b a; mv swap b; mv folder e
+        head -c 2M /dev/urandom >full/large"""
+    with refused("disk_full"):
+        sh(workspace, script, session_id="once", **BURST)
+    sh(workspace, "sudo umount files/full")
+    sh(workspace, script, session_id="once", **BURST)
+    sh(workspace, "rm files/full/large")
+    assert files_after_next_writes(workspace) == [
+        *("a:before b", "a:after b", "b:before a", "b:after a"),
+        *("e/log:before folder/log", "e/log:after folder/log", "mapped:beaf"),
+    ]
 
 
 @pytest.mark.heavy

@@ -147,9 +147,10 @@ class Agent:
 
     async def _layers(self, request: Message, stream: Stream) -> Message:
         # Few machines ever need tarfile.
-        from keyvm.guest.layers import applying, exporting
+        from keyvm.guest.layers import applying, exporting, open_files
 
         handlers = {"mark": exporting.mark, "export": exporting.export, "apply": applying.apply}
+        handlers["find_open_files"] = open_files.find
         return await handlers[request.fields["action"]](request, stream)
 
     async def _resize(self, request: Message, _: Stream) -> Message:

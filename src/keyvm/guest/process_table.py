@@ -1,9 +1,10 @@
-"""Listing and signalling any process."""
+"""Listing and signalling any process, and finding the files that processes write."""
 
 import asyncio
 import contextlib
 import os
 import signal
+from collections.abc import Iterator
 
 from keyvm.guest.supervision import read
 from keyvm.protocol.link import Stream
@@ -49,6 +50,35 @@ def _list() -> list[Fields]:
             if pid > 1 and (process := _describe(pid)):
                 found.append(process)
     return found
+
+
+def _user_pids() -> list[str]:
+    return [pid for pid in os.listdir("/proc") if pid.isdecimal() and pid != "1"]
+
+
+def open_for_writing() -> Iterator[tuple[int, str, os.stat_result]]:
+    """Yield the pid, the path and the file's status for each descriptor that a process can write to."""
+    for pid in _user_pids():
+        with contextlib.suppress(OSError):
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                link = f"/proc/{pid}/fd/{number}"
+                with contextlib.suppress(OSError):
+                    if (path := os.readlink(link)).startswith("/") and _is_writable(pid, number):
+                        yield int(pid), path, os.stat(link)
+
+
+def _is_writable(pid: str, number: str) -> bool:
+    words = read(f"/proc/{pid}/fdinfo/{number}").split()
+    return bool(int(words[words.index(b"flags:") + 1], 8) & os.O_ACCMODE)
+
+
+def mapped_for_writing() -> Iterator[str]:
+    """Yield the path of each file that a process can change through its memory."""
+    for pid in _user_pids():
+        with contextlib.suppress(OSError):
+            for row in (line.split(maxsplit=5) for line in read(f"/proc/{pid}/maps").splitlines()):
+                if row[1][1::2] == b"ws" and len(row) == 6:
+                    yield os.fsdecode(row[5])
 
 
 async def list_processes(_: Message, __: Stream) -> Message:

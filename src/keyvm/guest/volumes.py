@@ -6,6 +6,7 @@ import os
 import signal
 
 from keyvm.guest.mounts import paths_in_use
+from keyvm.guest.process_table import open_for_writing
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message
 
@@ -17,31 +18,17 @@ async def in_use(request: Message, _: Stream) -> Message:
     return Message({"count": sum(f"{path}/".startswith(root) for path in paths_in_use())})
 
 
-def sizes_of_written(root: str) -> dict[tuple[int, str], int]:
-    """The size of each file below the root that a process has open for writing, by its pid and path."""
-    sizes = {}
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            for number in os.listdir(f"/proc/{pid}/fd") if pid != "1" else ():
-                link = f"/proc/{pid}/fd/{number}"
-                with contextlib.suppress(OSError):
-                    if (path := os.readlink(link)).startswith(root) and _is_writable(pid, number):
-                        sizes[int(pid), path] = os.stat(link).st_size
-    return sizes
-
-
-def _is_writable(pid: str, number: str) -> bool:
-    with open(f"/proc/{pid}/fdinfo/{number}") as info:
-        words = info.read().split()
-    return bool(int(words[words.index("flags:") + 1], 8) & os.O_ACCMODE)
+def _sizes_of_written(root: str) -> dict[tuple[int, str], int]:
+    """Return the size of each file below the root that is open for writing, by pid and path."""
+    return {(pid, path): status.st_size for pid, path, status in open_for_writing() if path.startswith(root)}
 
 
 async def stop_writers(request: Message, _: Stream) -> Message:
     """A full volume refuses new files, but cannot refuse writes to those that are open."""
     root = os.path.join(os.path.realpath(request.fields["mount_path"]), "")
-    before = sizes_of_written(root)
+    before = _sizes_of_written(root)
     await asyncio.sleep(_SAMPLE_SECONDS if before else 0)
-    growing = {file[0] for file, size in sizes_of_written(root).items() if size > before.get(file, size)}
+    growing = {file[0] for file, size in _sizes_of_written(root).items() if size > before.get(file, size)}
     for pid in growing:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

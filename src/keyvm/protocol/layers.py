@@ -15,8 +15,8 @@ WHITEOUT = ".wh."
 IS_DELETION = "KEYVM.deleted"
 # Layers of the first release lack this header, and have no extended attribute but capabilities.
 HAS_ALL_XATTRS = "KEYVM.xattrs"
-# A file with hard links that was changed in place has this header: a name that it has kept, in hex.
-KEPT_NAME = "KEYVM.kept"
+# A burst's layer begins with this global header if it changes files that the workspace's processes write.
+OPEN_FILES = "KEYVM.open"
 CAPABILITIES = "security.capability"
 CHUNK_BYTES = 256 * 1024
 END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import IO, cast
 
 from keyvm.guest.layers.channel import Channel
+from keyvm.guest.layers.open_files import OpenFiles, regular_file_at
 from keyvm.guest.users import User, find_user
-from keyvm.guest.volumes import sizes_of_written
 from keyvm.guest.writing import make_folders, remove_tree, require_room
 from keyvm.protocol import layers
 from keyvm.protocol.link import Stream
@@ -25,14 +25,6 @@ _NODE_TYPES = {tarfile.FIFOTYPE: stat.S_IFIFO, tarfile.CHRTYPE: stat.S_IFCHR, ta
 
 def _is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
-
-
-def _regular_file_at(path: str) -> tuple[int, int] | None:
-    """Returns its device and inode."""
-    with contextlib.suppress(OSError):
-        if stat.S_ISREG((status := os.lstat(path)).st_mode):
-            return status.st_dev, status.st_ino
-    return None
 
 
 def _remove(path: str) -> None:
@@ -98,7 +90,7 @@ class _Unpacker:
         self._archive = archive
         self._root = root
         self._owner = owner
-        self._being_written = {_regular_file_at(path) for _, path in sizes_of_written("/")} - {None}
+        self._open_files = OpenFiles(None if owner else archive.pax_headers.get(layers.OPEN_FILES))
         self._folder_times: dict[str, tuple[int, int]] = {}
 
     def _path_of(self, name: str) -> str:
@@ -133,6 +125,7 @@ class _Unpacker:
 
     def finish(self) -> None:
         """A folder's times moved with each entry that was put into it."""
+        self._open_files.finish()
         for path, times in self._folder_times.items():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 os.utime(path, ns=times, follow_symlinks=False)
@@ -141,42 +134,35 @@ class _Unpacker:
         draft = os.path.join(os.path.dirname(path), _DRAFT)
         _remove(draft)
         try:
-            if member.islnk():
-                target = self._path_of(member.linkname)
-                if (file := _regular_file_at(target)) and file == _regular_file_at(path):
-                    return
-                os.link(target, draft, follow_symlinks=False)
-            elif member.issym():
-                os.symlink(member.linkname, draft)
-            elif member.type in _NODE_TYPES:
-                os.mknod(draft, _NODE_TYPES[member.type], os.makedev(member.devmajor, member.devminor))
-            else:
-                runs = layers.runs_of(self._archive, member)
-                _fill(draft, member.size, layers.read_runs(self._archive, runs))
-                if written := self._file_to_keep(member, path):
-                    _copy_into(draft, written, member.size, runs)
-                    if _regular_file_at(path) == _regular_file_at(written):
-                        _set_attributes(path, member)
-                        return
-                    os.unlink(draft)
-                    os.link(written, draft)
+            source = self._make(member, path, draft)
             if not member.islnk():
-                _set_attributes(draft, member)
+                _set_attributes(source, member)
+            if source != draft:
+                if (file := regular_file_at(source)) and file == regular_file_at(path):
+                    return
+                source = self._open_files.spare_name(source, draft)
             if _is_folder(path):
                 remove_tree(path)
-            os.rename(draft, path)
+            os.rename(source, path)
         finally:
             _remove(draft)
 
-    def _file_to_keep(self, member: tarfile.TarInfo, path: str) -> str | None:
-        """If a log or a database were replaced, the process that has it open would write to a lost file."""
-        if not self._owner and (kept := member.pax_headers.get(layers.KEPT_NAME)):
-            name = os.fsdecode(bytes.fromhex(kept))
-            return name if _regular_file_at(name) in self._being_written else None
-        # Another name of the file may have become a file of its own, which must not change with this one.
-        return (
-            path if _regular_file_at(path) in self._being_written and os.lstat(path).st_nlink == 1 else None
-        )
+    def _make(self, member: tarfile.TarInfo, path: str, draft: str) -> str:
+        """Return the name of a file with the entry's content. It is the draft, unless the file exists."""
+        if member.islnk():
+            return self._path_of(member.linkname)
+        if member.issym():
+            os.symlink(member.linkname, draft)
+        elif member.type in _NODE_TYPES:
+            os.mknod(draft, _NODE_TYPES[member.type], os.makedev(member.devmajor, member.devminor))
+        else:
+            runs = layers.runs_of(self._archive, member)
+            _fill(draft, member.size, layers.read_runs(self._archive, runs))
+            if written := self._open_files.file_for(path):
+                _copy_into(draft, written, member.size, runs)
+                os.unlink(draft)
+                return written
+        return draft
 
 
 def _apply(channel: Channel, fields: Fields) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from keyvm.guest.layers.channel import Channel
 from keyvm.guest.layers.holes import data_runs
+from keyvm.guest.layers.open_files import Tracker
 from keyvm.guest.walking import mount_points
 from keyvm.protocol import layers
 from keyvm.protocol.link import Stream
@@ -34,11 +35,6 @@ def _stamp(status: os.stat_result) -> Stamp:
     """With the inode, since renaming a folder can put another file of the same size and times at a path."""
     owner = status.st_uid, status.st_gid
     return status.st_mode, *owner, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _is_same_file(stamp: Stamp, status: os.stat_result) -> bool:
-    mode, _, _, inode, *_ = stamp
-    return stat.S_ISREG(mode) and inode == status.st_ino
 
 
 def _inode(status: os.stat_result) -> tuple[int, int]:
@@ -112,12 +108,14 @@ def _send_file(channel: Channel, path: str, header: tarfile.TarInfo) -> int:
 class Exporter:
     def __init__(self) -> None:
         self._marked: dict[str, Stamp] = {}
+        self._tracker = Tracker([])
 
     def _left_out(self, fields: Fields) -> set[str]:
         mounts = set(map(os.fsdecode, mount_points())) - set(fields.get("through", ()))
         return {*_OWN, *mounts, *fields.get("without", ())}
 
     async def mark(self, request: Message, _: Stream) -> Message:
+        self._tracker = Tracker(request.fields.get("open_files", []))
         found = _walk(self._left_out(request.fields))
         self._marked = await asyncio.to_thread(lambda: {path: _stamp(status) for path, status in found})
         return Message({})
@@ -143,19 +141,12 @@ class Exporter:
         # Applying an entry moves the times of its folder, which are then set back.
         return changed | set(map(os.path.dirname, [*changed, *deleted]))
 
-    def _kept_names(self, found: Found, changed: set[str]) -> dict[tuple[int, int], str]:
-        """For each changed file with hard links, a name that it had at the mark too."""
-        return {
-            _inode(found[path]): path
-            for path in sorted(changed & self._marked.keys() & found.keys())
-            if found[path].st_nlink > 1 and _is_same_file(self._marked[path], found[path])
-        }
-
     def _write(self, channel: Channel, left_out: set[str]) -> Fields:
         found = dict(_walk(left_out))
         deleted = self._deleted(found)
         changed = self._changed(found, deleted)
-        kept_names = self._kept_names(found, changed)
+        if open_files := self._tracker.finish({path: found[path] for path in changed & found.keys()}):
+            channel.write(tarfile.TarInfo.create_pax_global_header({layers.OPEN_FILES: open_files}))
         counts = collections.Counter(removed=len(deleted))
         first_names: dict[tuple[int, int], str] = {}
         for path in deleted:
@@ -168,8 +159,6 @@ class Exporter:
             if not header.isdir() and first_names.setdefault(_inode(status), path) != path:
                 header.type = tarfile.LNKTYPE
                 header.linkname = first_names[_inode(status)][1:]
-            if header.isreg() and (kept := kept_names.get(_inode(status))):
-                header.pax_headers = {**header.pax_headers, layers.KEPT_NAME: os.fsencode(kept).hex()}
             if header.isreg() and status.st_size:
                 header.size = status.st_size
                 counts["written_bytes"] += _send_file(channel, path, header)

@@ -236,10 +236,12 @@ class Bursts:
         async def copy(draft: Path) -> None:
             await turn.machine.copy_to(draft)
             source = await turn.machine.fence()
+            open_files.extend(await layers.find_open_files(source))
             if not workspace.can("pipes_on_disk"):
                 pipes.extend(await layers.find_pipes(source))
 
         pipes: list[Fields] = []
+        open_files: list[Fields] = []
         summary = burst.burst
         record = replace(record_like(workspace.record), cpus=summary.vcpus, memory_mib=summary.memory_mib)
         request = request.model_copy(update={"timeout_ms": request.timeout_ms or _USUAL_TIMEOUT_MS})
@@ -248,7 +250,7 @@ class Bursts:
             self.access.agent(machine) as agent,
         ):
             await layers.make_pipes(agent, pipes)
-            await layers.mark(agent)
+            await layers.mark(agent, open_files=open_files)
             with _timed(summary, "exec_ms"):
                 ended = await self.commands.run_to_end(machine, request, burst.take_output)
             for name in _OF_THE_COMMAND:

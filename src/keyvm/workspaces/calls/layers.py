@@ -19,7 +19,7 @@ _CHUNK_BYTES = 256 * 1024
 _MAX_BYTES = 64 << 30
 # A guest says nothing while it looks at every file.
 _SILENCE_SECONDS = 1800
-_FINDS_PIPES_SINCE = 3
+_FINDS_FILES_SINCE = 3
 
 
 class _Pipe(BaseModel):
@@ -34,6 +34,15 @@ class _Pipes(BaseModel):
     pipes: list[_Pipe] = Field(max_length=100_000)
 
 
+class _OpenFile(BaseModel):
+    path: str = Field(max_length=8192)
+    inode: int
+
+
+class _OpenFiles(BaseModel):
+    files: list[_OpenFile] = Field(max_length=100_000)
+
+
 class Layer(BaseModel):
     blob: str = ""
     written_files: int = 0
@@ -46,7 +55,7 @@ class Layer(BaseModel):
 
 async def find_pipes(agent: AgentConnection) -> list[Fields]:
     """Return the named pipes that a copy of the disk would lack, on a runtime without `pipes_on_disk`."""
-    if agent.agent_version < _FINDS_PIPES_SINCE:
+    if agent.agent_version < _FINDS_FILES_SINCE:
         return []
     async with asyncio.timeout(_SILENCE_SECONDS):
         found = _Pipes.model_validate((await agent.call("pipes.find", {})).fields)
@@ -59,9 +68,20 @@ async def make_pipes(agent: AgentConnection, pipes: Sequence[Fields]) -> None:
             await agent.call("pipes.make", {"pipes": pipes})
 
 
-async def mark(agent: AgentConnection, without: Sequence[str] = ()) -> None:
+async def find_open_files(agent: AgentConnection) -> list[Fields]:
+    """Return the files that the guest's processes can write to, for the mark in a copy of its disk."""
+    if agent.agent_version < _FINDS_FILES_SINCE:
+        return []
     async with asyncio.timeout(_SILENCE_SECONDS):
-        await agent.call("layers", {"action": "mark", "without": without})
+        found = _OpenFiles.model_validate((await agent.call("layers", {"action": "find_open_files"})).fields)
+    return [file.model_dump() for file in found.files]
+
+
+async def mark(
+    agent: AgentConnection, without: Sequence[str] = (), open_files: Sequence[Fields] = ()
+) -> None:
+    async with asyncio.timeout(_SILENCE_SECONDS):
+        await agent.call("layers", {"action": "mark", "without": without, "open_files": open_files})
 
 
 async def export(
