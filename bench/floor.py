@@ -5,6 +5,7 @@ import uuid
 
 from keyvm.common.home import Home, cache_folder
 from keyvm.common.settings import load_daemon_settings
+from keyvm.protocol import methods
 from keyvm.protocol.messages import send
 from keyvm.resources.templates.snapshots import Templates
 from keyvm.runtimes.abilities import PROFILES
@@ -36,20 +37,24 @@ class BareMachine:
 
     async def run(self, script):
         fields = {"session_id": uuid.uuid4().hex, "argv": ["bash", "-lc", script]}
-        answer = await self.agent.call("exec.run", fields | {"wait_ms": 60_000, "max_output_bytes": 1000})
+        answer = await self.agent.call(
+            methods.EXEC_RUN(fields | {"wait_ms": 60_000, "max_output_bytes": 1000})
+        )
         assert answer.fields["session"]["exit_code"] == 0
 
     async def write(self, path, chunks):
         fields = {"path": path, "mode": None, "create_parents": False, "append": False}
         fields |= {"idempotency_key": uuid.uuid4().hex, "fingerprint": ""}
-        async with self.agent.open_call("files.write", fields) as stream:
+        async with self.agent.open_call(methods.FILES_WRITE(fields)) as stream:
             for chunk in chunks:
                 await send(stream, {}, chunk)
             await send(stream, {"sha256": "0" * 64})
             await receive_answer(stream)
 
     async def read(self, path):
-        async with self.agent.open_call("files.read", {"path": path, "offset": 0, "length": None}) as stream:
+        async with self.agent.open_call(
+            methods.FILES_READ({"path": path, "offset": 0, "length": None})
+        ) as stream:
             left = (await receive_answer(stream)).fields["length"]
             while left:
                 left -= len((await receive_answer(stream)).data)
@@ -58,7 +63,7 @@ class BareMachine:
         await self.agent.wake(self.identity, "floor", TEMPLATE_DEFAULTS | {"network": {}})
 
     async def freeze(self):
-        await self.agent.call("pause", {})
+        await self.agent.call(methods.PAUSE({}))
         await self.machine.freeze()
 
     async def thaw(self):
@@ -66,9 +71,9 @@ class BareMachine:
         await self._wake()
 
     async def _prepare_to_save(self):
-        await self.agent.call("pause", {})
+        await self.agent.call(methods.PAUSE({}))
         if "saving_open_files" not in PROFILES[self.runtime.name].abilities:
-            await self.agent.call("prepare_to_save", {})
+            await self.agent.call(methods.PREPARE_TO_SAVE({}))
 
     async def suspend(self):
         await self._prepare_to_save()

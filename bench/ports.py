@@ -8,6 +8,7 @@ from websockets.asyncio.client import connect
 
 from bench.floor import BareMachine
 from bench.rig import Samples, mcp_server, timing_table
+from keyvm.protocol import methods
 from keyvm.runtimes.connection import receive_answer
 from tests.harness import Daemon
 
@@ -43,7 +44,7 @@ class Site:
 
 
 async def _over_the_raw_link(bare):
-    async with bare.agent.open_call("connect", {"port": 8000}) as stream:
+    async with bare.agent.open_call(methods.CONNECT({"port": 8000})) as stream:
         await receive_answer(stream)
         await stream.write(b"GET /large")
         received = 0

@@ -12,6 +12,7 @@ from fakes.runtime import FakeRuntime, Host
 from keyvm.common.errors import KeyvmError
 from keyvm.common.home import Home, cache_folder
 from keyvm.common.settings import load_daemon_settings
+from keyvm.protocol import methods
 from keyvm.protocol.messages import send
 from keyvm.resources.templates.snapshots import Templates
 from keyvm.runtimes.abilities import PROFILES
@@ -41,27 +42,27 @@ class Guest:
 
     async def remember(self):
         fields = {"session_id": uuid.uuid4().hex, "argv": ["true"], "wait_ms": 60_000, "max_output_bytes": 2}
-        await self.agent.call("exec.run", fields)
+        await self.agent.call(methods.EXEC_RUN(fields))
         return fields["session_id"]
 
     async def remembers(self, session_id):
-        return session_id in (await self.agent.call("exec.ids", {})).fields["ids"]
+        return session_id in (await self.agent.call(methods.EXEC_IDS({}))).fields["ids"]
 
     async def write(self, content):
         fields = {"path": NOTE, "mode": None, "create_parents": False, "append": False}
         fields |= {"idempotency_key": uuid.uuid4().hex, "fingerprint": ""}
-        async with self.agent.open_call("files.write", fields) as stream:
+        async with self.agent.open_call(methods.FILES_WRITE(fields)) as stream:
             await send(stream, {}, content)
             await send(stream, {"sha256": hashlib.sha256(content).hexdigest()})
             await receive_answer(stream)
 
     async def read(self):
         with contextlib.suppress(KeyvmError):
-            return (await self.agent.call("files.read_whole", {"path": NOTE, "limit": 100})).data
+            return (await self.agent.call(methods.FILES_READ_WHOLE({"path": NOTE, "limit": 100}))).data
         return None
 
     async def pause(self):
-        await self.agent.call("pause", {})
+        await self.agent.call(methods.PAUSE({}))
         await self.machine.freeze()
         self.agent.close()
 

@@ -11,8 +11,9 @@ from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
 from keyvm.guest.session import Session
 from keyvm.guest.supervision import Supervisor
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Message
+from keyvm.protocol.messages import Message, Request
 
 _SAMPLE_SECONDS = 1
 # Of one processor. Servers that poll while they wait stay below it.
@@ -66,7 +67,7 @@ class Activity:
         self._is_busy = False
         self._sampled.set()
 
-    async def report(self, request: Message, _: Stream) -> Message:
+    async def report(self, request: Request[methods.ExposedPorts], _: Stream) -> Message:
         """How long no command has run, and how long nothing at all has worked."""
         if self._supervisor.any_user_process():
             self._sampled.clear()

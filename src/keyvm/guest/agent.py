@@ -5,6 +5,7 @@ import contextlib
 import os
 import traceback
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from keyvm.guest import identity, pipes, process_table, volumes, walking
 from keyvm.guest.activity import Activity
@@ -20,12 +21,12 @@ from keyvm.guest.services import Services
 from keyvm.guest.stand_ins.scripts import StandIns
 from keyvm.guest.system import System, own_program
 from keyvm.guest.terminals import Terminals
-from keyvm.protocol import desktop
+from keyvm.protocol import desktop, methods
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
-from keyvm.protocol.messages import Message, RefusalError, receive, send
+from keyvm.protocol.messages import F, Handler, Message, RefusalError, Request, receive, routes_by, send
 from keyvm.protocol.paths import refusal_for
 
-Handler = Callable[[Message, Stream], Awaitable[Message]]
+C = TypeVar("C", bound=methods.Command)
 
 
 class Agent:
@@ -45,51 +46,52 @@ class Agent:
         commands.on_end = self._activity.watch
         terminals, services = Terminals(commands), Services(commands, system.supervisor)
         self._helpers = Helpers(commands, self._defaults)
-        self._handlers: dict[str, Handler] = {
-            "ping": self._ping,
-            "pause": self._pause,
-            "prepare_to_save": self._prepare_to_save,
-            "wake": self._wake,
-            "activity": self._activity.report,
-            "memory.wanted": self._memory.take_line,
-            "resize.check": self._memory.make_room,
-            "resize": self._resize,
-            "connect": inbound.connect,
-            "processes.list": process_table.list_processes,
-            "processes.signal": process_table.signal_process,
-            "processes.end_crowds": self._end_crowds,
-            "terminal.type": terminals.type,
-            "terminal.resize": terminals.resize,
-            "terminal.read": terminals.read,
-            "exec.ids": commands.list_ids,
-            "exec.start": commands.start,
-            "exec.run": commands.run,
-            "exec.get": commands.get,
-            "exec.read": commands.read,
-            "exec.output": commands.stream_output,
-            "exec.stdin": commands.write_stdin,
-            "exec.cancel": commands.cancel,
-            "exec.signal": commands.send_signal,
-            "files.read": self._files.read,
-            "files.read_whole": self._files.read_whole,
-            "files.walk": walking.walk,
-            "files.write": self._files.write,
-            "files.patch": self._files.patch,
-            "files.remove": self._files.remove,
-            "files.stat": self._files.stat,
-            "files.list": self._files.list,
-            "files.search": self._search,
-            "services.start": services.start,
-            "services.look": services.look,
-            "services.others": services.end_others,
-            "volumes.in_use": volumes.in_use,
-            "volumes.stop_writers": volumes.stop_writers,
-            "layers": self._layers,
-            "pipes.find": pipes.find,
-            "pipes.make": pipes.make,
-            "helpers.call": self._helpers.call,
-            "helpers.stop": self._helpers.stop,
-        }
+        self._handlers = routes_by(
+            "method",
+            methods.PING.to(self._ping),
+            methods.PAUSE.to(self._pause),
+            methods.PREPARE_TO_SAVE.to(self._prepare_to_save),
+            methods.WAKE.to(self._wake),
+            methods.ACTIVITY.to(self._activity.report),
+            methods.MEMORY_WANTED.to(self._memory.take_line),
+            methods.RESIZE_CHECK.to(self._memory.make_room),
+            methods.RESIZE.to(self._resize),
+            methods.CONNECT.to(inbound.connect),
+            methods.PROCESSES_LIST.to(process_table.list_processes),
+            methods.PROCESSES_SIGNAL.to(process_table.signal_process),
+            methods.PROCESSES_END_CROWDS.to(self._end_crowds),
+            methods.TERMINAL_TYPE.to(terminals.type),
+            methods.TERMINAL_RESIZE.to(terminals.resize),
+            methods.TERMINAL_READ.to(terminals.read),
+            methods.EXEC_IDS.to(commands.list_ids),
+            methods.EXEC_START.to(self._prepared(commands.start)),
+            methods.EXEC_RUN.to(self._prepared(commands.run)),
+            methods.EXEC_GET.to(commands.get),
+            methods.EXEC_READ.to(commands.read),
+            methods.EXEC_OUTPUT.to(self._follow),
+            methods.EXEC_STDIN.to(commands.write_stdin),
+            methods.EXEC_CANCEL.to(commands.cancel),
+            methods.EXEC_SIGNAL.to(commands.send_signal),
+            methods.FILES_READ.to(self._with_fresh_mounts(self._files.read)),
+            methods.FILES_READ_WHOLE.to(self._with_fresh_mounts(self._files.read_whole)),
+            methods.FILES_WALK.to(self._with_fresh_mounts(walking.walk)),
+            methods.FILES_WRITE.to(self._with_fresh_mounts(self._files.write)),
+            methods.FILES_PATCH.to(self._with_fresh_mounts(self._files.patch)),
+            methods.FILES_REMOVE.to(self._with_fresh_mounts(self._files.remove)),
+            methods.FILES_STAT.to(self._with_fresh_mounts(self._files.stat)),
+            methods.FILES_LIST.to(self._with_fresh_mounts(self._files.list)),
+            methods.FILES_SEARCH.to(self._with_fresh_mounts(self._search)),
+            methods.SERVICES_START.to(self._prepared(services.start)),
+            methods.SERVICES_LOOK.to(services.look),
+            methods.SERVICES_OTHERS.to(services.end_others),
+            methods.VOLUMES_IN_USE.to(volumes.in_use),
+            methods.VOLUMES_STOP_WRITERS.to(volumes.stop_writers),
+            methods.LAYERS.to(self._layers),
+            methods.PIPES_FIND.to(pipes.find),
+            methods.PIPES_MAKE.to(pipes.make),
+            methods.HELPERS_CALL.to(self._helpers.call),
+            methods.HELPERS_STOP.to(self._helpers.stop),
+        )
 
     def accept(self, stream: Stream) -> None:
         call = asyncio.create_task(self._serve(stream))
@@ -116,13 +118,7 @@ class Agent:
                 "Upgrade the workspace.",
             )
         try:
-            if method.startswith("files.") or "argv" in request.fields:
-                self._mounts.refresh()
-                self._stand_ins.refresh()
-            if "argv" in request.fields and desktop.MARK in request.fields.get("env", ()):
-                with contextlib.suppress(RefusalError):
-                    await self._helpers.start("desktop")
-            return await self._handlers[method](request, stream)
+            return await self._handlers[method](Request(*request), stream)
         except (RefusalError, LinkDownError, StreamClosedError):
             raise
         except OSError as error:
@@ -132,34 +128,70 @@ class Agent:
             message = f"The agent failed in {method}: {error!a}"
             raise RefusalError("internal_error", "agent_failed", message, "Please report this.") from error
 
-    async def _ping(self, _: Message, __: Stream) -> Message:
+    def _refresh_mounts(self) -> None:
+        self._mounts.refresh()
+        self._stand_ins.refresh()
+
+    def _with_fresh_mounts(self, handler: Handler[F, Stream, Message]) -> Handler[F, Stream, Message]:
+        def handle(request: Request[F], stream: Stream) -> Awaitable[Message]:
+            self._refresh_mounts()
+            return handler(request, stream)
+
+        return handle
+
+    def _prepared(self, handler: Handler[C, Stream, Message]) -> Handler[C, Stream, Message]:
+        """Wrap a handler that starts a command, which must find its mounts fresh and its desktop ready."""
+
+        async def handle(request: Request[C], stream: Stream) -> Message:
+            self._refresh_mounts()
+            command: methods.Command = request.fields
+            if desktop.MARK in command.get("env", {}):
+                with contextlib.suppress(RefusalError):
+                    await self._helpers.start("desktop")
+            return await handler(request, stream)
+
+        return handle
+
+    async def _follow(self, request: Request[methods.Follow], stream: Stream) -> Message:
+        if methods.starts_command(fields := request.fields):
+            return await self._prepared(self._commands.start_and_follow)(
+                Request(fields, request.data), stream
+            )
+        return await self._commands.follow(request, stream)
+
+    async def _ping(self, _: object, __: Stream) -> Message:
         return Message({})
 
-    async def _end_crowds(self, request: Message, _: Stream) -> Message:
+    async def _end_crowds(self, request: Request[methods.CrowdSize], _: Stream) -> Message:
         groups = self._system.supervisor.groups
         crowds = [group for group in groups if len(group.pids()) >= request.fields["least"]]
         for group in crowds:
             group.kill_all()
         return Message({"ended": len(crowds)})
 
-    async def _search(self, request: Message, _: Stream) -> Message:
+    async def _search(self, request: Request[methods.Search], _: Stream) -> Message:
         return Message(await search(self._processes, self._files.path_of(request), request.fields))
 
-    async def _layers(self, request: Message, stream: Stream) -> Message:
+    async def _layers(self, request: Request[methods.LayerAction], stream: Stream) -> Message:
         # Few machines ever need tarfile.
         from keyvm.guest.layers import applying, exporting, open_files
 
-        handlers = {"mark": exporting.mark, "export": exporting.export, "apply": applying.apply}
-        handlers["find_open_files"] = open_files.find
+        handlers = routes_by(
+            "action",
+            methods.LAYERS_FIND_OPEN_FILES.to(open_files.find),
+            methods.LAYERS_MARK.to(exporting.mark),
+            methods.LAYERS_EXPORT.to(exporting.export),
+            methods.LAYERS_APPLY.to(applying.apply),
+        )
         return await handlers[request.fields["action"]](request, stream)
 
-    async def _resize(self, request: Message, _: Stream) -> Message:
+    async def _resize(self, request: Request[methods.Resize], _: Stream) -> Message:
         self._memory.configure(request.fields["memory"])
         if "cpus" in request.fields:
             await asyncio.to_thread(self._system.use_hardware, request.fields["cpus"])
         return Message({})
 
-    async def _pause(self, _: Message, __: Stream) -> Message:
+    async def _pause(self, _: object, __: Stream) -> Message:
         """Afterwards the disk alone holds every file, and nothing changes it until `wake`."""
         self._commands.may_start.clear()
         await self._system.supervisor.freeze()
@@ -169,11 +201,11 @@ class Agent:
         self._mounts.drop_unused()
         return Message({})
 
-    async def _prepare_to_save(self, _: Message, __: Stream) -> Message:
+    async def _prepare_to_save(self, _: object, __: Stream) -> Message:
         held = await self._system.prepare_to_save()
         return Message({"held": held, "at_risk": [file["path"] for file in held]})
 
-    async def _wake(self, request: Message, _: Stream) -> Message:
+    async def _wake(self, request: Request[methods.Wake], _: Stream) -> Message:
         fields = request.fields
         self._system.wake(fields["time_ns"], request.data, self._network)
         self._identity.assume(fields["machine_id"], fields["hostname"])

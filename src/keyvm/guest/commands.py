@@ -15,9 +15,9 @@ from keyvm.guest.supervision import CommandGroup, total_memory
 from keyvm.guest.system import System
 from keyvm.guest.terminal import Terminal
 from keyvm.guest.users import find_user
-from keyvm.protocol import output
+from keyvm.protocol import methods, output
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields, Message, RefusalError, send
+from keyvm.protocol.messages import Fields, Message, RefusalError, Request, send
 
 MAX_RUNNING = 256
 MAX_REMEMBERED = 2000
@@ -49,7 +49,7 @@ class Commands:
         self._stored_bytes = 0
         self._output_budget = total_memory() // 16
 
-    def find(self, request: Message) -> Session:
+    def find(self, request: Request[methods.Session]) -> Session:
         session_id = request.fields["session_id"]
         if session := self._sessions.get(session_id):
             return session
@@ -64,13 +64,13 @@ class Commands:
         """A terminal mostly waits for a person and a service for a request, so neither is one."""
         return [session for session in self._running if not isinstance(session, Terminal | Service)]
 
-    async def start_service(self, fields: Fields) -> Session:
+    async def start_service(self, fields: methods.Command) -> Session:
         """In place of its last session, which has ended."""
         while not self.may_start.is_set():
             await self.may_start.wait()
         return self._launch(Service, fields, b"", heavy=False)
 
-    async def _find_or_start(self, request: Message) -> tuple[Session, bool]:
+    async def _find_or_start(self, request: Request[methods.Command]) -> tuple[Session, bool]:
         fields, session_id = request.fields, request.fields["session_id"]
         heavy = self._memory.is_elastic and session_id not in self._sessions and is_heavy(fields)
         growth = await self._memory.grow_fully() if heavy else None
@@ -89,7 +89,7 @@ class Commands:
         session.remark(memory_grow=growth)
         return session, True
 
-    def _launch(self, kind: type[Session], fields: Fields, stdin: bytes, heavy: bool) -> Session:
+    def _launch(self, kind: type[Session], fields: methods.Command, stdin: bytes, heavy: bool) -> Session:
         session_id, group = fields["session_id"], self._supervisor.take_group()
         session = self._sessions[session_id] = kind(session_id, self._supervisor, self._limit_output)
         session.remark(rows=fields.get("rows"), cols=fields.get("cols"))
@@ -109,7 +109,7 @@ class Commands:
         self._memory.watch()
         return session
 
-    def _start(self, session: Session, group: CommandGroup, fields: Fields, stdin: bytes) -> None:
+    def _start(self, session: Session, group: CommandGroup, fields: methods.Command, stdin: bytes) -> None:
         user = find_user(fields["user"]) if "user" in fields else self._defaults.user
         if user is None:
             session.fail_to_start(f"No such user: {fields['user']}")
@@ -162,14 +162,14 @@ class Commands:
             # A forgotten session's follower may still hold bytes, which leave with the session.
             self._stored_bytes += stream.stored if head or tail else 0
 
-    async def start(self, request: Message, _: Stream) -> Message:
+    async def start(self, request: Request[methods.Command], _: Stream) -> Message:
         session, created = await self._find_or_start(request)
         return Message(session.describe() | {"created": created})
 
-    async def get(self, request: Message, _: Stream) -> Message:
+    async def get(self, request: Request[methods.Session], _: Stream) -> Message:
         return Message(self.find(request).describe())
 
-    async def run(self, request: Message, _: Stream) -> Message:
+    async def run(self, request: Request[methods.Run], _: Stream) -> Message:
         session, created = await self._find_or_start(request)
         await _wait_for_end(session, request.fields["wait_ms"])
         limit = request.fields["max_output_bytes"]
@@ -177,25 +177,30 @@ class Commands:
         fields = {"session": session.describe() | {"created": created}, "sizes": list(map(len, parts))}
         return Message(fields, b"".join(parts))
 
-    async def read(self, request: Message, _: Stream) -> Message:
+    async def read(self, request: Request[methods.ReadOutput], _: Stream) -> Message:
         session, limit = self.find(request), request.fields["max_bytes"]
         await _wait_for_end(session, request.fields["wait_ms"])
         offsets, parts = [], []
-        for name, stream in session.outputs.items():
-            wanted = request.fields[f"{name}_offset"]
+        asked = request.fields["stdout_offset"], request.fields["stderr_offset"]
+        for wanted, stream in zip(asked, session.outputs.values(), strict=True):
             offset, data = stream.read_end(limit) if wanted is None else stream.read(wanted, limit)
             offsets.append(offset)
             parts.append(data)
         fields = {"session": session.describe(), "offsets": offsets, "sizes": list(map(len, parts))}
         return Message(fields, b"".join(parts))
 
-    async def stream_output(self, request: Message, stream: Stream) -> Message:
-        """The session, its output in chunks, and the session again. With `argv`, it starts the command."""
-        fields = request.fields
-        session, created = (
-            await self._find_or_start(request) if "argv" in fields else (self.find(request), False)
-        )
-        offsets = {name: fields.get(f"{name}_offset", 0) for name in STREAMS}
+    async def start_and_follow(self, request: Request[methods.StartAndFollow], stream: Stream) -> Message:
+        session, created = await self._find_or_start(request)
+        return await self._follow(session, created, request.fields, stream)
+
+    async def follow(self, request: Request[methods.Follow], stream: Stream) -> Message:
+        return await self._follow(self.find(request), False, request.fields, stream)
+
+    async def _follow(
+        self, session: Session, created: bool, fields: methods.Follow, stream: Stream
+    ) -> Message:
+        """Send the session, then its output in chunks, and then the session again."""
+        offsets = {"stdout": fields.get("stdout_offset", 0), "stderr": fields.get("stderr_offset", 0)}
         session.followers.append(offsets)
         try:
             await send(stream, {"session": session.describe() | {"created": created}})
@@ -215,7 +220,7 @@ class Commands:
             session.followers[:] = [other for other in session.followers if other is not offsets]
             session.resume_reading()
 
-    async def write_stdin(self, request: Message, _: Stream) -> Message:
+    async def write_stdin(self, request: Request[methods.WriteStdin], _: Stream) -> Message:
         session, offset = self.find(request), request.fields["offset"]
         if offset > session.stdin_offset:
             raise RefusalError(
@@ -237,18 +242,18 @@ class Commands:
             )
         return Message({"offset": session.stdin_offset})
 
-    async def cancel(self, request: Message, _: Stream) -> Message:
+    async def cancel(self, request: Request[methods.Cancel], _: Stream) -> Message:
         session, grace_ms = self.find(request), request.fields["grace_ms"]
         session.stop("canceled", grace_ms / 1000)
         await _wait_for_end(session, grace_ms + 5000)
         return Message(session.describe())
 
-    async def send_signal(self, request: Message, _: Stream) -> Message:
+    async def send_signal(self, request: Request[methods.Signal], _: Stream) -> Message:
         session = self.find(request)
         session.send_signal(signal_named(request.fields["signal"]))
         return Message(session.describe())
 
-    async def list_ids(self, _: Message, __: Stream) -> Message:
+    async def list_ids(self, _: object, __: Stream) -> Message:
         return Message({"ids": list(self._sessions)})
 
 

@@ -7,13 +7,14 @@ import io
 import os
 import stat
 from collections.abc import Callable
+from typing import cast
 
 from keyvm.guest import paths
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.writing import Draft, remove_tree, require_no_mount, sync_folder
-from keyvm.protocol import edits
+from keyvm.protocol import edits, methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields, Message, RefusalError, receive, send
+from keyvm.protocol.messages import Fields, Message, RefusalError, Request, receive, send
 from keyvm.protocol.paths import past_the_end, resolve
 
 _CHUNK_BYTES = 256 * 1024
@@ -28,10 +29,10 @@ class Files:
         self._one_change_at_a_time = asyncio.Lock()
         self._changes: dict[str, tuple[str, Fields]] = {}
 
-    def path_of(self, request: Message) -> str:
+    def path_of(self, request: Request[methods.File]) -> str:
         return resolve(request.fields["path"], self._defaults.user.home)
 
-    async def read(self, request: Message, stream: Stream) -> Message:
+    async def read(self, request: Request[methods.ReadFile], stream: Stream) -> Message:
         """The file's size and revision, then its bytes in chunks, then an empty message."""
         offset, length = request.fields["offset"], request.fields["length"]
         file, size, revision = await asyncio.to_thread(_open_for_reading, self.path_of(request))
@@ -46,7 +47,7 @@ class Files:
                 left -= len(chunk)
         return Message({})
 
-    async def read_whole(self, request: Message, _: Stream) -> Message:
+    async def read_whole(self, request: Request[methods.FileWithLimit], _: Stream) -> Message:
         path, limit = self.path_of(request), request.fields["limit"]
         with paths.open_regular(path) as file:
             os.set_blocking(file.fileno(), False)
@@ -56,41 +57,39 @@ class Files:
             raise RefusalError("payload_too_large", "file_too_large", message, "Read it alone, or in parts.")
         return Message(paths.describe(path, status), content)
 
-    async def stat(self, request: Message, _: Stream) -> Message:
+    async def stat(self, request: Request[methods.StatFile], _: Stream) -> Message:
         path = self.path_of(request)
         info = paths.describe(path, os.stat(path) if os.path.exists(path) else os.lstat(path))
         if request.fields["revision"] and info["type"] == "file" and info["size"] <= _STAT_REVISION_BYTES:
             info["revision"] = await asyncio.to_thread(paths.revision_of, path)
         return Message(info)
 
-    async def list(self, request: Message, _: Stream) -> Message:
+    async def list(self, request: Request[methods.FileWithLimit], _: Stream) -> Message:
         return Message(await asyncio.to_thread(_list, self.path_of(request), request.fields["limit"]))
 
-    async def write(self, request: Message, stream: Stream) -> Message:
-        """The request and the messages after it carry the bytes; the last of them has their `sha256`."""
+    async def write(self, request: Request[methods.WriteFile], stream: Stream) -> Message:
+        """Write the bytes that follow the request, up to the message that has their hash."""
         path, fields = self.path_of(request), request.fields
         draft = Draft(path, self._defaults.user, fields["create_parents"])
         try:
-            part = request
-            draft.file.write(part.data)
-            while "sha256" not in part.fields:
-                part = await receive(stream)
+            while not (part := await receive(stream)).fields:
                 draft.file.write(part.data)
         except BaseException:
             draft.discard()
             raise
-        size, digest = draft.file.tell(), part.fields["sha256"]
+        size = draft.file.tell()
+        digest = cast(methods.EndOfContent, part.fields)["sha256"]
 
         def commit() -> Fields:
             draft.commit(fields["mode"], fields["append"])
-            revision = digest
+            revision: str | None = digest
             if fields["append"]:
                 revision = paths.revision_of(path) if os.stat(path).st_size <= _STAT_REVISION_BYTES else None
             return _written(path, size, revision) | {"sha256": digest}
 
         return await self._change_once(request, commit, salt=digest, cleanup=draft.discard)
 
-    async def patch(self, request: Message, _: Stream) -> Message:
+    async def patch(self, request: Request[methods.PatchFile], _: Stream) -> Message:
         path, fields = self.path_of(request), request.fields
 
         def commit() -> Fields:
@@ -113,13 +112,13 @@ class Files:
 
         return await self._change_once(request, commit)
 
-    async def remove(self, request: Message, _: Stream) -> Message:
+    async def remove(self, request: Request[methods.RemoveFile], _: Stream) -> Message:
         path = self.path_of(request)
         return await self._change_once(request, lambda: _remove(path, request.fields["recursive"]))
 
     async def _change_once(
         self,
-        request: Message,
+        request: Request[methods.FileChange],
         change: Callable[[], Fields],
         salt: str = "",
         cleanup: Callable[[], None] = lambda: None,

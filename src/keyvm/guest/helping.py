@@ -11,8 +11,9 @@ from keyvm.guest import chromium
 from keyvm.guest.commands import Commands
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.session import Session
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream, relay
-from keyvm.protocol.messages import Fields, Message, RefusalError, encode
+from keyvm.protocol.messages import Message, RefusalError, Request, encode
 
 _PYTHON = "/usr/bin/python3"
 _LIBRARIES = "/usr/lib/python3/dist-packages"
@@ -99,9 +100,9 @@ class Helpers:
             session.stop("canceled", 0)
             await session.ended.wait()
 
-    async def call(self, request: Message, stream: Stream) -> Message:
+    async def call(self, request: Request[methods.Helper], stream: Stream) -> Message:
         """The helper's own bytes follow. With `otherwise`, that is the answer if it does not run."""
-        fields: Fields = request.fields
+        fields = request.fields
         if "otherwise" in fields and not self._running(fields["helper"]):
             return Message(fields["otherwise"])
         with await self._connect(fields["helper"]) as connection:
@@ -110,7 +111,7 @@ class Helpers:
                 await relay(stream, connection, stream.read)
         return Message({})
 
-    async def stop(self, request: Message, _: Stream) -> Message:
+    async def stop(self, request: Request[methods.Helper], _: Stream) -> Message:
         """With all that it has started. This needs nothing of a helper that hangs."""
         async with self._locks[name := request.fields["helper"]]:
             await self._end(name)

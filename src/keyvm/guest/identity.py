@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import uuid
 
 from keyvm.guest import libc
 
@@ -16,6 +15,12 @@ def _put(path: str, content: bytes) -> None:
         file.write(content)
 
 
+def _new_boot_id() -> bytes:
+    """Return a random UUID as the kernel shows it. Loading the uuid module would slow the agent's start."""
+    text = os.urandom(16).hex()
+    return f"{text[:8]}-{text[8:12]}-4{text[13:16]}-a{text[17:20]}-{text[20:]}\n".encode()
+
+
 class Identity:
     def __init__(self) -> None:
         self._machine_id = ""
@@ -24,7 +29,7 @@ class Identity:
         if machine_id == self._machine_id:
             return
         socket.sethostname(hostname)
-        _put(_BOOT_ID, f"{uuid.uuid4()}\n".encode())
+        _put(_BOOT_ID, _new_boot_id())
         if not self._machine_id and os.path.exists(_KERNELS_BOOT_ID):
             libc.mount(_BOOT_ID, _KERNELS_BOOT_ID, flags=libc.MS_BIND)
         self._machine_id = machine_id

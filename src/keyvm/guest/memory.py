@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import re
 import time
+from typing import cast
 
 from keyvm.guest.supervision import Supervisor, read, total_memory
+from keyvm.protocol import methods
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
-from keyvm.protocol.messages import Fields, Message, RefusalError, receive, send
+from keyvm.protocol.messages import Fields, Message, RefusalError, Request, receive, send
 
 _WATCH_SECONDS = 0.1
 _SHRINK_AFTER_SECONDS = 3
@@ -25,7 +27,7 @@ _HEAVY = re.compile(
 )
 
 
-def is_heavy(fields: Fields) -> bool:
+def is_heavy(fields: methods.Command) -> bool:
     hint = fields.get("resource_hint", "auto")
     return hint == "heavy" or (hint == "auto" and bool(_HEAVY.search(" ".join(fields["argv"])[:10_000])))
 
@@ -51,7 +53,7 @@ class Memory:
     def is_elastic(self) -> bool:
         return self._least < self._most
 
-    def configure(self, settings: Fields) -> None:
+    def configure(self, settings: methods.MemoryBounds) -> None:
         """Sizes in MiB, as the host counts them."""
         wanted = settings["size"], settings["least"], settings["most"]
         if wanted != (self._size, self._least, self._most):
@@ -68,7 +70,7 @@ class Memory:
         if self._size and total_memory() != self._limited_total:
             self._limit()
 
-    async def make_room(self, request: Message, _: Stream) -> Message:
+    async def make_room(self, request: Request[methods.MemorySize], _: Stream) -> Message:
         """Refuses a size that the processes would not fit in."""
         needed = self._supervisor.used_mib() + _LEAST_SPARE_MIB // 2
         if needed > request.fields["size"]:
@@ -86,7 +88,7 @@ class Memory:
         sizes = {"from_mib": before, "want_mib": self._most, "got_mib": self._size}
         return {"outcome": outcome, **sizes, "deliver_ms": round((time.monotonic() - started) * 1000)}
 
-    async def take_line(self, _: Message, stream: Stream) -> Message:
+    async def take_line(self, _: object, stream: Stream) -> Message:
         """The host keeps one such call open, for one question."""
         while not self._lines.empty():
             self._lines.get_nowait()
@@ -99,7 +101,7 @@ class Memory:
             line = await self._lines.get()
             with contextlib.suppress(LinkDownError, StreamClosedError), contextlib.closing(line):
                 await send(line, {"size": size})
-                return int((await receive(line)).fields["size"])
+                return cast(methods.MemorySize, (await receive(line)).fields)["size"]
 
     async def _ask_for(self, size: int) -> None:
         async with self._asking:

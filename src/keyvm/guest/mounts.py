@@ -5,17 +5,21 @@ import os
 
 from keyvm.guest import libc
 from keyvm.guest.users import User
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
 
 SHARES = "/run/keyvm/shares"
 _PRIVATE = "/var/lib/keyvm/private"
+
+
+class _PlacedMount(methods.Mount):
+    source: str
 
 
 class Mounts:
     """For a kernel that has the folders in SHARES already, and caches nothing about them."""
 
     def __init__(self) -> None:
-        self._mounts: list[Fields] = []
+        self._mounts: list[_PlacedMount] = []
         self._owner: User | None = None
 
     @property
@@ -35,9 +39,11 @@ class Mounts:
     def protected_folders(self) -> list[str]:
         return [mount["guest_path"] for mount in self._mounts if mount.get("is_protected")]
 
-    def configure(self, mounts: list[Fields], owner: User, host_open_files: int) -> None:
+    def configure(self, mounts: list[methods.Mount], owner: User, host_open_files: int) -> None:
         self._owner = owner
-        wanted = [mount | {"source": self._source_of(mount, at)} for at, mount in enumerate(mounts)]
+        wanted: list[_PlacedMount] = [
+            {**mount, "source": self._source_of(mount, at)} for at, mount in enumerate(mounts)
+        ]
         wanted.sort(key=lambda mount: mount["guest_path"])
         if wanted != self._mounts:
             # A newer folder for the same path covers the old one, in which processes may have files open.
@@ -66,7 +72,7 @@ class Mounts:
             ):
                 os.chmod(folder, status.st_mode | 0o011)
 
-    def _source_of(self, mount: Fields, at: int) -> str:
+    def _source_of(self, mount: methods.Mount, at: int) -> str:
         """A host folder's slot is its place in the list. Those of other folders are given."""
         return f"{SHARES}/{mount.get('slot', at)}"
 

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 
 from keyvm.guest.supervision import read
 from keyvm.guest.walking import mount_points
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import Message, Request
 from keyvm.protocol.paths import PIPES_FILE
 
 
-def _describe(path: bytes) -> Fields | None:
+def _describe(path: bytes) -> methods.Pipe | None:
     status = os.lstat(path)
     if not stat.S_ISFIFO(status.st_mode):
         return None
@@ -29,7 +30,7 @@ def _describe(path: bytes) -> Fields | None:
     }
 
 
-def _make(pipe: Fields) -> None:
+def _make(pipe: methods.Pipe) -> None:
     path = bytes.fromhex(pipe["path"])
     folder = os.lstat(os.path.dirname(path))
     with contextlib.suppress(FileNotFoundError):
@@ -43,7 +44,7 @@ def _make(pipe: Fields) -> None:
     os.utime(os.path.dirname(path), ns=(folder.st_atime_ns, folder.st_mtime_ns))
 
 
-def _search() -> Iterator[Fields]:
+def _search() -> Iterator[methods.Pipe]:
     """A folder's listing has the type of each entry, so this is many times quicker than a mark."""
     mounts = mount_points()
     folders = [b"/"]
@@ -58,11 +59,11 @@ def _search() -> Iterator[Fields]:
                     yield pipe
 
 
-async def find(_: Message, __: Stream) -> Message:
+async def find(_: object, __: Stream) -> Message:
     return Message({"pipes": await asyncio.to_thread(lambda: list(_search()))})
 
 
-async def make(request: Message, _: Stream) -> Message:
+async def make(request: Request[methods.Pipes], _: Stream) -> Message:
     for pipe in request.fields["pipes"]:
         # Its folder may have gone between the search and the copy.
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):

@@ -7,8 +7,9 @@ import signal
 from collections.abc import Iterator
 
 from keyvm.guest.supervision import read
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields, Message, RefusalError
+from keyvm.protocol.messages import Fields, Message, RefusalError, Request
 
 _KERNEL_THREAD = 0x00200000
 _MAX_COMMAND_BYTES = 1024
@@ -81,11 +82,11 @@ def mapped_for_writing() -> Iterator[str]:
                     yield os.fsdecode(row[5])
 
 
-async def list_processes(_: Message, __: Stream) -> Message:
+async def list_processes(_: object, __: Stream) -> Message:
     return Message({"data": await asyncio.to_thread(_list)})
 
 
-async def signal_process(request: Message, _: Stream) -> Message:
+async def signal_process(request: Request[methods.ProcessSignal], _: Stream) -> Message:
     pid, number = request.fields["pid"], signal_named(request.fields["signal"])
     try:
         # A thread of the agent has a number of its own, and its group is not a user's.

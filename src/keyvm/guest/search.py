@@ -12,6 +12,7 @@ from keyvm.guest import paths
 from keyvm.guest.processes import Processes
 from keyvm.guest.system import own_program
 from keyvm.guest.users import User
+from keyvm.protocol import methods
 from keyvm.protocol.messages import Fields, RefusalError
 from keyvm.protocol.paths import as_text
 from keyvm.protocol.searching import BUDGET_SECONDS, DEFAULT_EXCLUDES, MAX_RESULT_BYTES, PATTERN_HINT, clip
@@ -21,7 +22,7 @@ _ROOT = User("root", 0, 0, (), "/")
 _MAX_RECORD_BYTES = 32 << 20
 
 
-def _command(request: Fields, target: str) -> list[str]:
+def _command(request: methods.Search, target: str) -> list[str]:
     argv = own_program("rg")
     argv += ["--json", "--no-config", "--no-ignore", "--hidden", "--no-messages", "--sort=path", "--crlf"]
     argv += [f"--max-filesize={request['max_file_bytes']}", f"--context={request['context_lines']}"]
@@ -40,10 +41,10 @@ def _bytes(value: Fields) -> bytes:
 class _Results:
     """Turns ripgrep's records into matches that each carry their own context."""
 
-    def __init__(self, folder: str, request: Fields) -> None:
+    def __init__(self, folder: str, request: methods.Search) -> None:
         self._folder = folder
-        self._context: int = request["context_lines"]
-        self._max_matches: int = request["max_matches"]
+        self._context = request["context_lines"]
+        self._max_matches = request["max_matches"]
         self._recent: deque[str] = deque(maxlen=self._context)
         self._file_start = 0
         self._size = 0
@@ -93,7 +94,7 @@ class _Results:
             self.matches.append(match)
 
 
-async def search(processes: Processes, path: str, request: Fields) -> Fields:
+async def search(processes: Processes, path: str, request: methods.Search) -> Fields:
     if os.path.isdir(path):
         folder, target = path, "."
     else:

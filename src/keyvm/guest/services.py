@@ -7,8 +7,9 @@ from keyvm.guest.commands import Commands
 from keyvm.guest.network import inbound
 from keyvm.guest.session import STREAMS, Session
 from keyvm.guest.supervision import Supervisor
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import Message, Request
 
 _FIRST_DELAY_SECONDS = 0.5
 _LONGEST_DELAY_SECONDS = 30
@@ -16,7 +17,7 @@ _TAIL_BYTES = 2000
 
 
 class _Service:
-    def __init__(self, commands: Commands, fields: Fields) -> None:
+    def __init__(self, commands: Commands, fields: methods.Command) -> None:
         self.fields = fields
         self.session: Session | None = None
         # The newest that has ended, since the host last asked for a start.
@@ -43,7 +44,7 @@ class Services:
         self._supervisor = supervisor
         self._services: dict[str, _Service] = {}
 
-    async def start(self, request: Message, _: Stream) -> Message:
+    async def start(self, request: Request[methods.Command], _: Stream) -> Message:
         """One that runs already only takes the new fields, for its next start."""
         name = request.fields["session_id"]
         service = self._services.get(name)
@@ -56,7 +57,7 @@ class Services:
         await service.started.wait()
         return Message({"was_running": not is_new})
 
-    async def look(self, request: Message, _: Stream) -> Message:
+    async def look(self, request: Request[methods.ServicePort], _: Stream) -> Message:
         """Whether it has ended and whether it listens, with the end of its output."""
         service, port = self._services[request.fields["session_id"]], request.fields["port"]
         session = service.ended or service.session
@@ -65,7 +66,7 @@ class Services:
         tail = b"".join(session.outputs[name].read_end(_TAIL_BYTES)[1] for name in STREAMS)
         return Message({"session": session.describe(), "listens": listens}, tail)
 
-    async def end_others(self, request: Message, _: Stream) -> Message:
+    async def end_others(self, request: Request[methods.OtherProcesses], _: Stream) -> Message:
         """Counts the processes that are not services'. With `kill`, it ends them."""
         ours = {pid for one in self._services.values() if one.session for pid in one.session.pids()}
         groups = [group for group in self._supervisor.groups if set(group.pids()) - ours]

@@ -7,13 +7,14 @@ import signal
 
 from keyvm.guest.mounts import paths_in_use
 from keyvm.guest.process_table import open_for_writing
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Message
+from keyvm.protocol.messages import Message, Request
 
 _SAMPLE_SECONDS = 0.25
 
 
-async def in_use(request: Message, _: Stream) -> Message:
+async def in_use(request: Request[methods.Volume], _: Stream) -> Message:
     root = os.path.realpath(request.fields["mount_path"]) + "/"
     return Message({"count": sum(f"{path}/".startswith(root) for path in paths_in_use())})
 
@@ -23,7 +24,7 @@ def _sizes_of_written(root: str) -> dict[tuple[int, str], int]:
     return {(pid, path): status.st_size for pid, path, status in open_for_writing() if path.startswith(root)}
 
 
-async def stop_writers(request: Message, _: Stream) -> Message:
+async def stop_writers(request: Request[methods.Volume], _: Stream) -> Message:
     """A full volume refuses new files, but cannot refuse writes to those that are open."""
     root = os.path.join(os.path.realpath(request.fields["mount_path"]), "")
     before = _sizes_of_written(root)

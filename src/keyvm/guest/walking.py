@@ -9,8 +9,9 @@ import stat
 from collections.abc import Iterator
 
 from keyvm.guest.supervision import read
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Message, send
+from keyvm.protocol.messages import Message, Request, send
 
 _BATCH = 1000
 Entry = tuple[str, int, int, int, int, int, str | None]
@@ -47,7 +48,7 @@ def _walk(prefix: bytes, after: bytes, mounts: set[bytes]) -> Iterator[Entry]:
                 yield path.hex(), status.st_mode, *owner, status.st_size, int(status.st_mtime), target
 
 
-async def walk(request: Message, stream: Stream) -> Message:
+async def walk(request: Request[methods.Walk], stream: Stream) -> Message:
     """The mount points that it leaves out, then entries in batches, then an empty message."""
     mounts = mount_points()
     await send(stream, {"mounts": [mount.hex() for mount in mounts]})

@@ -10,9 +10,10 @@ from collections.abc import AsyncIterator, Callable
 from keyvm.common import faults
 from keyvm.common.errors import KeyvmError
 from keyvm.models.base import ErrorDetail
+from keyvm.protocol import methods
 from keyvm.protocol.frames import PADDING, Decoder, Kind, ProtocolError, encode
 from keyvm.protocol.link import Link, LinkDownError, Stream
-from keyvm.protocol.messages import Fields, Message, receive, send
+from keyvm.protocol.messages import AnyRequest, Message, receive, send
 from keyvm.runtimes.contract import Machine
 
 BOOT_SECONDS = 180 * faults.PATIENCE
@@ -143,20 +144,25 @@ class AgentConnection(asyncio.BufferedProtocol):
         self._transport.abort()
 
     @contextlib.asynccontextmanager
-    async def open_call(self, method: str, fields: Fields, data: bytes = b"") -> AsyncIterator[Stream]:
+    async def open_call(self, request: AnyRequest) -> AsyncIterator[Stream]:
         """Leaving the block cancels the call in the guest."""
         with contextlib.closing(self._link.open()) as stream:
-            await send(stream, {"method": method, **fields}, data)
+            await send(stream, *request)
             yield stream
 
-    async def call(self, method: str, fields: Fields, data: bytes = b"") -> Message:
-        async with self.open_call(method, fields, data) as stream:
+    async def call(self, request: AnyRequest) -> Message:
+        async with self.open_call(request) as stream:
             return await receive_answer(stream)
 
-    async def wake(self, machine_id: str, hostname: str, settings: Fields) -> Fields:
+    async def wake(self, machine_id: str, hostname: str, settings: methods.Settings) -> None:
         """Set the guest's clock, randomness and identity, and only then let its processes run."""
-        fields = {"time_ns": time.time_ns(), "machine_id": machine_id, "hostname": hostname, **settings}
-        return (await self.call("wake", fields, os.urandom(32))).fields
+        fields: methods.Wake = {
+            "time_ns": time.time_ns(),
+            "machine_id": machine_id,
+            "hostname": hostname,
+            **settings,
+        }
+        await self.call(methods.WAKE(fields, os.urandom(32)))
 
 
 async def receive_answer(stream: Stream) -> Message:

@@ -15,7 +15,7 @@ from keyvm.features.builds.job import Job
 from keyvm.models.commands import ExecRequest, StreamName
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import FileEntry, Recipe, Settings
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
 from keyvm.resources.egress import ceilings
 from keyvm.resources.templates.catalog import Version
 from keyvm.resources.templates.services import TAIL_BYTES, StepError, argv_of
@@ -145,7 +145,7 @@ class Builder:
 
     async def _put_files(self, machine: WorkspaceController, name: str, entry: FileEntry) -> None:
         upload = await self.blobs.fetch(str(entry.upload).removeprefix("sha256:"))
-        fields = {"root": entry.to, "root_mode": entry.mode}
+        fields: methods.ApplyLayer = {"root": entry.to, "root_mode": entry.mode}
         archive = layers.chunks_of(upload)
         if entry.kind == "file":
             folder, file_name = posixpath.split(entry.to)
@@ -153,7 +153,7 @@ class Builder:
             archive = as_archive(upload, file_name, int(entry.mode or "644", 8))
         try:
             async with self.access.agent(machine) as agent:
-                await layers.apply(agent, archive, fields | {"owner": entry.owner or "0"})
+                await layers.apply(agent, archive, {**fields, "owner": entry.owner or "0"})
         except KeyvmError as error:
             error.details["step"] = name
             raise
@@ -182,7 +182,7 @@ class Builder:
         if session.exit_code != 0:
             raise StepError(f"The step {step.name}", session, bytes(tail), step=step.name)
 
-    async def _pipes_in_image(self, runtime: Runtime, folder: Path) -> list[Fields]:
+    async def _pipes_in_image(self, runtime: Runtime, folder: Path) -> list[methods.Pipe]:
         """Ask a throwaway copy of a saved machine for the named pipes that only its memory has."""
         try:
             machine = await runtime.start_reader(folder)

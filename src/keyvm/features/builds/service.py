@@ -16,7 +16,7 @@ from keyvm.features.builds.uploads import Uploads
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import Recipe, Settings, parse, refuse
 from keyvm.models.templates import BuildRequest, SaveRequest
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
 from keyvm.resources.templates import languages
 from keyvm.resources.templates.catalog import Catalog, Version
 from keyvm.resources.templates.services import StepError
@@ -170,7 +170,7 @@ class Builds:
             await self.store.save(record)
             return self._begin(record)
 
-    async def _pipes_in_memory(self, source: WorkspaceController) -> list[Fields] | None:
+    async def _pipes_in_memory(self, source: WorkspaceController) -> list[methods.Pipe] | None:
         """Return the named pipes, or None for a suspended workspace with mounts, which is not asked."""
         if source.can("pipes_on_disk"):
             return []

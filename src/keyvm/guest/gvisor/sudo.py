@@ -8,7 +8,6 @@ import resource
 import signal
 import socket
 import struct
-import tempfile
 
 from keyvm.guest.gvisor import stand_ins
 from keyvm.guest.gvisor.sudo_client import ADDRESS, MAX_REQUEST_BYTES, SIGNALS
@@ -104,7 +103,7 @@ class Sudo:
 
     async def _may_do_anything(self, name: str, group: CommandGroup) -> bool:
         """Run by root, sudo would apply no narrower rule, so only a user who may be root anyway gets it."""
-        with tempfile.TemporaryFile(dir="/run/keyvm") as listing:
+        with open(os.memfd_create("listing"), "r+b", buffering=0) as listing:
             output = listing.fileno()
             await self._spawn(["-l", "-U", name], group, {}, "/", (output, output, output))[1]
             return bool(_MAY_DO_ANYTHING.search(os.pread(output, 1 << 20, 0)))

@@ -8,6 +8,7 @@ from PIL import Image
 
 from keyvm.guest.helpers import keys, screen
 from keyvm.guest.helpers.devices import ActionError, Devices
+from keyvm.protocol import helper_methods
 from keyvm.protocol.messages import Fields, Message, RefusalError
 
 _LOOKS = ("screenshot", "zoom")
@@ -42,7 +43,9 @@ def _chords(action: Fields) -> list[list[int]]:
 
 
 class Batch:
-    def __init__(self, devices: Devices, fields: Fields, is_free: Callable[[], Awaitable[bool]]) -> None:
+    def __init__(
+        self, devices: Devices, fields: helper_methods.Actions, is_free: Callable[[], Awaitable[bool]]
+    ) -> None:
         self._devices = devices
         self._fields = fields
         self._is_free = is_free

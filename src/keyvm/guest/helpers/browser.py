@@ -10,7 +10,8 @@ from keyvm.guest.helpers.devtools import Chromium, DevToolsError, crashed
 from keyvm.guest.helpers.page import Page
 from keyvm.guest.helpers.shown import shown_tab
 from keyvm.guest.helpers.signing_in import SignIn
-from keyvm.protocol.messages import Fields, Message, RefusalError
+from keyvm.protocol import helper_methods
+from keyvm.protocol.messages import Message, RefusalError, Request
 from keyvm.protocol.racing import until_first_ends
 
 _TABS = 4
@@ -27,9 +28,10 @@ _CONTENT = """({format, most}) => {
     const content = (all ?? '').slice(0, most).toWellFormed();
     return {url: location.href.slice(0, 8192), format, content, truncated: all?.length > most};
 }"""
+Capture = Callable[[Page, helper_methods.Visit], Awaitable[Message]]
 
 
-async def _screenshot(page: Page, _: Fields) -> Message:
+async def _screenshot(page: Page, _: object) -> Message:
     image = base64.b64decode((await page.ask("Page.captureScreenshot", optimizeForSpeed=True))["data"])
     if len(image) > _MAX_IMAGE_BYTES:
         message = f"The screenshot has over {_MAX_IMAGE_BYTES >> 20} MiB."
@@ -37,13 +39,11 @@ async def _screenshot(page: Page, _: Fields) -> Message:
     return Message({}, image)
 
 
-async def _content(page: Page, fields: Fields) -> Message:
+async def _content(page: Page, fields: helper_methods.Visit) -> Message:
     return Message(await page.run(_CONTENT, {"format": fields["format"], "most": _MAX_CHARACTERS}))
 
 
-async def _observe(
-    page: Page, fields: Fields, capture: Callable[[Page, Fields], Awaitable[Message]]
-) -> Message:
+async def _observe(page: Page, fields: helper_methods.Visit, capture: Capture) -> Message:
     await page.go(fields["url"], fields.get("width", 1280), fields.get("height", 800))
     while True:
         await page.wait_until_ready(readiness := fields.get("readiness"))
@@ -123,15 +123,19 @@ class Browser:
         else:
             self._spare = asyncio.create_task(self._cleared(page))
 
-    async def visit(self, request: Message, _: Channel) -> Message:
-        fields = request.fields
-        capture = _screenshot if fields["call"] == "screenshot" else _content
+    async def screenshot(self, request: Request[helper_methods.Visit], _: Channel) -> Message:
+        return await self._visit(request.fields, _screenshot)
+
+    async def content(self, request: Request[helper_methods.Visit], _: Channel) -> Message:
+        return await self._visit(request.fields, _content)
+
+    async def _visit(self, fields: helper_methods.Visit, capture: Capture) -> Message:
         async with self._tabs, self._tab() as page:
             return await _within_limits(
                 page, fields["timeout_ms"], _observe(page, fields, capture), _READINESS_HINT
             )
 
-    async def sign_in(self, request: Message, channel: Channel) -> Message:
+    async def sign_in(self, request: Request[helper_methods.SignIn], channel: Channel) -> Message:
         fields = request.fields
         async with self._tabs, self._tab() if fields["url"] else shown_tab(fields["origins"]) as page:
             return await _within_limits(
@@ -141,5 +145,10 @@ class Browser:
 
 async def main(folder: str) -> None:
     browser = Browser(folder)
-    handlers = {"screenshot": browser.visit, "content": browser.visit, "sign_in": browser.sign_in}
-    await serve(f"{folder}/calls", handlers, two_way=("sign_in",))
+    await serve(
+        f"{folder}/calls",
+        helper_methods.SCREENSHOT.to(browser.screenshot),
+        helper_methods.CONTENT.to(browser.content),
+        helper_methods.SIGN_IN.to(browser.sign_in),
+        two_way=helper_methods.SIGN_IN,
+    )

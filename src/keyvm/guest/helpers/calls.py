@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
-from keyvm.protocol.messages import Message, RefusalError, receive, send
+from keyvm.protocol.messages import Handler, Message, Method, RefusalError, Request, receive, routes_by, send
 from keyvm.protocol.racing import until_first_ends
 
 
@@ -29,12 +29,12 @@ class Channel:
         self._writer.close()
 
 
-Handler = Callable[[Message, Channel], Awaitable[Message | None]]
+_Handler = Handler[Any, Channel, Message | None]
 
 
-async def _answer(handler: Handler, request: Message, channel: Channel) -> None:
+async def _answer(handler: _Handler, request: Message, channel: Channel) -> None:
     try:
-        answer = await handler(request, channel)
+        answer = await handler(Request(*request), channel)
     except RefusalError as refusal:
         answer = Message({"error": refusal.fields})
     except Exception as error:
@@ -47,14 +47,15 @@ async def _answer(handler: Handler, request: Message, channel: Channel) -> None:
         await send(channel, *answer)
 
 
-async def serve(path: str, handlers: Mapping[str, Handler], two_way: tuple[str, ...] = ()) -> None:
-    """A call is cancelled when its caller leaves. One that is `two_way` notices that itself."""
+async def serve(path: str, *routes: tuple[dict[str, str], _Handler], two_way: Method[Any]) -> None:
+    """Serve calls for ever. Each is cancelled when its caller leaves, except `two_way`, which reads on."""
+    handlers = routes_by("call", *routes)
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(Channel(reader, writer)) as channel, contextlib.suppress(OSError, EOFError):
             request = await receive(channel)
             answering = _answer(handlers[name := request.fields["call"]], request, channel)
-            await (answering if name in two_way else until_first_ends(answering, channel.read()))
+            await (answering if name == two_way.head["call"] else until_first_ends(answering, channel.read()))
 
     server = await asyncio.start_unix_server(accept, path)
     print("ready", flush=True)

@@ -12,8 +12,9 @@ from keyvm.guest.helpers import display, screen
 from keyvm.guest.helpers.batch import Batch
 from keyvm.guest.helpers.calls import Channel, serve
 from keyvm.guest.helpers.devices import Devices
+from keyvm.protocol import helper_methods
 from keyvm.protocol.desktop import DISPLAY
-from keyvm.protocol.messages import Message, RefusalError, send
+from keyvm.protocol.messages import Message, RefusalError, Request, send
 
 if TYPE_CHECKING:
     from websockets.asyncio.server import Server
@@ -56,12 +57,12 @@ class Desktop:
                 return Message(fields | size | {"running": True, "display": DISPLAY})
         return Message(fields | {"running": False})
 
-    async def start(self, request: Message, _: Channel) -> Message:
+    async def start(self, request: Request[helper_methods.ScreenSize], _: Channel) -> Message:
         self._x_server.forget_crash()
         await self._x_server.running((request.fields["width"], request.fields["height"]))
         return await self.status()
 
-    async def act(self, request: Message, _: Channel) -> Message:
+    async def act(self, request: Request[helper_methods.Actions], _: Channel) -> Message:
         async with self._one_batch, self._in_use() as devices:
             return await Batch(devices, request.fields, self._is_free).run()
 
@@ -74,7 +75,7 @@ class Desktop:
                 await self._uncontrolled.wait()
         return False
 
-    async def frames(self, request: Message, channel: Channel) -> None:
+    async def frames(self, request: Request[helper_methods.Frames], channel: Channel) -> None:
         """An empty message, then one for each change of the screen."""
         async with self._in_use() as devices:
             await send(channel, {})
@@ -86,7 +87,7 @@ class Desktop:
                     await send(channel, image.fields | {"captured_at": began}, image.data)
                 await asyncio.sleep(1 / request.fields["max_fps"])
 
-    async def vnc(self, request: Message, channel: Channel) -> None:
+    async def vnc(self, request: Request[helper_methods.Vnc], channel: Channel) -> None:
         """An empty message, and from then on RFB."""
         from keyvm.guest.helpers.viewer import carry
 
@@ -101,7 +102,7 @@ class Desktop:
             if not self._controllers:
                 self._uncontrolled.set()
 
-    async def open_viewer(self, request: Message, _: Channel) -> Message:
+    async def open_viewer(self, request: Request[helper_methods.Viewer], _: Channel) -> Message:
         # Most desktops are never watched, and the library takes long to load.
         from keyvm.guest.helpers.viewer import open_viewer
 
@@ -125,5 +126,14 @@ class Desktop:
 
 async def main(folder: str) -> None:
     desktop = Desktop(folder)
-    names = ("status", "start", "act", "frames", "vnc", "open_viewer", "close_viewers")
-    await serve(f"{folder}/calls", {name: getattr(desktop, name) for name in names}, two_way=("vnc",))
+    await serve(
+        f"{folder}/calls",
+        helper_methods.STATUS.to(desktop.status),
+        helper_methods.START.to(desktop.start),
+        helper_methods.ACT.to(desktop.act),
+        helper_methods.FRAMES.to(desktop.frames),
+        helper_methods.VNC.to(desktop.vnc),
+        helper_methods.OPEN_VIEWER.to(desktop.open_viewer),
+        helper_methods.CLOSE_VIEWERS.to(desktop.close_viewers),
+        two_way=helper_methods.VNC,
+    )

@@ -6,6 +6,7 @@ import io
 from PIL import Image, ImageGrab
 from Xlib.display import Display
 
+from keyvm.protocol import helper_methods
 from keyvm.protocol.desktop import DISPLAY
 from keyvm.protocol.messages import Fields, Message
 
@@ -33,7 +34,7 @@ def enlarged(frame: Image.Image, region: tuple[int, int, int, int]) -> Image.Ima
     return part.resize((round(part.width * factor), round(part.height * factor)), Image.Resampling.BICUBIC)
 
 
-def encoded(frame: Image.Image, options: Fields) -> Message:
+def encoded(frame: Image.Image, options: helper_methods.ImageFormat) -> Message:
     file, kind = io.BytesIO(), options["format"]
     frame.save(file, kind, **({"quality": options["quality"]} if kind == "jpeg" else {"compress_level": 1}))
     return Message({"format": kind, "width": frame.width, "height": frame.height}, file.getvalue())

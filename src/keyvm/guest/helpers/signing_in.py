@@ -9,6 +9,7 @@ from keyvm.guest.helpers.calls import Channel
 from keyvm.guest.helpers.devtools import DevToolsError
 from keyvm.guest.helpers.page import Page
 from keyvm.guest.helpers.shown import wrong_origin
+from keyvm.protocol import helper_methods
 from keyvm.protocol.messages import Fields, Message, RefusalError, receive, send
 
 _STEP = Path(__file__).with_suffix(".js").read_text().strip().removesuffix(";")
@@ -31,7 +32,7 @@ _PASSKEY_NAMES = {
 
 
 class SignIn:
-    def __init__(self, page: Page, request: Fields, channel: Channel) -> None:
+    def __init__(self, page: Page, request: helper_methods.SignIn, channel: Channel) -> None:
         self._page = page
         self._request = request
         self._channel = channel

@@ -13,9 +13,9 @@ from keyvm.guest.layers.channel import Channel
 from keyvm.guest.layers.open_files import OpenFiles, regular_file_at
 from keyvm.guest.users import User, find_user
 from keyvm.guest.writing import make_folders, remove_tree, require_room
-from keyvm.protocol import layers
+from keyvm.protocol import layers, methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields, Message, RefusalError
+from keyvm.protocol.messages import Message, RefusalError, Request
 from keyvm.protocol.paths import refusal_for
 
 # One name for all, so that an interrupted attempt leaves nothing that the next does not replace.
@@ -165,7 +165,7 @@ class _Unpacker:
         return draft
 
 
-def _apply(channel: Channel, fields: Fields) -> None:
+def _apply(channel: Channel, fields: methods.ApplyLayer) -> None:
     root = fields.get("root", "/")
     owner = find_user(fields["owner"]) if "owner" in fields else None
     if "owner" in fields and not owner:
@@ -173,8 +173,8 @@ def _apply(channel: Channel, fields: Fields) -> None:
         raise RefusalError("not_found", "user_not_found", message, "Give one that the base has.")
     if owner:
         make_folders(root, owner)
-    if fields.get("root_mode"):
-        os.chmod(root, int(fields["root_mode"], 8))
+    if mode := fields.get("root_mode"):
+        os.chmod(root, int(mode, 8))
     done = 0
     with tarfile.open(fileobj=cast(IO[bytes], channel), mode="r|", bufsize=layers.CHUNK_BYTES) as archive:
         unpacker = _Unpacker(archive, root, owner)
@@ -192,6 +192,6 @@ def _apply(channel: Channel, fields: Fields) -> None:
     os.sync()
 
 
-async def apply(request: Message, stream: Stream) -> Message:
+async def apply(request: Request[methods.ApplyLayer], stream: Stream) -> Message:
     await asyncio.to_thread(_apply, Channel(stream), request.fields)
     return Message({})

@@ -12,9 +12,9 @@ from keyvm.guest.layers.channel import Channel
 from keyvm.guest.layers.holes import data_runs
 from keyvm.guest.layers.open_files import Tracker
 from keyvm.guest.walking import mount_points
-from keyvm.protocol import layers
+from keyvm.protocol import layers, methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import Fields, Message, Request
 from keyvm.protocol.paths import as_text
 
 # Each machine has its own.
@@ -110,17 +110,17 @@ class Exporter:
         self._marked: dict[str, Stamp] = {}
         self._tracker = Tracker([])
 
-    def _left_out(self, fields: Fields) -> set[str]:
+    def _left_out(self, fields: methods.LayerScope) -> set[str]:
         mounts = set(map(os.fsdecode, mount_points())) - set(fields.get("through", ()))
         return {*_OWN, *mounts, *fields.get("without", ())}
 
-    async def mark(self, request: Message, _: Stream) -> Message:
+    async def mark(self, request: Request[methods.LayerScope], _: Stream) -> Message:
         self._tracker = Tracker(request.fields.get("open_files", []))
         found = _walk(self._left_out(request.fields))
         self._marked = await asyncio.to_thread(lambda: {path: _stamp(status) for path, status in found})
         return Message({})
 
-    async def export(self, request: Message, stream: Stream) -> Message:
+    async def export(self, request: Request[methods.LayerScope], stream: Stream) -> Message:
         """The tar file in chunks, then its counts. It moves the mark; without one, everything is new."""
         left_out = self._left_out(request.fields)
         counts = await asyncio.to_thread(self._write, Channel(stream), left_out)

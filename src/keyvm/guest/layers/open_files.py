@@ -16,8 +16,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from keyvm.guest.process_table import mapped_for_writing, open_for_writing
 from keyvm.guest.walking import mount_points
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import Message
 
 # A renamed file waits here for its new name, since its old folder may be deleted or its old name reused.
 _WAITING = "/var/lib/keyvm/renamed"
@@ -38,21 +39,21 @@ def _written_files() -> dict[str, FileId]:
     return files | {path: file for path in mapped_for_writing() if (file := regular_file_at(path))}
 
 
-def _written_on_root_disk() -> Iterator[Fields]:
+def _written_on_root_disk() -> Iterator[methods.OpenFile]:
     mounts = tuple(os.fsdecode(point) + "/" for point in mount_points())
     for path, file in _written_files().items():
         if regular_file_at(path) == file and not f"{path}/".startswith(mounts):
             yield {"path": os.fsencode(path).hex(), "inode": file[1]}
 
 
-async def find(_: Message, __: Stream) -> Message:
+async def find(_: object, __: Stream) -> Message:
     return Message({"files": await asyncio.to_thread(lambda: list(_written_on_root_disk()))})
 
 
 class Tracker:
     """In a burst's copy, this follows the files that the workspace's processes write."""
 
-    def __init__(self, files: Sequence[Fields]) -> None:
+    def __init__(self, files: Sequence[methods.OpenFile]) -> None:
         self._old_names = collections.defaultdict[int, list[str]](list)
         self._descriptors: dict[int, int] = {}
         for file in files:

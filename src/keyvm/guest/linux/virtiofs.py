@@ -8,7 +8,7 @@ from keyvm.guest import libc
 from keyvm.guest.mounts import SHARES, Mounts, paths_in_use
 from keyvm.guest.supervision import Supervisor
 from keyvm.guest.users import User
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
 
 # On another file system, so that linking it into a share always fails.
 _UNLINKABLE = "/run/keyvm/boot_id"
@@ -26,7 +26,7 @@ class VirtiofsMounts(Mounts):
         self._names_when_dropped = 0
         self._watch: asyncio.TimerHandle | None = None
 
-    def configure(self, mounts: list[Fields], owner: User, host_open_files: int) -> None:
+    def configure(self, mounts: list[methods.Mount], owner: User, host_open_files: int) -> None:
         self._spare_names = host_open_files // 3
         if mounts and not self._file_systems:
             os.mkdir(SHARES)
@@ -34,7 +34,7 @@ class VirtiofsMounts(Mounts):
             self._file_systems = [SHARES]
         super().configure(mounts, owner, host_open_files)
 
-    def _source_of(self, mount: Fields, at: int) -> str:
+    def _source_of(self, mount: methods.Mount, at: int) -> str:
         """A device may have to stay writable while its folder is gone, and would take writes to nowhere."""
         if not mount.get("is_missing"):
             return super()._source_of(mount, at)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from keyvm.guest.supervision import read
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream, relay
-from keyvm.protocol.messages import Message, RefusalError, send
+from keyvm.protocol.messages import Message, RefusalError, Request, send
 
 _LISTENING = b"0A"
 _CONNECT_SECONDS = 20
@@ -58,7 +59,7 @@ async def _dial(port: int) -> socket.socket:
     )
 
 
-async def connect(request: Message, stream: Stream) -> Message:
+async def connect(request: Request[methods.Port], stream: Stream) -> Message:
     """An empty message, and from then on the connection's own bytes."""
     with await _dial(request.fields["port"]) as connection, contextlib.closing(stream):
         await send(stream, {})

@@ -5,10 +5,12 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable, Coroutine
+from typing import cast
 
 from keyvm.guest.network import capture, etc, names
+from keyvm.protocol import methods
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError, relay, reset_on_close
-from keyvm.protocol.messages import Fields, Message, receive, send
+from keyvm.protocol.messages import AnyRequest, Message, receive, send
 
 _RESOLVER = "127.0.0.53"
 # While no daemon runs, nothing tells the guest so.
@@ -24,7 +26,7 @@ class Network:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._placeholders = names.Placeholders()
-        self._versions: Fields = {}
+        self._versions: methods.NetworkVersions = {}
         self._trust_variables: dict[str, str] = {}
         self._mirror_variables: dict[str, str] = {}
         self.connections = 0
@@ -46,32 +48,26 @@ class Network:
     def capture(self) -> None:
         capture.capture_connections(self._listener.getsockname()[1])
 
-    async def configure(self, settings: Fields) -> dict[str, str]:
-        """Runs at every wake, before user processes do. Returns variables for commands.
-
-        The settings are only versions: what they stand for is fetched when one has changed.
-        """
-        for name, update in (("trust", self._update_trust), ("mirrors", self._update_mirrors)):
-            if settings.get(name) != self._versions.get(name):
-                # The next wake tries again.
-                with contextlib.suppress(*_NO_ANSWER):
-                    update(await self._ask({"method": name}, _WAKE_ANSWER_SECONDS))
-                    self._versions[name] = settings.get(name)
+    async def configure(self, versions: methods.NetworkVersions) -> dict[str, str]:
+        """Runs at every wake, before user processes do. Returns variables for commands."""
+        # If the host does not answer, the next wake tries again.
+        if versions.get("trust") != self._versions.get("trust"):
+            with contextlib.suppress(*_NO_ANSWER):
+                etc.trust((await self._ask(methods.TRUST({}), _WAKE_ANSWER_SECONDS)).data)
+                self._trust_variables = etc.TRUST_VARIABLES
+                self._versions["trust"] = versions.get("trust")
+        if versions.get("mirrors") != self._versions.get("mirrors"):
+            with contextlib.suppress(*_NO_ANSWER):
+                self._mirror_variables = (await self._ask(methods.MIRRORS({}), _WAKE_ANSWER_SECONDS)).fields
+                self._versions["mirrors"] = versions.get("mirrors")
         return self._trust_variables | self._mirror_variables
-
-    def _update_trust(self, answer: Message) -> None:
-        etc.trust(answer.data)
-        self._trust_variables = etc.TRUST_VARIABLES
-
-    def _update_mirrors(self, answer: Message) -> None:
-        self._mirror_variables = answer.fields
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _ask(self, question: Fields, seconds: float) -> Message:
+    async def _ask(self, question: AnyRequest, seconds: float) -> Message:
         with contextlib.closing(self._open_stream()) as stream:
             return await _exchange(stream, question, seconds)
 
@@ -86,11 +82,11 @@ class Network:
 
     async def _look_up(self, query: names.Query, asker: tuple[str, int]) -> None:
         try:
-            answer = await self._ask({"method": "lookup", "host": query.name}, _ANSWER_SECONDS)
+            answer = await self._ask(methods.LOOKUP({"host": query.name}), _ANSWER_SECONDS)
         except _NO_ANSWER:
             packet = query.answer(names.SERVER_FAILURE)
         else:
-            if answer.fields["ok"]:
+            if _is_allowed(answer):
                 packet = query.answer(names.NO_ERROR, self._placeholders.address_of(query.name))
             else:
                 packet = query.answer(names.NO_SUCH_NAME)
@@ -117,8 +113,8 @@ class Network:
                 # It dialled the listener itself, as a port scan does.
                 return
             with contextlib.closing(self._open_stream()) as stream:
-                question = {"method": "connect", "host": self._placeholders.host_of(address), "port": port}
-                if (await _exchange(stream, question, _ANSWER_SECONDS)).fields["ok"]:
+                question = methods.DIAL({"host": self._placeholders.host_of(address), "port": port})
+                if _is_allowed(await _exchange(stream, question, _ANSWER_SECONDS)):
                     # After a close there may be data left to deliver; after the link drops, it is cut anyway.
                     stream.on_end = lambda: stream.closed_by_peer or task.cancel()
                     self.connections += 1
@@ -129,7 +125,11 @@ class Network:
                         self.last_closed = time.monotonic()
 
 
-async def _exchange(stream: Stream, question: Fields, seconds: float) -> Message:
+def _is_allowed(answer: Message) -> bool:
+    return cast(methods.Verdict, answer.fields)["ok"]
+
+
+async def _exchange(stream: Stream, question: AnyRequest, seconds: float) -> Message:
     async with asyncio.timeout(seconds):
-        await send(stream, question)
+        await send(stream, *question)
         return await receive(stream)

@@ -15,9 +15,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.egress import EgressPolicy
+from keyvm.protocol import methods
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError, relay
-from keyvm.protocol.messages import Fields, receive, send
+from keyvm.protocol.messages import receive, send
 from keyvm.resources.egress import dialer, proxies, settings, this_host
 from keyvm.resources.egress.authority import Authority
 from keyvm.resources.egress.interception import intercept
@@ -84,7 +85,7 @@ class Gateway:
         """Apply the policy to new connections. `cut_denied` deals with the open ones."""
         self.allowed = Allowed(policy)
 
-    def guest_settings(self) -> Fields:
+    def guest_settings(self) -> methods.NetworkVersions:
         mirrors = self._uplink.mirrors_version if self.allowed.mode == "registries" else None
         return {"trust": self._uplink.trust_version, "mirrors": mirrors}
 
@@ -136,18 +137,18 @@ class Gateway:
         try:
             host = parse_host(request.host)
         except ValueError:
-            return await send(stream, {"ok": False})
+            return await send(stream, methods.Verdict(ok=False))
         try:
             if request.method == "connect" and request.port:
                 return await self._connect(host, request.port, stream, on_failure)
             addresses, proxy = await self._route(host, None)
-            await send(stream, {"ok": bool(addresses or proxy)})
+            await send(stream, methods.Verdict(ok=bool(addresses or proxy)))
         except KeyvmError as error:
             on_failure(host, request.port, UnreachableError(error.message.rstrip(".")))
-            await send(stream, {"ok": False})
+            await send(stream, methods.Verdict(ok=False))
         except (DeniedError, UnreachableError) as failure:
             on_failure(host, request.port, failure)
-            await send(stream, {"ok": False})
+            await send(stream, methods.Verdict(ok=False))
 
     async def _admits(self, host: Host) -> bool:
         if self.allowed.mode != "registries" or self.allowed.admits(host):
@@ -192,7 +193,7 @@ class Gateway:
                     contexts = await asyncio.to_thread(self._uplink.tls_contexts, host)
                     secrets = functools.partial(self._secrets_for, host, port)
                     return await intercept(stream, connection, host, port, *contexts, secrets)
-                await send(stream, {"ok": True})
+                await send(stream, methods.Verdict(ok=True))
                 async with asyncio.timeout(None) as deadline:
                     clock = asyncio.get_running_loop().time
                     stream.on_end = lambda: deadline.reschedule(

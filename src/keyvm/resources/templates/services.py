@@ -5,15 +5,17 @@ import itertools
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
+from typing import cast
 
 from pydantic import BaseModel
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import Session
 from keyvm.models.recipes import Command, Service, Settings
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol import methods
+from keyvm.protocol.messages import AnyRequest, Message
 
-Call = Callable[[str, Fields], Awaitable[Message]]
+Call = Callable[[AnyRequest], Awaitable[Message]]
 TAIL_BYTES = 4000
 _WAIT_MS = 20_000
 _BETWEEN_LOOKS_SECONDS = (0.02, 0.05, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.25)
@@ -22,6 +24,10 @@ _BETWEEN_LOOKS_SECONDS = (0.02, 0.05, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.
 class _Answer(BaseModel):
     session: Session
     listens: bool = False
+
+
+class _Started(BaseModel):
+    was_running: bool
 
 
 class StepError(KeyvmError):
@@ -52,38 +58,40 @@ def argv_of(script: str) -> list[str]:
     return ["bash", "-lc", f"set -e; {script}"]
 
 
-def _launch(command: Command, script: str, env: Mapping[str, str]) -> Fields:
-    return command.model_dump(include={"user", "cwd"}, exclude_none=True) | {
-        "argv": argv_of(script),
-        "env": env,
-    }
+def _launch(session_id: str, command: Command, script: str, env: Mapping[str, str]) -> methods.Command:
+    given = cast(methods.Command, command.model_dump(include={"user", "cwd"}, exclude_none=True))
+    return {**given, "argv": argv_of(script), "env": dict(env), "session_id": session_id}
 
 
 async def run(
     call: Call, session_id: str, command: Command, script: str, env: Mapping[str, str], seconds: float
 ) -> tuple[Session, bytes]:
     """With a session id that has run, it finds that result."""
-    fields = _launch(command, script, env) | {"session_id": session_id, "timeout_ms": round(seconds * 1000)}
+    fields: methods.Run = {
+        **_launch(session_id, command, script, env),
+        "timeout_ms": round(seconds * 1000),
+        "wait_ms": _WAIT_MS,
+        "max_output_bytes": TAIL_BYTES,
+    }
     while True:
-        answer = await call("exec.run", fields | {"wait_ms": _WAIT_MS, "max_output_bytes": TAIL_BYTES})
+        answer = await call(methods.EXEC_RUN(fields))
         if not (session := _Answer.model_validate(answer.fields).session).active:
             return session, answer.data
 
 
 async def start(call: Call, name: str, service: Service, env: Mapping[str, str]) -> bool:
     """Whether it was running already."""
-    answer = await call(
-        "services.start", _launch(service, service.run, env) | {"session_id": f"service-{name}"}
-    )
-    return bool(answer.fields.get("was_running"))
+    answer = await call(methods.SERVICES_START(_launch(f"service-{name}", service, service.run, env)))
+    return _Started.model_validate(answer.fields).was_running
 
 
 async def wait_until_ready(call: Call, name: str, service: Service, env: Mapping[str, str]) -> None:
     """Raises StepError."""
     ready = service.ready
     give_up_at = time.monotonic() + (ready.timeout_seconds if ready else 0)
+    look = methods.SERVICES_LOOK({"session_id": f"service-{name}", "port": ready.port if ready else None})
     for pause in itertools.chain(_BETWEEN_LOOKS_SECONDS, itertools.repeat(_BETWEEN_LOOKS_SECONDS[-1])):
-        answer = await call("services.look", {"session_id": f"service-{name}", "port": ready and ready.port})
+        answer = await call(look)
         seen, left = _Answer.model_validate(answer.fields), give_up_at - time.monotonic()
         if not seen.session.active:
             raise StepError(f"The service {name}", seen.session, answer.data, service=name)

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from filelock import AsyncFileLock
 
 from keyvm.models.recipes import Service
+from keyvm.protocol import methods
 from keyvm.protocol.link import LinkDownError
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import AnyRequest, Message, Request
 from keyvm.resources.templates import services
 from keyvm.resources.templates.builtin import PACKAGES
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
@@ -79,13 +80,14 @@ class Templates:
         await self._runtime.keep_as_template(draft)
 
 
-def warm_up_command(session_id: str) -> Fields:
-    return {
+def warm_up_command(session_id: str) -> Request[methods.Run]:
+    fields: methods.Run = {
         "session_id": session_id,
         "argv": ["bash", "-lc", "true"],
         "wait_ms": 60_000,
         "max_output_bytes": 2,
     }
+    return methods.EXEC_RUN(fields)
 
 
 async def _warm_up(machine: Machine, warmth: Warmth) -> None:
@@ -93,16 +95,18 @@ async def _warm_up(machine: Machine, warmth: Warmth) -> None:
     async with asyncio.timeout(BOOT_SECONDS):
         agent = await AgentConnection.establish(machine, lambda stream: stream.close())
 
-    async def call(method: str, fields: Fields) -> Message:
+    async def call(request: AnyRequest) -> Message:
         async with asyncio.timeout(BOOT_SECONDS):
-            return await agent.call(method, fields)
+            return await agent.call(request)
 
     with contextlib.closing(agent):
         async with asyncio.timeout(BOOT_SECONDS):
-            await agent.wake("0" * 32, "template", warmth.defaults | {"network": {}})
-        await call("exec.run", warm_up_command("-warm-up"))
+            await agent.wake(
+                "0" * 32, "template", cast(methods.Settings, warmth.defaults | {"network": {}})
+            )
+        await call(warm_up_command("-warm-up"))
         for name, service in warmth.services.items():
             await services.start(call, name, service, {})
         for name, service in warmth.services.items():
             await services.wait_until_ready(call, name, service, {})
-        await call("pause", {})
+        await call(methods.PAUSE({}))

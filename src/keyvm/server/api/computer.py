@@ -20,9 +20,10 @@ from keyvm.models.computer import (
     StreamRequest,
     Viewer,
 )
+from keyvm.protocol import helper_methods
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields
+from keyvm.protocol.messages import AnyRequest
 from keyvm.protocol.racing import until_first_ends
 from keyvm.server.api.context import InProject, services_of, workspace_for_tool
 from keyvm.server.api.disconnects import unless_abandoned
@@ -96,11 +97,11 @@ async def close_viewers(workspace_id: str, request: Request) -> None:
     await desktop.close_viewers(workspace)
 
 
-async def _serve_view(socket: WebSocket, workspace_id: str, call: str, options: Fields, *ways: Pump) -> None:
+async def _serve_view(socket: WebSocket, workspace_id: str, request: AnyRequest, *ways: Pump) -> None:
     desktop, workspace = await _target(socket, workspace_id)
     is_accepted = False
     try:
-        async with desktop.view(workspace, call, options) as stream:
+        async with desktop.view(workspace, request) as stream:
             await socket.accept("binary" if "binary" in socket.scope["subprotocols"] else None)
             is_accepted = True
             await until_first_ends(*(way(socket, stream) for way in ways))
@@ -132,8 +133,8 @@ async def frames(
     quality: Annotated[int, Query(ge=1, le=100)] = 70,
     max_fps: Annotated[int, Query(ge=1, le=10)] = 5,
 ) -> None:
-    options = {"format": format, "quality": quality, "max_fps": max_fps}
-    await _serve_view(socket, workspace_id, "frames", options, _send_frames, _await_end)
+    request = helper_methods.FRAMES({"format": format, "quality": quality, "max_fps": max_fps})
+    await _serve_view(socket, workspace_id, request, _send_frames, _await_end)
 
 
 async def _pass_in(socket: WebSocket, stream: Stream) -> None:
@@ -148,4 +149,4 @@ async def _pass_out(socket: WebSocket, stream: Stream) -> None:
 
 @router.websocket("/computer/vnc")
 async def vnc(workspace_id: str, socket: WebSocket, control: bool = False) -> None:
-    await _serve_view(socket, workspace_id, "vnc", {"control": control}, _pass_in, _pass_out)
+    await _serve_view(socket, workspace_id, helper_methods.VNC({"control": control}), _pass_in, _pass_out)

@@ -15,7 +15,7 @@ from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
 from keyvm.models.commands import Burst, ExecRequest, Session
 from keyvm.models.workspaces import OperationResult
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
 from keyvm.runtimes.abilities import runtime_with
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
@@ -240,8 +240,8 @@ class Bursts:
             if not workspace.can("pipes_on_disk"):
                 pipes.extend(await layers.find_pipes(source))
 
-        pipes: list[Fields] = []
-        open_files: list[Fields] = []
+        pipes: list[methods.Pipe] = []
+        open_files: list[methods.OpenFile] = []
         summary = burst.burst
         record = replace(record_like(workspace.record), cpus=summary.vcpus, memory_mib=summary.memory_mib)
         request = request.model_copy(update={"timeout_ms": request.timeout_ms or _USUAL_TIMEOUT_MS})

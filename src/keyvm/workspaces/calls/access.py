@@ -11,8 +11,9 @@ from keyvm.common import metrics
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
 from keyvm.models.workspaces import Residency
+from keyvm.protocol import methods
 from keyvm.protocol.link import LinkDownError
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import AnyRequest, Message
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.runtimes.contract import MachineError
 from keyvm.workspaces import refusals
@@ -32,6 +33,11 @@ _QUEUE_SECONDS = 20
 ANSWER_SECONDS = 120
 _LINK_ATTEMPTS = 4
 _PING_SECONDS = 5
+
+
+def seconds_waited(request: AnyRequest) -> float:
+    """Return how long the request lets the agent wait before it answers."""
+    return int(request.fields.get("wait_ms", 0) + request.fields.get("grace_ms", 0)) / 1000
 
 
 class Access:
@@ -138,20 +144,17 @@ class Access:
                         return await question(agent)
         raise refusals.unresponsive("keeps breaking its link")
 
-    async def call(
-        self, workspace: WorkspaceController, method: str, fields: Fields, reply: type[M], data: bytes = b""
-    ) -> M:
+    async def call(self, workspace: WorkspaceController, request: AnyRequest, reply: type[M]) -> M:
         """Ask a question that has one answer, and check that against a model."""
 
         async def question(agent: AgentConnection) -> M:
-            return reply.model_validate((await agent.call(method, fields, data)).fields)
+            return reply.model_validate((await agent.call(request)).fields)
 
         return await self.ask(workspace, question)
 
-    async def send(self, workspace: WorkspaceController, method: str, fields: Fields) -> Message:
+    async def send(self, workspace: WorkspaceController, request: AnyRequest) -> Message:
         """Ask a question whose answer the caller checks itself."""
-        waits = fields.get("wait_ms", 0) / 1000
-        return await self.ask(workspace, lambda agent: agent.call(method, fields), waits=waits)
+        return await self.ask(workspace, lambda agent: agent.call(request), waits=seconds_waited(request))
 
     def hint(self, workspace: WorkspaceController) -> Residency:
         """Begin to wake a parked workspace, and say how far it was parked."""
@@ -173,7 +176,7 @@ async def _close_if_silent(agent: AgentConnection) -> None:
     """Stray bytes can put a link out of step, but one slow call must not cut the others off."""
     try:
         async with asyncio.timeout(_PING_SECONDS):
-            await agent.call("ping", {})
+            await agent.call(methods.PING({}))
     except GUEST_FAULTS:
         agent.close()
 

@@ -16,6 +16,7 @@ from pydantic import BeforeValidator, TypeAdapter
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.files import Change, Changes, FileInfo
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.paths import as_text, from_text
 from keyvm.runtimes import abilities
@@ -126,7 +127,7 @@ async def _describe(agent: AgentConnection, kind: Kind, entry: _Entry, with_hash
     )
     if with_hash and entry.type == "file" and kind != "deleted":
         with contextlib.suppress(KeyvmError):
-            answer = await agent.call("files.stat", {"path": from_text(change.path), "revision": True})
+            answer = await agent.call(methods.FILES_STAT({"path": from_text(change.path), "revision": True}))
             change.sha256 = FileInfo.model_validate(answer.fields).revision
         change.hash_skipped = not change.sha256
     return change
@@ -151,7 +152,7 @@ async def list_changes(
         page: list[tuple[Kind, _Entry]] = []
         counts = collections.Counter[str]()
         async with (
-            agent.open_call("files.walk", {"prefix": prefix, "after": after.hex()}) as stream,
+            agent.open_call(methods.FILES_WALK({"prefix": prefix, "after": after.hex()})) as stream,
             contextlib.aclosing(_differences(stream, manifest, _raw(prefix), after)) as differences,
         ):
             async for kind, entry in differences:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncGenerator, Callable
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar, cast
 
 from pydantic import BaseModel, Field
 
@@ -27,12 +27,13 @@ from keyvm.models.commands import (
     StreamName,
 )
 from keyvm.models.secrets import Tool
+from keyvm.protocol import methods
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import Message, Request
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.backend import Backend
-from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
+from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access, seconds_waited
 from keyvm.workspaces.config import mounts
 from keyvm.workspaces.config.environment import Environment
 from keyvm.workspaces.controller import WorkspaceController
@@ -42,6 +43,10 @@ Event = Session | OutputEvent | HeartbeatEvent | ExitEvent
 _HEARTBEAT_SECONDS = 15
 _DEFAULT_GRACE_MS = 5000
 _ATTACH_ATTEMPTS = 10
+_OFFSETS: dict[StreamName, Literal["stdout_offset", "stderr_offset"]] = {
+    "stdout": "stdout_offset",
+    "stderr": "stderr_offset",
+}
 _NOT_FOR_THE_GUEST = {"stdin", "secret_refs", "burst", "burst_vcpus", "burst_memory_mib"}
 
 
@@ -76,22 +81,22 @@ class Commands:
 
     def start_fields(
         self, workspace: WorkspaceController, request: Launch, tool: Tool | None = "exec"
-    ) -> Fields:
+    ) -> methods.Command:
         """Without a tool, it gets no secret."""
         check_cwd(request)
-        fields = request.model_dump(exclude=_NOT_FOR_THE_GUEST, exclude_none=True)
-        return fields | {"env": self._environment.variables(workspace, tool, request)} if tool else fields
+        fields = cast(methods.Command, request.model_dump(exclude=_NOT_FOR_THE_GUEST, exclude_none=True))
+        if tool:
+            fields["env"] = self._environment.variables(workspace, tool, request)
+        return fields
 
     async def launch_fields(
         self, workspace: WorkspaceController, request: Launch, tool: Tool | None = "exec"
-    ) -> Fields:
+    ) -> methods.Command:
         """With the agent accounts that are active now, beneath all other variables."""
         fields = self.start_fields(workspace, request, tool)
-        return (
-            fields | {"env": await self._environment.of_accounts(workspace) | fields["env"]}
-            if tool
-            else fields
-        )
+        if tool:
+            fields["env"] = await self._environment.of_accounts(workspace) | fields["env"]
+        return fields
 
     async def _note_start(self, workspace: WorkspaceController, session_id: str) -> None:
         workspace.sessions.note(session_id)
@@ -100,65 +105,51 @@ class Commands:
     async def ask(
         self,
         workspace: WorkspaceController,
-        method: str,
-        fields: Fields,
+        request: Request[methods.Session],
         parse: Callable[[Message], T],
         if_lost: Callable[[Session], T],
-        data: bytes = b"",
         *,
         starts: bool = False,
     ) -> T:
         """Ask about a session, unless it is lost. `starts` says that the call may start its command."""
-        session_id = fields["session_id"]
+        session_id = request.fields["session_id"]
 
         async def question(agent: AgentConnection) -> T:
             if lost := workspace.sessions.if_lost(session_id):
                 return if_lost(lost)
             if starts:
                 await self._note_start(workspace, session_id)
-            return parse(await agent.call(method, fields, data))
+            return parse(await agent.call(request))
 
-        waits = (fields.get("wait_ms", 0) + fields.get("grace_ms", 0)) / 1000
         try:
-            return await self._access.ask(workspace, question, waits=waits)
+            return await self._access.ask(workspace, question, waits=seconds_waited(request))
         except KeyvmError as error:
             if error.code == "workspace_not_running" and (lost := workspace.sessions.if_lost(session_id)):
                 return if_lost(lost)
             raise
 
     async def _ask_for_session(
-        self,
-        workspace: WorkspaceController,
-        method: str,
-        fields: Fields,
-        data: bytes = b"",
-        *,
-        starts: bool = False,
+        self, workspace: WorkspaceController, request: Request[methods.Session], *, starts: bool = False
     ) -> Session:
         def parse(answer: Message) -> Session:
             return Session.model_validate(answer.fields)
 
-        return await self.ask(workspace, method, fields, parse, lambda lost: lost, data, starts=starts)
+        return await self.ask(workspace, request, parse, lambda lost: lost, starts=starts)
 
     async def start(self, workspace: WorkspaceController, request: ExecRequest) -> Session:
-        return await self._ask_for_session(
-            workspace,
-            "exec.start",
-            await self.launch_fields(workspace, request),
-            request.stdin or b"",
-            starts=True,
-        )
+        start = methods.EXEC_START(await self.launch_fields(workspace, request), request.stdin or b"")
+        return await self._ask_for_session(workspace, start, starts=True)
 
     async def get(self, workspace: WorkspaceController, session_id: str) -> Session:
-        return await self._ask_for_session(workspace, "exec.get", {"session_id": session_id})
+        return await self._ask_for_session(workspace, methods.EXEC_GET({"session_id": session_id}))
 
     async def cancel(self, workspace: WorkspaceController, session_id: str, grace_ms: int) -> Session:
-        fields = {"session_id": session_id, "grace_ms": grace_ms or _DEFAULT_GRACE_MS}
-        return await self._ask_for_session(workspace, "exec.cancel", fields)
+        cancel = methods.EXEC_CANCEL({"session_id": session_id, "grace_ms": grace_ms or _DEFAULT_GRACE_MS})
+        return await self._ask_for_session(workspace, cancel)
 
     async def signal(self, workspace: WorkspaceController, session_id: str, signal: str) -> Session:
         return await self._ask_for_session(
-            workspace, "exec.signal", {"session_id": session_id, "signal": signal}
+            workspace, methods.EXEC_SIGNAL({"session_id": session_id, "signal": signal})
         )
 
     async def write_stdin(
@@ -170,8 +161,12 @@ class Commands:
         def refuse(lost: Session) -> StdinReply:
             raise KeyvmError("conflict", str(lost.error), reason="stdin_closed", hint="Start it again.")
 
-        fields = {"session_id": session_id, "offset": request.offset, "close": request.close}
-        return await self.ask(workspace, "exec.stdin", fields, parse, refuse, request.data)
+        fields: methods.WriteStdin = {
+            "session_id": session_id,
+            "offset": request.offset,
+            "close": request.close,
+        }
+        return await self.ask(workspace, methods.EXEC_STDIN(fields, request.data), parse, refuse)
 
     async def run(
         self, workspace: WorkspaceController, request: RunRequest, tool: Tool | None = "exec"
@@ -192,15 +187,9 @@ class Commands:
         def if_lost(lost: Session) -> RunReply:
             return RunReply(session=lost, stdout=Excerpt(), stderr=Excerpt())
 
-        return await self.ask(
-            workspace,
-            "exec.run",
-            await self.launch_fields(workspace, request, tool),
-            parse,
-            if_lost,
-            request.stdin or b"",
-            starts=True,
-        )
+        fields = cast(methods.Run, await self.launch_fields(workspace, request, tool))
+        run = methods.EXEC_RUN(fields, request.stdin or b"")
+        return await self.ask(workspace, run, parse, if_lost, starts=True)
 
     async def read(
         self,
@@ -226,14 +215,20 @@ class Commands:
             stdout, stderr = (Slice(offset=offset or 0, data=b"") for offset in offsets)
             return ReadReply(session=lost, stdout=stdout, stderr=stderr)
 
-        fields = {"session_id": session_id, "stdout_offset": offsets[0], "stderr_offset": offsets[1]}
-        fields |= {"max_bytes": max_bytes, "wait_ms": wait_ms}
-        return await self.ask(workspace, "exec.read", fields, parse, if_lost)
+        fields: methods.ReadOutput = {
+            "session_id": session_id,
+            "stdout_offset": offsets[0],
+            "stderr_offset": offsets[1],
+            "max_bytes": max_bytes,
+            "wait_ms": wait_ms,
+        }
+        return await self.ask(workspace, methods.EXEC_READ(fields), parse, if_lost)
 
     async def start_and_follow(
         self, workspace: WorkspaceController, request: ExecRequest
     ) -> AsyncGenerator[Event]:
-        fields = await self.launch_fields(workspace, request) | {"follow": True}
+        fields = cast(methods.StartAndFollow, await self.launch_fields(workspace, request))
+        fields["follow"] = True
         return self._events(workspace, fields, request.stdin or b"", starts=True)
 
     async def run_to_end(
@@ -243,7 +238,8 @@ class Commands:
         on_output: Callable[[StreamName, bytes], object],
     ) -> Session:
         """For the daemon's own use. Its time limit also holds against an agent that ignores it."""
-        fields = await self.launch_fields(workspace, request) | {"follow": True}
+        fields = cast(methods.StartAndFollow, await self.launch_fields(workspace, request))
+        fields["follow"] = True
         seconds = ((request.timeout_ms or 0) + (request.kill_grace_ms or 0)) / 1000 + ANSWER_SECONDS
         async with asyncio.timeout(seconds):
             for _ in range(_ATTACH_ATTEMPTS):
@@ -255,7 +251,7 @@ class Commands:
                             if isinstance(event, ExitEvent):
                                 return event.session
                             if isinstance(event, OutputEvent):
-                                fields[f"{event.stream}_offset"] = event.offset + len(event.data)
+                                fields[_OFFSETS[event.stream]] = event.offset + len(event.data)
                                 on_output(event.stream, event.data)
         raise LinkDownError
 
@@ -267,11 +263,22 @@ class Commands:
         follow: bool,
         cancel_if_cut: bool,
     ) -> AsyncGenerator[Event]:
-        fields = {"session_id": session_id, "stdout_offset": offsets[0], "stderr_offset": offsets[1]}
-        return self._events(workspace, fields | {"follow": follow, "cancel_if_cut": cancel_if_cut})
+        fields: methods.Follow = {
+            "session_id": session_id,
+            "stdout_offset": offsets[0],
+            "stderr_offset": offsets[1],
+            "follow": follow,
+            "cancel_if_cut": cancel_if_cut,
+        }
+        return self._events(workspace, fields)
 
     async def _events(
-        self, workspace: WorkspaceController, fields: Fields, data: bytes = b"", *, starts: bool = False
+        self,
+        workspace: WorkspaceController,
+        fields: methods.Follow,
+        data: bytes = b"",
+        *,
+        starts: bool = False,
     ) -> AsyncGenerator[Event]:
         """The session, then its events. If the link drops they end, and the client asks again by offset."""
         session_id = fields["session_id"]
@@ -284,7 +291,7 @@ class Commands:
                     return
                 if starts:
                     await self._note_start(workspace, session_id)
-                async with agent.open_call("exec.output", fields, data) as stream:
+                async with agent.open_call(methods.EXEC_OUTPUT(fields, data)) as stream:
                     async with asyncio.timeout(ANSWER_SECONDS):
                         first = _Output.model_validate((await receive_answer(stream)).fields)
                     begun = True

@@ -7,7 +7,7 @@ import json
 import posixpath
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from pydantic import BaseModel, Field
 
@@ -21,9 +21,10 @@ from keyvm.models.files import (
     SearchRequest,
     WriteReply,
 )
+from keyvm.protocol import methods
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import Stream, StreamClosedError
-from keyvm.protocol.messages import Fields, send
+from keyvm.protocol.messages import AnyRequest, Request, send
 from keyvm.protocol.paths import from_text, holds_mount
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
@@ -44,18 +45,15 @@ class FileHead(BaseModel):
     served_from: str = "guest"
 
 
-class _Nothing(BaseModel):
-    pass
-
-
 def served_from(workspace: WorkspaceController) -> str:
     return "disk" if isinstance(workspace.machine_state, Reading) or workspace.is_file_first else "guest"
 
 
-def _once(method: str, fields: Fields, key: str | None, data: bytes = b"") -> Fields:
+def _add_key(method: str, fields: methods.FileChange, key: str | None, data: bytes = b"") -> None:
     """Every change gets a key, so that the daemon itself can repeat it after a dropped link."""
     fingerprint = hashlib.sha256(json.dumps([method, fields]).encode() + data).hexdigest()
-    return fields | {"idempotency_key": key or str(uuid.uuid4()), "fingerprint": fingerprint}
+    fields["idempotency_key"] = key or str(uuid.uuid4())
+    fields["fingerprint"] = fingerprint
 
 
 def guest_path(agent: AgentConnection, text: str) -> str:
@@ -70,8 +68,8 @@ def guest_path(agent: AgentConnection, text: str) -> str:
     return from_text(text)
 
 
-def _addressed(agent: AgentConnection, fields: Fields) -> Fields:
-    return fields | {"path": guest_path(agent, fields["path"])}
+def _addressed(agent: AgentConnection, request: Request[methods.File]) -> AnyRequest:
+    return Request({**request.fields, "path": guest_path(agent, request.fields["path"])}, request.data)
 
 
 async def _require_no_mount(agent: AgentConnection, workspace: WorkspaceController, path: str) -> None:
@@ -81,7 +79,7 @@ async def _require_no_mount(agent: AgentConnection, workspace: WorkspaceControll
     points += [one["mount_path"] for one in attachments.attached(record)]
     if points and agent.agent_version < _CAREFUL_SINCE:
         try:
-            answer = await agent.call("files.stat", {"path": path, "revision": False})
+            answer = await agent.call(methods.FILES_STAT({"path": path, "revision": False}))
         except KeyvmError:
             # The delete gives its own answer, which may be that of an earlier attempt.
             return
@@ -106,46 +104,57 @@ class Files:
         self._access = access
 
     async def _ask(
-        self, workspace: WorkspaceController, method: str, fields: Fields, reply: type[M], data: bytes = b""
+        self,
+        workspace: WorkspaceController,
+        request: Request[methods.File],
+        reply: type[M],
+        *,
+        reads_only: bool = True,
     ) -> M:
         async def question(agent: AgentConnection) -> M:
-            if fields.get("recursive"):
-                await _require_no_mount(agent, workspace, fields["path"])
-            return reply.model_validate((await agent.call(method, _addressed(agent, fields), data)).fields)
+            return reply.model_validate((await agent.call(_addressed(agent, request))).fields)
 
-        return await self._access.ask(workspace, question, reads_only="idempotency_key" not in fields)
+        return await self._access.ask(workspace, question, reads_only=reads_only)
 
     async def stat(self, workspace: WorkspaceController, path: str, revision: bool) -> FileInfo:
-        return await self._ask(workspace, "files.stat", {"path": path, "revision": revision}, FileInfo)
+        return await self._ask(workspace, methods.FILES_STAT({"path": path, "revision": revision}), FileInfo)
 
     async def list(self, workspace: WorkspaceController, path: str, limit: int) -> Listing:
-        return await self._ask(workspace, "files.list", {"path": path, "limit": limit}, Listing)
+        return await self._ask(workspace, methods.FILES_LIST({"path": path, "limit": limit}), Listing)
 
     async def search(self, workspace: WorkspaceController, request: SearchRequest) -> SearchReply:
-        return await self._ask(workspace, "files.search", request.model_dump(exclude_none=True), SearchReply)
+        fields = cast(methods.Search, request.model_dump(exclude_none=True))
+        return await self._ask(workspace, methods.FILES_SEARCH(fields), SearchReply)
 
     async def remove(
         self, workspace: WorkspaceController, path: str, recursive: bool, key: str | None
     ) -> None:
-        fields = _once("remove", {"path": path, "recursive": recursive}, key)
-        await self._ask(workspace, "files.remove", fields, _Nothing)
+        async def remove(agent: AgentConnection) -> None:
+            if recursive:
+                await _require_no_mount(agent, workspace, path)
+            await agent.call(_addressed(agent, methods.FILES_REMOVE(fields)))
+
+        fields: methods.RemoveFile = {"path": path, "recursive": recursive}
+        _add_key("remove", fields, key)
+        await self._access.ask(workspace, remove)
 
     async def patch(
         self, workspace: WorkspaceController, request: PatchRequest, key: str | None
     ) -> PatchReply:
         require_one_kind(request)
         content = (request.content or "").encode()
-        fields = _once("patch", request.model_dump(exclude={"content"}, exclude_none=True), key, content)
-        return await self._ask(workspace, "files.patch", fields, PatchReply, content)
+        fields = cast(methods.PatchFile, request.model_dump(exclude={"content"}, exclude_none=True))
+        _add_key("patch", fields, key, content)
+        return await self._ask(workspace, methods.FILES_PATCH(fields, content), PatchReply, reads_only=False)
 
     async def read(
         self, workspace: WorkspaceController, path: str, offset: int, length: int | None
     ) -> AsyncGenerator[FileHead | bytes]:
         """The head, then the bytes. Raises LinkDownError."""
-        fields = {"path": path, "offset": offset, "length": length}
+        request = methods.FILES_READ({"path": path, "offset": offset, "length": length})
         async with (
             self._access.agent(workspace, reads_only=True, is_transfer=True) as agent,
-            agent.open_call("files.read", _addressed(agent, fields)) as stream,
+            agent.open_call(_addressed(agent, request)) as stream,
         ):
             async with asyncio.timeout(ANSWER_SECONDS):
                 head = FileHead.model_validate((await receive_answer(stream)).fields)
@@ -173,12 +182,16 @@ class Files:
         key: str | None,
     ) -> WriteReply:
         """Raises LinkDownError."""
-        fields = _once(
-            "write", {"path": path, "mode": mode, "create_parents": create_parents, "append": append}, key
-        )
+        fields: methods.WriteFile = {
+            "path": path,
+            "mode": mode,
+            "create_parents": create_parents,
+            "append": append,
+        }
+        _add_key("write", fields, key)
         async with (
             self._access.agent(workspace, is_transfer=True) as agent,
-            agent.open_call("files.write", _addressed(agent, fields)) as stream,
+            agent.open_call(_addressed(agent, methods.FILES_WRITE(fields))) as stream,
         ):
             # If the guest refuses early, its answer says why.
             with contextlib.suppress(StreamClosedError):
@@ -196,4 +209,4 @@ async def _send_content(stream: Stream, content: AsyncIterator[bytes]) -> None:
             async with asyncio.timeout(ANSWER_SECONDS):
                 await send(stream, {}, part[start : start + _CHUNK_BYTES])
     async with asyncio.timeout(ANSWER_SECONDS):
-        await send(stream, {"sha256": digest.hexdigest()})
+        await send(stream, methods.EndOfContent(sha256=digest.hexdigest()))

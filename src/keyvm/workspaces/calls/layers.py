@@ -5,12 +5,14 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from pydantic import BaseModel, Field
 
 from keyvm.common.errors import KeyvmError
+from keyvm.protocol import methods
 from keyvm.protocol.link import StreamClosedError
-from keyvm.protocol.messages import Fields, send
+from keyvm.protocol.messages import send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.store.blobs import Blobs
 from keyvm.workspaces.machine.disk_space import require_disk_space
@@ -53,35 +55,35 @@ class Layer(BaseModel):
     excluded_paths: list[str] = Field([], max_length=10_000)
 
 
-async def find_pipes(agent: AgentConnection) -> list[Fields]:
+async def find_pipes(agent: AgentConnection) -> list[methods.Pipe]:
     """Return the named pipes that a copy of the disk would lack, on a runtime without `pipes_on_disk`."""
     if agent.agent_version < _FINDS_FILES_SINCE:
         return []
     async with asyncio.timeout(_SILENCE_SECONDS):
-        found = _Pipes.model_validate((await agent.call("pipes.find", {})).fields)
-    return [pipe.model_dump() for pipe in found.pipes]
+        found = _Pipes.model_validate((await agent.call(methods.PIPES_FIND({}))).fields)
+    return [cast(methods.Pipe, pipe.model_dump()) for pipe in found.pipes]
 
 
-async def make_pipes(agent: AgentConnection, pipes: Sequence[Fields]) -> None:
+async def make_pipes(agent: AgentConnection, pipes: Sequence[methods.Pipe]) -> None:
     if pipes:
         async with asyncio.timeout(_SILENCE_SECONDS):
-            await agent.call("pipes.make", {"pipes": pipes})
+            await agent.call(methods.PIPES_MAKE({"pipes": pipes}))
 
 
-async def find_open_files(agent: AgentConnection) -> list[Fields]:
+async def find_open_files(agent: AgentConnection) -> list[methods.OpenFile]:
     """Return the files that the guest's processes can write to, for the mark in a copy of its disk."""
     if agent.agent_version < _FINDS_FILES_SINCE:
         return []
     async with asyncio.timeout(_SILENCE_SECONDS):
-        found = _OpenFiles.model_validate((await agent.call("layers", {"action": "find_open_files"})).fields)
-    return [file.model_dump() for file in found.files]
+        found = _OpenFiles.model_validate((await agent.call(methods.LAYERS_FIND_OPEN_FILES({}))).fields)
+    return [{"path": file.path, "inode": file.inode} for file in found.files]
 
 
 async def mark(
-    agent: AgentConnection, without: Sequence[str] = (), open_files: Sequence[Fields] = ()
+    agent: AgentConnection, without: Sequence[str] = (), open_files: Sequence[methods.OpenFile] = ()
 ) -> None:
     async with asyncio.timeout(_SILENCE_SECONDS):
-        await agent.call("layers", {"action": "mark", "without": without, "open_files": open_files})
+        await agent.call(methods.LAYERS_MARK({"without": without, "open_files": open_files}))
 
 
 async def export(
@@ -89,11 +91,9 @@ async def export(
 ) -> Layer:
     """Ends every process, and stores the changes since the mark. It enters the mounts in `through`."""
     async with asyncio.timeout(_SILENCE_SECONDS):
-        killed = (await agent.call("services.others", {"kill": True})).fields.get("count")
+        killed = (await agent.call(methods.SERVICES_OTHERS({"kill": True}))).fields.get("count")
     with blobs.batch() as batch:
-        async with agent.open_call(
-            "layers", {"action": "export", "without": without, "through": through}
-        ) as stream:
+        async with agent.open_call(methods.LAYERS_EXPORT({"without": without, "through": through})) as stream:
             with contextlib.closing(batch.draft()) as draft:
                 while True:
                     async with asyncio.timeout(_SILENCE_SECONDS):
@@ -116,9 +116,9 @@ def chunks_of(path: Path) -> Iterator[bytes]:
         yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
 
 
-async def apply(agent: AgentConnection, archive: Iterable[bytes], fields: Fields) -> None:
+async def apply(agent: AgentConnection, archive: Iterable[bytes], fields: methods.ApplyLayer) -> None:
     """It is on the guest's disk when this returns. A refusal has `applied_entries`."""
-    async with agent.open_call("layers", {"action": "apply", **fields}) as stream:
+    async with agent.open_call(methods.LAYERS_APPLY(fields)) as stream:
         # If the guest stops early, its answer says why.
         with contextlib.suppress(StreamClosedError):
             for chunk in itertools.chain(filter(None, archive), [b""]):

@@ -11,6 +11,7 @@ from keyvm.models.files import (
     SealedReply,
     SealedRequest,
 )
+from keyvm.protocol import methods
 from keyvm.protocol.frames import ProtocolError
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.calls.access import Access
@@ -35,7 +36,7 @@ def _generation(workspace: WorkspaceController, wanted: str | None) -> str:
 
 async def _read(agent: AgentConnection, index: int, path: str, limit: int) -> SealedItem:
     try:
-        answer = await agent.call("files.read_whole", {"path": guest_path(agent, path), "limit": limit})
+        answer = await agent.call(methods.FILES_READ_WHOLE({"path": guest_path(agent, path), "limit": limit}))
     except KeyvmError as error:
         return SealedItem(index=index, path=path, error=SealedFailure(code=error.code, message=error.message))
     if len(answer.data) > limit:

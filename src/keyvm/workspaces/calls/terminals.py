@@ -4,7 +4,6 @@ import contextlib
 import uuid
 from collections.abc import AsyncGenerator
 
-from keyvm.models.base import Reply
 from keyvm.models.commands import ExitEvent, HeartbeatEvent, OutputEvent
 from keyvm.models.terminals import (
     ProcessList,
@@ -14,7 +13,8 @@ from keyvm.models.terminals import (
     TerminalRequest,
     TerminalSize,
 )
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
+from keyvm.protocol.messages import Request
 from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.calls.commands import Commands
 from keyvm.workspaces.controller import WorkspaceController
@@ -34,49 +34,52 @@ class Terminals:
         self._commands = commands
 
     async def _ask(
-        self, workspace: WorkspaceController, session_id: str, method: str, fields: Fields, data: bytes = b""
+        self, workspace: WorkspaceController, request: Request[methods.Session], *, starts: bool = False
     ) -> Terminal:
         terminal = await self._commands.ask(
             workspace,
-            method,
-            fields | {"session_id": PREFIX + session_id},
+            request,
             lambda answer: Terminal.model_validate(answer.fields),
             lambda lost: Terminal.model_validate(lost.model_dump()),
-            data,
-            starts=method == "exec.start",
+            starts=starts,
         )
         return _shown(terminal)
 
     async def open(self, workspace: WorkspaceController, request: TerminalRequest) -> Terminal:
-        fields = await self._commands.launch_fields(workspace, request, "pty") | {
-            "stdin_open": True,
-            "resource_hint": "light",
-        }
-        return await self._ask(workspace, request.session_id, "exec.start", fields)
+        fields = await self._commands.launch_fields(workspace, request, "pty")
+        fields |= {"session_id": PREFIX + request.session_id, "stdin_open": True, "resource_hint": "light"}
+        return await self._ask(workspace, methods.EXEC_START(fields), starts=True)
 
     async def get(self, workspace: WorkspaceController, session_id: str) -> Terminal:
-        return await self._ask(workspace, session_id, "exec.get", {})
+        return await self._ask(workspace, methods.EXEC_GET({"session_id": PREFIX + session_id}))
 
     async def close(self, workspace: WorkspaceController, session_id: str) -> Terminal:
-        return await self._ask(workspace, session_id, "exec.cancel", {"grace_ms": _CLOSE_GRACE_MS})
+        request = methods.EXEC_CANCEL({"grace_ms": _CLOSE_GRACE_MS, "session_id": PREFIX + session_id})
+        return await self._ask(workspace, request)
 
     async def type(
         self, workspace: WorkspaceController, session_id: str, data: bytes, key: str | None = None
     ) -> Terminal:
-        return await self._ask(
-            workspace, session_id, "terminal.type", {"input_id": key or uuid.uuid4().hex}, data
-        )
+        fields = methods.TerminalInput(input_id=key or uuid.uuid4().hex, session_id=PREFIX + session_id)
+        return await self._ask(workspace, methods.TERMINAL_TYPE(fields, data))
 
     async def resize(self, workspace: WorkspaceController, session_id: str, size: TerminalSize) -> Terminal:
-        return await self._ask(workspace, session_id, "terminal.resize", size.model_dump())
+        fields = methods.TerminalSize(rows=size.rows, cols=size.cols, session_id=PREFIX + session_id)
+        return await self._ask(workspace, methods.TERMINAL_RESIZE(fields))
 
     async def read(
         self, workspace: WorkspaceController, session_id: str, offset: int, max_bytes: int, wait_ms: int
     ) -> TerminalOutput:
         output = await self._commands.ask(
             workspace,
-            "terminal.read",
-            {"session_id": PREFIX + session_id, "offset": offset, "max_bytes": max_bytes, "wait_ms": wait_ms},
+            methods.TERMINAL_READ(
+                {
+                    "session_id": PREFIX + session_id,
+                    "offset": offset,
+                    "max_bytes": max_bytes,
+                    "wait_ms": wait_ms,
+                }
+            ),
             lambda answer: TerminalOutput.model_validate(answer.fields | {"data": answer.data}),
             lambda lost: TerminalOutput(session=Terminal.model_validate(lost.model_dump()), offset=offset),
         )
@@ -98,7 +101,8 @@ class Terminals:
                         yield event
 
     async def list_processes(self, workspace: WorkspaceController) -> ProcessList:
-        return await self._access.call(workspace, "processes.list", {}, ProcessList)
+        return await self._access.call(workspace, methods.PROCESSES_LIST({}), ProcessList)
 
     async def signal_process(self, workspace: WorkspaceController, pid: int, request: ProcessSignal) -> None:
-        await self._access.call(workspace, "processes.signal", request.model_dump() | {"pid": pid}, Reply)
+        fields = methods.ProcessSignal(signal=request.signal, only_leader=request.only_leader, pid=pid)
+        await self._access.send(workspace, methods.PROCESSES_SIGNAL(fields))

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from keyvm.common.errors import KeyvmError
+from keyvm.protocol import methods
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import LinkDownError, Stream
 from keyvm.runtimes.connection import receive_answer
@@ -42,7 +43,7 @@ class Tunnels:
                         # A cold boot or a crash may have ended it.
                         await self._desktop.open_viewer(workspace, port == VIEWER_PORTS[True])
                     agent = await held.enter_async_context(self._access.agent(workspace))
-                    stream = await held.enter_async_context(agent.open_call("connect", {"port": port}))
+                    stream = await held.enter_async_context(agent.open_call(methods.CONNECT({"port": port})))
                     async with asyncio.timeout(ANSWER_SECONDS):
                         await receive_answer(stream)
                 except (KeyvmError, LinkDownError) as error:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from keyvm.models.volumes import Attachment
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
 from keyvm.resources.templates.catalog import Version
 from keyvm.resources.volumes.catalog import FULL_MARK
 from keyvm.runtimes.contract import Share
@@ -90,7 +90,7 @@ def shares(record: WorkspaceRecord, home: Path) -> list[Share]:
     return list(map(share, record.attachments))
 
 
-def for_guest(record: WorkspaceRecord) -> list[Fields]:
+def for_guest(record: WorkspaceRecord) -> list[methods.Mount]:
     return [
         {"slot": slot, "guest_path": one["mount_path"], "private": [], "is_fixed": one["kind"] == "immutable"}
         for slot, one in enumerate(record.attachments, len(record.mounts))

@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from keyvm.common.errors import KeyvmError
 from keyvm.common.faults import PATIENCE
 from keyvm.models.mounts import RESERVED, Mount
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import NO_SHARES, Share, Shares
-from keyvm.runtimes.host.files import most_open_files
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.shapes import shares_folders
@@ -218,7 +217,7 @@ async def shares_of(workspace: WorkspaceController, private_to_host: list[Path])
 
 
 async def host_folders_of(record: WorkspaceRecord) -> Shares:
-    """Return the mounts alone, which is all that `guest_settings` needs."""
+    """Return the mounts alone, which is all that `for_guest` needs."""
     return Shares(tuple(await _look_up(_real_paths(record), lambda: _host_folders(record))))
 
 
@@ -233,8 +232,8 @@ def take_notices(workspace: WorkspaceController) -> list[str]:
     return remarks + workspace.notices.take()
 
 
-def guest_settings(record: WorkspaceRecord, shares: Shares) -> Fields:
-    mounts = [
+def for_guest(record: WorkspaceRecord, shares: Shares) -> list[methods.Mount]:
+    mounts: list[methods.Mount] = [
         {
             "guest_path": share.guest_path,
             "private": list(share.private),
@@ -243,4 +242,4 @@ def guest_settings(record: WorkspaceRecord, shares: Shares) -> Fields:
         }
         for share in shares.folders[: len(record.mounts)]
     ]
-    return {"mounts": mounts + attachments.for_guest(record), "host_open_files": most_open_files()[1]}
+    return mounts + attachments.for_guest(record)

@@ -1,7 +1,7 @@
 """Pages, as the workspace's own headless browser gets them."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from pydantic import Field
 
@@ -9,8 +9,9 @@ from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Reply
 from keyvm.models.browser import ContentRequest, PageContent, ScreenshotRequest, Visit
 from keyvm.models.logins import FillRequest, LoginField, Passkey
+from keyvm.protocol import helper_methods
 from keyvm.protocol.frames import ProtocolError
-from keyvm.protocol.messages import Fields, Message, send
+from keyvm.protocol.messages import Fields, Message, Method, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.controller import WorkspaceController
@@ -38,22 +39,32 @@ class Browser:
         self._access = access
 
     async def _visit(
-        self, workspace: WorkspaceController, name: str, visit: Visit, read: Callable[[Message], T]
+        self,
+        workspace: WorkspaceController,
+        method: Method[helper_methods.Visit],
+        visit: Visit,
+        read: Callable[[Message], T],
     ) -> T:
-        fields = visit.model_dump() | {"helper": "browser", "call": name}
+        request = method(cast(helper_methods.Visit, visit.model_dump()))
         try:
-            return await helpers.call(self._access, workspace, fields, read, visit.timeout_ms / 1000)
+            return await helpers.call(self._access, workspace, request, read, visit.timeout_ms / 1000)
         except KeyvmError as error:
             raise _with_notices(workspace, error) from None
 
     async def screenshot(self, workspace: WorkspaceController, request: ScreenshotRequest) -> bytes:
         return await self._visit(
-            workspace, "screenshot", request, lambda answer: helpers.checked_image(answer.data, "png")
+            workspace,
+            helper_methods.SCREENSHOT,
+            request,
+            lambda answer: helpers.checked_image(answer.data, "png"),
         )
 
     async def content(self, workspace: WorkspaceController, request: ContentRequest) -> PageContent:
         return await self._visit(
-            workspace, "content", request, lambda answer: PageContent.model_validate(answer.fields)
+            workspace,
+            helper_methods.CONTENT,
+            request,
+            lambda answer: PageContent.model_validate(answer.fields),
         )
 
     async def sign_in(
@@ -64,14 +75,14 @@ class Browser:
         give: Callable[[LoginField], Awaitable[Fields]],
     ) -> SignInReport:
         """The guest asks for each value once its page has a place for it, so none is sent to a wrong page."""
-        fields = request.model_dump(exclude={"site", "account"})
-        fields |= {"helper": "browser", "call": "sign_in", "origins": origins}
+        fields = cast(helper_methods.SignIn, request.model_dump(exclude={"site", "account"}))
+        fields["origins"] = origins
 
         async def converse(agent: AgentConnection) -> SignInReport:
             if agent.agent_version < _SIGNS_IN_SINCE:
                 message, hint = "This workspace's agent cannot fill in logins.", "Upgrade the workspace."
                 raise KeyvmError("conflict", message, reason="host_feature_unavailable", hint=hint)
-            async with agent.open_call(helpers.METHOD, fields) as stream:
+            async with agent.open_call(helper_methods.SIGN_IN(fields)) as stream:
                 for field in request.fields:
                     if (await receive_answer(stream)).fields.get("wants") != field:
                         raise ProtocolError("a wish for a value that was not offered")

@@ -7,13 +7,12 @@ from typing import TypeVar
 from keyvm.common.errors import KeyvmError
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, StreamClosedError
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import AnyRequest, Message
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
 from keyvm.workspaces.controller import WorkspaceController
 
 T = TypeVar("T")
-METHOD = "helpers.call"
 _SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
 
 
@@ -34,14 +33,14 @@ def crashed(helper: str) -> KeyvmError:
 async def call(
     access: Access,
     workspace: WorkspaceController,
-    fields: Fields,
+    request: AnyRequest,
     read: Callable[[Message], T],
     waits: float = 0,
 ) -> T:
     async def ask(agent: AgentConnection) -> T:
-        return read(await agent.call(METHOD, fields))
+        return read(await agent.call(request))
 
-    return await talk(access, workspace, fields["helper"], ask, waits)
+    return await talk(access, workspace, request.fields["helper"], ask, waits)
 
 
 async def talk(

@@ -5,6 +5,7 @@ import contextlib
 import io
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from typing import cast
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.computer import (
@@ -16,10 +17,11 @@ from keyvm.models.computer import (
     StartRequest,
     Viewer,
 )
+from keyvm.protocol import helper_methods, methods
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import AnyRequest, Message
 from keyvm.resources.templates.catalog import Catalog
 from keyvm.runtimes.connection import receive_answer
 from keyvm.workspaces import refusals
@@ -29,7 +31,6 @@ from keyvm.workspaces.desktop import computer_use, helpers
 from keyvm.workspaces.registry import Registry
 
 MAX_VIEWS = 8
-_HELPER = {"helper": "desktop"}
 
 
 def _with_images(answer: Message) -> ActionsReply:
@@ -76,48 +77,40 @@ class Desktop:
         for workspace in self._registry.loaded():
             computer_use.end_views_if_off(workspace, self._catalog)
 
-    async def _status_after(self, workspace: WorkspaceController, **fields: object) -> DesktopStatus:
+    async def _status_after(self, workspace: WorkspaceController, request: AnyRequest) -> DesktopStatus:
         return await helpers.call(
-            self._access,
-            workspace,
-            _HELPER | fields,
-            lambda answer: DesktopStatus.model_validate(answer.fields),
+            self._access, workspace, request, lambda answer: DesktopStatus.model_validate(answer.fields)
         )
 
     async def status(self, workspace: WorkspaceController) -> DesktopStatus:
-        return await self._status_after(workspace, call="status", otherwise={"running": False})
+        return await self._status_after(workspace, helper_methods.STATUS({"otherwise": {"running": False}}))
 
     async def start(self, workspace: WorkspaceController, size: StartRequest) -> DesktopStatus:
-        return await self._status_after(workspace, call="start", **size.model_dump())
+        request = helper_methods.START({"width": size.width, "height": size.height})
+        return await self._status_after(workspace, request)
 
     async def stop(self, workspace: WorkspaceController) -> None:
-        await self._access.send(workspace, "helpers.stop", _HELPER)
+        await self._access.send(workspace, methods.HELPERS_STOP({"helper": "desktop"}))
 
     async def act(self, workspace: WorkspaceController, request: ActionsRequest) -> ActionsReply:
-        fields = request.model_dump(exclude_none=True) | _HELPER | {"call": "act"}
-        return await helpers.call(self._access, workspace, fields, _with_images, request.longest_seconds)
+        act = helper_methods.ACT(cast(helper_methods.Actions, request.model_dump(exclude_none=True)))
+        return await helpers.call(self._access, workspace, act, _with_images, request.longest_seconds)
 
     async def open_viewer(self, workspace: WorkspaceController, interactive: bool) -> Viewer:
-        fields = _HELPER | {"call": "open_viewer", "interactive": interactive}
-        return await helpers.call(
-            self._access,
-            workspace,
-            fields,
-            lambda _: Viewer(port=VIEWER_PORTS[interactive], interactive=interactive),
-        )
+        request = helper_methods.OPEN_VIEWER({"interactive": interactive})
+        await helpers.call(self._access, workspace, request, bool)
+        return Viewer(port=VIEWER_PORTS[interactive], interactive=interactive)
 
     async def close_viewers(self, workspace: WorkspaceController) -> None:
-        await helpers.call(
-            self._access, workspace, _HELPER | {"call": "close_viewers", "otherwise": {}}, bool
-        )
+        await helpers.call(self._access, workspace, helper_methods.CLOSE_VIEWERS({"otherwise": {}}), bool)
 
     @contextlib.asynccontextmanager
-    async def view(self, workspace: WorkspaceController, call: str, options: Fields) -> AsyncIterator[Stream]:
+    async def view(self, workspace: WorkspaceController, request: AnyRequest) -> AsyncIterator[Stream]:
         """`frames` or `vnc`. The workspace stays awake inside the block."""
         try:
             async with (
                 self._access.agent(workspace) as agent,
-                agent.open_call(helpers.METHOD, _HELPER | options | {"call": call}) as stream,
+                agent.open_call(request) as stream,
             ):
                 if len(workspace.activity.views) >= MAX_VIEWS:
                     message = f"The desktop has {MAX_VIEWS} views already."

@@ -9,16 +9,18 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, assert_never
+from typing import TYPE_CHECKING, assert_never, cast
 
 from pydantic import TypeAdapter
 
 from keyvm.common import faults
 from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import State
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Machine, MachineError, Shares
+from keyvm.runtimes.host.files import most_open_files
 from keyvm.store.records import now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.backend import MovedError
@@ -121,8 +123,13 @@ class MachineDriver:
             agent = await self._connect()
             record = workspace.record
             machine_id = workspace.id.replace("-", "")
-            settings = record.defaults | {"network": self._host.egress.guest_settings(workspace)}
-            settings |= mounts.guest_settings(record, shares) | {"memory": sizing.guest_memory(workspace)}
+            settings: methods.Settings = {
+                **cast(methods.CommandDefaults, record.defaults),
+                "network": self._host.egress.guest_settings(workspace),
+                "mounts": mounts.for_guest(record, shares),
+                "host_open_files": most_open_files()[1],
+                "memory": sizing.guest_memory(workspace),
+            }
             await agent.wake(machine_id, f"ws-{machine_id[-8:]}", settings)
         self._set(Awake(machine, agent, Size.of(record)))
         workspace.activity.note_active()
@@ -247,7 +254,7 @@ class MachineDriver:
             await drain(self._workspace)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await (await self._wake()).call("pause", {})
+                await (await self._wake()).call(methods.PAUSE({}))
         except (*GUEST_FAULTS, KeyvmError):
             # A guest must not be able to keep its machine running. Its memory still holds unsynced writes.
             _log.warning(
@@ -292,7 +299,7 @@ class MachineDriver:
             return []
         try:
             async with asyncio.timeout(_PREPARING_SECONDS):
-                answer = await (await self._pause_or_thaw()).agent.call("prepare_to_save", {})
+                answer = await (await self._pause_or_thaw()).agent.call(methods.PREPARE_TO_SAVE({}))
             return _AT_RISK.validate_python(answer.fields.get("at_risk"))
         except GUEST_FAULTS:
             return []

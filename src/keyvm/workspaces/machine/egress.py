@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from keyvm.models.egress import Denial, EgressPolicy, EgressView
+from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Fields
 from keyvm.resources.egress import ceilings
 from keyvm.resources.egress.authority import Authority
 from keyvm.resources.egress.gateway import MAX_STREAMS, Gateway, Uplink
@@ -62,7 +62,7 @@ class Egress:
             )
         return self._gateways[workspace]
 
-    def guest_settings(self, workspace: WorkspaceController) -> Fields:
+    def guest_settings(self, workspace: WorkspaceController) -> methods.NetworkVersions:
         """Return the network's settings, which the agent gets at every wake."""
         return self._gateway(workspace).guest_settings()
 

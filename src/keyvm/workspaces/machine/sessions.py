@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import Session
+from keyvm.protocol import methods
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.workspaces.refusals import GUEST_FAULTS
 
@@ -53,5 +54,5 @@ class Sessions:
         if agent:
             with contextlib.suppress(*GUEST_FAULTS, KeyvmError):
                 async with asyncio.timeout(_ANSWER_SECONDS):
-                    ids = _SessionIds.model_validate((await agent.call("exec.ids", {})).fields).ids
+                    ids = _SessionIds.model_validate((await agent.call(methods.EXEC_IDS({}))).fields).ids
                 self.revive(one[:_LONGEST_ID] for one in ids[-REMEMBERED_COMMANDS:])

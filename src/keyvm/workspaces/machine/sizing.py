@@ -15,7 +15,8 @@ from keyvm.common import faults
 from keyvm.common.errors import KeyvmError
 from keyvm.common.version import VERSION
 from keyvm.models.workspaces import UpgradeTarget
-from keyvm.protocol.messages import Fields, send
+from keyvm.protocol import methods
+from keyvm.protocol.messages import send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.contract import MachineError
 from keyvm.runtimes.images.sources import agent_digest
@@ -64,7 +65,7 @@ def within_reach(workspace: WorkspaceController, size: Size) -> Size:
     return Size(cpus, memory(size.memory_mib), size.disk_gib, held)
 
 
-def guest_memory(workspace: WorkspaceController) -> Fields:
+def guest_memory(workspace: WorkspaceController) -> methods.MemoryBounds:
     size, has = Size.of(workspace.record), workspace.record.applied["memory_mib"]
     if not size.memory_mib_held:
         return {"size": has, "least": has, "most": has}
@@ -113,12 +114,14 @@ async def apply(workspace: WorkspaceController, awake: Awake, admission: Admissi
     with _as_failed_resize():
         async with asyncio.timeout(_ANSWER_SECONDS):
             if "memory_mib" in steps:
-                await awake.agent.call("resize.check", {"size": steps["memory_mib"]})
+                await awake.agent.call(methods.RESIZE_CHECK({"size": steps["memory_mib"]}))
                 await _set_memory(workspace, awake, admission, steps.pop("memory_mib"))
             if "disk_gib" in steps:
                 await awake.machine.grow_disk(steps["disk_gib"])
-            hardware = {"cpus": steps.get("cpus", workspace.record.applied["cpus"])} if steps else {}
-            await awake.agent.call("resize", {"memory": guest_memory(workspace), **hardware})
+            resize: methods.Resize = {"memory": guest_memory(workspace)}
+            if steps:
+                resize["cpus"] = steps.get("cpus", workspace.record.applied["cpus"])
+            await awake.agent.call(methods.RESIZE(resize))
     _note_applied(workspace, **steps)
 
 
@@ -150,10 +153,10 @@ async def serve_elastic(workspace: WorkspaceController, agent: AgentConnection, 
 
     with contextlib.suppress(*GUEST_FAULTS, KeyvmError, MachineError):
         while True:
-            async with agent.open_call("memory.wanted", {}) as line:
+            async with agent.open_call(methods.MEMORY_WANTED({})) as line:
                 wanted = _Wanted.model_validate((await receive_answer(line)).fields).size
                 await workspace.run(partial(adjust, wanted))
-                await send(line, {"size": workspace.record.applied["memory_mib"]})
+                await send(line, methods.MemorySize(size=workspace.record.applied["memory_mib"]))
             await asyncio.sleep(_BETWEEN_QUESTIONS_SECONDS)
 
 

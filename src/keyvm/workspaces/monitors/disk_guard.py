@@ -8,7 +8,8 @@ from pathlib import Path
 
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
+from keyvm.protocol.messages import AnyRequest
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.events import MachineWoke
 from keyvm.workspaces.refusals import GUEST_FAULTS
@@ -22,9 +23,9 @@ _HARMLESS_BYTES = 16 << 20
 _ANSWER_SECONDS = 10
 _NOTICE = "The host's disk is nearly full, so processes that went on writing were killed. Delete some files."
 # The next step is taken each time that a workspace grows again, since a guest's root may stop its agent.
-_STEPS: list[tuple[str, Fields]] = [
-    ("volumes.stop_writers", {"mount_path": "/"}),
-    *[("services.others", {"kill": True})] * 2,
+_STEPS: list[AnyRequest] = [
+    methods.VOLUMES_STOP_WRITERS({"mount_path": "/"}),
+    *[methods.SERVICES_OTHERS({"kill": True})] * 2,
 ]
 
 
@@ -86,4 +87,4 @@ class DiskGuard:
             await self._lifecycle.suspend(workspace, automatic=True)
         elif workspace.agent:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await workspace.agent.call(*_STEPS[self._strikes[workspace] - 1])
+                await workspace.agent.call(_STEPS[self._strikes[workspace] - 1])

@@ -6,8 +6,11 @@ import signal
 import sys
 from functools import partial
 
+from pydantic import BaseModel
+
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
+from keyvm.protocol import methods
 from keyvm.runtimes.contract import Machine, MachineError, Unprioritized
 from keyvm.runtimes.host import processes
 from keyvm.workspaces.controller import Turn, WorkspaceController
@@ -21,6 +24,10 @@ _CROWD = 200
 _LOOK_SECONDS = 2
 _PATIENCE_SECONDS = 3
 _RESCUE_SECONDS = 60
+
+
+class _Ended(BaseModel):
+    ended: int
 
 
 class ForkBombMonitor:
@@ -49,7 +56,7 @@ async def _is_starved(workspace: WorkspaceController, machine: Machine) -> bool:
         return False
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
-            await agent.call("ping", {})
+            await agent.call(methods.PING({}))
     except TimeoutError:
         return await asyncio.to_thread(processes.has_at_least, machine.pid or 0, _CROWD)
     return False
@@ -67,10 +74,10 @@ async def _rescue(machine: Machine, turn: Turn) -> None:
         await machine.signal_guest(signal.SIGSTOP)
         await machine.signal_guest(signal.SIGCONT, only_agent=True)
         async with asyncio.timeout(_RESCUE_SECONDS):
-            answer = await state.agent.call("processes.end_crowds", {"least": _CROWD // 2})
+            answer = await state.agent.call(methods.PROCESSES_END_CROWDS({"least": _CROWD // 2}))
     finally:
         await machine.signal_guest(signal.SIGCONT)
-    if answer.fields.get("ended"):
+    if _Ended.model_validate(answer.fields).ended:
         workspace.notices.add(
             "A command was killed, because its many processes kept the workspace from answering."
         )

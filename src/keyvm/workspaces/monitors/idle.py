@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
 from keyvm.common.settings import DaemonSettings
+from keyvm.protocol import methods
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import now
 from keyvm.workspaces.backend import Backend
@@ -198,7 +199,9 @@ class IdleMonitor:
         activity = workspace.activity
         seen = activity.last_active
         async with asyncio.timeout(_ANSWER_SECONDS):
-            answer = await state.agent.call("activity", {"exposed_ports": self.exposed_ports(workspace)})
+            answer = await state.agent.call(
+                methods.ACTIVITY({"exposed_ports": self.exposed_ports(workspace)})
+            )
         report = _Activity.model_validate(answer.fields)
         undisturbed = activity.last_active == seen
         activity.note_active(report.since_command)

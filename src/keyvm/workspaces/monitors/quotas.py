@@ -11,6 +11,7 @@ from functools import partial
 
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
+from keyvm.protocol import methods
 from keyvm.resources.volumes.catalog import Volumes, is_full
 from keyvm.store.records import VolumeRecord
 from keyvm.workspaces.config import attachments
@@ -71,4 +72,4 @@ class Quotas:
         if is_full(volume) and grew and workspace.agent:
             with contextlib.suppress(*GUEST_FAULTS, KeyvmError):
                 async with asyncio.timeout(_ANSWER_SECONDS):
-                    await workspace.agent.call("volumes.stop_writers", {"mount_path": path})
+                    await workspace.agent.call(methods.VOLUMES_STOP_WRITERS({"mount_path": path}))

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from keyvm.common.errors import KeyvmError
 from keyvm.models.recipes import Settings
 from keyvm.models.workspaces import OperationResult
-from keyvm.protocol.messages import Fields, Message
+from keyvm.protocol.messages import AnyRequest, Message
 from keyvm.resources.templates import services
 from keyvm.resources.templates.catalog import Catalog
 from keyvm.resources.templates.services import StepError
@@ -59,7 +59,7 @@ class Startups:
     def __init__(
         self,
         catalog: Catalog,
-        call: Callable[[WorkspaceController, str, Fields], Awaitable[Message]],
+        call: Callable[[WorkspaceController, AnyRequest], Awaitable[Message]],
         environment: Callable[[WorkspaceController], dict[str, str]],
     ) -> None:
         self._catalog = catalog
@@ -120,10 +120,10 @@ class Startups:
         plan: dict[str, Any],
         was_sound: bool,
     ) -> None:
-        async def call(method: str, fields: Fields) -> Message:
+        async def call(request: AnyRequest) -> Message:
             while True:
                 try:
-                    return await self._call(workspace, method, fields)
+                    return await self._call(workspace, request)
                 except KeyvmError as error:
                     if error.code != "workspace_busy" or error.reason:
                         raise

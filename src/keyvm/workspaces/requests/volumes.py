@@ -10,7 +10,8 @@ from keyvm.common.errors import KeyvmError
 from keyvm.models.mounts import RESERVED
 from keyvm.models.volumes import MAX_VOLUMES, Access, NamedVolume
 from keyvm.models.volumes import Volumes as Wanted
-from keyvm.protocol.messages import Fields
+from keyvm.protocol import methods
+from keyvm.protocol.messages import AnyRequest
 from keyvm.resources.volumes.catalog import Volumes
 from keyvm.runtimes import abilities
 from keyvm.store.database import Store
@@ -59,14 +60,14 @@ def new_among(record: WorkspaceRecord, wanted: list[Stored]) -> list[Stored]:
     return new
 
 
-async def _count(turn: Turn, method: str, fields: Fields) -> int:
+async def _count(turn: Turn, request: AnyRequest) -> int:
     """Ask the agent for a number. One that is too old for volumes refuses here."""
     turn.workspace.require_living()
     if turn.workspace.state != "running":
         raise refusals.not_running()
     async with asyncio.timeout(ANSWER_SECONDS):
         agent = await turn.machine.wake()
-        return _Count.model_validate((await agent.call(method, fields)).fields).count
+        return _Count.model_validate((await agent.call(request)).fields).count
 
 
 async def _change_folders(turn: Turn, edit: Edit, *, needs_boot: bool = False) -> None:
@@ -116,7 +117,7 @@ class VolumeRequests:
             return replace(record, attachments=record.attachments + new_among(record, wanted))
 
         async def attach(turn: Turn) -> None:
-            processes = await _count(turn, "services.others", {"kill": False})
+            processes = await _count(turn, methods.SERVICES_OTHERS({"kill": False}))
             needs_boot = not workspace.runtime.blueprint_of(workspace.folder).shares_folders
             if needs_boot and processes:
                 raise KeyvmError(
@@ -139,7 +140,7 @@ class VolumeRequests:
             raise KeyvmError("not_found", message, reason="attachment_not_found", hint="List its volumes.")
 
         async def detach(turn: Turn) -> None:
-            if await _count(turn, "volumes.in_use", {"mount_path": found[-1]["mount_path"]}):
+            if await _count(turn, methods.VOLUMES_IN_USE({"mount_path": found[-1]["mount_path"]})):
                 message = f"A process has a file or its working folder in {found[-1]['mount_path']}."
                 raise KeyvmError("conflict", message, reason="volume_busy", hint="End it first.")
             await _change_folders(turn, lambda record: attachments.detached(record, [volume_id]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from keyvm.protocol import methods
 from keyvm.runtimes.images.store import Report
 from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, WorkspaceRecord
@@ -135,7 +136,7 @@ class Scratch:
             if not workspace.machine:
                 raise refusals.not_running()
             async with asyncio.timeout(ANSWER_SECONDS):
-                await (await turn.machine.wake()).call("pause", {})
+                await (await turn.machine.wake()).call(methods.PAUSE({}))
             await turn.machine.switch_off()
 
         await workspace.run(halt)

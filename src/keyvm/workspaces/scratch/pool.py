@@ -99,7 +99,7 @@ class Pool:
     async def _add(self, record: WorkspaceRecord) -> None:
         async def warm_up(turn: Turn) -> None:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await (await turn.machine.wake()).call("exec.run", warm_up_command("-pool"))
+                await (await turn.machine.wake()).call(warm_up_command("-pool"))
                 await turn.machine.freeze()
 
         spare = self.scratch.load(replace(record, secrets=[], inputs={}), prefix=SPARE_PREFIX)
