@@ -87,7 +87,7 @@ class FakeDaemon:
             supervisor.start(name, loop)
 
     async def stop(self):
-        """Return what could not be saved."""
+        """Stop the daemon, and return what could not be saved."""
         failures = (await self.core.shutdown.suspend_everything()).failures
         await self._supervisor.close()
         await self.core.shutdown.close()
@@ -95,7 +95,7 @@ class FakeDaemon:
         return failures
 
     async def crash(self):
-        """The machines run on, and see their links cut."""
+        """End the daemon at once. The machines run on, and see their links cut."""
         self.host.faults.crashed.set()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:

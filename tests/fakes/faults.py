@@ -14,7 +14,7 @@ CRASH = "daemon crashes"
 @dataclass(frozen=True)
 class Fault:
     kind: str
-    # It strikes once this many steps of its kind have passed.
+    # The fault strikes once this many steps of its kind have passed.
     after: int
 
 
@@ -42,7 +42,7 @@ class Faults:
         return self.fault.kind
 
     def step(self):
-        """Nothing that a crashed daemon goes on to do may reach a machine or the store."""
+        """Count a step. Nothing that a crashed daemon goes on to do may reach a machine or the store."""
         if self._strikes(CRASH):
             self.crashed.set()
         if self.crashed.is_set():

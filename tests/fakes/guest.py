@@ -22,7 +22,7 @@ def _describe(path, content):
 
 
 class Process:
-    """It stands for a machine's process, and so outlives a daemon."""
+    """This stands for a machine's process, and so outlives a daemon."""
 
     def __init__(self, folder, memory, on_command):
         self.folder = folder

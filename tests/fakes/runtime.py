@@ -17,7 +17,7 @@ IMAGE = "memory.json"
 
 
 class Host:
-    """What outlives a daemon: the machines' processes, and the count of each command's runs."""
+    """A host outlives a daemon. It has the machines' processes, and the count of each command's runs."""
 
     def __init__(self):
         self.faults = Faults()
@@ -83,7 +83,7 @@ class FakeMachine:
         self._write_image(folder)
 
     async def is_quicker_saved(self):
-        """Both ways of forking are taken, by the guest's own history."""
+        """Answer by the guest's own history, so that both ways of forking are taken."""
         return len(self._process.memory["sessions"]) % 2 == 1
 
     async def set_memory(self, mib):

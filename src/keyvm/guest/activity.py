@@ -16,7 +16,7 @@ from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, Request
 
 _SAMPLE_SECONDS = 1
-# Of one processor. Servers that poll while they wait stay below it.
+# Using this share of one processor counts as work. Servers that poll while they wait stay below it.
 _BUSY_SHARE = 0.1
 
 
@@ -31,7 +31,7 @@ def _sockets_of(session: Session) -> set[str]:
 
 
 def _seconds_granted() -> float:
-    """A clock that stands while a crowded host withholds the processor, which is no sign of idleness."""
+    """Read a clock that stops while a crowded host withholds the processor, which is no sign of idleness."""
     with open("/proc/stat") as counters:
         stolen_ticks = int(counters.readline().split()[8])
     return time.monotonic() - stolen_ticks / os.sysconf("SC_CLK_TCK")
@@ -55,11 +55,14 @@ class Activity:
     async def _sample(self) -> None:
         # The command that has just ended needs no sample, nor any delay to its answer.
         await asyncio.sleep(0.05)
-        used, granted = self._supervisor.cpu_seconds(), _seconds_granted()
+        used = self._supervisor.cpu_seconds()
+        granted = _seconds_granted()
         while self._supervisor.any_user_process():
             await asyncio.sleep(_SAMPLE_SECONDS)
-            used_before, granted_before = used, granted
-            used, granted = self._supervisor.cpu_seconds(), _seconds_granted()
+            used_before = used
+            granted_before = granted
+            used = self._supervisor.cpu_seconds()
+            granted = _seconds_granted()
             self._is_busy = used - used_before > max(0, granted - granted_before) * _BUSY_SHARE
             if self._is_busy:
                 self._last_work = time.monotonic()
@@ -68,12 +71,13 @@ class Activity:
         self._sampled.set()
 
     async def report(self, request: Request[methods.ExposedPorts], _: Stream) -> Message:
-        """How long no command has run, and how long nothing at all has worked."""
+        """Report how long no command has run, and how long nothing at all has worked."""
         if self._supervisor.any_user_process():
             self._sampled.clear()
             self.watch()
             await self._sampled.wait()
-        now, running = time.monotonic(), self._commands.running_commands()
+        now = time.monotonic()
+        running = self._commands.running_commands()
         exposed = request.fields["exposed_ports"] if running else []
         listeners = inbound.listeners() if exposed else []
         sockets = {f"socket:[{one.inode}]" for one in listeners if one.port in exposed}

@@ -1,4 +1,4 @@
-"""Routes each stream that the host opens to the call that it names."""
+"""The agent routes each stream that the host opens to the handler of its method."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,8 @@ class Agent:
         self._commands = commands = Commands(system, self._defaults, self._memory)
         self._activity = Activity(system.supervisor, commands, self._network, self._memory)
         commands.on_end = self._activity.watch
-        terminals, services = Terminals(commands), Services(commands, system.supervisor)
+        terminals = Terminals(commands)
+        services = Services(commands, system.supervisor)
         self._helpers = Helpers(commands, self._defaults)
         self._handlers = routes_by(
             "method",
@@ -192,7 +193,7 @@ class Agent:
         return Message({})
 
     async def _pause(self, _: object, __: Stream) -> Message:
-        """Afterwards the disk alone holds every file, and nothing changes it until `wake`."""
+        """Freeze the user's processes and sync. The disk then holds every file, unchanged until a wake."""
         self._commands.may_start.clear()
         await self._system.supervisor.freeze()
         await self._files.wait_for_changes()

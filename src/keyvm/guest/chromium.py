@@ -31,7 +31,7 @@ metrics=${{XDG_CONFIG_HOME:-$HOME/.config}}/chromium/BrowserMetrics
 
 
 def configure() -> None:
-    # It has its own list of authorities, and does not read the system's.
+    # Chromium has its own list of authorities, and does not read the system's.
     policy = {"CACertificates": etc.added_certificates(), "BuiltInDnsClientEnabled": False}
     with contextlib.suppress(OSError):
         etc.replace("/etc/chromium.d/keyvm", _SETTINGS.encode())

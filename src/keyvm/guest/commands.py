@@ -27,7 +27,7 @@ _CHUNK_BYTES = 256 * 1024
 
 class Service(Session):
     def pids(self) -> list[int]:
-        """Once it has ended, its group may be another command's."""
+        """Return no pids once the service has ended, since its group may then be another command's."""
         return [] if self.ended.is_set() else super().pids()
 
 
@@ -61,17 +61,18 @@ class Commands:
         )
 
     def running_commands(self) -> list[Session]:
-        """A terminal mostly waits for a person and a service for a request, so neither is one."""
+        """Return the running sessions, except terminals and services, which mostly wait."""
         return [session for session in self._running if not isinstance(session, Terminal | Service)]
 
     async def start_service(self, fields: methods.Command) -> Session:
-        """In place of its last session, which has ended."""
+        """Start a service. Its new session replaces the last one, which has ended."""
         while not self.may_start.is_set():
             await self.may_start.wait()
         return self._launch(Service, fields, b"", heavy=False)
 
     async def _find_or_start(self, request: Request[methods.Command]) -> tuple[Session, bool]:
-        fields, session_id = request.fields, request.fields["session_id"]
+        fields = request.fields
+        session_id = request.fields["session_id"]
         heavy = self._memory.is_elastic and session_id not in self._sessions and is_heavy(fields)
         growth = await self._memory.grow_fully() if heavy else None
         while not self.may_start.is_set():
@@ -90,7 +91,8 @@ class Commands:
         return session, True
 
     def _launch(self, kind: type[Session], fields: methods.Command, stdin: bytes, heavy: bool) -> Session:
-        session_id, group = fields["session_id"], self._supervisor.take_group()
+        session_id = fields["session_id"]
+        group = self._supervisor.take_group()
         session = self._sessions[session_id] = kind(session_id, self._supervisor, self._limit_output)
         session.remark(rows=fields.get("rows"), cols=fields.get("cols"))
         self._running.add(session)
@@ -137,7 +139,7 @@ class Commands:
         session = self._sessions[session_id]
         self._running.remove(session)
         self._ended_with_output.append(session)
-        # One that keeps failing must not keep the workspace awake.
+        # A service that keeps failing must not keep the workspace awake.
         if not isinstance(session, Service):
             self.last_end = time.monotonic()
             self._ended_ids.append(session_id)
@@ -178,9 +180,11 @@ class Commands:
         return Message(fields, b"".join(parts))
 
     async def read(self, request: Request[methods.ReadOutput], _: Stream) -> Message:
-        session, limit = self.find(request), request.fields["max_bytes"]
+        session = self.find(request)
+        limit = request.fields["max_bytes"]
         await _wait_for_end(session, request.fields["wait_ms"])
-        offsets, parts = [], []
+        offsets = []
+        parts = []
         asked = request.fields["stdout_offset"], request.fields["stderr_offset"]
         for wanted, stream in zip(asked, session.outputs.values(), strict=True):
             offset, data = stream.read_end(limit) if wanted is None else stream.read(wanted, limit)
@@ -221,7 +225,8 @@ class Commands:
             session.resume_reading()
 
     async def write_stdin(self, request: Request[methods.WriteStdin], _: Stream) -> Message:
-        session, offset = self.find(request), request.fields["offset"]
+        session = self.find(request)
+        offset = request.fields["offset"]
         if offset > session.stdin_offset:
             raise RefusalError(
                 "conflict",
@@ -243,7 +248,8 @@ class Commands:
         return Message({"offset": session.stdin_offset})
 
     async def cancel(self, request: Request[methods.Cancel], _: Stream) -> Message:
-        session, grace_ms = self.find(request), request.fields["grace_ms"]
+        session = self.find(request)
+        grace_ms = request.fields["grace_ms"]
         session.stop("canceled", grace_ms / 1000)
         await _wait_for_end(session, grace_ms + 5000)
         return Message(session.describe())

@@ -23,7 +23,9 @@ class Defaults:
         self._env = _ENVIRONMENT
 
     def configure(self, user: str, cwd: str, env: dict[str, str]) -> None:
-        self.user_name, self.folder, self._env = user, cwd, _ENVIRONMENT | env
+        self.user_name = user
+        self.folder = cwd
+        self._env = _ENVIRONMENT | env
 
     def search_first(self, folders: list[str]) -> None:
         self._env = self._env | {"PATH": ":".join([*folders, self._env["PATH"]])}
@@ -33,5 +35,5 @@ class Defaults:
 
     @property
     def user(self) -> User:
-        """Root if the account was removed, so that the workspace can still be repaired."""
+        """Return the default user, or root if that was removed, so that the workspace can be repaired."""
         return find_user(self.user_name) or _NOBODY_LEFT

@@ -33,8 +33,9 @@ class Files:
         return resolve(request.fields["path"], self._defaults.user.home)
 
     async def read(self, request: Request[methods.ReadFile], stream: Stream) -> Message:
-        """The file's size and revision, then its bytes in chunks, then an empty message."""
-        offset, length = request.fields["offset"], request.fields["length"]
+        """Send the file's size and revision, then its bytes in chunks, and then an empty message."""
+        offset = request.fields["offset"]
+        length = request.fields["length"]
         file, size, revision = await asyncio.to_thread(_open_for_reading, self.path_of(request))
         with file:
             if offset > size:
@@ -48,10 +49,12 @@ class Files:
         return Message({})
 
     async def read_whole(self, request: Request[methods.FileWithLimit], _: Stream) -> Message:
-        path, limit = self.path_of(request), request.fields["limit"]
+        path = self.path_of(request)
+        limit = request.fields["limit"]
         with paths.open_regular(path) as file:
             os.set_blocking(file.fileno(), False)
-            content, status = file.read(limit + 1) or b"", os.fstat(file.fileno())
+            content = file.read(limit + 1) or b""
+            status = os.fstat(file.fileno())
         if len(content) > limit:
             message = f"The file has more than the {limit} bytes that are left for it."
             raise RefusalError("payload_too_large", "file_too_large", message, "Read it alone, or in parts.")
@@ -69,7 +72,8 @@ class Files:
 
     async def write(self, request: Request[methods.WriteFile], stream: Stream) -> Message:
         """Write the bytes that follow the request, up to the message that has their hash."""
-        path, fields = self.path_of(request), request.fields
+        path = self.path_of(request)
+        fields = request.fields
         draft = Draft(path, self._defaults.user, fields["create_parents"])
         try:
             while not (part := await receive(stream)).fields:
@@ -90,12 +94,14 @@ class Files:
         return await self._change_once(request, commit, salt=digest, cleanup=draft.discard)
 
     async def patch(self, request: Request[methods.PatchFile], _: Stream) -> Message:
-        path, fields = self.path_of(request), request.fields
+        path = self.path_of(request)
+        fields = request.fields
 
         def commit() -> Fields:
             previous = paths.revision_of(path) if "edits" in fields or os.path.exists(path) else None
             edits.check_revision(fields.get("expected_revision"), previous)
-            content, replacements = request.data, None
+            content = request.data
+            replacements = None
             if "edits" in fields:
                 with paths.open_regular(path) as file:
                     if os.fstat(file.fileno()).st_size > edits.MAX_FILE_BYTES:
@@ -124,7 +130,8 @@ class Files:
         cleanup: Callable[[], None] = lambda: None,
     ) -> Message:
         """Make the change, or repeat the answer if its idempotency key has been seen."""
-        key, fingerprint = request.fields["idempotency_key"], request.fields["fingerprint"] + salt
+        key = request.fields["idempotency_key"]
+        fingerprint = request.fields["fingerprint"] + salt
 
         async def attempt() -> Message:
             try:

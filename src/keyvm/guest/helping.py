@@ -17,13 +17,13 @@ from keyvm.protocol.messages import Message, RefusalError, Request, encode
 
 _PYTHON = "/usr/bin/python3"
 _LIBRARIES = "/usr/lib/python3/dist-packages"
-# Without `site`, so that nothing that a user installs with pip takes the place of Debian's libraries.
+# A helper runs without `site`, so that nothing installed with pip replaces Debian's libraries.
 _PROGRAM = """import sys
 name, folder, *paths = sys.argv[1:]
 sys.path += paths
 import asyncio, importlib
 asyncio.run(importlib.import_module("keyvm.guest.helpers." + name).main(folder))"""
-# Debian's packages, and a file of each.
+# Each helper needs these Debian packages, which are recognised by one of their files.
 _NEEDS = {
     "browser": {"python3": _PYTHON, "chromium": "/usr/bin/chromium"},
     "desktop": {
@@ -91,7 +91,7 @@ class Helpers:
                 connection.connect(f"{_folder(name)}/calls")
                 unless_connected.pop_all()
                 return connection
-            # It has just died, or its folder has been deleted.
+            # The helper has just died, or its folder has been deleted.
             await self._end(name)
         raise _unavailable(name, "its helper takes no calls", "Call again.")
 
@@ -101,7 +101,7 @@ class Helpers:
             await session.ended.wait()
 
     async def call(self, request: Request[methods.Helper], stream: Stream) -> Message:
-        """The helper's own bytes follow. With `otherwise`, that is the answer if it does not run."""
+        """Pass a request on to its helper, and then relay the bytes of both."""
         fields = request.fields
         if "otherwise" in fields and not self._running(fields["helper"]):
             return Message(fields["otherwise"])
@@ -112,7 +112,7 @@ class Helpers:
         return Message({})
 
     async def stop(self, request: Request[methods.Helper], _: Stream) -> Message:
-        """With all that it has started. This needs nothing of a helper that hangs."""
+        """Stop a helper and all that it has started. This works even if the helper hangs."""
         async with self._locks[name := request.fields["helper"]]:
             await self._end(name)
             shutil.rmtree(_folder(name), ignore_errors=True)

@@ -32,7 +32,7 @@ def unshare(flags: int) -> None:
 
 
 def restart() -> None:
-    """A microVM takes that as its end."""
+    """Reboot the kernel, which a microVM takes as its end."""
     _check(_libc.reboot(_RB_AUTOBOOT), "reboot")
 
 

@@ -19,7 +19,7 @@ _SHRINK_ATTEMPTS = 3
 # Freed memory counts as used for a time: a killed process's, and what the balloon is reporting to the host.
 _FREEING_SECONDS = 5
 _LEAST_SPARE_MIB = 128
-# These size their heaps and their number of workers by what they find at their start.
+# These programs size their heaps and their number of workers by what they find at their start.
 _HEAVY = re.compile(
     r"(?:^|[\s;&|(/])(?:(?:pip3?|uv|poetry|npm|pnpm|yarn|bun|apt|apt-get|bundle)\s[^;&|\n]{0,80}?"
     r"\b(?:install|ci|add|sync|build|test)|(?:go|vite|next|docker)\s+(?:build|test)|pytest|jest|vitest|"
@@ -45,7 +45,7 @@ class Memory:
         self._asking = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
         self._needed_at = self._refused_at = self._spare_at = 0.0
-        # What the kernel had when the limits were last set.
+        # This is the memory that the kernel had when the limits were last set.
         self._limited_total = total_memory()
         self.heavy_commands = 0
 
@@ -54,7 +54,6 @@ class Memory:
         return self._least < self._most
 
     def configure(self, settings: methods.MemoryBounds) -> None:
-        """Sizes in MiB, as the host counts them."""
         wanted = settings["size"], settings["least"], settings["most"]
         if wanted != (self._size, self._least, self._most):
             self._size, self._least, self._most = wanted
@@ -66,12 +65,12 @@ class Memory:
         self._supervisor.limit_memory(self._size, may_grow=self._size < self._most and not self._refused_at)
 
     def _follow_kernel(self) -> None:
-        """The host reports new memory as given a moment before the kernel has taken the last of it."""
+        """Set the limits again, since the kernel takes new memory a moment after the host reports it."""
         if self._size and total_memory() != self._limited_total:
             self._limit()
 
     async def make_room(self, request: Request[methods.MemorySize], _: Stream) -> Message:
-        """Refuses a size that the processes would not fit in."""
+        """Refuse a size that the processes would not fit in."""
         needed = self._supervisor.used_mib() + _LEAST_SPARE_MIB // 2
         if needed > request.fields["size"]:
             message = f"The workspace is using about {needed} MiB. Nothing was changed."
@@ -79,17 +78,18 @@ class Memory:
         return Message({})
 
     async def grow_fully(self) -> Fields | None:
-        """What happened, if it was not at its most already."""
+        """Grow to the largest size and report the outcome, or return None if that is the size already."""
         if self._size >= self._most:
             return None
-        before, started = self._size, time.monotonic()
+        before = self._size
+        started = time.monotonic()
         await self._ask_for(self._most)
         outcome = "grown" if self._size >= self._most else "partial" if self._size > before else "failed"
         sizes = {"from_mib": before, "want_mib": self._most, "got_mib": self._size}
         return {"outcome": outcome, **sizes, "deliver_ms": round((time.monotonic() - started) * 1000)}
 
     async def take_line(self, _: object, stream: Stream) -> Message:
-        """The host keeps one such call open, for one question."""
+        """Hold a call that the host keeps open, on which the agent can ask for another size once."""
         while not self._lines.empty():
             self._lines.get_nowait()
         self._lines.put_nowait(stream)
@@ -116,7 +116,7 @@ class Memory:
             self._limit()
 
     def _comfortable_size(self) -> int:
-        """Enough that it does not ask for more again at once."""
+        """Return a size with enough to spare that the agent will not ask for more at once."""
         used = self._supervisor.used_mib()
         return max(self._least, used + max(_LEAST_SPARE_MIB * 5 // 2, used // 2))
 
@@ -138,7 +138,8 @@ class Memory:
             self._watching = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
-        busy_at, attempts = time.monotonic(), 0
+        busy_at = time.monotonic()
+        attempts = 0
         while self.is_elastic:
             await asyncio.sleep(_WATCH_SECONDS)
             now = time.monotonic()
@@ -152,7 +153,8 @@ class Memory:
                 if now > self._refused_at + _ASK_AGAIN_SECONDS:
                     await self._ask_for(min(self._most, self._size * 2))
             elif not self._can_shrink():
-                self._needed_at, attempts = now, 0
+                self._needed_at = now
+                attempts = 0
                 if self._supervisor.any_user_process():
                     busy_at = now
                 elif now > busy_at + _FREEING_SECONDS and not self._had_spare_lately():

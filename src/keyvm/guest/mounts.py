@@ -16,7 +16,7 @@ class _PlacedMount(methods.Mount):
 
 
 class Mounts:
-    """For a kernel that has the folders in SHARES already, and caches nothing about them."""
+    """This class serves a kernel that has the folders in SHARES already, and caches nothing about them."""
 
     def __init__(self) -> None:
         self._mounts: list[_PlacedMount] = []
@@ -28,7 +28,7 @@ class Mounts:
 
     @property
     def roots(self) -> tuple[str, ...]:
-        """Of those that can change under the guest."""
+        """Return the paths of the mounts whose files can change under the guest."""
         return tuple(mount["guest_path"] + "/" for mount in self._mounts if not mount.get("is_fixed"))
 
     @property
@@ -57,7 +57,7 @@ class Mounts:
             self.refresh()
 
     def _make_way(self, folder: str) -> None:
-        """A folder may be mounted at the host's path, which can be below /root or the user's home."""
+        """Make the folders above a mount exist and be passable, even below /root or a user's home."""
         if folder == "/" or f"{folder}/".startswith(tuple(f"{path}/" for path in self._paths)):
             return
         self._make_way(above := os.path.dirname(folder))
@@ -73,11 +73,11 @@ class Mounts:
                 os.chmod(folder, status.st_mode | 0o011)
 
     def _source_of(self, mount: methods.Mount, at: int) -> str:
-        """A host folder's slot is its place in the list. Those of other folders are given."""
+        """Return where a mount's share is. A host folder's slot is its place in the list."""
         return f"{SHARES}/{mount.get('slot', at)}"
 
     def refresh(self) -> None:
-        """The kernel detaches a mount when the host replaces the folder under it."""
+        """Bind each mount again, since the kernel detaches one when the host replaces its folder."""
         for mount in self._mounts:
             self._bind(mount["source"], mount["guest_path"])
             for path in mount["private"]:
@@ -90,7 +90,7 @@ class Mounts:
         """Forget the names that no process uses."""
 
     def _bind(self, source: str, target: str) -> None:
-        # It fails while the host folder is missing, or if the user has put a file there.
+        # The bind fails while the host folder is missing, or if the user has put a file there.
         with contextlib.suppress(OSError):
             if os.path.exists(target) and os.path.exists(source) and os.path.samefile(source, target):
                 return
@@ -106,7 +106,7 @@ class Mounts:
 
 
 def paths_in_use() -> set[str]:
-    """The working folders and open files of all processes."""
+    """Return the working folders and the open files of all processes."""
     paths = set()
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):

@@ -27,7 +27,7 @@ def describe(path: str, status: os.stat_result) -> Fields:
 
 
 def require_regular(path: str, status: os.stat_result) -> None:
-    """A pipe or device could block for ever, or never end."""
+    """Refuse all but a regular file, since a pipe or a device could block for ever or never end."""
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if not stat.S_ISREG(status.st_mode):

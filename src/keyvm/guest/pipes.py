@@ -45,7 +45,7 @@ def _make(pipe: methods.Pipe) -> None:
 
 
 def _search() -> Iterator[methods.Pipe]:
-    """A folder's listing has the type of each entry, so this is many times quicker than a mark."""
+    """Yield every named pipe. A folder's listing has each entry's type, so few need a stat."""
     mounts = mount_points()
     folders = [b"/"]
     while folders:
@@ -65,14 +65,14 @@ async def find(_: object, __: Stream) -> Message:
 
 async def make(request: Request[methods.Pipes], _: Stream) -> Message:
     for pipe in request.fields["pipes"]:
-        # Its folder may have gone between the search and the copy.
+        # The pipe's folder may have gone between the search and the copy.
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             _make(pipe)
     return Message({})
 
 
 def replace_those_of_the_base() -> None:
-    """The base's pipes are the host's, which cannot be opened."""
+    """Make the base's pipes anew, since they are the host's and cannot be opened."""
     with contextlib.suppress(OSError):
         for path in read(PIPES_FILE).split(b"\0")[:-1]:
             with contextlib.suppress(OSError):

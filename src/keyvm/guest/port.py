@@ -30,9 +30,11 @@ class Port:
         self._pages = [self._buffer[start : start + _PAGE] for start in range(0, len(self._buffer), _PAGE)]
 
     async def serve(self, descriptor: int, *, ends: bool = False) -> bool:
-        """Returns whether the host ever spoke. Unless it `ends`, the same descriptor serves every host."""
+        """Serve the host, and tell whether it ever spoke. A line that never `ends` serves every host."""
         loop = asyncio.get_running_loop()
-        self._descriptor, self._decoder, self._link = descriptor, Decoder(), None
+        self._descriptor = descriptor
+        self._decoder = Decoder()
+        self._link = None
         self._unsent.clear()
         self._ended.clear()
         # Edge-triggered, because a port polls as hung up for as long as no host is connected.
@@ -47,7 +49,7 @@ class Port:
         return self._link is not None
 
     async def _wait_for_end(self) -> None:
-        """A line that was saved with the machine looks alive until something is sent on it."""
+        """Probe the line until it ends. One that was saved with the machine looks alive until it is used."""
         while not self._ended.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._ended.wait(), _PROBE_SECONDS)
@@ -55,7 +57,7 @@ class Port:
                 self._write(PADDING[:1])
 
     def open_stream(self) -> Stream:
-        """Raises LinkDownError."""
+        """Open a stream to the host, or raise LinkDownError."""
         if not self._link:
             raise LinkDownError
         return self._link.open()

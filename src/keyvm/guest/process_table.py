@@ -87,7 +87,8 @@ async def list_processes(_: object, __: Stream) -> Message:
 
 
 async def signal_process(request: Request[methods.ProcessSignal], _: Stream) -> Message:
-    pid, number = request.fields["pid"], signal_named(request.fields["signal"])
+    pid = request.fields["pid"]
+    number = signal_named(request.fields["signal"])
     try:
         # A thread of the agent has a number of its own, and its group is not a user's.
         if (group := os.getpgid(pid)) == os.getpgrp():

@@ -41,11 +41,15 @@ class Processes:
         stdio: tuple[int, int, int] | str,
         on_exit: Callable[[int], object],
     ) -> int:
-        """Raises OSError. `stdio` may name a terminal. `on_exit` gets the exit code or negated signal."""
+        """Start a child, or raise OSError.
+
+        `stdio` may name a terminal. `on_exit` gets the exit code, or the negated number of a signal.
+        """
         actions: list[tuple[object, ...]] = []
         if isinstance(stdio, str):
             # The first terminal that a new session opens becomes its controlling one.
-            actions, stdio = [(os.POSIX_SPAWN_OPEN, 0, stdio, os.O_RDWR, 0)], (0, 0, 0)
+            actions = [(os.POSIX_SPAWN_OPEN, 0, stdio, os.O_RDWR, 0)]
+            stdio = (0, 0, 0)
         actions += [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)]
         self._become_really(user)
         with contextlib.ExitStack() as stack:
@@ -68,7 +72,7 @@ class Processes:
         return pid
 
     def _after_spawn(self) -> None:
-        """Linux lets no signal reach process 1 unless it is handled, so the real ids can stay."""
+        """Leave the real ids as they are, since Linux lets no unhandled signal reach process 1."""
 
     def _become_really(self, user: User) -> None:
         """Set the real ids only. The agent stays root, and `resetids` turns the child into the user.
@@ -95,7 +99,7 @@ def _inside(folder: str) -> Iterator[None]:
 
 
 def _fit_long_script(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The kernel limits one argument to 128 KiB, so a longer `bash -c` script travels in pieces."""
+    """Pass a long `bash -c` script in pieces, since the kernel limits one argument to 128 KiB."""
     is_script = len(argv) >= 3 and os.path.basename(argv[0]) == "bash" and argv[1] in ("-c", "-lc")
     if not is_script or len(os.fsencode(argv[2])) <= _MAX_ARGUMENT_BYTES:
         return argv, env

@@ -39,7 +39,7 @@ def _bytes(value: Fields) -> bytes:
 
 
 class _Results:
-    """Turns ripgrep's records into matches that each carry their own context."""
+    """This turns ripgrep's records into matches that each carry their own context."""
 
     def __init__(self, folder: str, request: methods.Search) -> None:
         self._folder = folder
@@ -65,7 +65,8 @@ class _Results:
             self._add_line(kind, data)
 
     def _add_line(self, kind: str, data: Fields) -> None:
-        line, number = _bytes(data["lines"]), data["line_number"]
+        line = _bytes(data["lines"])
+        number = data["line_number"]
         for earlier in self.matches[max(self._file_start, len(self.matches) - self._context) :]:
             if number - earlier["line"] <= self._context:
                 earlier["after"].append(clip(line))
@@ -84,7 +85,7 @@ class _Results:
         }
         if self._context:
             match |= {"before": list(self._recent), "after": []}
-        # Twice, for the lines that will follow it.
+        # A match with context counts twice, for the lines that will follow it.
         self._size += len(json.dumps(match)) * (2 if self._context else 1)
         if len(self.matches) == self._max_matches:
             self.stop_reason = "max_matches"
@@ -96,10 +97,12 @@ class _Results:
 
 async def search(processes: Processes, path: str, request: methods.Search) -> Fields:
     if os.path.isdir(path):
-        folder, target = path, "."
+        folder = path
+        target = "."
     else:
         paths.require_regular(path, os.stat(path))
-        folder, target = os.path.dirname(path), f"./{os.path.basename(path)}"
+        folder = os.path.dirname(path)
+        target = f"./{os.path.basename(path)}"
     results = _Results(as_text(folder), request)
     loop = asyncio.get_running_loop()
     exited: asyncio.Future[int] = loop.create_future()

@@ -20,7 +20,7 @@ class _Service:
     def __init__(self, commands: Commands, fields: methods.Command) -> None:
         self.fields = fields
         self.session: Session | None = None
-        # The newest that has ended, since the host last asked for a start.
+        # This is the newest session that has ended since the host last asked for a start.
         self.ended: Session | None = None
         self.started = asyncio.Event()
         self.task = asyncio.create_task(self._keep_running(commands))
@@ -28,7 +28,8 @@ class _Service:
     async def _keep_running(self, commands: Commands) -> None:
         delay = _FIRST_DELAY_SECONDS
         while True:
-            self.session, began = await commands.start_service(self.fields), time.monotonic()
+            self.session = await commands.start_service(self.fields)
+            began = time.monotonic()
             self.started.set()
             await self.session.ended.wait()
             self.ended = self.session
@@ -45,7 +46,7 @@ class Services:
         self._services: dict[str, _Service] = {}
 
     async def start(self, request: Request[methods.Command], _: Stream) -> Message:
-        """One that runs already only takes the new fields, for its next start."""
+        """Start a service. If it runs already, only keep the new fields for its next start."""
         name = request.fields["session_id"]
         service = self._services.get(name)
         is_new = not service or bool(service.session and service.session.ended.is_set())
@@ -53,13 +54,15 @@ class Services:
             if service:
                 service.task.cancel()
             service = self._services[name] = _Service(self._commands, request.fields)
-        service.fields, service.ended = request.fields, None
+        service.fields = request.fields
+        service.ended = None
         await service.started.wait()
         return Message({"was_running": not is_new})
 
     async def look(self, request: Request[methods.ServicePort], _: Stream) -> Message:
-        """Whether it has ended and whether it listens, with the end of its output."""
-        service, port = self._services[request.fields["session_id"]], request.fields["port"]
+        """Report whether a service has ended and whether it listens, with the end of its output."""
+        service = self._services[request.fields["session_id"]]
+        port = request.fields["port"]
         session = service.ended or service.session
         assert session
         listens = bool(port) and any(one.port == port for one in inbound.listeners())
@@ -67,7 +70,7 @@ class Services:
         return Message({"session": session.describe(), "listens": listens}, tail)
 
     async def end_others(self, request: Request[methods.OtherProcesses], _: Stream) -> Message:
-        """Counts the processes that are not services'. With `kill`, it ends them."""
+        """Count the processes that belong to no service. With `kill`, also end them."""
         ours = {pid for one in self._services.values() if one.session for pid in one.session.pids()}
         groups = [group for group in self._supervisor.groups if set(group.pids()) - ours]
         count = sum(len(group.pids()) for group in groups)

@@ -18,7 +18,7 @@ STREAMS = ("stdout", "stderr")
 _READ_BYTES = 256 * 1024
 # A follower this far behind holds the command back, as a pipe's reader would.
 _FOLLOWER_LAG_BYTES = 1 << 20
-# How long output may trail the command's exit, as from `> >(tee log)`, when a child still holds a pipe.
+# Output may trail the exit by this long when a child still holds a pipe, as in `> >(tee log)`.
 _TRAILING_SECONDS = 0.4
 _STDIN_BACKLOG_BYTES = 1 << 20
 _UNVERIFIED_SECONDS = 30
@@ -69,7 +69,7 @@ class Session:
         user: User,
         with_stdin: bool,
     ) -> None:
-        """Raises OSError."""
+        """Start the command in the group, or raise OSError."""
         self._group = group
         self._memory_kills = self._supervisor.count_memory_kills()
         with contextlib.ExitStack() as child_ends:
@@ -119,7 +119,7 @@ class Session:
         except BlockingIOError:
             return False
         except OSError:
-            # A terminal's way to say that nobody has it open.
+            # This is how a terminal says that nobody has it open.
             data = b""
         if not data:
             self._loop.remove_reader(pipe)

@@ -28,7 +28,7 @@ def total_memory() -> int:
 
 
 class CommandGroup(abc.ABC):
-    """Holds all descendants of one command, whatever session or parent they move to."""
+    """A group holds all descendants of one command, whatever session or parent they move to."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -36,7 +36,7 @@ class CommandGroup(abc.ABC):
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """A child spawned inside is born in the group, before it can fork."""
+        """Put the agent in the group for a block, so that a child is in it before it can fork."""
         write(f"{self.path}/cgroup.procs", os.getpid())
         try:
             yield
@@ -59,7 +59,7 @@ class CommandGroup(abc.ABC):
 
 
 class Supervisor(abc.ABC):
-    """Making a group costs more than running `true`, so empty ones are used again."""
+    """A supervisor owns the groups. Making one costs more than running `true`, so it reuses empty ones."""
 
     def __init__(self, kind: type[CommandGroup]) -> None:
         self.groups: list[CommandGroup] = []
@@ -83,19 +83,19 @@ class Supervisor(abc.ABC):
 
     @abc.abstractmethod
     def limit_memory(self, size_mib: int, may_grow: bool) -> None:
-        """The machine has this size now. If it `may_grow`, commands near the limit are slowed down."""
+        """Apply the machine's new size. If it `may_grow`, slow down commands near the limit."""
 
     @abc.abstractmethod
     def expect_less_memory(self, by_mib: int) -> None:
-        """Slows down commands near the coming limit, until the next `limit_memory`."""
+        """Slow down commands near the coming limit, until the next `limit_memory`."""
 
     @abc.abstractmethod
     def used_mib(self) -> int:
-        """Memory that could not be freed."""
+        """Return the memory that could not be freed."""
 
     @abc.abstractmethod
     def cpu_seconds(self) -> float:
-        """A count of user processes' time, of which only the rises mean something."""
+        """Return a count of the user processes' CPU time, of which only the rises mean something."""
 
     @abc.abstractmethod
     def any_user_process(self) -> bool: ...

@@ -25,9 +25,9 @@ class System(Protocol):
         """Take up a disk that has grown, and use this many processors."""
 
     async def prepare_to_save(self) -> list[Fields]:
-        """Call while paused. Returns the pid, command and path of each file that a restore could miss."""
+        """Return the pid, command and path of each file that a restore could miss. Call it while paused."""
 
 
 def own_program(name: str) -> list[str]:
-    """A program of the agent's own, which uses none of the user's libraries."""
+    """Return the command line of a program of the agent's own, which uses none of the user's libraries."""
     return [f"{AGENT_ROOT}/loader", "--library-path", f"{AGENT_ROOT}/lib", f"{AGENT_ROOT}/usr/bin/{name}"]

@@ -13,7 +13,8 @@ from keyvm.guest.session import Session
 from keyvm.guest.users import User
 from keyvm.protocol.messages import RefusalError
 
-_TIOCGPTN, _TIOCSPTLCK = 0x80045430, 0x40045431
+_TIOCGPTN = 0x80045430
+_TIOCSPTLCK = 0x40045431
 _IUTF8 = 0o40000
 _QUIET_SECONDS = 0.4
 # A terminal gives 4 KiB for each read and holds 64, so this many bytes make a drain read it all.
@@ -31,7 +32,7 @@ class Terminal(Session):
         (number,) = struct.unpack("I", fcntl.ioctl(master, _TIOCGPTN, bytes(4)))
         path = f"/dev/pts/{number}"
         os.chown(path, user.uid, -1)
-        # Held until the command has it, so that the master does not read as ended.
+        # The device is held until the command has it, so that the master does not read as ended.
         device = os.open(path, os.O_RDWR | os.O_NOCTTY)
         child_ends.callback(os.close, device)
         modes = termios.tcgetattr(device)
@@ -52,7 +53,7 @@ class Terminal(Session):
             termios.tcsetwinsize(self._stdin, (rows, cols))
 
     def type(self, input_id: str, data: bytes) -> None:
-        """All of it or none, and once for each id."""
+        """Type all of the data or none of it, and only once for each id."""
         if not self.takes_input:
             raise RefusalError("conflict", "terminal_closed", "The terminal has ended.", "Open another.")
         if input_id in self._typed:
@@ -64,7 +65,7 @@ class Terminal(Session):
         self.give_input(data, close=False)
 
     async def wait_for_output(self, offset: int, limit: int) -> None:
-        """Until there is some after the offset and it has paused, or there is enough."""
+        """Wait until there is enough output after the offset, or until there is some and it has paused."""
         output = self.outputs["stdout"]
         with contextlib.suppress(TimeoutError):
             while not self.ended.is_set() and output.size - offset < limit:

@@ -30,7 +30,9 @@ class Terminals:
         return Message(terminal.describe())
 
     async def read(self, request: Request[methods.ReadTerminal], _: Stream) -> Message:
-        terminal, offset, limit = self._find(request), request.fields["offset"], request.fields["max_bytes"]
+        terminal = self._find(request)
+        offset = request.fields["offset"]
+        limit = request.fields["max_bytes"]
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(terminal.wait_for_output(offset, limit), request.fields["wait_ms"] / 1000)
         offset, data = terminal.outputs["stdout"].read(offset, limit)

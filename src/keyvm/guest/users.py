@@ -31,7 +31,7 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 def find_user(name: str) -> User | None:
-    """`name` is a user or uid, with an optional `:group` or `:gid`. Numbers need no account."""
+    """Find a user by name or uid, with an optional `:group` or `:gid`. Numbers need no account."""
     return _find_user(name, (_stamp("/etc/passwd"), _stamp("/etc/group")))
 
 

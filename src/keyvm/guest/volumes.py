@@ -25,7 +25,7 @@ def _sizes_of_written(root: str) -> dict[tuple[int, str], int]:
 
 
 async def stop_writers(request: Request[methods.Volume], _: Stream) -> Message:
-    """A full volume refuses new files, but cannot refuse writes to those that are open."""
+    """Kill the processes whose files grow. A full volume cannot refuse writes to files that are open."""
     root = os.path.join(os.path.realpath(request.fields["mount_path"]), "")
     before = _sizes_of_written(root)
     await asyncio.sleep(_SAMPLE_SECONDS if before else 0)

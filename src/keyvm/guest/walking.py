@@ -20,13 +20,12 @@ Entry = tuple[str, int, int, int, int, int, str | None]
 def mount_points() -> set[bytes]:
     # gVisor escapes spaces here, but not in /proc/self/mounts.
     points = (line.split(b" ")[4] for line in read("/proc/self/mountinfo").split(b"\n") if line)
-    return {re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point) for point in points} - {
-        b"/"
-    }
+    paths = {re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point) for point in points}
+    return paths - {b"/"}
 
 
 def _walk(prefix: bytes, after: bytes, mounts: set[bytes]) -> Iterator[Entry]:
-    """A name that ends in a slash stands for a folder's content, which sorts after `name.txt`."""
+    """Yield entries in order. A name with a final slash is a folder's content, and sorts after `name.txt`."""
     pending = [b"/"]
     while pending:
         path = pending.pop()
@@ -49,7 +48,7 @@ def _walk(prefix: bytes, after: bytes, mounts: set[bytes]) -> Iterator[Entry]:
 
 
 async def walk(request: Request[methods.Walk], stream: Stream) -> Message:
-    """The mount points that it leaves out, then entries in batches, then an empty message."""
+    """Send the mount points that are left out, then entries in batches, and then an empty message."""
     mounts = mount_points()
     await send(stream, {"mounts": [mount.hex() for mount in mounts]})
     entries = _walk(os.fsencode(request.fields["prefix"]), bytes.fromhex(request.fields["after"]), mounts)

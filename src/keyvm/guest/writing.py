@@ -12,7 +12,7 @@ from keyvm.guest.users import User
 from keyvm.guest.walking import mount_points
 from keyvm.protocol.paths import holds_mount
 
-# Has a link to each draft, so that the next boot finds those that a crash has left.
+# This folder has a link to each draft, so that the next boot finds those that a crash has left.
 _NOTES = "/var/lib/keyvm/drafts"
 
 
@@ -48,7 +48,7 @@ def require_no_mount(folder: str) -> None:
 
 
 def remove_tree(folder: str) -> None:
-    """By itself, rmtree would empty a mounted folder and only then fail on its mount point."""
+    """Delete a folder unless it holds a mount, which rmtree would empty before it failed."""
     require_no_mount(os.path.realpath(folder))
     shutil.rmtree(folder)
 
@@ -66,7 +66,7 @@ def make_folders(path: str, owner: User) -> None:
 
 
 class Draft:
-    """New content in a hidden file beside its target. A link is followed, so that it stays a link."""
+    """A draft is new content in a hidden file beside its target. A link is followed, and so stays a link."""
 
     def __init__(self, path: str, owner: User, create_parents: bool) -> None:
         self.target = os.path.realpath(path)
@@ -76,7 +76,8 @@ class Draft:
         if create_parents:
             make_folders(self._folder, owner)
         name = f".keyvm-{os.urandom(8).hex()}"
-        self._path, self._note = os.path.join(self._folder, name), os.path.join(_NOTES, name)
+        self._path = os.path.join(self._folder, name)
+        self._note = os.path.join(_NOTES, name)
         with contextlib.suppress(OSError):
             os.symlink(self._path, self._note)
         try:

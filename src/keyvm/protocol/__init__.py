@@ -2,5 +2,5 @@
 
 # Saved machines keep their agent, so the host must go on speaking every version that was released.
 AGENT_VERSION = 3
-# Where a guest that must dial the host does so.
+# A guest that must dial the host uses this port.
 VSOCK_PORT = 5005

@@ -19,7 +19,7 @@ def refuse_size() -> RefusalError:
 
 
 def apply_edits(content: bytes, edits: list[Fields]) -> tuple[bytes, int]:
-    """The new content and the number of replacements."""
+    """Return the edited content and the number of replacements."""
     if b"\0" in content:
         raise RefusalError(
             "validation_failed",
@@ -29,7 +29,8 @@ def apply_edits(content: bytes, edits: list[Fields]) -> tuple[bytes, int]:
         )
     total = 0
     for index, edit in enumerate(edits):
-        old, new = edit["old_text"].encode(), edit["new_text"].encode()
+        old = edit["old_text"].encode()
+        new = edit["new_text"].encode()
         content, count = _replace(content, old, new, edit["replace_all"], index)
         total += count
     return content, total
@@ -67,10 +68,11 @@ def _replace(content: bytes, old: bytes, new: bytes, replace_all: bool, index: i
 
 
 def _with_endings_of(match: re.Match[bytes], new: bytes) -> bytes:
-    """Lines that stay keep their own ending; new ones take that of the text they replace."""
+    """Give the new text line endings. Lines that stay keep theirs, and others take the old text's."""
     if b"\n" not in new:
         return new
-    old_lines, endings = _LINE_END.split(match[0]), _LINE_END.findall(match[0])
+    old_lines = _LINE_END.split(match[0])
+    endings = _LINE_END.findall(match[0])
     *lines, last = new.split(b"\n")
     same_end = 0
     while same_end < min(len(lines), len(endings)) and lines[-1 - same_end] == old_lines[-2 - same_end]:

@@ -43,7 +43,7 @@ def encode(kind: Kind, stream: int, payload: bytes = b"") -> bytes:
 
 
 class Decoder:
-    """Holds at most one unfinished frame between calls."""
+    """A decoder splits bytes into frames, and holds at most one unfinished frame between calls."""
 
     def __init__(self) -> None:
         self._pending = b""

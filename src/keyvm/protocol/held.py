@@ -9,7 +9,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def files_to_copy(sizes: Mapping[Key, int]) -> set[Key]:
-    """Returns the smallest files, as many as fit together."""
+    """Return the smallest files, as many as fit together."""
     chosen = set()
     total = 0
     for key in sorted(sizes, key=sizes.__getitem__):

@@ -65,7 +65,7 @@ def set_xattrs(header: tarfile.TarInfo, xattrs: Mapping[str, bytes]) -> None:
 
 
 def xattrs_of(member: tarfile.TarInfo) -> dict[str, bytes]:
-    """Access control lists are among them, as system.posix_acl_access and system.posix_acl_default."""
+    """Return the entry's extended attributes, which include its access control lists."""
     return {
         unquote(keyword.removeprefix(_XATTR), errors="surrogateescape"): raw(value)
         for keyword, value in member.pax_headers.items()
@@ -103,7 +103,7 @@ def encode_header(header: tarfile.TarInfo, runs: Sequence[Run] = ()) -> bytes:
 
 
 def _with_size(header_block: bytes, size: int) -> bytes:
-    """From 8 GiB, tarfile would put the size in a pax header, and then misread that for a sparse file."""
+    """Put a size in a header. From 8 GiB, tarfile would use a pax header and misread it for a sparse file."""
     block = bytearray(header_block)
     block[_SIZE_FIELD] = b"\x80" + size.to_bytes(11)
     block[_CHECKSUM_FIELD] = b" " * 8
@@ -112,7 +112,7 @@ def _with_size(header_block: bytes, size: int) -> bytes:
 
 
 def runs_of(archive: tarfile.TarFile, member: tarfile.TarInfo) -> list[Run]:
-    """Of the regular file whose header was read last. Raises tarfile.ReadError for a false table of holes."""
+    """Return the runs of the file whose header was read last. Raise tarfile.ReadError if they are false."""
     table: Sequence[Run] | None = member.sparse  # type: ignore[assignment]
     runs = [run for run in ([(0, member.size)] if table is None else table) if run[1]]
     end = 0
@@ -125,12 +125,16 @@ def runs_of(archive: tarfile.TarFile, member: tarfile.TarInfo) -> list[Run]:
     return runs
 
 
+def chunks_of_runs(runs: Sequence[Run]) -> Iterator[Run]:
+    for offset, length in runs:
+        for start in range(offset, offset + length, CHUNK_BYTES):
+            yield start, min(CHUNK_BYTES, offset + length - start)
+
+
 def read_runs(archive: tarfile.TarFile, runs: Sequence[Run]) -> Iterator[tuple[int, bytes]]:
     """Yield the content of that file in chunks, each with its offset. The archive must be a stream."""
     assert archive.fileobj
-    for offset, length in runs:
-        for start in range(offset, offset + length, CHUNK_BYTES):
-            wanted = min(CHUNK_BYTES, offset + length - start)
-            if len(chunk := archive.fileobj.read(wanted)) < wanted:
-                raise tarfile.ReadError("unexpected end of data")
-            yield start, chunk
+    for start, size in chunks_of_runs(runs):
+        if len(chunk := archive.fileobj.read(size)) < size:
+            raise tarfile.ReadError("unexpected end of data")
+        yield start, chunk

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from keyvm.protocol.frames import MAX_PAYLOAD, Frame, Kind, ProtocolError, encode
 
-# The most unread bytes that one stream can make its receiver hold.
+# One stream can make its receiver hold this many unread bytes.
 WINDOW = 512 * 1024
 MAX_STREAMS = 1024
 _SOCKET_READ_BYTES = 2 * MAX_PAYLOAD
@@ -27,7 +27,7 @@ class EndOfStreamError(StreamClosedError):
 
 
 class Stream:
-    """A two-way byte pipe for one reader and one writer. Bytes sent before a close can still be read."""
+    """A stream is a two-way pipe for one reader and one writer. Bytes sent before a close can be read."""
 
     def __init__(self, link: "Link", number: int) -> None:
         self._link = link
@@ -45,7 +45,7 @@ class Stream:
         self.on_read: Callable[[int], object] | None = None
 
     async def read(self, limit: int = WINDOW) -> bytes:
-        """At least one byte."""
+        """Wait for at least one byte, and return up to `limit`."""
         while not self._received:
             if self._peer_finished:
                 raise EndOfStreamError
@@ -64,7 +64,7 @@ class Stream:
         return data
 
     async def wait_readable(self, seconds: float) -> bool:
-        """Whether `read` would now return or raise at once."""
+        """Wait at most so long, and tell whether `read` would now return or raise at once."""
         if not (self._received or self._ended or self._peer_finished):
             self._readable.clear()
             with contextlib.suppress(TimeoutError):
@@ -136,7 +136,7 @@ class Stream:
 
 
 class Link:
-    """One connection's streams. The host numbers those it opens 1, 3, 5 and the guest 2, 4, 6."""
+    """A link has one connection's streams. The host numbers its own 1, 3, 5 and the guest 2, 4, 6."""
 
     def __init__(
         self,
@@ -201,7 +201,7 @@ class Link:
         return not self._uncongested.is_set()
 
     def set_congested(self, congested: bool) -> None:
-        """While set, streams wait before they write, so a peer that never reads cannot fill our memory."""
+        """Make streams wait before they write, so that a peer that never reads cannot fill our memory."""
         if congested and self.is_up:
             self._uncongested.clear()
         else:
@@ -238,7 +238,7 @@ async def relay(stream: Stream, connection: socket.socket, read: Callable[[], Aw
 
 
 def reset_on_close(connection: socket.socket, reset: bool = True) -> None:
-    """A reset tells a program that its data was cut, where a plain close would look like the end."""
+    """Make a close reset the connection, so that its program does not take cut data for complete."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
 

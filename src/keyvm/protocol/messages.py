@@ -58,7 +58,7 @@ def routes_by(field: str, *routes: tuple[dict[str, str], A]) -> dict[str, A]:
 
 
 class RefusalError(Exception):
-    """The guest's answer to a call that it could not do, in the terms of /v1."""
+    """The guest could not do what a call asked. The error is in the terms of /v1."""
 
     def __init__(self, code: str, reason: str, message: str, hint: str, **details: int | str | None) -> None:
         super().__init__(message)

@@ -14,7 +14,9 @@ class Output:
     @classmethod
     def of(cls, head: bytes, tail: bytes, size: int) -> "Output":
         output = cls()
-        output._head, output._tail, output.size = bytearray(head), bytearray(tail), size
+        output._head = bytearray(head)
+        output._tail = bytearray(tail)
+        output.size = size
         return output
 
     @property
@@ -45,7 +47,7 @@ class Output:
             del self._tail[:excess]
 
     def read(self, offset: int, limit: int) -> tuple[int, bytes]:
-        """The first kept offset at or after `offset`, and up to `limit` consecutive bytes from there."""
+        """Return the first kept offset at or after `offset`, and up to `limit` bytes from there."""
         if offset < len(self._head):
             data = self._head[offset : offset + limit]
             if len(self._head) == self._tail_offset:
@@ -62,7 +64,7 @@ class Output:
         return self.read(offset, limit)
 
     def excerpt(self, limit: int) -> tuple[bytes, bytes]:
-        """The start and the end in `limit` bytes together; all in the first if nothing is missing."""
+        """Return the start and the end, in `limit` bytes together. Output that fits is all start."""
         if self.size <= limit and self.stored == self.size:
             return self.read(0, limit)[1], b""
         offset, head = self.read(0, limit // 2)

@@ -25,7 +25,7 @@ _NEEDS_SPELLING = re.compile("[\udc80-\udcff]|\ufffd(?=[89A-F][0-9A-F])")
 
 
 def resolve(path: str, home: str) -> str:
-    """`..` is left to the kernel, which knows about links."""
+    """Make a path absolute. `..` is left to the kernel, which knows about links."""
     if path == "~" or path.startswith("~/"):
         path = path[2:]
     parts = posixpath.join(home, path).split("/")

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 
 
 async def until_first_ends(*work: Awaitable[object]) -> None:
-    """Raises what any that ended has raised, once the others have been cancelled."""
+    """Run all until one ends. Cancel the others, and then raise any error of those that had ended."""
     tasks = [asyncio.ensure_future(one) for one in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -3,8 +3,11 @@
 import struct
 
 _GREETING = b"RFB 003.008\n\x01"
-_SET_ENCODINGS, _CUT_TEXT, _FENCE, _SET_DESKTOP_SIZE = 2, 6, 248, 251
-# By message type: the size of its fixed part, and whether it passes.
+_SET_ENCODINGS = 2
+_CUT_TEXT = 6
+_FENCE = 248
+_SET_DESKTOP_SIZE = 251
+# For each type of message, this has the size of its fixed part and whether it passes.
 _MESSAGES = {
     0: (20, True),
     _SET_ENCODINGS: (4, True),
@@ -16,7 +19,7 @@ _MESSAGES = {
     _FENCE: (9, True),
     _SET_DESKTOP_SIZE: (8, False),
 }
-# Extended keys, buttons and clipboard. They change messages' sizes, so the server must not hear of them.
+# These extend keys, buttons and clipboard. They change messages' sizes, so the server must not get them.
 _UNWANTED_ENCODINGS = {-258, -316, -1063131698}
 _MAX_MESSAGE_BYTES = 1 << 20
 
@@ -40,7 +43,7 @@ class ViewOnly:
         self._unread = bytearray()
 
     def passed(self, data: bytes) -> bytes:
-        """What the server may see of these next bytes. Raises ValueError at what it does not know."""
+        """Return what the server may see of these next bytes. Raise ValueError at anything unknown."""
         # One more byte asks to share the desktop.
         greeting = data[: len(_GREETING) + 1 - self._greeted]
         if not _GREETING.startswith(

@@ -40,7 +40,7 @@ class AgentConnection(asyncio.BufferedProtocol):
         self._decoder = Decoder()
         self._greeted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.agent_version = 0
-        # For the log.
+        # The log calls the guest by this name.
         self.name = ""
         self._complained = False
         self._paid_until = 0.0
@@ -49,7 +49,7 @@ class AgentConnection(asyncio.BufferedProtocol):
     async def establish(
         cls, machine: Machine, on_stream: Callable[[Stream], object] | None = None
     ) -> "AgentConnection":
-        """Waits for as long as the guest takes. Raises LinkDownError or MachineError."""
+        """Connect, and wait for as long as the guest takes. Raise LinkDownError or MachineError."""
         # Where the guest dials, the call that the host picks up may be one that the guest has just given up.
         for _ in range(_GIVEN_UP_CALLS):
             with contextlib.suppress(LinkDownError):
@@ -96,7 +96,7 @@ class AgentConnection(asyncio.BufferedProtocol):
         self._throttle(time.thread_time() - started)
 
     def _throttle(self, cost: float) -> None:
-        """However a guest fills its link, decoding it gets only a share of the daemon's time."""
+        """Pause reading as needed, so that decoding one guest's link gets only a share of the time."""
         now = time.monotonic()
         self._paid_until = max(self._paid_until, now - _BURST_SECONDS) + cost / _CPU_SHARE
         if self._paid_until > now + 0.001:
@@ -114,7 +114,7 @@ class AgentConnection(asyncio.BufferedProtocol):
             self._transport.resume_reading()
 
     def _skip_to_hello(self, data: bytes) -> bytes:
-        """What precedes the echo of our nonce was meant for an earlier connection."""
+        """Drop what precedes the echo of our nonce, which was meant for an earlier connection."""
         data = self._before_hello + data
         position = data.find(self._nonce + encode(Kind.HELLO, 0)[-1:])
         if position < _HELLO_PREFIX:
@@ -145,7 +145,7 @@ class AgentConnection(asyncio.BufferedProtocol):
 
     @contextlib.asynccontextmanager
     async def open_call(self, request: AnyRequest) -> AsyncIterator[Stream]:
-        """Leaving the block cancels the call in the guest."""
+        """Send a request, and yield its stream. Leaving the block cancels the call in the guest."""
         with contextlib.closing(self._link.open()) as stream:
             await send(stream, *request)
             yield stream
@@ -166,7 +166,7 @@ class AgentConnection(asyncio.BufferedProtocol):
 
 
 async def receive_answer(stream: Stream) -> Message:
-    """Raises KeyvmError for the guest's refusal."""
+    """Return the next message, or raise KeyvmError if it is the guest's refusal."""
     answer = await receive(stream, _MAX_ANSWER_BYTES)
     if not isinstance(answer.fields.get("error"), dict):
         return answer

@@ -59,11 +59,11 @@ class Activity:
         self.transfers = InProgress[None]()
         # A delete waits for the copies that are being taken.
         self.copies = InProgress[None]()
-        # These requests will put it to work once they are stored.
+        # These requests will put the workspace to work once they are stored.
         self.starts = InProgress[None]()
-        # These streams carry its screen to someone.
+        # These streams carry the workspace's screen to someone.
         self.views = InProgress[Stream]()
-        # These scratch machines run a burst or an execution for it.
+        # These scratch machines run a burst or an execution for the workspace.
         self.stand_ins: InProgress[WorkspaceController] = InProgress()
         # On the monotonic clock: the last call, command or wake, and the guest's last use of CPU or network.
         self.last_active = time.monotonic()
@@ -87,7 +87,7 @@ class Activity:
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        """A wake in this block does not count as use, unless a call comes too."""
+        """Do not count a wake in this block as use, unless a call comes too."""
         last_active = self.last_active
         last_call_at = self.last_call_at
         yield

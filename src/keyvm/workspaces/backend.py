@@ -34,7 +34,7 @@ class MovedError(KeyvmError):
 class Backend:
     @property
     def has_lease(self) -> bool:
-        """This is false while another daemon may have taken over this one's workspaces."""
+        """Return False while another daemon may have taken over this one's workspaces."""
         return True
 
     def require_owner(self, workspace: WorkspaceController) -> None:

@@ -24,7 +24,7 @@ _NUMBERED_NAME = re.compile(rf"(?s)(.*){re.escape(_REPLACED)}(\d{{1,9}})")
 
 
 def _renamed(checkpoint: CheckpointRecord, others: list[CheckpointRecord]) -> CheckpointRecord:
-    """Give it the next free number. A named checkpoint starts its 7 days now."""
+    """Rename a checkpoint with the next free number. A named checkpoint starts its 7 days now."""
     stem = checkpoint.name[: MAX_KEY_LENGTH - len(_REPLACED) - 10]
     numbered = (_NUMBERED_NAME.fullmatch(one.name) for one in others)
     number = max((int(found[2]) for found in numbered if found and found[1] == stem), default=0) + 1
@@ -45,7 +45,7 @@ def _with_own_names(newest: CheckpointRecord, others: list[CheckpointRecord]) ->
 
 
 def _beyond_the_bound(checkpoints: Iterable[CheckpointRecord]) -> list[CheckpointRecord]:
-    """The two kinds are counted apart, so that a name used in a loop never costs a rollback's way back."""
+    """Return the surplus. Two kinds count apart, so a reused name never costs a rollback's way back."""
     expiring = sorted((one for one in checkpoints if one.expires_at), key=lambda one: one.expires_at or now())
     recoveries = [one for one in expiring if _RECOVERY_NAME.fullmatch(one.name)]
     replaced = [one for one in expiring if one not in recoveries and _NUMBERED_NAME.fullmatch(one.name)]
@@ -108,7 +108,7 @@ class Checkpoints:
 
         await workspace.commit(decide)
         for checkpoint in surplus:
-            # A prune removes what is left of it.
+            # A prune removes what is left of the folder.
             with contextlib.suppress(OSError, KeyvmError, MachineError):
                 await self.remove_folder(turn, checkpoint)
         if not surplus:
@@ -119,7 +119,7 @@ class Checkpoints:
         )
 
     async def drop(self, turn: Turn, checkpoint: CheckpointRecord) -> None:
-        """A half-deleted one must never be taken for whole, so its record goes first, and then its name."""
+        """Delete the record first and then the folder, so that a half-deleted checkpoint is never used."""
         await self._store.delete(checkpoint)
         await self.remove_folder(turn, checkpoint)
 

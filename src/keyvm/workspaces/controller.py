@@ -129,7 +129,7 @@ class WorkspaceController:
             self.observe(updated_at=now())
 
     def retire(self) -> None:
-        """Another node may own the workspace from now on, so this object only refuses."""
+        """Make this controller refuse everything, since another node may own the workspace from now on."""
         self._has_left = True
         self._host.events.emit(WorkspaceChanged(self))
 
@@ -257,7 +257,7 @@ class WorkspaceController:
 
     @property
     def is_spare(self) -> bool:
-        """Tell whether it waits in the warm pool, and is nobody's yet."""
+        """Tell whether the workspace waits in the warm pool, and is nobody's yet."""
         return self.record.key.startswith(SPARE_PREFIX)
 
     @property
@@ -270,7 +270,7 @@ class WorkspaceController:
 
     @property
     def runtime(self) -> Runtime:
-        """The runtime is chosen before the folder is made, and never changes afterwards."""
+        """Return the runtime, which is chosen before the folder is made and never changes afterwards."""
         return self._host.runtimes.named(self.record.runtime)
 
     @property
@@ -280,5 +280,5 @@ class WorkspaceController:
         return (until - now()).total_seconds() if until else -math.inf
 
     def idle_seconds(self, since_last_use: float) -> float:
-        """A keepalive counts as use until it runs out."""
+        """Return how long the workspace has been idle. A keepalive counts as use until it runs out."""
         return min(since_last_use, -self.kept_alive_seconds)

@@ -16,41 +16,41 @@ class WorkspaceEvent:
 
 
 class WorkspaceChanged(WorkspaceEvent):
-    """Its state or its policies may have changed, and with them the time at which it should park."""
+    """The workspace's state or policies may have changed, and with them the time at which it should park."""
 
 
 class WorkStarting(WorkspaceEvent):
-    """A request is about to put it to work."""
+    """A request is about to put the workspace to work."""
 
 
 @dataclass(frozen=True)
 class MachineStarted(WorkspaceEvent):
-    """Its machine has a process, which is new or was left by an earlier daemon."""
+    """The workspace's machine has a process, which is new or was left by an earlier daemon."""
 
     machine: Machine
 
 
 class MachineWoke(WorkspaceEvent):
-    """The processes in its machine run again."""
+    """The processes in the workspace's machine run again."""
 
 
 class MachineEnding(WorkspaceEvent):
-    """Its machine's process is about to end, and can still be measured."""
+    """The process of the workspace's machine is about to end, and can still be measured."""
 
 
 class MemoryChanged(WorkspaceEvent):
-    """The memory that is set aside for it has changed, or is about to count for someone else."""
+    """The memory that is set aside for the workspace has changed, or is about to count for someone else."""
 
 
 class Deleted(WorkspaceEvent):
-    """It is gone for good."""
+    """The workspace is gone for good."""
 
 
 # The core waits for the listeners of the events below.
 
 
 class Deleting(WorkspaceEvent):
-    """It is about to be deleted. Listeners remove what they keep for it."""
+    """The workspace is about to be deleted. Listeners remove what they keep for it."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class DiskReplacing(WorkspaceEvent):
 
 
 class EvictIfSpare(WorkspaceEvent):
-    """Memory is short, and its machine should go if it only waits in the warm pool."""
+    """Memory is short, and the workspace's machine should go if it only waits in the warm pool."""
 
 
 class EvictIfIdle(WorkspaceEvent):
-    """Memory is still short, and it should hibernate if it is idle."""
+    """Memory is still short, and the workspace should hibernate if it is idle."""

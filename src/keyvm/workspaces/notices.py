@@ -20,7 +20,8 @@ class Notices:
         self._waiting.pop(text, None)
 
     def take(self) -> list[str]:
-        notices, self._waiting = list(self._waiting), {}
+        notices = list(self._waiting)
+        self._waiting = {}
         return [loss, *notices] if (loss := self.take_loss()) else notices
 
     def take_loss(self) -> str | None:

@@ -72,7 +72,7 @@ class Recovery:
         """Take up a workspace that is stored as running. Its machine has been adopted, if it has one."""
         is_saved = workspace.is_remote or workspace.runtime.is_saved(workspace.folder)
         if not is_saved:
-            # It was awake when the last daemon ended, which may not have stored that.
+            # The workspace was awake when the last daemon ended, which may not have stored that.
             workspace.note_work()
         if not workspace.machine and (workspace.is_remote or workspace.runtime.is_durable(workspace.folder)):
             self.events.emit(WorkspaceChanged(workspace))
@@ -82,7 +82,7 @@ class Recovery:
             await workspace.run(_mark_suspended)
 
     async def _wake(self, workspace: WorkspaceController) -> None:
-        """It may have been paused or saved for a step that never came, with a command in it."""
+        """Wake a workspace, which may have been paused or saved for a step that never came."""
         await workspace.run(lambda turn: turn.machine.wake_if_running())
         self.events.emit(WorkspaceChanged(workspace))
         await workspace.sessions.revive_known_to(workspace.agent)

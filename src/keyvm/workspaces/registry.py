@@ -133,7 +133,7 @@ class Registry:
         is_visible: Callable[[WorkspaceRecord], bool],
         **equal: object,
     ) -> list[Snapshot]:
-        """State and labels are matched here, since a state in transition exists only in memory."""
+        """List workspaces. State and labels are matched here, since a transition exists only in memory."""
         found: list[Snapshot] = []
         batch_size = 500 if state or labels else limit
         while len(found) < limit:

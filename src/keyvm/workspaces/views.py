@@ -47,7 +47,8 @@ def _suspend_request(record: WorkspaceRecord) -> SuspendRequest | None:
 
 
 def idle_view(workspace: WorkspaceController) -> IdleView:
-    record, delay = workspace.record, seconds_to_suspend(workspace)
+    record = workspace.record
+    delay = seconds_to_suspend(workspace)
     mode, _, seconds = record.idle_policy.partition(":")
     return IdleView(
         observed_state=workspace.state,
@@ -76,7 +77,7 @@ def workspace_view(
     organization_id: str,
     endpoint: str,
 ) -> WorkspaceView:
-    """In a cluster, the snapshot may come from the node that owns the workspace."""
+    """Return a workspace's view. In a cluster, the snapshot may come from the node that owns it."""
     record = snapshot.record
     size = Size.of(record)
     upgrade = upgrade_target(workspace)

@@ -19,7 +19,7 @@ def _files_used_by(pid: str, roots: tuple[str, ...]) -> dict[str, os.stat_result
         paths |= {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}
     files = {}
     for path in paths:
-        # One that is deleted already is saved whole.
+        # A file that is deleted already is saved whole.
         with contextlib.suppress(OSError):
             if path.startswith(roots) and stat.S_ISREG((status := os.stat(path)).st_mode):
                 files[path] = status
@@ -27,7 +27,7 @@ def _files_used_by(pid: str, roots: tuple[str, ...]) -> dict[str, os.stat_result
 
 
 def too_large_to_copy(mount_roots: tuple[str, ...]) -> list[Fields]:
-    """The host keeps a copy of the smaller files that are in use."""
+    """Return the files in use that are too large for the host to keep a copy of."""
     if not mount_roots:
         return []
     # A private folder in a mount is on the guest's own disk.

@@ -7,7 +7,8 @@ from keyvm.guest.system import own_program
 
 
 def install(name: str, module: str) -> None:
-    path, python = f"/run/keyvm/{name}", " ".join(own_program("agent"))
+    path = f"/run/keyvm/{name}"
+    python = " ".join(own_program("agent"))
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o755), "w") as script:
         script.write(f'#!/bin/sh\nexec {python} -I -S -m keyvm.guest.gvisor.{module} "$@"\n')
     if os.path.exists(f"/usr/bin/{name}"):

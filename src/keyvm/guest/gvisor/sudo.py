@@ -73,7 +73,8 @@ class Sudo:
             if uid and not await self._may_do_anything(name, group):
                 raise PermissionError(f"on gVisor a user needs the rule NOPASSWD: ALL, and {name} lacks it")
             count, *words = map(os.fsdecode, os.pread(request, MAX_REQUEST_BYTES, 0).split(b"\0"))
-            arguments, pairs = words[: int(count)], (entry.partition("=") for entry in words[int(count) :])
+            arguments = words[: int(count)]
+            pairs = (entry.partition("=") for entry in words[int(count) :])
             if arguments and not _NO_COMMAND.fullmatch(arguments[0]):
                 arguments[:0] = [f"SUDO_USER={name}", f"SUDO_UID={uid}", f"SUDO_GID={gid}"]
             env = {variable: value for variable, _, value in pairs if variable}
@@ -102,7 +103,7 @@ class Sudo:
         return pid, ended
 
     async def _may_do_anything(self, name: str, group: CommandGroup) -> bool:
-        """Run by root, sudo would apply no narrower rule, so only a user who may be root anyway gets it."""
+        """Tell whether the user may do anything. Run by root, sudo would not apply a narrower rule."""
         with open(os.memfd_create("listing"), "r+b", buffering=0) as listing:
             output = listing.fileno()
             await self._spawn(["-l", "-U", name], group, {}, "/", (output, output, output))[1]

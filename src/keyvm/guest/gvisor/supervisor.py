@@ -9,13 +9,13 @@ import time
 from keyvm.guest import libc
 from keyvm.guest.supervision import ROOT, USERS, CommandGroup, Supervisor, read, total_memory, write
 
-# For one command. Each is a thread or a process on the host.
+# This limit is for one command. Each task is a thread or a process on the host.
 _MAX_TASKS = 4096
 _RESERVED_BYTES = 48 << 20
 _SMALLEST_VICTIM_BYTES = 16 << 20
 _WATCH_SECONDS = 0.05
 _LONGEST_WATCH_SECONDS = 0.5
-# For each processor, and more than gVisor can hand out.
+# One processor cannot fill more memory than this in a second under gVisor.
 _FILLED_PER_SECOND = 3 << 30
 # Freed memory takes a moment to show.
 _AFTER_KILL_SECONDS = 0.5
@@ -63,12 +63,12 @@ def _used_bytes() -> int:
 
 
 def _unreclaimable_bytes() -> int:
-    """This is slower than `_used_bytes`, which also counts the whole length of every mapped file."""
+    """Measure more exactly and slowly than `_used_bytes`, which counts all of every mapped file."""
     return 1024 * int(read("/proc/meminfo").partition(b"AnonPages:")[2].split()[0])
 
 
 def _ticks(pid: int) -> int:
-    """Its own, and those of the children that it has waited for."""
+    """Return the CPU ticks of a process and of the children that it has waited for."""
     try:
         return sum(map(int, read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15]))
     except OSError:
@@ -79,7 +79,8 @@ def _parents_first(parents: dict[int, int]) -> list[int]:
     def depth(pid: int) -> int:
         steps = 0
         while pid in parents and steps <= len(parents):
-            pid, steps = parents[pid], steps + 1
+            pid = parents[pid]
+            steps = steps + 1
         return steps
 
     return sorted(parents, key=depth)
@@ -101,10 +102,11 @@ class SignalSupervisor(Supervisor):
         return super().take_group()
 
     def _limit_memory(self) -> None:
-        """Each look slows the commands, so the next is when the room that is left could be full."""
+        """Kill the largest command if memory is full. A check slows commands, so they are spaced out."""
         room = self._limit - _used_bytes()
         if room < 0:
             room = self._limit - _unreclaimable_bytes()
+        # The next check is when the room that is left could be full.
         delay = room / _FILLED_PER_SECOND / len(os.sched_getaffinity(0))
         delay = min(max(delay, _WATCH_SECONDS), _LONGEST_WATCH_SECONDS)
         if room < 0:
@@ -136,7 +138,7 @@ class SignalSupervisor(Supervisor):
         return any(group.pids() for group in reversed(self.groups))
 
     async def freeze(self) -> None:
-        """Parents stop first and continue last, so that no shell sees one of its jobs stop."""
+        """Stop all user processes. Parents stop first and continue last, so no shell sees a job stop."""
         give_up_at = time.monotonic() + _FREEZE_SECONDS
         while time.monotonic() < give_up_at:
             found = {pid: _state_and_parent(pid) for group in self.groups for pid in group.pids()}
@@ -150,6 +152,6 @@ class SignalSupervisor(Supervisor):
             await asyncio.sleep(0.001)
 
     def thaw(self) -> None:
-        """What the user had stopped stays so."""
+        """Continue the processes that `freeze` stopped. Those that the user had stopped stay stopped."""
         while self._stopped:
             _signal(self._stopped.pop(), signal.SIGCONT)

@@ -51,7 +51,7 @@ class Gvisor:
         network.capture()
 
     def use_hardware(self, cpus: int) -> None:
-        """Neither can change here."""
+        """Do nothing, since gVisor can take up neither a larger disk nor more processors."""
 
     async def prepare_to_save(self) -> list[Fields]:
         return (await asyncio.to_thread(held.too_large_to_copy, self.mounts.roots))[:_MAX_NAMED]

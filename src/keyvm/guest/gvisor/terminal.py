@@ -12,13 +12,13 @@ _NO_KEY = b"\xff"
 
 class GvisorTerminal(Terminal):
     def resize(self, rows: int, cols: int) -> None:
-        """gVisor sends no signal for it, and does not say who is in the foreground."""
+        """Signal the whole group, since gVisor sends no SIGWINCH and names no foreground process."""
         super().resize(rows, cols)
         if self.takes_input:
             self._group.signal_all(signal.SIGWINCH)
 
     def _write_stdin(self) -> None:
-        """gVisor turns Ctrl-C and its like into signals even in raw mode, where an editor wants the keys."""
+        """Let an editor have Ctrl-C and its like, which gVisor turns into signals even in raw mode."""
         if (master := self._stdin) is None:
             return
         *modes, keys = termios.tcgetattr(master)

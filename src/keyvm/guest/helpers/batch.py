@@ -12,7 +12,7 @@ from keyvm.protocol import helper_methods
 from keyvm.protocol.messages import Fields, Message, RefusalError
 
 _LOOKS = ("screenshot", "zoom")
-# The button, and how often.
+# Each kind of click has a button and a number of presses.
 _CLICKS = {
     "left_click": (1, 1),
     "middle_click": (2, 1),
@@ -27,14 +27,15 @@ _MAX_IMAGE_BYTES = 15 << 20
 
 
 def _check_place(place: list[int], size: tuple[int, int]) -> None:
-    """Of a point or a region, whose far edge lies outside it."""
+    """Raise IndexError if a point or a region is off the screen. A region excludes its far edge."""
     is_region = len(place) == 4
     if place[-2] >= size[0] + is_region or place[-1] >= size[1] + is_region:
         raise IndexError(f"{place} is off the screen, which has {size[0]}x{size[1]} pixels")
 
 
 def _chords(action: Fields) -> list[list[int]]:
-    name, text = action["action"], action.get("text", "")
+    name = action["action"]
+    text = action.get("text", "")
     if name == "type":
         return [[keys.of_character(character) for character in text.replace("\r\n", "\n")]]
     return list(
@@ -73,9 +74,11 @@ class Batch:
         return self._predicate["regions"] if self._predicate else []
 
     async def run(self) -> Message:
-        """Each image has a `size`, and their bytes follow each other in the message's data."""
+        """Run the batch. Each image has a `size`, and their bytes follow each other in the answer's data."""
         self._check()
-        actions, results, stopped = self._fields["actions"], [], None
+        actions = self._fields["actions"]
+        results = []
+        stopped = None
         refuses_if_shown = self._predicate and not self._predicate["allow_pre_satisfied"]
         if refuses_if_shown and screen.shows(screen.grab(self._devices.display), self._regions()):
             stopped = "pre_satisfied"
@@ -95,7 +98,8 @@ class Batch:
         return Message(answer, b"".join(self._images))
 
     async def _attempt(self, action: Fields) -> Fields:
-        name, began = action["action"], time.monotonic()
+        name = action["action"]
+        began = time.monotonic()
         try:
             outcome = {"ok": True} | await self._perform(name, action)
         except ActionError as error:
@@ -154,7 +158,8 @@ class Batch:
     async def _use_mouse(self, name: str, action: Fields) -> None:
         devices = self._devices
         if name == "left_click_drag":
-            (x0, y0), (x1, y1) = action.get("start_coordinate") or devices.position(), action["coordinate"]
+            (x0, y0) = action.get("start_coordinate") or devices.position()
+            (x1, y1) = action["coordinate"]
             await devices.move(x0, y0)
             await devices.set_button(1, True)
             # Programs begin a drag only after some moves.

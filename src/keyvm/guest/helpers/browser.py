@@ -47,13 +47,16 @@ async def _observe(page: Page, fields: helper_methods.Visit, capture: Capture) -
     await page.go(fields["url"], fields.get("width", 1280), fields.get("height", 800))
     while True:
         await page.wait_until_ready(readiness := fields.get("readiness"))
-        loader, change, page.waits_for = page.loader, "it went to another page", "it does not respond"
+        loader = page.loader
+        change = "it went to another page"
+        page.waits_for = "it does not respond"
         with contextlib.suppress(DevToolsError):
             captured = await capture(page, fields)
             if page.loader == loader and not (change := (readiness and await page.unmet(readiness)) or ""):
                 return captured
         if readiness:
-            message, hint = f"The page changed while it was read: {change}.", "Declare a state that lasts."
+            message = f"The page changed while it was read: {change}."
+            hint = "Declare a state that lasts."
             raise RefusalError("conflict", "page_changed", message, hint)
         await asyncio.sleep(0.05)
 
@@ -106,7 +109,7 @@ class Browser:
 
     @contextlib.asynccontextmanager
     async def _tab(self) -> AsyncIterator[Page]:
-        """A new one takes several times as long as a visit, so the last that served well is kept."""
+        """Yield a tab. Opening one takes longer than a visit, so the last good one is used again."""
         spare, self._spare = self._spare, None
         page = await spare if spare else None
         if page and (page.has_crashed.is_set() or page.chromium.reading.done()):

@@ -15,7 +15,7 @@ class Channel:
         self._writer = writer
 
     async def read(self) -> bytes:
-        """Nothing at the end."""
+        """Return the next bytes, or none at the end of the connection."""
         return await self._reader.read(1 << 16)
 
     async def read_exactly(self, size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The desktop's helper: its calls."""
+"""The calls that the desktop's helper serves."""
 
 import asyncio
 import contextlib
@@ -67,7 +67,7 @@ class Desktop:
             return await Batch(devices, request.fields, self._is_free).run()
 
     async def _is_free(self) -> bool:
-        """Waits for a person to give control back, but the screen is then no longer the one that was seen."""
+        """Tell whether nobody had control. If someone had, first wait for them to give it back."""
         if not self._controllers:
             return True
         with contextlib.suppress(TimeoutError):
@@ -76,19 +76,21 @@ class Desktop:
         return False
 
     async def frames(self, request: Request[helper_methods.Frames], channel: Channel) -> None:
-        """An empty message, then one for each change of the screen."""
+        """Send an empty message, and then a frame for each change of the screen."""
         async with self._in_use() as devices:
             await send(channel, {})
             shown = None
             while True:
-                began, frame = time.time(), screen.grab(devices.display)
+                began = time.time()
+                frame = screen.grab(devices.display)
                 if frame != shown:
-                    image, shown = screen.encoded(frame, request.fields), frame
+                    image = screen.encoded(frame, request.fields)
+                    shown = frame
                     await send(channel, image.fields | {"captured_at": began}, image.data)
                 await asyncio.sleep(1 / request.fields["max_fps"])
 
     async def vnc(self, request: Request[helper_methods.Vnc], channel: Channel) -> None:
-        """An empty message, and from then on RFB."""
+        """Send an empty message, and then carry VNC's own protocol both ways."""
         from keyvm.guest.helpers.viewer import carry
 
         await self._x_server.running()

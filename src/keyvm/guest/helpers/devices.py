@@ -17,16 +17,18 @@ _CHARACTERS_AT_ONCE = 32
 _BUTTONS = range(1, 8)
 _CLICK_MS = 3
 _POINTER_SECONDS = 0.002
-_NAP_SECONDS, _NAPS = 0.02, 5
+_NAP_SECONDS = 0.02
+_NAPS = 5
 
 
 class ActionError(Exception):
-    """Its code and its message."""
+    """An action has failed. The arguments are the error's code and its message."""
 
 
 async def _falls_asleep(pid: int) -> bool:
-    """A program with input left to read does not sleep for long."""
-    naps, give_up_at = 0, time.monotonic() + _ANSWER_SECONDS
+    """Tell whether the process falls asleep, which a program with unread input does not do for long."""
+    naps = 0
+    give_up_at = time.monotonic() + _ANSWER_SECONDS
     while naps < _NAPS and time.monotonic() < give_up_at:
         await asyncio.sleep(_NAP_SECONDS)
         with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
@@ -40,9 +42,9 @@ class Devices:
         self._root = display.screen().root
         self._window = self._root.create_window(0, 0, 1, 1, 0, 0, X.InputOnly)
         self._layout: dict[int, tuple[int, bool]] = {}
-        # The keycodes that the layout leaves free, the longest unused first, with what they type now.
+        # This maps the layout's free keycodes to what they type now, the longest unused first.
         self._spare: dict[int, int] = {}
-        # Those that a program may not have looked up yet.
+        # A program may not have looked up these keycodes yet.
         self._unread: set[int] = set()
         self._clipboard = b""
         self._on_event: Callable[[Any], None] = lambda _: None
@@ -70,7 +72,7 @@ class Devices:
             asyncio.get_running_loop().remove_reader(descriptor)
 
     def flush(self) -> None:
-        """Afterwards the server has carried out all that was sent."""
+        """Wait until the X server has carried out all that was sent, and handle its events."""
         self.display.sync()
         while self.display.pending_events():
             event = self.display.next_event()
@@ -93,7 +95,7 @@ class Devices:
         return [pointer.root_x, pointer.root_y]
 
     async def _until_pointer(self, has_arrived: Callable[[Any], bool]) -> None:
-        """The window manager holds the mouse back at each click, and keys would overtake it."""
+        """Wait for the pointer. The window manager delays each click, and keys would overtake it."""
         give_up_at = time.monotonic() + _ANSWER_SECONDS
         while not has_arrived(self._root.query_pointer()) and time.monotonic() < give_up_at:
             await asyncio.sleep(_POINTER_SECONDS)
@@ -103,9 +105,10 @@ class Devices:
         await self._until_pointer(lambda pointer: (pointer.root_x, pointer.root_y) == (x, y))
 
     async def set_button(self, button: int, *states: bool) -> None:
-        """Down or up. The server spaces them: Chromium takes clicks of one instant for no double one."""
+        """Press or release a button. The steps are spaced, or Chromium would see no double click."""
         for count, is_down in enumerate(states):
-            kind, delay_ms = X.ButtonPress if is_down else X.ButtonRelease, _CLICK_MS if count else 0
+            kind = X.ButtonPress if is_down else X.ButtonRelease
+            delay_ms = _CLICK_MS if count else 0
             self.display.xtest_fake_input(kind, button, time=delay_ms)
         if not states[-1]:
             await self._until_pointer(lambda pointer: not pointer.mask & X.Button1Mask << button - 1)
@@ -122,7 +125,7 @@ class Devices:
         self.flush()
 
     async def keycodes(self, keysyms: Iterable[int]) -> list[int]:
-        """What to press, in order. A keysym that the layout lacks is lent a spare key."""
+        """Return the keycodes to press, in order. A keysym that the layout lacks gets a spare key."""
         codes = []
         for keysym in keysyms:
             code, is_shifted = self._layout.get(keysym) or (await self._lend(keysym), False)
@@ -141,7 +144,7 @@ class Devices:
         return code
 
     async def _let_program_catch_up(self) -> None:
-        """It looks a key up when it reads the press, so the key must keep its meaning until then."""
+        """Wait until the program has read its keys, since a key must keep its meaning until then."""
         protocols, ping = (self.display.get_atom(name) for name in ("WM_PROTOCOLS", "_NET_WM_PING"))
         focus = self.display.get_input_focus().focus
         self.flush()
@@ -189,7 +192,7 @@ class Devices:
                 await asyncio.sleep(0)
 
     async def paste(self, text: str, chord: list[int]) -> bool:
-        """Whether a program has asked for the text."""
+        """Paste text through the clipboard, and tell whether a program has asked for it."""
         self._clipboard = text.encode()
         self._window.set_selection_owner(self.display.get_atom("CLIPBOARD"), X.CurrentTime)
         await self.press(chord)
@@ -200,7 +203,8 @@ class Devices:
         return [self.display.get_atom(name) for name in ("UTF8_STRING", "text/plain;charset=utf-8")]
 
     def _hand_over(self, request: Any) -> None:
-        place, kinds = request.property or request.target, self._kinds_of_text()
+        place = request.property or request.target
+        kinds = self._kinds_of_text()
         if request.target == self.display.get_atom("TARGETS"):
             request.requestor.change_property(place, Xatom.ATOM, 32, [request.target, *kinds])
         elif request.target in kinds:

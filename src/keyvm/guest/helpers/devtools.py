@@ -25,7 +25,7 @@ _MAX_MESSAGE_BYTES = 128 << 20
 
 
 class DevToolsError(Exception):
-    """Chromium's refusal of one command."""
+    """Chromium has refused a command."""
 
 
 def crashed(what: str) -> RefusalError:
@@ -47,7 +47,7 @@ class Chromium:
         self._write = write
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Fields]] = {}
-        # By session: gets each event's name and parameters.
+        # The listener of each session gets the name and the parameters of its events.
         self.listeners: dict[str, Callable[[str, Fields], None]] = {}
         self.reading = asyncio.create_task(self._read(messages))
 
@@ -76,7 +76,7 @@ class Chromium:
                 listener(message["method"], message.get("params", {}))
 
     def tell(self, method: str, session: str | None = None, /, **params: object) -> int:
-        """Commands are carried out in order, so most need no waiting."""
+        """Send a command without waiting for its answer. Chromium carries them out in order."""
         number = next(self._numbers)
         request = {"id": number, "method": method, "params": params}
         self._write(json.dumps(request | ({"sessionId": session} if session else {})))

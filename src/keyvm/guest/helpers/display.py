@@ -21,7 +21,7 @@ _RESOURCES = b"XTerm*faceName: monospace\nXTerm*faceSize: 11\nXTerm*selectToClip
 # The manager sets each up again for every key that is lent, which with its usual thirty stalls the desktop.
 _SHORTCUTS = """<keyboard><keybind key="A-Tab"><action name="NextWindow"/></keybind>
 <keybind key="A-F4"><action name="Close"/></keybind></keyboard>"""
-# It takes our socket as from a service manager, and says on stdout when it is ready.
+# The X server takes our socket as from a service manager, and says on stdout when it is ready.
 _LAUNCH = 'LISTEN_PID=$$ LISTEN_FDS=1 exec Xtigervnc "$@" 3<&0 </dev/null'
 _OPTIONS = [
     *("-displayfd", "1", "-depth", "24", "-noreset", "-nolisten", "tcp", "-nolisten", "unix", "-s", "0"),
@@ -38,7 +38,7 @@ def crashed() -> RefusalError:
 class XServer:
     def __init__(self, folder: str) -> None:
         self.vnc_path = f"{folder}/vnc"
-        # It outlasts a crash of the server, and of this program.
+        # This file outlasts a crash of the server, and of this program.
         self._unended = Path(folder, "started")
         self._manager_settings = Path(folder, "openbox.xml")
         self._has_untold_crash = False
@@ -71,12 +71,12 @@ class XServer:
             self._has_untold_crash = True
 
     def forget_crash(self) -> None:
-        """For a caller that asks for a desktop, which a viewer that reconnects does not."""
+        """Forget a crash, for a caller that asks for a new desktop. A reconnecting viewer does not."""
         self._notice_crash()
         self._has_untold_crash = False
 
     def report_crash(self) -> None:
-        """Once, so that no input meant for the old windows reaches a new desktop."""
+        """Raise an error once after a crash, so that no input for the old windows reaches a new desktop."""
         self._notice_crash()
         if self._has_untold_crash:
             self.forget_crash()
@@ -137,10 +137,11 @@ async def _furnish(display: Display, settings: Path) -> Display:
     display.xfixes_query_version()
     usual = Path("/etc/xdg/openbox/rc.xml").read_text()
     settings.write_text(re.sub("<keyboard>.*</keyboard>", _SHORTCUTS, usual, flags=re.DOTALL))
-    # It ends with the server.
+    # The window manager ends with the server.
     await asyncio.create_subprocess_exec("openbox", "--config-file", settings, env=os.environ | VARIABLES)
-    # It answers this once it has taken on the windows that were there before it.
-    probe, question = root.create_window(0, 0, 1, 1, 0, 0), display.get_atom("_NET_REQUEST_FRAME_EXTENTS")
+    # The manager answers this once it has taken on the windows that were there before it.
+    probe = root.create_window(0, 0, 1, 1, 0, 0)
+    question = display.get_atom("_NET_REQUEST_FRAME_EXTENTS")
     while not probe.get_full_property(display.get_atom("_NET_FRAME_EXTENTS"), X.AnyPropertyType):
         asking = ClientMessage(window=probe, client_type=question, data=(32, [0] * 5))
         root.send_event(asking, X.SubstructureRedirectMask)
@@ -149,7 +150,8 @@ async def _furnish(display: Display, settings: Path) -> Display:
     # The program that has started the desktop may have been quicker than the manager.
     early = root.get_full_property(display.get_atom("_NET_CLIENT_LIST"), X.AnyPropertyType)
     for window in early.value if early else ():
-        kind, from_user = display.get_atom("_NET_ACTIVE_WINDOW"), (32, [2, X.CurrentTime, 0, 0, 0])
+        kind = display.get_atom("_NET_ACTIVE_WINDOW")
+        from_user = (32, [2, X.CurrentTime, 0, 0, 0])
         root.send_event(
             ClientMessage(window=window, client_type=kind, data=from_user), X.SubstructureRedirectMask
         )

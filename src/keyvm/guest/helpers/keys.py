@@ -24,7 +24,7 @@ _ALIASES = {
 
 
 def of_character(character: str) -> int:
-    """Raises ValueError."""
+    """Return the keysym of a character. Raise ValueError if no key types it."""
     if character in _OF_CONTROLS:
         return int(_OF_CONTROLS[character])
     if (point := ord(character)) < 0x20 or 0x7F <= point < 0xA0:
@@ -44,6 +44,6 @@ def _of_name(name: str) -> int:
 
 
 def of_chord(chord: str) -> list[int]:
-    """Raises ValueError. People write ctrl+A for ctrl+a, so there only `shift` shifts a letter."""
+    """Return the keysyms, or raise ValueError. People write ctrl+A for ctrl+a, so only `shift` shifts."""
     names = [*chord[:-1].split("+")[:-1], "+"] if chord == "+" or chord.endswith("++") else chord.split("+")
     return [_of_name(name.lower() if len(name) == 1 and len(names) > 1 else name) for name in names]

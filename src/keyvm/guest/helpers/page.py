@@ -9,7 +9,7 @@ from keyvm.guest.helpers.devtools import Chromium, DevToolsError
 from keyvm.protocol.messages import Fields, RefusalError
 
 _POLL_SECONDS = 0.025
-# The first condition that does not hold, or null.
+# This script returns the first condition that does not hold, or null.
 _UNMET = """async ({dom, images, fonts, focus}) => {
     const find = selector => document.querySelector(selector);
     try {
@@ -44,7 +44,7 @@ class Page:
         self._world: tuple[str, int] | None = None
         self._loaded: set[str] = set()
         self._changed = asyncio.Event()
-        # Names the document that the tab has now.
+        # This names the document that the tab has now.
         self.loader = ""
         self.waits_for = ""
         self.has_crashed = asyncio.Event()
@@ -92,7 +92,7 @@ class Page:
         self.chromium.tell("Target.closeTarget", targetId=self._frame)
 
     async def clear(self) -> None:
-        """So that the page stops running, and the tab can be used again."""
+        """Go to a blank page, so that the last one stops running and the tab can be used again."""
         await self._navigate("about:blank")
         await self.wait_until_ready(None)
 
@@ -121,9 +121,10 @@ class Page:
         await self._changed.wait()
 
     async def run(self, function: str, argument: object) -> Any:
-        """In a world of its own, where the page's scripts cannot replace what it calls."""
+        """Run a function in an isolated world, where the page's scripts cannot replace what it calls."""
         if not self._world or self._world[0] != self.loader:
-            loader, world = self.loader, await self.ask("Page.createIsolatedWorld", frameId=self._frame)
+            loader = self.loader
+            world = await self.ask("Page.createIsolatedWorld", frameId=self._frame)
             self._world = loader, world["executionContextId"]
         answer = await self.ask(
             "Runtime.callFunctionOn",

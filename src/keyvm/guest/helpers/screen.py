@@ -17,7 +17,7 @@ def size_of(display: Display) -> tuple[int, int]:
 
 
 def grab(display: Display) -> Image.Image:
-    """With the pointer drawn in."""
+    """Take a picture of the screen, with the pointer drawn in."""
     frame = ImageGrab.grab(xdisplay=DISPLAY)
     cursor = display.xfixes_get_cursor_image(display.screen().root)
     if cursor.width and cursor.height:
@@ -28,14 +28,15 @@ def grab(display: Display) -> Image.Image:
 
 
 def enlarged(frame: Image.Image, region: tuple[int, int, int, int]) -> Image.Image:
-    """As large as fits the screen."""
+    """Return a region of the frame, enlarged as far as fits the screen."""
     part = frame.crop(region)
     factor = min(frame.width / part.width, frame.height / part.height)
     return part.resize((round(part.width * factor), round(part.height * factor)), Image.Resampling.BICUBIC)
 
 
 def encoded(frame: Image.Image, options: helper_methods.ImageFormat) -> Message:
-    file, kind = io.BytesIO(), options["format"]
+    file = io.BytesIO()
+    kind = options["format"]
     frame.save(file, kind, **({"quality": options["quality"]} if kind == "jpeg" else {"compress_level": 1}))
     return Message({"format": kind, "width": frame.width, "height": frame.height}, file.getvalue())
 

@@ -79,6 +79,6 @@ async def _find(chromium: Chromium, origins: list[str]) -> Page:
 
 @contextlib.asynccontextmanager
 async def shown_tab(origins: list[str]) -> AsyncIterator[Page]:
-    """It stays open. Whatever was set up in it ends with the connection."""
+    """Yield the visible tab, which stays open. Whatever was set up in it ends with the connection."""
     async with _connected() as chromium:
         yield await _find(chromium, origins)

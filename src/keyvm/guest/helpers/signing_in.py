@@ -14,14 +14,15 @@ from keyvm.protocol.messages import Fields, Message, RefusalError, receive, send
 
 _STEP = Path(__file__).with_suffix(".js").read_text().strip().removesuffix(";")
 _POLL_SECONDS = 0.05
-_QUIET_SECONDS, _SETTLE_SECONDS = 0.75, 10
+_QUIET_SECONDS = 0.75
+_SETTLE_SECONDS = 10
 _ENTER = {"key": "Enter", "code": "Enter", "windowsVirtualKeyCode": 13}
 _AUTHENTICATOR = {
     "protocol": "ctap2",
     "transport": "internal",
     **dict.fromkeys(("hasResidentKey", "hasUserVerification", "isUserVerified"), True),
 }
-# Ours, and Chromium's.
+# This maps our names for a passkey's fields to Chromium's.
 _PASSKEY_NAMES = {
     "credential_id": "credentialId",
     "rp_id": "rpId",
@@ -53,8 +54,9 @@ class SignIn:
             self._active_at = time.monotonic()
 
     async def _step(self, field: str, value: str | None = None) -> bool:
-        """Whether the page has a place for the field."""
-        origins, selector = self._request["origins"], self._request["selectors"].get(field)
+        """Tell whether the page has a place for the field, and fill in the value if one is given."""
+        origins = self._request["origins"]
+        selector = self._request["selectors"].get(field)
         step = {"origins": origins, "field": field, "selector": selector, "value": value}
         try:
             result = await self._page.run(_STEP, step | {"isNew": self._request["create_account"]})
@@ -84,7 +86,7 @@ class SignIn:
             await self._page.ask("Input.dispatchKeyEvent", type="keyUp", **_ENTER)
 
     async def _settle(self) -> None:
-        """The site's answer must arrive before the tab is left. Some pages are never quiet."""
+        """Wait for the site's answer before the tab is left, with a limit, as some pages are never quiet."""
         self._page.waits_for = "its server has not answered the sign-in"
         began = self._active_at = time.monotonic()
         while time.monotonic() < began + _SETTLE_SECONDS and (
@@ -119,23 +121,25 @@ class SignIn:
             await self._press_enter()
 
     async def run(self) -> Message:
-        page, authenticator = self._page, ""
+        page = self._page
+        authenticator = ""
         page.observer = self._observe
         if "passkey" in self._request["fields"]:
-            # Before the page opens, since it may offer passkeys only if there is an authenticator.
+            # This comes before the page opens, which may offer passkeys only if there is an authenticator.
             await page.ask("WebAuthn.enable", enableUI=False)
             added = await page.ask("WebAuthn.addVirtualAuthenticator", options=_AUTHENTICATOR)
             authenticator = added["authenticatorId"]
         if self._request["url"]:
             await page.go(self._request["url"], 1280, 800)
-            # Its scripts may not be listening to the form yet.
+            # The page's scripts may not be listening to the form yet.
             await page.wait_until_ready(None)
         await self._enter_all(authenticator)
         if self._request["submit"]:
             await self._settle()
         if authenticator:
             await page.ask("WebAuthn.disable")
-        page.observer, url = None, None
+        page.observer = None
+        url = None
         with contextlib.suppress(DevToolsError):
             # A form that is sent with GET leaves its values in the query.
             url = await page.run("() => (origin + location.pathname).slice(0, 2048)", None)

@@ -26,7 +26,7 @@ async def carry(
     write: Callable[[bytes], Awaitable[None]],
     interactive: bool,
 ) -> None:
-    """One VNC client, until either side ends."""
+    """Carry one VNC client's connection until either side ends it."""
     view_only = ViewOnly()
 
     async def pass_in() -> None:

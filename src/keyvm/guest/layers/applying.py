@@ -1,4 +1,4 @@
-"""Unpacking a layer or an upload. Each entry is whole or absent, and doing one again changes nothing."""
+"""Unpacking a layer or an upload. Each entry is applied whole or not at all, and can safely be repeated."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, RefusalError, Request
 from keyvm.protocol.paths import refusal_for
 
-# One name for all, so that an interrupted attempt leaves nothing that the next does not replace.
+# All drafts have this name, so the next attempt replaces whatever an interrupted one has left.
 _DRAFT = ".keyvm-layer"
 _NODE_TYPES = {tarfile.FIFOTYPE: stat.S_IFIFO, tarfile.CHRTYPE: stat.S_IFCHR, tarfile.BLKTYPE: stat.S_IFBLK}
 
@@ -49,13 +49,13 @@ def _set_xattrs(path: str, member: tarfile.TarInfo) -> None:
         for name, value in wanted.items():
             os.setxattr(path, name, value, follow_symlinks=False)
     except OSError as error:
-        # Under gVisor no program can set one.
+        # Under gVisor no program can set an extended attribute.
         if error.errno != errno.ENOTSUP:
             raise
 
 
 def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
-    """A change of owner clears the setuid bit and the capabilities, so it comes first."""
+    """Set the owner first, since that clears the setuid bit and the capabilities, and then the rest."""
     os.lchown(path, member.uid, member.gid)
     if not member.issym():
         os.chmod(path, member.mode)
@@ -75,16 +75,12 @@ def _fill(path: str, size: int, chunks: Iterable[tuple[int, bytes]]) -> None:
 def _copy_into(draft: str, path: str, size: int, runs: Sequence[layers.Run]) -> None:
     with open(draft, "rb", buffering=0) as source:
         require_room(source.fileno(), sum(length for _, length in runs) - os.stat(path).st_blocks * 512)
-        chunks = (
-            (start, os.pread(source.fileno(), min(layers.CHUNK_BYTES, offset + length - start), start))
-            for offset, length in runs
-            for start in range(offset, offset + length, layers.CHUNK_BYTES)
-        )
+        chunks = ((at, os.pread(source.fileno(), length, at)) for at, length in layers.chunks_of_runs(runs))
         _fill(path, size, chunks)
 
 
 class _Unpacker:
-    """With an owner it is an upload, which deletes nothing and follows the links to folders that it meets."""
+    """An archive with an owner is an upload, which deletes nothing and follows links to folders."""
 
     def __init__(self, archive: tarfile.TarFile, root: str, owner: User | None) -> None:
         self._archive = archive
@@ -97,7 +93,7 @@ class _Unpacker:
         return os.path.normpath(os.path.join(self._root, name))
 
     def skip(self, member: tarfile.TarInfo) -> None:
-        """An earlier attempt has applied it."""
+        """Pass over an entry that an earlier attempt has applied."""
         if member.isdir():
             self._folder_times[self._path_of(member.name)] = _times(member)
 
@@ -124,7 +120,7 @@ class _Unpacker:
             self._folder_times[path] = _times(member)
 
     def finish(self) -> None:
-        """A folder's times moved with each entry that was put into it."""
+        """Set the folders' times again, since each entry that was put into a folder has moved them."""
         self._open_files.finish()
         for path, times in self._folder_times.items():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):

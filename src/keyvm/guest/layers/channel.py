@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Channel:
-    """Bytes travel as messages, and an empty one ends them."""
+    """A channel sends and receives bytes as messages, of which an empty one marks the end."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream

@@ -17,7 +17,7 @@ from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, Request
 from keyvm.protocol.paths import as_text
 
-# Each machine has its own.
+# Each machine has its own version of these paths.
 _OWN = ("/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf", "/var/lib/keyvm")
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
@@ -32,7 +32,7 @@ Found = dict[str, os.stat_result]
 
 
 def _stamp(status: os.stat_result) -> Stamp:
-    """With the inode, since renaming a folder can put another file of the same size and times at a path."""
+    """Include the inode, since renaming a folder can put another file with the same times at a path."""
     owner = status.st_uid, status.st_gid
     return status.st_mode, *owner, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -42,7 +42,7 @@ def _inode(status: os.stat_result) -> tuple[int, int]:
 
 
 def _walk(left_out: set[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """Every folder comes before its content. A socket means nothing without its process."""
+    """Yield each folder before its content. Leave out sockets, which mean nothing without their process."""
     folders = ["/"]
     while folders:
         with os.scandir(folders.pop()) as entries:
@@ -94,12 +94,10 @@ def _send_file(channel: Channel, path: str, header: tarfile.TarInfo) -> int:
     with open(path, "rb", buffering=0) as file:
         runs = data_runs(file.fileno(), header.size)
         channel.write(layers.encode_header(header, runs))
-        for offset, length in runs:
-            for start in range(offset, offset + length, layers.CHUNK_BYTES):
-                wanted = min(layers.CHUNK_BYTES, offset + length - start)
-                if len(chunk := os.pread(file.fileno(), wanted, start)) < wanted:
-                    raise OSError(errno.EIO, "The file shrank while it was read", path)
-                channel.write(chunk)
+        for start, size in layers.chunks_of_runs(runs):
+            if len(chunk := os.pread(file.fileno(), size, start)) < size:
+                raise OSError(errno.EIO, "The file shrank while it was read", path)
+            channel.write(chunk)
     stored = sum(length for _, length in runs)
     channel.write(layers.padding(stored))
     return stored
@@ -121,14 +119,14 @@ class Exporter:
         return Message({})
 
     async def export(self, request: Request[methods.LayerScope], stream: Stream) -> Message:
-        """The tar file in chunks, then its counts. It moves the mark; without one, everything is new."""
+        """Send the changes since the mark, or every file without one, and then the counts. Move the mark."""
         left_out = self._left_out(request.fields)
         counts = await asyncio.to_thread(self._write, Channel(stream), left_out)
         outermost = (path for path in left_out if not path.startswith(tuple(f"{one}/" for one in left_out)))
         return Message(counts | {"excluded_paths": sorted(map(as_text, outermost))})
 
     def _deleted(self, found: Found) -> list[str]:
-        """What was below a deleted folder goes with it."""
+        """Return the deleted paths, without those that were inside a deleted folder."""
         folders = {"/", *(path for path, status in found.items() if stat.S_ISDIR(status.st_mode))}
         return sorted(path for path in self._marked.keys() - found.keys() if os.path.dirname(path) in folders)
 

@@ -22,7 +22,7 @@ def data_runs(descriptor: int, size: int) -> list[Run]:
 
 @functools.cache
 def _kernel_shows_holes() -> bool:
-    """gVisor keeps holes on the host's disk, but reports every file as full."""
+    """Tell whether the kernel reports holes. gVisor keeps them, but reports every file as full."""
     try:
         with open(_PROBE, "wb") as probe:
             os.unlink(_PROBE)

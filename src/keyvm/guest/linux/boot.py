@@ -30,7 +30,7 @@ def bring_up_loopback() -> None:
 
 
 def _enter_root_disk() -> None:
-    """The interpreter has loaded by now, so nothing on the user's disk (ld.so.preload) can affect it.
+    """Make the user's disk the root, now that nothing on it (ld.so.preload) can affect the interpreter.
 
     The agent's disk keeps its path, so imports go on working.
     """

@@ -10,9 +10,9 @@ from keyvm.guest import libc
 from keyvm.guest.memory import available_mib
 from keyvm.guest.supervision import ROOT, USERS, CommandGroup, Supervisor, read, total_memory, write
 
-# Kept from user processes, so that the agent answers while they run out of memory.
+# User processes cannot have this memory, so that the agent answers while they run out.
 _RESERVED_BYTES = 48 << 20
-# The share of the limit from which commands are slowed down, so that more memory can arrive in time.
+# From this share of the limit, commands are slowed down so that more memory can arrive in time.
 _SLOWED_FROM = 0.8
 
 

@@ -10,7 +10,7 @@ from keyvm.guest.supervision import Supervisor
 from keyvm.guest.users import User
 from keyvm.protocol import methods
 
-# On another file system, so that linking it into a share always fails.
+# This file is on another file system, so linking it into a share always fails.
 _UNLINKABLE = "/run/keyvm/boot_id"
 _NOTHING = "/run/keyvm/nothing"
 _WATCH_SECONDS = 0.5
@@ -18,7 +18,7 @@ _WATCH_SECONDS = 0.5
 
 class VirtiofsMounts(Mounts):
     def __init__(self, supervisor: Supervisor, mounted: list[str]) -> None:
-        """With nothing `mounted` yet, all folders come through one device."""
+        """Take the shares that are `mounted` already. Without any, all come through one device."""
         super().__init__()
         self._file_systems = mounted
         self._supervisor = supervisor
@@ -35,7 +35,7 @@ class VirtiofsMounts(Mounts):
         super().configure(mounts, owner, host_open_files)
 
     def _source_of(self, mount: methods.Mount, at: int) -> str:
-        """A device may have to stay writable while its folder is gone, and would take writes to nowhere."""
+        """Give a missing folder an empty, read-only source. Its device would take writes to nowhere."""
         if not mount.get("is_missing"):
             return super()._source_of(mount, at)
         if not os.path.isdir(_NOTHING):
@@ -58,7 +58,7 @@ class VirtiofsMounts(Mounts):
             self._watch = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._limit_cached_names)
 
     def drop_unused(self) -> None:
-        """A remount drops the cached names of that file system alone."""
+        """Remount each share, which drops the cached names of that file system alone."""
         if self._mounts:
             for root in self._file_systems:
                 with contextlib.suppress(OSError):
@@ -69,7 +69,7 @@ class VirtiofsMounts(Mounts):
         return 0 if root == SHARES else os.statvfs(root).f_flag & libc.MS_RDONLY
 
     def _limit_cached_names(self) -> None:
-        """The host keeps a descriptor open for each file that we remember, and has only so many."""
+        """Drop cached names when they grow many, since each costs the host one of its descriptors."""
         if _count_cached_names() > self._names_when_dropped + self._spare_names:
             self.drop_unused()
         self._watch = None
@@ -78,7 +78,7 @@ class VirtiofsMounts(Mounts):
 
 
 def _look_up_again(path: str) -> None:
-    """Before it creates a name the kernel always asks the host about it. The link itself then fails."""
+    """Make the kernel ask the host about a name, as it does before any link. The link then fails."""
     with contextlib.suppress(OSError):
         os.link(_UNLINKABLE, path)
 

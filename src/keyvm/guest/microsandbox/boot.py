@@ -11,12 +11,12 @@ from keyvm.guest.mounts import SHARES
 from keyvm.guest.supervision import ROOT
 from keyvm.guest.system import AGENT_ROOT
 
-# On the root disk. It holds the agent's files, and the host's folders are mounted in it.
+# This folder on the root disk holds the agent's files, and the host's folders are mounted in it.
 _GIVEN = "/.keyvm"
 
 
 def enter_namespaces() -> None:
-    """Returns in the new process 1. The caller's own process ends, so that the host's call does."""
+    """Return in the new process 1. The caller's own process ends, so that the host's call does."""
     if os.fork():
         os._exit(0)
     os.setsid()
@@ -26,13 +26,13 @@ def enter_namespaces() -> None:
     libc.unshare(libc.CLONE_NEWPID | libc.CLONE_NEWNS | libc.CLONE_NEWNET)
     if agent := os.fork():
         os.waitpid(agent, 0)
-        # As a kernel would when its process 1 dies.
+        # End the machine, as a kernel would when its process 1 dies.
         os.sync()
         libc.restart()
 
 
 def prepare_system() -> list[str]:
-    """Returns where each host folder is mounted."""
+    """Mount the file systems, and return where each host folder is."""
     libc.mount("", "/", flags=libc.MS_REC | libc.MS_PRIVATE)
     libc.mount(_GIVEN, _GIVEN, flags=libc.MS_BIND | libc.MS_REC)
     libc.mount("", _GIVEN, flags=libc.MS_REMOUNT | libc.MS_BIND | libc.MS_RDONLY)
@@ -55,7 +55,7 @@ def prepare_system() -> list[str]:
 
 
 def _leave_path_alone() -> None:
-    """microsandbox adds a folder of its own to every login's PATH, unless it finds its markers."""
+    """Keep microsandbox from adding a folder to every login's PATH, by leaving only its markers."""
     profile = Path("/etc/profile")
     profile.write_bytes(
         re.sub(

@@ -1,4 +1,4 @@
-"""Here the guest calls the host, and calls again whenever the line drops."""
+"""Under microsandbox the guest calls the host, and calls again whenever the line drops."""
 
 import asyncio
 import socket

@@ -1,6 +1,6 @@
-"""Makes the kernel hand every TCP connection that would leave the machine to one local port.
+"""Making the kernel hand every TCP connection that would leave the machine to one local port.
 
-It speaks netlink and the iptables socket option itself, since an image may have neither tool.
+This speaks netlink and the iptables socket option itself, since an image may have neither tool.
 """
 
 import contextlib
@@ -10,14 +10,20 @@ import os
 import socket
 import struct
 
-# From a range set aside for testing network equipment, so no real server has it.
+# This address is in a range that is set aside for testing equipment, so no real server has it.
 OWN_ADDRESS = "198.18.0.1"
 
-_RTM_NEWADDR, _RTM_NEWROUTE = 20, 24
+_RTM_NEWADDR = 20
+_RTM_NEWROUTE = 24
 _REQUEST_ACK_CREATE = 0x405
-_IFA_ADDRESS, _IFA_LOCAL = 1, 2
-_RTA_OIF, _RTA_PREFSRC = 4, 7
-_TABLE_MAIN, _PROTOCOL_STATIC, _SCOPE_LINK, _UNICAST = 254, 4, 253, 1
+_IFA_ADDRESS = 1
+_IFA_LOCAL = 2
+_RTA_OIF = 4
+_RTA_PREFSRC = 7
+_TABLE_MAIN = 254
+_PROTOCOL_STATIC = 4
+_SCOPE_LINK = 253
+_UNICAST = 1
 
 _IPT_SO_SET_REPLACE = 64
 _SO_ORIGINAL_DST = 80
@@ -32,20 +38,21 @@ _PORT_SPECIFIED = 2
 
 
 def capture_connections(port: int) -> None:
-    """Raises OSError."""
+    """Redirect every outgoing connection to this local port, or raise OSError."""
     with contextlib.suppress(FileExistsError):
         _route_everything_to_loopback()
     _redirect_to(port)
 
 
 def original_destination(connection: socket.socket) -> tuple[str, int]:
-    """Raises OSError."""
+    """Return the address that a redirected connection was meant for, or raise OSError."""
     name = connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
     return socket.inet_ntoa(name[4:8]), int.from_bytes(name[2:4])
 
 
 def _route_everything_to_loopback() -> None:
-    loopback, own = socket.if_nametoindex("lo"), socket.inet_aton(OWN_ADDRESS)
+    loopback = socket.if_nametoindex("lo")
+    own = socket.inet_aton(OWN_ADDRESS)
     # gVisor has no routes to add, and treats the whole prefix as local. Linux does the opposite.
     address = struct.pack("BBBBI", socket.AF_INET, 0, 0, 0, loopback)
     _ask_kernel(_RTM_NEWADDR, address, {_IFA_LOCAL: own, _IFA_ADDRESS: own})
@@ -83,7 +90,8 @@ def _rule(
 
 def _redirect_to(port: int) -> None:
     own = (socket.inet_aton(OWN_ADDRESS), b"\xff" * 4)
-    drop, accept = struct.pack("i", -1), struct.pack("i", -2)
+    drop = struct.pack("i", -1)
+    accept = struct.pack("i", -2)
     to_port = struct.pack("II8x", 1, _PORT_SPECIFIED) + struct.pack("!HH", port, port)
     policy = _rule(b"", accept)
     # Networks that the user adds are left alone.
@@ -98,7 +106,8 @@ def _redirect_to(port: int) -> None:
     rules = [policy, policy, *output, policy, policy, _rule(b"ERROR", b"ERROR".ljust(30, b"\0"))]
     size = len(policy)
     output_end = 2 * size + sum(map(len, output))
-    starts, ends = (0, size, 0, 2 * size, output_end + size), (0, size, 0, output_end, output_end + size)
+    starts = (0, size, 0, 2 * size, output_end + size)
+    ends = (0, size, 0, output_end, output_end + size)
     table = b"".join(rules)
     # The kernel writes out the counters of the table that this one replaces.
     counters = ctypes.create_string_buffer(_RULES_IN_EMPTY_TABLE * _COUNTER_BYTES)

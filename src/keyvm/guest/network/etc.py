@@ -10,7 +10,7 @@ _FROM_HOST = "/usr/local/share/ca-certificates/keyvm-host.crt"
 _BEGIN = b"-----BEGIN CERTIFICATE-----"
 _MAX_FILE_BYTES = 8 << 20
 
-# For programs that bring their own certificates, or look for the system's elsewhere.
+# These are for programs that bring their own certificates, or look for the system's elsewhere.
 TRUST_VARIABLES = dict.fromkeys(
     ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"), _BUNDLE
 )
@@ -31,7 +31,7 @@ def trust(host_bundle: bytes) -> None:
 
 
 def added_certificates() -> list[str]:
-    """In base64."""
+    """Return the certificates that came from the host, in base64."""
     return [content.decode(errors="replace") for content in _certificates(_read(_FROM_HOST))]
 
 
@@ -41,13 +41,13 @@ def rehearse_trust() -> None:
 
 
 def _certificates(bundle: bytes) -> dict[bytes, bytes]:
-    """By their content, whatever their line lengths."""
+    """Return a bundle's certificates by their content, whatever their line lengths."""
     blocks = bundle.split(_BEGIN)[1:]
     return {block.partition(b"-")[0].replace(b"\n", b""): _BEGIN + block for block in blocks}
 
 
 def _read(path: str) -> bytes:
-    """Nothing for whatever is not a file: a pipe in its place must not hold up the agent."""
+    """Read a regular file, and return nothing for anything else. A pipe must not hold up the agent."""
     with contextlib.suppress(FileNotFoundError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
@@ -56,7 +56,7 @@ def _read(path: str) -> bytes:
 
 
 def replace(path: str, content: bytes) -> None:
-    """Whole or not at all, since the disk may be full."""
+    """Replace a file whole or not at all, since the disk may be full."""
     if _read(path) == content:
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)

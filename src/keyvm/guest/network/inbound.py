@@ -35,7 +35,7 @@ def listeners() -> Iterator[Listener]:
 
 
 def _addresses(port: int) -> Iterator[str]:
-    """The tables are read only when the usual address has refused."""
+    """Yield the addresses to try. The kernel's tables are read only if the usual one has refused."""
     yield "127.0.0.1"
     yield from (_LOOPBACK_FOR.get(one.address, one.address) for one in listeners() if one.port == port)
 
@@ -60,7 +60,7 @@ async def _dial(port: int) -> socket.socket:
 
 
 async def connect(request: Request[methods.Port], stream: Stream) -> Message:
-    """An empty message, and from then on the connection's own bytes."""
+    """Connect to a port, send an empty message, and then relay the connection's bytes."""
     with await _dial(request.fields["port"]) as connection, contextlib.closing(stream):
         await send(stream, {})
         await relay(stream, connection, stream.read)

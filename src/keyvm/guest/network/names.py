@@ -7,10 +7,14 @@ from typing import NamedTuple
 _FIRST_PLACEHOLDER = int.from_bytes(socket.inet_aton("198.19.0.1"))
 _PLACEHOLDERS = 0xFFFE
 _HEADER = struct.Struct("!2sHHHHH")
-_IS_ANSWER, _RECURSION_WANTED, _RECURSION_OFFERED = 0x8000, 0x100, 0x80
+_IS_ANSWER = 0x8000
+_RECURSION_WANTED = 0x100
+_RECURSION_OFFERED = 0x80
 _ADDRESS_ON_THE_INTERNET = b"\0\1\0\1"
 _TTL_SECONDS = 5
-NO_ERROR, SERVER_FAILURE, NO_SUCH_NAME = 0, 2, 3
+NO_ERROR = 0
+SERVER_FAILURE = 2
+NO_SUCH_NAME = 3
 
 
 class Placeholders:
@@ -27,7 +31,8 @@ class Placeholders:
                 address = socket.inet_ntoa((_FIRST_PLACEHOLDER + len(self._address_of)).to_bytes(4))
             else:
                 address = self._address_of.pop(next(iter(self._address_of)))
-        self._address_of[name], self._name_of[address] = address, name
+        self._address_of[name] = address
+        self._name_of[address] = name
         return address
 
     def host_of(self, address: str) -> str:
@@ -42,8 +47,9 @@ class Query(NamedTuple):
 
     @classmethod
     def parse(cls, packet: bytes) -> "Query":
-        """Raises ValueError."""
-        labels, position = [], _HEADER.size
+        """Parse a packet, or raise ValueError if it is not a question."""
+        labels = []
+        position = _HEADER.size
         while position < len(packet) and 0 < (size := packet[position]) < 64:
             labels.append(packet[position + 1 : position + 1 + size])
             position += 1 + size

@@ -49,7 +49,7 @@ class Network:
         capture.capture_connections(self._listener.getsockname()[1])
 
     async def configure(self, versions: methods.NetworkVersions) -> dict[str, str]:
-        """Runs at every wake, before user processes do. Returns variables for commands."""
+        """Fetch what has changed, before user processes run, and return the variables for commands."""
         # If the host does not answer, the next wake tries again.
         if versions.get("trust") != self._versions.get("trust"):
             with contextlib.suppress(*_NO_ANSWER):
@@ -110,7 +110,7 @@ class Network:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             address, port = capture.original_destination(connection)
             if address.startswith("127."):
-                # It dialled the listener itself, as a port scan does.
+                # The program dialled the listener itself, as a port scan does.
                 return
             with contextlib.closing(self._open_stream()) as stream:
                 question = methods.DIAL({"host": self._placeholders.host_of(address), "port": port})

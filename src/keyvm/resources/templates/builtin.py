@@ -34,7 +34,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         },
     },
 }
-# Shown as the template of a workspace that was made from an OCI image.
+# A workspace that was made from an OCI image shows this as its template.
 IMAGE_SLUG = "image"
 ALIASES = {"default": "python-node-browser"}
 

@@ -13,7 +13,7 @@ from keyvm.store.records import TemplateRecord, TemplateVersionRecord, Workspace
 
 @dataclass(frozen=True, eq=False)
 class Version:
-    """One of keyvm's own has no records."""
+    """This is one version of a template. A built-in template has no records."""
 
     slug: str
     template: TemplateRecord | None = None
@@ -37,7 +37,7 @@ class Version:
 
     @property
     def languages(self) -> list[str] | None:
-        """None if it descends from an image."""
+        """Return the version's languages, or None if it descends from an image."""
         if self.record or self.slug == builtin.IMAGE_SLUG:
             return self.record.languages if self.record else None
         return [offer.key for offer in builtin.languages_of(self.slug)]
@@ -110,7 +110,7 @@ class Catalog:
         return [*_OWN, *sorted({one.slug for one in ours})]
 
     def versions(self, organization_id: str, slug: str) -> list[Version]:
-        """The newest first."""
+        """Return the template's versions, the newest first."""
         if own := _OWN.get(builtin.ALIASES.get(slug, slug)):
             return [own]
         found = (one for one in self.by_id.values() if one.slug == slug)
@@ -126,7 +126,7 @@ class Catalog:
         return next((one for one in self.versions(organization_id, slug) if one.is_published), None)
 
     def resolve(self, organization_id: str, name: str | None, *, or_unpublished: bool = False) -> Version:
-        """`SLUG` is its newest published version, and `SLUG@N` that one."""
+        """Find a version by name. `SLUG` is the newest published one, and `SLUG@N` is number N."""
         slug, at, number = (name or "default").strip().lower().partition("@")
         versions = self.require_versions(organization_id, slug)
         fitting = [one for one in versions if (str(one.number) == number if at else one.is_published)]
@@ -188,7 +188,7 @@ class Catalog:
             self._note_template(template)
 
     async def delete(self, versions: list[Version]) -> None:
-        """Their files go with the next prune."""
+        """Delete the versions' records. Their files go with the next prune."""
         if not (template := versions[0].template):
             raise KeyvmError("forbidden", "keyvm's own templates stay.", hint="Name one of yours.")
         records = [one.record for one in versions if one.record]

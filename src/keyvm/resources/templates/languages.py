@@ -33,10 +33,11 @@ def offers_on(is_debian: bool) -> list[Offer]:
 
 
 def choose(wanted: list[Language], is_debian: bool) -> list[Offer]:
-    """On an image, a language comes in whatever version its distribution has."""
+    """Return the offers for these languages. An image gets whichever version its distribution has."""
     chosen: dict[str, Offer] = {}
     for index, language in enumerate(wanted):
-        field, offers = f"recipe.build.languages[{index}]", offers_on(is_debian)
+        field = f"recipe.build.languages[{index}]"
+        offers = offers_on(is_debian)
         versions = {one.version: one for one in offers if one.id == language.id and is_debian}
         default = next((one for one in offers if one.id == language.id and one.is_default), None)
         offer = versions.get(language.version) if language.version else default

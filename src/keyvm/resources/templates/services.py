@@ -39,13 +39,17 @@ class StepError(KeyvmError):
         if reason:
             ending = "did not become ready in time"
         elif session.state != "exited":
-            reason, ending = "exec_failed_to_start", f"could not run ({session.error})"
+            reason = "exec_failed_to_start"
+            ending = f"could not run ({session.error})"
         elif session.timed_out:
-            reason, ending = "timed_out", "reached its time limit"
+            reason = "timed_out"
+            ending = "reached its time limit"
         elif session.out_of_memory:
-            reason, ending = "out_of_memory", "ran out of memory"
+            reason = "out_of_memory"
+            ending = "ran out of memory"
         else:
-            reason, ending = "exited", f"ended with exit code {session.exit_code}"
+            reason = "exited"
+            ending = f"ended with exit code {session.exit_code}"
         details = named | {
             "exit_code": session.exit_code,
             "output_tail": output[-TAIL_BYTES:].decode(errors="replace"),
@@ -66,7 +70,7 @@ def _launch(session_id: str, command: Command, script: str, env: Mapping[str, st
 async def run(
     call: Call, session_id: str, command: Command, script: str, env: Mapping[str, str], seconds: float
 ) -> tuple[Session, bytes]:
-    """With a session id that has run, it finds that result."""
+    """Run a script to its end. If its session id has run already, return that result."""
     fields: methods.Run = {
         **_launch(session_id, command, script, env),
         "timeout_ms": round(seconds * 1000),
@@ -80,19 +84,20 @@ async def run(
 
 
 async def start(call: Call, name: str, service: Service, env: Mapping[str, str]) -> bool:
-    """Whether it was running already."""
+    """Start a service, and tell whether it was running already."""
     answer = await call(methods.SERVICES_START(_launch(f"service-{name}", service, service.run, env)))
     return _Started.model_validate(answer.fields).was_running
 
 
 async def wait_until_ready(call: Call, name: str, service: Service, env: Mapping[str, str]) -> None:
-    """Raises StepError."""
+    """Wait until a service is ready. Raise StepError if it ends or takes too long."""
     ready = service.ready
     give_up_at = time.monotonic() + (ready.timeout_seconds if ready else 0)
     look = methods.SERVICES_LOOK({"session_id": f"service-{name}", "port": ready.port if ready else None})
     for pause in itertools.chain(_BETWEEN_LOOKS_SECONDS, itertools.repeat(_BETWEEN_LOOKS_SECONDS[-1])):
         answer = await call(look)
-        seen, left = _Answer.model_validate(answer.fields), give_up_at - time.monotonic()
+        seen = _Answer.model_validate(answer.fields)
+        left = give_up_at - time.monotonic()
         if not seen.session.active:
             raise StepError(f"The service {name}", seen.session, answer.data, service=name)
         if not ready or seen.listens:
@@ -107,7 +112,7 @@ async def wait_until_ready(call: Call, name: str, service: Service, env: Mapping
 
 
 def captured(settings: Settings) -> dict[str, Service]:
-    """Those that a snapshot can hold: their initialization cannot have depended on an input."""
+    """Return the services that a snapshot can hold, since no input can affect their initialization."""
     return {
         name: service
         for name, service in settings.services.items()

@@ -1,4 +1,4 @@
-"""From a blueprint to a saved machine in the cache. Each boots once."""
+"""Booting each blueprint once, and keeping the saved machine in the cache."""
 
 import asyncio
 import contextlib
@@ -23,11 +23,11 @@ from keyvm.runtimes.images.store import Report
 
 @dataclass(frozen=True)
 class Warmth:
-    """What is brought up before the snapshot is taken."""
+    """This says what is brought up before a snapshot is taken."""
 
     defaults: dict[str, Any] = field(default_factory=lambda: {"user": "0", "cwd": "/", "env": {}})
     services: dict[str, Service] = field(default_factory=dict)
-    # Begins the snapshot's name.
+    # The snapshot's name begins with this.
     prefix: str = ""
 
 
@@ -44,7 +44,7 @@ class Templates:
         return await (images.image(image, report) if image else images.template(slug, PACKAGES[slug], report))
 
     async def snapshot(self, blueprint: Blueprint, report: Report, warmth: Warmth = _COLD) -> Path:
-        """A saved machine to clone. Nothing refers to it afterwards."""
+        """Return a saved machine to clone. A clone does not refer to it afterwards."""
         folder = self._snapshots / (warmth.prefix + await self._runtime.fingerprint(blueprint))
         if use(folder) and self._runtime.is_saved(folder):
             return folder
@@ -101,9 +101,7 @@ async def _warm_up(machine: Machine, warmth: Warmth) -> None:
 
     with contextlib.closing(agent):
         async with asyncio.timeout(BOOT_SECONDS):
-            await agent.wake(
-                "0" * 32, "template", cast(methods.Settings, warmth.defaults | {"network": {}})
-            )
+            await agent.wake("0" * 32, "template", cast(methods.Settings, warmth.defaults | {"network": {}}))
         await call(warm_up_command("-warm-up"))
         for name, service in warmth.services.items():
             await services.start(call, name, service, {})

@@ -25,7 +25,7 @@ class Sources:
         self._cache = cache
 
     async def files(self, runtime: Runtime, version: Version, image: str | None, report: Report) -> Base:
-        """Without the version's settings."""
+        """Return the version's base, without its settings."""
         if not version.record:
             return await Templates(runtime, self._cache).base(version.slug, image, report)
         abilities.require(runtime.name, "layers")
@@ -40,7 +40,7 @@ class Sources:
     async def snapshot(
         self, runtime: Runtime, version: Version, blueprint: Blueprint, report: Report, *, with_services: bool
     ) -> Path:
-        """An organization's are kept in the home, under the name of their base."""
+        """Return a snapshot of the version. An organization's are in the home, named after their base."""
         if not version.record:
             return await Templates(runtime, self._cache).snapshot(blueprint, report)
         warmth = Warmth(prefix=f"{version.record.base}_")

@@ -10,7 +10,8 @@ def _source_kind(version: Version) -> str:
 
 
 def version_view(version: Version) -> shown.Version:
-    record, paths = version.record, version.immutable_paths
+    record = version.record
+    paths = version.immutable_paths
     return shown.Version.model_validate(
         {
             "id": record.id if record else str(version),
@@ -26,7 +27,8 @@ def version_view(version: Version) -> shown.Version:
 
 
 def template_view(versions: list[Version]) -> shown.Template:
-    template, views = versions[0].template, list(map(version_view, versions))
+    template = versions[0].template
+    views = list(map(version_view, versions))
     return shown.Template(
         id=template.id if template else versions[0].slug,
         slug=versions[0].slug,

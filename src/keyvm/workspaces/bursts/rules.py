@@ -10,7 +10,9 @@ from keyvm.store.records import RunRecord
 from keyvm.workspaces.config.shapes import invalid
 from keyvm.workspaces.controller import WorkspaceController
 
-_USUAL_VCPUS, _USUAL_MIB, _LEAST_MIB = 8, 8192, 512
+_USUAL_VCPUS = 8
+_USUAL_MIB = 8192
+_LEAST_MIB = 512
 
 
 def unavailable(reason: str, message: str, hint: str = "Run it without burst.") -> KeyvmError:
@@ -34,9 +36,10 @@ def wants_burst(request: ExecRequest) -> bool:
 
 
 def size_of(workspace: WorkspaceController, request: ExecRequest, host_mib: int) -> Burst:
-    """The workspace keeps its own memory meanwhile."""
+    """Return the size of the burst's copy, beside which the workspace keeps its own memory."""
     record = workspace.record
-    most_vcpus, most_mib = os.cpu_count() or 1, host_mib - record.applied["memory_mib"]
+    most_vcpus = os.cpu_count() or 1
+    most_mib = host_mib - record.applied["memory_mib"]
     for name, limit in (("burst_vcpus", most_vcpus), ("burst_memory_mib", most_mib)):
         if (getattr(request, name) or 0) > limit:
             error = invalid(
@@ -82,7 +85,8 @@ def note_failure(record: RunRecord, session: Session, cause: KeyvmError) -> RunR
                 "interrupted", f"{cause.message} The workspace is unchanged.", cause.hint or ""
             )
         session.state = "failed_to_start" if error.reason == "host_capacity" else "lost"
-        session.exit_code, session.error = None, error.message
+        session.exit_code = None
+        session.error = error.message
     summary.error = ErrorDetail(
         code=error.code, message=error.message, retryable=error.retryable, details=error.details
     )

@@ -35,7 +35,7 @@ from keyvm.workspaces.requests.dispatcher import Dispatcher
 from keyvm.workspaces.requests.lifecycle import Lifecycle
 from keyvm.workspaces.scratch.machines import NoRoomError, Scratch, record_like
 
-# It cannot be cancelled, so it always has a limit.
+# A burst cannot be cancelled, so it always has a time limit.
 _USUAL_TIMEOUT_MS = 3_600_000
 _DELETION_CHECK_SECONDS = 0.5
 _OF_THE_COMMAND = (
@@ -75,7 +75,7 @@ class Bursts:
     commands: Commands
     scratch: Scratch
     host_mib: int
-    # By workspace and session id. Other sessions are thus told apart without a query.
+    # This has each burst's workspace and session id, so that other sessions need no query.
     _known: set[tuple[str, str]] = field(default_factory=set)
     _live: dict[tuple[str, str], BurstSession] = field(default_factory=dict)
 
@@ -119,7 +119,8 @@ class Bursts:
                 raise refusals.not_running()
             self.dispatcher.refuse_while_stopping()
             burst = burst or await self._new(workspace, request)
-            burst.is_active, self._live[key] = True, burst
+            burst.is_active = True
+            self._live[key] = burst
             try:
                 await self.lifecycle.add(workspace, RunBurst(request.session_id, self))
             except KeyvmError:
@@ -163,7 +164,7 @@ class Bursts:
             self._known -= keys - self._live.keys()
 
     async def _void_waiting_changes(self, event: DiskReplacing) -> None:
-        """Changes that wait to be applied belong to the files that are being replaced."""
+        """Void the changes that wait to be applied, which belong to the files that are being replaced."""
         if self._keys_of(event.workspace):
             event.void.extend(await self.store.find(RunRecord, workspace_id=event.workspace.id, kind="burst"))
 
@@ -175,7 +176,8 @@ class Bursts:
         burst = await self.find(workspace, session_id)
         if not burst or not (burst.request or "layer" in burst.record.blobs):
             return
-        burst.is_active, self._live[key] = True, burst
+        burst.is_active = True
+        self._live[key] = burst
         try:
             await self._run_unless_deleted(turn, burst)
         except Exception as error:
@@ -273,7 +275,8 @@ class Bursts:
             await layers.apply(agent, archive, {"skip": record.result.get("applied_entries", 0)})
         blobs = {name: blob for name, blob in record.blobs.items() if name != "layer"}
         burst.record = replace(record, blobs=blobs)
-        burst.burst.applied, burst.burst.error = True, None
+        burst.burst.applied = True
+        burst.burst.error = None
 
 
 @contextlib.contextmanager

@@ -34,7 +34,7 @@ class BurstSession:
     ) -> None:
         self.workspace = workspace
         self.record = record
-        # It may hold secrets, so it is never stored.
+        # The request may hold secrets, so it is never stored.
         self.request = request
         self.session = Session.model_validate(record.result["session"])
         self.is_active = False
@@ -72,7 +72,7 @@ class BurstSession:
         self._changed = asyncio.Event()
 
     def describe(self) -> Session:
-        """It runs until its changes are applied."""
+        """Return the session, which shows as running until its changes are applied."""
         unfinished = {"state": "running", "exit_code": None, "ended_at": None}
         return self.session.model_copy(update=unfinished if self.is_active else {}, deep=True)
 
@@ -110,7 +110,8 @@ class BurstSession:
         yield self.describe()
         sent = dict(zip(_STREAMS, offsets, strict=True))
         while True:
-            changed, session = self._changed, self.describe()
+            changed = self._changed
+            session = self.describe()
             for name, output in self._outputs.items():
                 while sent[name] < getattr(session, f"{name}_size"):
                     offset, data = output.read(sent[name], _CHUNK_BYTES)

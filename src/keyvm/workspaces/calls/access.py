@@ -173,7 +173,7 @@ class Access:
 
 
 async def _close_if_silent(agent: AgentConnection) -> None:
-    """Stray bytes can put a link out of step, but one slow call must not cut the others off."""
+    """Close a link that stray bytes have put out of step. One slow call must not cut the others off."""
     try:
         async with asyncio.timeout(_PING_SECONDS):
             await agent.call(methods.PING({}))

@@ -82,7 +82,7 @@ class Commands:
     def start_fields(
         self, workspace: WorkspaceController, request: Launch, tool: Tool | None = "exec"
     ) -> methods.Command:
-        """Without a tool, it gets no secret."""
+        """Return the request that starts a command. Without a tool, the command gets no secret."""
         check_cwd(request)
         fields = cast(methods.Command, request.model_dump(exclude=_NOT_FOR_THE_GUEST, exclude_none=True))
         if tool:
@@ -92,7 +92,7 @@ class Commands:
     async def launch_fields(
         self, workspace: WorkspaceController, request: Launch, tool: Tool | None = "exec"
     ) -> methods.Command:
-        """With the agent accounts that are active now, beneath all other variables."""
+        """Return `start_fields`, with the active agent accounts' variables beneath all others."""
         fields = self.start_fields(workspace, request, tool)
         if tool:
             fields["env"] = await self._environment.of_accounts(workspace) | fields["env"]
@@ -173,7 +173,8 @@ class Commands:
     ) -> RunReply:
         def parse(answer: Message) -> RunReply:
             output = _Output.model_validate(answer.fields)
-            parts, session = output.split(answer.data, 4), output.session
+            parts = output.split(answer.data, 4)
+            session = output.session
             stdout, stderr = (
                 Excerpt(head=head, tail=tail, omitted_bytes=size - len(head) - len(tail))
                 for head, tail, size in zip(
@@ -237,7 +238,7 @@ class Commands:
         request: ExecRequest,
         on_output: Callable[[StreamName, bytes], object],
     ) -> Session:
-        """For the daemon's own use. Its time limit also holds against an agent that ignores it."""
+        """Run a command for the daemon. Its time limit also holds against an agent that ignores it."""
         fields = cast(methods.StartAndFollow, await self.launch_fields(workspace, request))
         fields["follow"] = True
         seconds = ((request.timeout_ms or 0) + (request.kill_grace_ms or 0)) / 1000 + ANSWER_SECONDS
@@ -280,7 +281,7 @@ class Commands:
         *,
         starts: bool = False,
     ) -> AsyncGenerator[Event]:
-        """The session, then its events. If the link drops they end, and the client asks again by offset."""
+        """Yield the session and its events. If the link drops they end, and the client asks again."""
         session_id = fields["session_id"]
         begun = False
         try:

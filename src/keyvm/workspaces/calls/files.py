@@ -50,7 +50,7 @@ def served_from(workspace: WorkspaceController) -> str:
 
 
 def _add_key(method: str, fields: methods.FileChange, key: str | None, data: bytes = b"") -> None:
-    """Every change gets a key, so that the daemon itself can repeat it after a dropped link."""
+    """Give a change its idempotency key, so that the daemon can repeat it after a dropped link."""
     fingerprint = hashlib.sha256(json.dumps([method, fields]).encode() + data).hexdigest()
     fields["idempotency_key"] = key or str(uuid.uuid4())
     fields["fingerprint"] = fingerprint
@@ -73,7 +73,7 @@ def _addressed(agent: AgentConnection, request: Request[methods.File]) -> AnyReq
 
 
 async def _require_no_mount(agent: AgentConnection, workspace: WorkspaceController, path: str) -> None:
-    """Refuse what an earlier agent would not. Unlike today's, this does not see through links."""
+    """Refuse to delete a mount, which an earlier agent would do. This does not see through links."""
     record = workspace.record
     points = [one["guest_path"] for one in record.mounts]
     points += [one["mount_path"] for one in attachments.attached(record)]
@@ -150,7 +150,7 @@ class Files:
     async def read(
         self, workspace: WorkspaceController, path: str, offset: int, length: int | None
     ) -> AsyncGenerator[FileHead | bytes]:
-        """The head, then the bytes. Raises LinkDownError."""
+        """Yield the file's head and then its bytes. Raise LinkDownError if the link drops."""
         request = methods.FILES_READ({"path": path, "offset": offset, "length": length})
         async with (
             self._access.agent(workspace, reads_only=True, is_transfer=True) as agent,
@@ -181,7 +181,7 @@ class Files:
         append: bool,
         key: str | None,
     ) -> WriteReply:
-        """Raises LinkDownError."""
+        """Write a file. Raise LinkDownError if the link drops."""
         fields: methods.WriteFile = {
             "path": path,
             "mode": mode,
@@ -201,7 +201,7 @@ class Files:
 
 
 async def _send_content(stream: Stream, content: AsyncIterator[bytes]) -> None:
-    # Hashed here, where it is many times quicker than in an emulated guest.
+    # The host hashes the content, which it does many times quicker than an emulated guest.
     digest = hashlib.sha256()
     async for part in content:
         digest.update(part)

@@ -12,7 +12,8 @@ from keyvm.workspaces.controller import WorkspaceController
 
 _TIMEOUT_MS = 120_000
 _TEXT_BYTES = 16_384
-_TIMED_OUT, _NOT_RUN = 124, 127
+_TIMED_OUT = 124
+_NOT_RUN = 127
 _COMMIT = """set -e; cd -- "$1"; shift
 if [ -n "$KEYVM_ALL$*" ]; then git --literal-pathspecs add --all -- "$@"; fi
 unset KEYVM_ALL
@@ -20,7 +21,7 @@ git config user.name >/dev/null || export GIT_{AUTHOR,COMMITTER}_NAME="${GIT_AUT
 git config user.email >/dev/null || export GIT_{AUTHOR,COMMITTER}_EMAIL="${GIT_AUTHOR_EMAIL:-keyvm@localhost}"
 git --literal-pathspecs commit --file=- -- "$@"
 git rev-parse HEAD"""
-# Where each kind of line of `git status --porcelain=v2` has its path.
+# Each kind of line of `git status --porcelain=v2` has its path after this many fields.
 _FIELDS_BEFORE_PATH = {"1": 8, "2": 9, "u": 10, "?": 1}
 
 
@@ -33,13 +34,10 @@ def _result(reply: RunReply) -> GitResult:
     remarks = [_text(reply.stderr).rstrip("\n"), session.error, *reply.notices]
     if session.timed_out:
         remarks.append("git reached its time limit and was stopped.")
+    exit_code = _NOT_RUN if session.exit_code is None else session.exit_code
     return GitResult(
         session_id=session.session_id,
-        exit_code=_TIMED_OUT
-        if session.timed_out
-        else _NOT_RUN
-        if session.exit_code is None
-        else session.exit_code,
+        exit_code=_TIMED_OUT if session.timed_out else exit_code,
         stdout=_text(reply.stdout),
         stderr="\n".join(filter(None, remarks)),
         truncated=bool(reply.stdout.omitted_bytes or reply.stderr.omitted_bytes),
@@ -47,18 +45,20 @@ def _result(reply: RunReply) -> GitResult:
 
 
 def _place(path: str) -> str:
-    """Commands start in the user's home, unless an image says otherwise."""
+    """Return a path for a command, which starts in the user's home unless an image says otherwise."""
     return path if path.startswith("/") else "./" + path.removeprefix("~").lstrip("/")
 
 
 def parse_status(output: bytes) -> GitStatus:
-    """What follows the last NUL was cut off."""
-    status, lines = GitStatus(exit_code=0), map(as_text, output.split(b"\0")[:-1])
+    """Parse git's status. Whatever follows the last NUL was cut off, and is ignored."""
+    status = GitStatus(exit_code=0)
+    lines = map(as_text, output.split(b"\0")[:-1])
     for line in lines:
         if header := re.fullmatch(r"# branch\.(head|upstream) (.*)", line):
             setattr(status, "branch" if header[1] == "head" else "upstream", header[2])
         elif counts := re.fullmatch(r"# branch\.ab \+(\d{1,9}) -(\d{1,9})", line):
-            status.ahead, status.behind = int(counts[1]), int(counts[2])
+            status.ahead = int(counts[1])
+            status.behind = int(counts[2])
         elif before := _FIELDS_BEFORE_PATH.get(line[:1]):
             xy = "??" if line[0] == "?" else line[2:4].replace(".", " ")
             origin = next(lines, None) if line[0] == "2" else None
@@ -75,7 +75,7 @@ class Git:
     async def _run(
         self, workspace: WorkspaceController, argv: list[str], key: str | None, **fields: object
     ) -> RunReply:
-        """With the same key and request, it finds the command that ran or runs."""
+        """Run git. With the same key and request, find the command that ran or runs instead."""
         identity = hashlib.sha256(repr((key or uuid.uuid4(), argv, fields.get("stdin"))).encode()).hexdigest()
         defaults = {"timeout_ms": _TIMEOUT_MS, "max_output_bytes": _TEXT_BYTES, "resource_hint": "light"}
         request = RunRequest.model_validate(
@@ -100,16 +100,8 @@ class Git:
         return _result(await self._run(workspace, argv, key, timeout_ms=request.timeout_ms))
 
     async def status(self, workspace: WorkspaceController, path: str) -> GitStatus:
-        argv = [
-            "git",
-            "-C",
-            _place(path),
-            "--no-optional-locks",
-            "status",
-            "--porcelain=v2",
-            "--branch",
-            "-z",
-        ]
+        options = ["--porcelain=v2", "--branch", "-z"]
+        argv = ["git", "-C", _place(path), "--no-optional-locks", "status", *options]
         reply = await self._run(workspace, argv, None, max_output_bytes=MAX_READ_BYTES)
         if (result := _result(reply)).exit_code:
             return GitStatus(exit_code=result.exit_code, stderr=result.stderr)

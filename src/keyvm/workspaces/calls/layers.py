@@ -89,7 +89,7 @@ async def mark(
 async def export(
     agent: AgentConnection, blobs: Blobs, without: Sequence[str] = (), through: Sequence[str] = ()
 ) -> Layer:
-    """Ends every process, and stores the changes since the mark. It enters the mounts in `through`."""
+    """End every process, and store the changes since the mark, also in the mounts in `through`."""
     async with asyncio.timeout(_SILENCE_SECONDS):
         killed = (await agent.call(methods.SERVICES_OTHERS({"kill": True}))).fields.get("count")
     with blobs.batch() as batch:
@@ -117,7 +117,7 @@ def chunks_of(path: Path) -> Iterator[bytes]:
 
 
 async def apply(agent: AgentConnection, archive: Iterable[bytes], fields: methods.ApplyLayer) -> None:
-    """It is on the guest's disk when this returns. A refusal has `applied_entries`."""
+    """Apply an archive and sync the guest's disk. A refusal has `applied_entries`."""
     async with agent.open_call(methods.LAYERS_APPLY(fields)) as stream:
         # If the guest stops early, its answer says why.
         with contextlib.suppress(StreamClosedError):

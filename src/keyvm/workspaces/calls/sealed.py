@@ -20,16 +20,14 @@ from keyvm.workspaces.controller import WorkspaceController
 
 
 def _generation(workspace: WorkspaceController, wanted: str | None) -> str:
-    """Nothing changes a workspace's files without raising its epoch first."""
+    """Name the suspended state by its epoch, which is raised before any file can change."""
     if workspace.state != "suspended":
         hint = "Suspend it first, or read the files one by one."
         raise KeyvmError("conflict", "The workspace is not suspended.", reason="not_suspended", hint=hint)
     generation = f"{workspace.id}.{workspace.record.epoch}"
     if wanted not in (None, generation):
-        message, hint = (
-            "The workspace has run since that generation.",
-            "Read all of the files again, without it.",
-        )
+        message = "The workspace has run since that generation."
+        hint = "Read all of the files again, without it."
         raise KeyvmError("conflict", message, reason="generation_changed", hint=hint)
     return generation
 
@@ -51,7 +49,8 @@ async def read_sealed(access: Access, workspace: WorkspaceController, request: S
     generation = _generation(workspace, request.generation)
 
     async def question(agent: AgentConnection) -> SealedReply:
-        items, total = [], 0
+        items = []
+        total = 0
         for index, path in enumerate(request.paths):
             items.append(await _read(agent, index, path, MAX_SEALED_BYTES - total))
             total += len(items[-1].data or b"")

@@ -88,7 +88,7 @@ class Terminals:
     async def follow(
         self, workspace: WorkspaceController, session_id: str, offset: int, *, keeps_awake: bool
     ) -> AsyncGenerator[OutputEvent | HeartbeatEvent | Terminal]:
-        """A heartbeat once attached; at last the terminal, unless the link drops first."""
+        """Yield a heartbeat once attached, then output, and at last the terminal, unless the link drops."""
         events = self._commands.output(workspace, PREFIX + session_id, (offset, 0), True, False)
         async with contextlib.aclosing(events):
             await anext(events)

@@ -30,8 +30,9 @@ class Tunnels:
     async def connect(
         self, workspace: WorkspaceController, port: int, *, resumes: bool = True
     ) -> AsyncIterator[Stream]:
-        """The workspace stays awake inside the block."""
-        give_up_at, is_viewer = time.monotonic() + _WAKE_SECONDS, port in VIEWER_PORTS.values()
+        """Yield a stream to the port. The workspace stays awake inside the block."""
+        give_up_at = time.monotonic() + _WAKE_SECONDS
+        is_viewer = port in VIEWER_PORTS.values()
         if is_viewer:
             self._desktop.require_on(workspace)
         while True:
@@ -40,7 +41,7 @@ class Tunnels:
             async with contextlib.AsyncExitStack() as held:
                 try:
                     if is_viewer:
-                        # A cold boot or a crash may have ended it.
+                        # A cold boot or a crash may have ended the viewer.
                         await self._desktop.open_viewer(workspace, port == VIEWER_PORTS[True])
                     agent = await held.enter_async_context(self._access.agent(workspace))
                     stream = await held.enter_async_context(agent.open_call(methods.CONNECT({"port": port})))

@@ -23,7 +23,7 @@ Stored = dict[str, Any]
 
 
 def make(kind: Kind, source: str, name: str, folder: Path, mount_path: str, mode: str) -> Stored:
-    """`folder` is relative to the home. A `superseded` one is still served, for the files that are open."""
+    """Make an attachment of a folder that is relative to the home."""
     return {
         "id": new_id(),
         "created_at": now().isoformat(),
@@ -68,6 +68,7 @@ def follow(record: WorkspaceRecord, newest: Version, images: Path) -> WorkspaceR
     is_current = record.template_version.get("immutable_version") == newest.number
     if is_current or len(record.attachments) + len(newest.immutable_paths) > MAX_PLACES:
         return record
+    # A superseded folder is still served, for the files that are open in it.
     old = attached(record, "immutable")
     places = [one | {"state": "superseded"} if one in old else one for one in record.attachments]
     taken = [one["mount_path"] for one in attached(record, "volume", "tree")]

@@ -98,7 +98,8 @@ class Environment:
     def variables(
         self, workspace: WorkspaceController, tool: Tool = "exec", given: CommandContext | None = None
     ) -> dict[str, str]:
-        record, own = workspace.principal.record, (given and given.env) or {}
+        record = workspace.principal.record
+        own = (given and given.env) or {}
         secrets = self.secrets.variables(record, tool, (given and given.secret_refs) or ())
         _refuse(
             own.keys() & secrets.keys(), "env_collision", "a secret has this name", "Leave it out of env."
@@ -107,6 +108,6 @@ class Environment:
         return (desktop.VARIABLES if has_desktop else {}) | record.inputs | secrets | own
 
     async def of_accounts(self, workspace: WorkspaceController) -> dict[str, str]:
-        """A build gets none, since what it leaves behind is shared."""
+        """Return the agent accounts' variables. A build gets none, since what it leaves is shared."""
         record = workspace.principal.record
         return {} if record.purpose == "scratch" else await self.account_variables(record)

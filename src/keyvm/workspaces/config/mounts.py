@@ -108,7 +108,7 @@ def _check_inside(mount: Mount, found: FoundFolders) -> None:
 
 
 def to_store(mounts: list[Mount], found: FoundFolders) -> list[dict[str, Any]]:
-    """Links in a host path are followed once, now. A guest could otherwise point one elsewhere later."""
+    """Check mounts for storing. Links are followed only now, so a guest cannot redirect one later."""
     for mount in mounts:
         _check(mount, found)
     if len({_normal(mount.guest_path) for mount in mounts}) < len(mounts):

@@ -72,7 +72,8 @@ class Size:
 
     def changed(self, caps: CapsRequest | None, host_mib: int) -> "Size":
         caps = caps or CapsRequest()
-        memory_mib, held = caps.memory_mib or self.memory_mib, None
+        memory_mib = caps.memory_mib or self.memory_mib
+        held = None
         if caps.memory_mib and memory_mib > host_mib:
             message = f"The host has {host_mib} MiB for workspaces."
             raise invalid("caps.memory_mib", "exceeds_host", message, "Ask for less.")
@@ -91,7 +92,7 @@ class Size:
 
 
 def resized(record: WorkspaceRecord, caps: CapsRequest | None, host_mib: int) -> Size:
-    """For a workspace that has a disk already."""
+    """Return the new size of a workspace that has a disk already, or refuse it."""
     size = Size.of(record).changed(caps, host_mib)
     if size.disk_gib < record.disk_gib:
         error = invalid(
@@ -115,7 +116,7 @@ def default_size(settings: Settings, host_mib: int) -> Size:
 
 
 def shape_of(record: WorkspaceRecord) -> Shape:
-    """What it boots with."""
+    """Return the shape with which the workspace boots."""
     return Shape(record.cpus, Size.of(record).least_mib, record.disk_gib, shares_folders(record))
 
 

@@ -23,12 +23,12 @@ _SIGNS_IN_SINCE = 2
 
 class SignInReport(Reply):
     url: str | None = Field(None, max_length=8192)
-    # The one that the page used or made.
+    # This is the passkey that the page used or made.
     passkey: Passkey | None = None
 
 
 def _with_notices(workspace: WorkspaceController, error: KeyvmError) -> KeyvmError:
-    """To the browser, a denied host is one that does not exist."""
+    """Add the notices to a page's failure, since the browser takes a denied host for a missing one."""
     if error.reason in ("navigation_failed", "page_timeout") and (notices := workspace.notices.take()):
         error.details["hint"] = " ".join(notices)
     return error
@@ -74,13 +74,14 @@ class Browser:
         origins: list[str],
         give: Callable[[LoginField], Awaitable[Fields]],
     ) -> SignInReport:
-        """The guest asks for each value once its page has a place for it, so none is sent to a wrong page."""
+        """Fill in a login. The guest asks for each value when it has a place, so no wrong page gets one."""
         fields = cast(helper_methods.SignIn, request.model_dump(exclude={"site", "account"}))
         fields["origins"] = origins
 
         async def converse(agent: AgentConnection) -> SignInReport:
             if agent.agent_version < _SIGNS_IN_SINCE:
-                message, hint = "This workspace's agent cannot fill in logins.", "Upgrade the workspace."
+                message = "This workspace's agent cannot fill in logins."
+                hint = "Upgrade the workspace."
                 raise KeyvmError("conflict", message, reason="host_feature_unavailable", hint=hint)
             async with agent.open_call(helper_methods.SIGN_IN(fields)) as stream:
                 for field in request.fields:

@@ -1,4 +1,4 @@
-"""Whether a workspace's desktop may be used."""
+"""Deciding whether a workspace's desktop may be used."""
 
 from keyvm.common.errors import KeyvmError, not_for_mode
 from keyvm.models.computer import ComputerUse
@@ -8,7 +8,7 @@ from keyvm.workspaces.controller import WorkspaceController
 
 
 def of(record: WorkspaceRecord, catalog: Catalog) -> ComputerUse:
-    """Only the guest knows whether any other template has what a desktop needs."""
+    """Return the switch's state. Only the guest knows whether a template other than minimal has a desktop."""
     version = catalog.by_id.get(record.template_version.get("version_id", ""))
     inherited = bool(version and version.template and version.template.computer_use)
     available = record.mode == "processful" and record.template != "minimal"

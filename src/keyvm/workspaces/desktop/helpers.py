@@ -23,10 +23,8 @@ def checked_image(data: bytes, kind: str) -> bytes:
 
 
 def crashed(helper: str) -> KeyvmError:
-    message, hint = (
-        f"The {helper} crashed or was stopped during the call.",
-        "Call again, which starts a new one.",
-    )
+    message = f"The {helper} crashed or was stopped during the call."
+    hint = "Call again, which starts a new one."
     return KeyvmError("conflict", message, reason=f"{helper}_crashed", hint=hint)
 
 
@@ -50,7 +48,7 @@ async def talk(
     converse: Callable[[AgentConnection], Awaitable[T]],
     waits: float,
 ) -> T:
-    """Never begun twice, since a click or a visit may have had its effect."""
+    """Talk to a helper, and never try again, since a click or a visit may have had its effect."""
     try:
         async with access.agent(workspace, is_transfer=True) as agent:
             try:

@@ -106,7 +106,7 @@ class Desktop:
 
     @contextlib.asynccontextmanager
     async def view(self, workspace: WorkspaceController, request: AnyRequest) -> AsyncIterator[Stream]:
-        """`frames` or `vnc`. The workspace stays awake inside the block."""
+        """Yield a stream of frames or of VNC. The workspace stays awake inside the block."""
         try:
             async with (
                 self._access.agent(workspace) as agent,

@@ -78,7 +78,7 @@ class Admission:
             self._events.emit(MemoryChanged(workspace))
             self._announce()
             return True
-        # One that runs goes first: those in the queue may be waiting for its command to end.
+        # A running workspace goes first, since those in the queue may be waiting for its command to end.
         self._queue.insert(0 if workspace in self.promised else len(self._queue), workspace)
         try:
             while True:
@@ -98,7 +98,8 @@ class Admission:
 
     async def admit_soon(self, workspace: WorkspaceController, mib: int) -> None:
         """Set memory aside within seconds, or refuse a caller that has no operation to wait in."""
-        clock, positions = asyncio.get_running_loop().time, []
+        clock = asyncio.get_running_loop().time
+        positions = []
         give_up_at = clock() + _CALL_WAIT_SECONDS
 
         def keeps_waiting(position: int) -> bool:

@@ -98,7 +98,9 @@ class MachineDriver:
         self._host.tasks.spawn(_watch_for_exit(workspace, machine))
 
     async def _connect(self) -> AgentConnection:
-        state, workspace, host = self._state, self._workspace, self._host
+        state = self._state
+        workspace = self._workspace
+        host = self._host
         assert isinstance(state, WithProcess)
         if state.agent and state.agent.is_up:
             return state.agent
@@ -363,7 +365,8 @@ class MachineDriver:
 
     async def _share_memory(self, was_awake: bool) -> None:
         """Save and later restore the machine, if its copies then share memory that would be copied."""
-        workspace, admission = self._workspace, self._host.admission
+        workspace = self._workspace
+        admission = self._host.admission
         activity = workspace.activity
         # The new process would cut the workspace's connections.
         is_connected = activity.calls or activity.views or self._host.egress.has_connections(workspace)
@@ -389,7 +392,7 @@ class MachineDriver:
         self._host.admission.release(self._workspace)
 
     async def give_up_memory(self) -> None:
-        """The workspace becomes suspended, so that the resume that boots it can say what was lost."""
+        """End the machine and mark the workspace suspended, so that its resume can say what was lost."""
         workspace = self._workspace
         _log.warning("a machine's memory is lost", extra={"fields": {"workspace_id": workspace.id}})
         await self.switch_off()
@@ -411,7 +414,7 @@ class MachineDriver:
             await self._workspace.runtime.stand_by(self._workspace.folder)
 
     async def open_reader(self) -> AgentConnection:
-        """The copy is never woken, so its user processes stay paused and its files are as they were saved."""
+        """Start a copy to read from. It is never woken, so its files stay as they were saved."""
         workspace = self._workspace
         if isinstance(state := self._state, Reading) and state.copys_agent.is_up:
             return state.copys_agent
@@ -468,7 +471,7 @@ async def drain(workspace: WorkspaceController) -> None:
 
 
 async def _has_died(machine: Machine) -> bool:
-    """A machine's sockets close a moment before its process is gone."""
+    """Tell whether the process is gone, after a short wait, since its sockets close first."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(2):
             await machine.wait_for_exit()

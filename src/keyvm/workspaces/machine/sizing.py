@@ -66,7 +66,8 @@ def within_reach(workspace: WorkspaceController, size: Size) -> Size:
 
 
 def guest_memory(workspace: WorkspaceController) -> methods.MemoryBounds:
-    size, has = Size.of(workspace.record), workspace.record.applied["memory_mib"]
+    size = Size.of(workspace.record)
+    has = workspace.record.applied["memory_mib"]
     if not size.memory_mib_held:
         return {"size": has, "least": has, "most": has}
     reach = within_reach(workspace, size)
@@ -75,7 +76,8 @@ def guest_memory(workspace: WorkspaceController) -> methods.MemoryBounds:
 
 def _steps(workspace: WorkspaceController) -> dict[str, int]:
     """Return the parts of the record's `applied` that have to change."""
-    applied, size = workspace.record.applied, Size.of(workspace.record)
+    applied = workspace.record.applied
+    size = Size.of(workspace.record)
     wanted = {"cpus": size.cpus, "memory_mib": size.memory_mib, "disk_gib": size.disk_gib}
     if any(applied[name] != value for name, value in wanted.items()):
         reach = within_reach(workspace, size)
@@ -93,7 +95,8 @@ def needs_resizing(workspace: WorkspaceController) -> bool:
 
 def upgrade_target(workspace: WorkspaceController) -> UpgradeTarget | None:
     """Return what a boot with today's agent would change, if anything."""
-    record, size = workspace.record, Size.of(workspace.record)
+    record = workspace.record
+    size = Size.of(workspace.record)
     if not record.applied or record.deleted_at or not workspace.folder.exists():
         return None
     has_its_size = (record.applied["cpus"], record.applied["memory_mib"]) == (size.cpus, size.least_mib)
@@ -109,7 +112,7 @@ def memory_to_start(workspace: WorkspaceController) -> int:
 
 
 async def apply(workspace: WorkspaceController, awake: Awake, admission: Admission) -> None:
-    """The disk comes last, since its growth cannot be undone."""
+    """Resize an awake machine. The disk comes last, since its growth cannot be undone."""
     steps = _steps(workspace)
     with _as_failed_resize():
         async with asyncio.timeout(_ANSWER_SECONDS):

@@ -59,7 +59,7 @@ class TemplateMachines:
     def with_immutable_paths(
         self, workspace: WorkspaceController, record: WorkspaceRecord
     ) -> WorkspaceRecord:
-        """A build's base is all its own to change, and a copy keeps the paths of its original."""
+        """Add the immutable paths, except for a build, which may change all, and a copy, which has them."""
         version = self._catalog.version_of(record)
         if version.immutable_paths and (record.purpose != "scratch" or workspace.principal.is_file_first):
             images = self._sources.images.relative_to(workspace.home)

@@ -72,7 +72,8 @@ class DiskGuard:
                 await asyncio.gather(*judged, return_exceptions=True)
 
     async def _judge(self, workspace: WorkspaceController, is_short: bool) -> None:
-        before, size = self._sizes[workspace], await workspace.runtime.measure(workspace.folder)
+        before = self._sizes[workspace]
+        size = await workspace.runtime.measure(workspace.folder)
         if before is None or not is_short or size < before:
             self._sizes[workspace] = size
         elif size > before + _HARMLESS_BYTES:

@@ -54,7 +54,7 @@ class Expiry:
         return ProjectRetention(**stored["policy"]) if stored else None
 
     def retention_of(self, record: WorkspaceRecord) -> Retention | None:
-        """Days before a policy was set do not count, so setting one deletes nothing at once."""
+        """Return when the workspace is due for deletion. Days before a policy was set do not count."""
         if record.lifetime == "session" or record.deleted_at:
             return None
         used = max(record.last_used_at, record.keepalive_until or record.last_used_at)
@@ -62,10 +62,12 @@ class Expiry:
             return Retention(
                 delete_after_idle_days=days, delete_at=used + timedelta(days), source="workspace"
             )
-        stored, policy = self.projects[record.project_id].retention, self.project_policy(record.project_id)
+        stored = self.projects[record.project_id].retention
+        policy = self.project_policy(record.project_id)
         if not stored or not policy or not (policy.labels or {}).items() <= record.labels.items():
             return None
-        days, used = policy.delete_after_idle_days, max(used, datetime.fromisoformat(stored["since"]))
+        days = policy.delete_after_idle_days
+        used = max(used, datetime.fromisoformat(stored["since"]))
         return Retention(delete_after_idle_days=days, delete_at=used + timedelta(days), source="project")
 
     def _is_due(self, workspace: WorkspaceController) -> bool:

@@ -63,7 +63,7 @@ async def _is_starved(workspace: WorkspaceController, machine: Machine) -> bool:
 
 
 async def _rescue(machine: Machine, turn: Turn) -> None:
-    """With all else stopped, the agent has the time to find the command and kill it."""
+    """Stop all but the agent, which then has the time to find the command and kill it."""
     workspace = turn.workspace
     state = workspace.machine_state
     if sys.platform != "linux" or not isinstance(machine, Unprioritized):

@@ -41,8 +41,9 @@ class _Activity(BaseModel):
 
 
 def seconds_to_suspend(workspace: WorkspaceController) -> float | None:
-    """Only calls, commands and keepalives postpone a suspend, so a stray process cannot hold it off."""
-    record, delays = workspace.record, []
+    """Return when a suspend is due. Only calls, commands and keepalives postpone it, and no stray process."""
+    record = workspace.record
+    delays = []
     idle = workspace.idle_seconds(time.monotonic() - workspace.activity.last_active)
     if record.suspend_requested_at and record.suspend_after_seconds is not None:
         since_request = (now() - record.suspend_requested_at).total_seconds()
@@ -63,7 +64,7 @@ def _can_hibernate(workspace: WorkspaceController) -> bool:
 
 
 def can_suspend(workspace: WorkspaceController) -> bool:
-    """This is false once a suspend has found that the processes cannot be saved, until the next wake."""
+    """Return False once a suspend has found that the processes cannot be saved, until the next wake."""
     return not isinstance(state := workspace.machine_state, Frozen) or state.can_suspend
 
 

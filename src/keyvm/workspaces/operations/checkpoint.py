@@ -24,7 +24,8 @@ class Checkpoint(Operation):
     forks: list[str] | None = None
 
     async def run(self, turn: Turn, handle: OperationHandle, tools: Toolbox) -> OperationResult:
-        workspace, checkpoints = turn.workspace, tools.checkpoints
+        workspace = turn.workspace
+        checkpoints = tools.checkpoints
         name = self.label or self.id
         folder = checkpoints.folder / self.id
         is_temporary = self.forks is not None

@@ -41,7 +41,7 @@ class Fork(Operation):
         return result.model_copy(update={"start_path": "fork", "durable": True})
 
     async def _capture(self, copy: WorkspaceController, tools: Toolbox, draft: Path) -> None:
-        """This takes a turn of the source, for no longer than the copying lasts."""
+        """Copy the source, in a turn of its own that lasts no longer than the copying."""
 
         async def copy_source(turn: Turn) -> dict[str, Any]:
             await turn.machine.download()

@@ -23,7 +23,7 @@ class OperationHandle:
         self.undone: list[Record] = []
         # Only an operation that this daemon runs can change here.
         self.is_live = False
-        # It is set when another node of the cluster has taken over.
+        # This is set when another node of the cluster has taken over.
         self.moved: MovedError | None = None
         self._changed = asyncio.Event()
 

@@ -65,8 +65,10 @@ class Resize(Operation):
 def _account(
     workspace: WorkspaceController, request: ResizeRequest, before: Size, host_mib: int
 ) -> OperationResult:
-    target, applied = Size.of(workspace.record), workspace.record.applied
-    reach, result = within_reach(workspace, target), OperationResult()
+    target = Size.of(workspace.record)
+    applied = workspace.record.applied
+    reach = within_reach(workspace, target)
+    result = OperationResult()
 
     def timing(is_in_reach: bool, obstacle: str) -> dict[str, Any]:
         if not is_in_reach:

@@ -51,7 +51,7 @@ class OperationRunner:
         try:
             ended, is_stored = await turn
         except MovedError as moved:
-            # It is stored as unfinished, so the node that has the workspace now runs it again.
+            # The operation is stored as unfinished, so the node that has the workspace now runs it again.
             handle.moved = moved
             self._index.retire(handle)
             handle.show(handle.record)
@@ -141,7 +141,7 @@ class OperationRunner:
         return False
 
     async def _insist(self, workspace: WorkspaceController, handle: OperationHandle) -> None:
-        """What failed on a full disk must not be run again by a daemon that starts days later."""
+        """Retry storing the end, so that a daemon that starts days later does not run the operation again."""
         while not workspace.has_left and not await self._store_end(workspace, handle, handle.record):
             await asyncio.sleep(_STORE_AGAIN_SECONDS)
 

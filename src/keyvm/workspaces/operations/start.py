@@ -86,7 +86,7 @@ async def restore_or_boot(
 
 
 async def _catch_up_on_size(turn: Turn) -> None:
-    """A size that cannot be had must not keep the workspace from running."""
+    """Resize the machine if need be. A size that cannot be had must not keep it from running."""
     if sizing.needs_resizing(turn.workspace):
         await turn.machine.wake()
         try:
@@ -97,7 +97,8 @@ async def _catch_up_on_size(turn: Turn) -> None:
 
 async def _admit(turn: Turn, handle: OperationHandle, tools: Toolbox, mib: int) -> None:
     """Wait for memory, and show the place in the queue in the operation meanwhile."""
-    workspace, admission = turn.workspace, tools.host.admission
+    workspace = turn.workspace
+    admission = tools.host.admission
     deadline = (handle.record.started_at or now()) + admission.queue_time
 
     def keeps_waiting(position: int) -> bool:

@@ -35,7 +35,7 @@ def _trigger(result: OperationResult) -> str | None:
 def _plan(
     before: dict[str, Any], settings: Settings, trigger: str | None, operation_id: str
 ) -> dict[str, Any]:
-    """What an earlier start left undone is done too."""
+    """Plan the start commands and resets, including those that an earlier start left undone."""
     is_fresh = trigger in ("create", "boot")
     initialized = [name for name, service in settings.services.items() if service.initialized_cpu]
     # Session ids begin with the attempt, so a command that was only interrupted is found, not run again.
@@ -91,7 +91,7 @@ class Startups:
         plan: dict[str, Any],
         was_sound: bool,
     ) -> None:
-        """A failure leaves the workspace running, so that it can be looked into."""
+        """Carry out a plan. A failure leaves the workspace running, so that it can be looked into."""
         plan["state"] = "running"
         workspace.observe(startup=dict(plan))
         try:

@@ -1,4 +1,4 @@
-"""The operation that saves a workspace and stops its machine, and how far such a one has come."""
+"""The operation that saves a workspace and stops its machine, and the report of its progress."""
 
 from dataclasses import dataclass
 from datetime import timedelta

@@ -92,7 +92,8 @@ async def swap(turn: Turn, handle: OperationHandle, tools: Toolbox, new: Replace
 
 
 async def _swap_folders(turn: Turn, old: Path, fill: Fill) -> None:
-    folder, runtime = turn.workspace.folder, turn.workspace.runtime
+    folder = turn.workspace.folder
+    runtime = turn.workspace.runtime
     new = old.with_suffix(".new")
     if not old.exists():
         # The caller has asked for these processes to be replaced, so they need not be savable.
@@ -111,8 +112,9 @@ async def _swap_folders(turn: Turn, old: Path, fill: Fill) -> None:
 
 
 async def _swap_back(turn: Turn, old: Path) -> None:
-    """This needs no write to the store, whose failure may be what is being undone."""
-    folder, runtime = turn.workspace.folder, turn.workspace.runtime
+    """Put the old machine back, without a write to the store, whose failure may be the cause."""
+    folder = turn.workspace.folder
+    runtime = turn.workspace.runtime
     new = old.with_suffix(".new")
     if old.exists():
         await turn.machine.switch_off()

@@ -28,11 +28,11 @@ def host_folders_refusal(message: str, hint: str) -> KeyvmError:
 @dataclass(frozen=True)
 class Clearance:
     project: ProjectRecord
-    # The key or the person who is calling.
+    # This is the key or the person who is calling.
     actor_id: str
     has_host_folders: bool = False
     egress_ceiling: ceilings.Stored | None = None
-    # The secrets that the caller's key is limited to, if it is limited.
+    # If the caller's key is limited to some secrets, these are their names.
     key_secrets: Collection[str] | None = None
     # For a model on an MCP server, these are the secrets of the template that its user chose for that server.
     # They are None for any other caller.

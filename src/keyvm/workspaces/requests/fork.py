@@ -75,7 +75,7 @@ class ForkRequests:
     async def fork_many(
         self, source: WorkspaceController, request: ForkManyRequest, attempt: Attempt | None
     ) -> Outcome:
-        """The outcome is the capture. All of the copies are stored with it, or none."""
+        """Fork into many keys, and return the capture. All of the copies are stored with it, or none."""
         async with self._copies(source, request.keys, request) as records:
             capture_id = new_id()
             forks = {self.registry.add(record): Fork(source.id, capture_id) for record in records}
@@ -113,7 +113,7 @@ class ForkRequests:
     async def _drop_capture(
         self, source: WorkspaceController, capture_id: str, forks: list[OperationHandle]
     ) -> None:
-        """If the daemon dies first, it expires as any automatic checkpoint does."""
+        """Delete the capture after its forks. If the daemon dies first, it expires by itself."""
         for fork in forks:
             await fork.wait_for_end()
         await self.checkpoints.delete(source, capture_id)

@@ -106,17 +106,15 @@ class OpenRequests:
     ) -> WorkspaceRecord:
         if model:
             if model.record.deleted_at:
-                # Its secrets are no longer bound to anything that the caller could use.
+                # The deleted model's secrets are no longer bound to anything that the caller could use.
                 opener.clearance.require_secrets(model.record.secrets)
             record = configured_like(model.record, request.key)
+            reference = dict(record.template_version)
+            reference.pop("immutable_version", None)
             record = replace(
                 record,
                 attachments=attachments.attached(record, "volume"),
-                template_version={
-                    name: value
-                    for name, value in record.template_version.items()
-                    if name != "immutable_version"
-                },
+                template_version=reference,
                 inputs={} if request.template or request.image else record.inputs,
             )
         else:
@@ -214,7 +212,7 @@ class OpenRequests:
         if workspace.is_file_first:
             self._require_file_first(record, request)
         elif workspace.state == "failed" and not workspace.has_disk:
-            # It never had a disk, so the request that failed can be corrected.
+            # The workspace never had a disk, so the request that failed can be corrected.
             if not record.mounts:
                 # Anyone in the project may have set it up, so it does not gain the host's folders.
                 record = mounts.reopened(record, request.mounts, found)

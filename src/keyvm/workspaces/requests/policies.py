@@ -43,7 +43,7 @@ class Policies:
         await self._change(workspace, lambda record: replace(record, retention_days=days))
 
     async def keep_alive(self, workspace: WorkspaceController, seconds: int) -> datetime:
-        """The work that it declares cannot go on while parked, so this does wake a parked workspace."""
+        """Keep the workspace awake. A parked one is woken, since its declared work could not go on."""
         self._access.hint(workspace)
         until = now() + timedelta(seconds=seconds)
         await self._change(

@@ -33,9 +33,11 @@ class _Count(BaseModel):
 
 def new_among(record: WorkspaceRecord, wanted: list[Stored]) -> list[Stored]:
     """Return the volumes that the workspace lacks, or raise KeyvmError if one of them does not fit."""
-    has, new = attachments.attached(record), []
+    has = attachments.attached(record)
+    new = []
     for one in wanted:
-        path, same = one["mount_path"], [other for other in has if other["source"] == one["source"]]
+        path = one["mount_path"]
+        same = [other for other in has if other["source"] == one["source"]]
         if same and (same[0]["mount_path"], same[0]["mode"]) == (path, one["mode"]):
             continue
         if same:
@@ -71,7 +73,7 @@ async def _count(turn: Turn, request: AnyRequest) -> int:
 
 
 async def _change_folders(turn: Turn, edit: Edit, *, needs_boot: bool = False) -> None:
-    """A machine's folders change only at a restore. It is saved first, so that a refusal changes nothing."""
+    """Change a machine's folders, which takes a restore. Save first, so that a refusal changes nothing."""
     try:
         await turn.machine.save()
         await turn.workspace.update(edit)
@@ -111,7 +113,7 @@ class VolumeRequests:
             raise failure
 
     async def attach(self, workspace: WorkspaceController, wanted: list[Stored]) -> None:
-        """A workspace without the device for folders is left suspended, for the caller's resume to boot."""
+        """Attach volumes. If that needs a boot, leave the workspace suspended for the caller to resume."""
 
         def with_volumes(record: WorkspaceRecord) -> WorkspaceRecord:
             return replace(record, attachments=record.attachments + new_among(record, wanted))

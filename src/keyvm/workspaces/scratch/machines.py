@@ -29,7 +29,7 @@ _PATIENCE_SECONDS = 3
 
 
 class NoRoomError(Exception):
-    """The host has no memory for it just now. Nothing ran."""
+    """The host has no memory for a scratch machine just now, so nothing ran."""
 
 
 def record_like(source: WorkspaceRecord) -> WorkspaceRecord:
@@ -117,7 +117,8 @@ class Scratch:
 
     async def open(self, workspace: WorkspaceController, report: Report | None) -> None:
         opening = await self.dispatcher.submit(workspace, Open())
-        said, queued_at = None, 0.0
+        said = None
+        queued_at = 0.0
         while not opening.record.completed_at:
             if report and opening.record.state_reason not in (None, said):
                 said = opening.record.state_reason

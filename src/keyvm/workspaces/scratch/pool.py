@@ -51,7 +51,7 @@ class Pool:
         self.events.subscribe(EvictIfSpare, lambda event: self.give_up(event.workspace))
 
     def _can_stand_for(self, record: WorkspaceRecord) -> bool:
-        """An image's tag may move, and folders and initialized services come with a machine's start."""
+        """Tell whether a spare will do. An image's tag may move, and folders and services need a start."""
         version = self.catalog.version_of(record)
         is_special = record.image or shares_folders(record) or version.immutable_paths
         return record.mode == "processful" and not is_special and not services.captured(version.settings)
