@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 
 from keyvm.guest import pipes
 from keyvm.guest.agent import Agent
+from keyvm.guest.file_changes import remove_abandoned_drafts
 from keyvm.guest.port import Port
 from keyvm.guest.system import System
-from keyvm.guest.writing import remove_abandoned_drafts
 
 Prepared = tuple[System, Callable[[Port], Awaitable[object]]]
 
@@ -35,7 +35,7 @@ def _on_gvisor() -> Callable[[], Prepared]:
 def _on_microsandbox() -> Callable[[], Prepared]:
     from keyvm.guest.linux.system import Linux
     from keyvm.guest.microsandbox import boot
-    from keyvm.guest.microsandbox.dialling import keep_dialling
+    from keyvm.guest.microsandbox.dialer import keep_dialling
 
     boot.enter_namespaces()
     shares = boot.prepare_system()

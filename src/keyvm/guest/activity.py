@@ -9,8 +9,8 @@ from keyvm.guest.commands import Commands
 from keyvm.guest.memory import Memory
 from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
+from keyvm.guest.process_groups import Supervisor
 from keyvm.guest.session import Session
-from keyvm.guest.supervision import Supervisor
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, Request

@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from keyvm.guest import identity, pipes, process_table, volumes, walking
+from keyvm.guest import identity, pipes, process_table, root_disk, volumes
 from keyvm.guest.activity import Activity
 from keyvm.guest.commands import Commands
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.files import Files
-from keyvm.guest.helping import Helpers
+from keyvm.guest.helper_processes import Helpers
 from keyvm.guest.memory import Memory
 from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
@@ -75,7 +75,7 @@ class Agent:
             methods.EXEC_SIGNAL.to(commands.send_signal),
             methods.FILES_READ.to(self._with_fresh_mounts(self._files.read)),
             methods.FILES_READ_WHOLE.to(self._with_fresh_mounts(self._files.read_whole)),
-            methods.FILES_WALK.to(self._with_fresh_mounts(walking.walk)),
+            methods.FILES_WALK.to(self._with_fresh_mounts(root_disk.walk)),
             methods.FILES_WRITE.to(self._with_fresh_mounts(self._files.write)),
             methods.FILES_PATCH.to(self._with_fresh_mounts(self._files.patch)),
             methods.FILES_REMOVE.to(self._with_fresh_mounts(self._files.remove)),
@@ -175,14 +175,14 @@ class Agent:
 
     async def _layers(self, request: Request[methods.LayerAction], stream: Stream) -> Message:
         # Few machines ever need tarfile.
-        from keyvm.guest.layers import applying, exporting, open_files
+        from keyvm.guest.layers import exporter, open_files, unpacker
 
         handlers = routes_by(
             "action",
             methods.LAYERS_FIND_OPEN_FILES.to(open_files.find),
-            methods.LAYERS_MARK.to(exporting.mark),
-            methods.LAYERS_EXPORT.to(exporting.export),
-            methods.LAYERS_APPLY.to(applying.apply),
+            methods.LAYERS_MARK.to(exporter.mark),
+            methods.LAYERS_EXPORT.to(exporter.export),
+            methods.LAYERS_APPLY.to(unpacker.apply),
         )
         return await handlers[request.fields["action"]](request, stream)
 

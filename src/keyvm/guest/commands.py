@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.memory import Memory, is_heavy
+from keyvm.guest.process_groups import CommandGroup, total_memory
 from keyvm.guest.process_table import signal_named
 from keyvm.guest.session import STREAMS, Session
-from keyvm.guest.supervision import CommandGroup, total_memory
 from keyvm.guest.system import System
 from keyvm.guest.terminal import Terminal
 from keyvm.guest.users import find_user

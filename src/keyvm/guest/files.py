@@ -11,7 +11,7 @@ from typing import cast
 
 from keyvm.guest import paths
 from keyvm.guest.defaults import Defaults
-from keyvm.guest.writing import Draft, remove_tree, require_no_mount, sync_folder
+from keyvm.guest.file_changes import Draft, remove_tree, require_no_mount, sync_folder
 from keyvm.protocol import edits, methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, RefusalError, Request, receive, send

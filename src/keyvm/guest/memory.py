@@ -6,7 +6,7 @@ import re
 import time
 from typing import cast
 
-from keyvm.guest.supervision import Supervisor, read, total_memory
+from keyvm.guest.process_groups import Supervisor, read, total_memory
 from keyvm.protocol import methods
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.messages import Fields, Message, RefusalError, Request, receive, send

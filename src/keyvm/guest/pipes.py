@@ -9,8 +9,8 @@ import os
 import stat
 from collections.abc import Iterator
 
-from keyvm.guest.supervision import read
-from keyvm.guest.walking import mount_points
+from keyvm.guest.process_groups import read
+from keyvm.guest.root_disk import mount_points
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, Request

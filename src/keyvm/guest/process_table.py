@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Iterator
 
-from keyvm.guest.supervision import read
+from keyvm.guest.process_groups import read
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, RefusalError, Request

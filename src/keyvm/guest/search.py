@@ -15,7 +15,7 @@ from keyvm.guest.users import User
 from keyvm.protocol import methods
 from keyvm.protocol.messages import Fields, RefusalError
 from keyvm.protocol.paths import as_text
-from keyvm.protocol.searching import BUDGET_SECONDS, DEFAULT_EXCLUDES, MAX_RESULT_BYTES, PATTERN_HINT, clip
+from keyvm.protocol.search import BUDGET_SECONDS, DEFAULT_EXCLUDES, MAX_RESULT_BYTES, PATTERN_HINT, clip
 
 _ROOT = User("root", 0, 0, (), "/")
 # A minified file is one long line, which ripgrep reports whole with every match in it.

@@ -5,8 +5,8 @@ import time
 
 from keyvm.guest.commands import Commands
 from keyvm.guest.network import inbound
+from keyvm.guest.process_groups import Supervisor
 from keyvm.guest.session import STREAMS, Session
-from keyvm.guest.supervision import Supervisor
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, Request

@@ -8,8 +8,8 @@ import signal
 import time
 from collections.abc import Callable
 
+from keyvm.guest.process_groups import CommandGroup, Supervisor
 from keyvm.guest.processes import Processes
-from keyvm.guest.supervision import CommandGroup, Supervisor
 from keyvm.guest.users import User
 from keyvm.protocol.messages import Fields
 from keyvm.protocol.output import Output

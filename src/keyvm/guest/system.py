@@ -4,8 +4,8 @@ from typing import Protocol
 
 from keyvm.guest.mounts import Mounts
 from keyvm.guest.network.service import Network
+from keyvm.guest.process_groups import Supervisor
 from keyvm.guest.processes import Processes
-from keyvm.guest.supervision import Supervisor
 from keyvm.guest.terminal import Terminal
 from keyvm.protocol.messages import Fields
 

@@ -8,7 +8,7 @@ from keyvm.common.errors import KeyvmError
 from keyvm.features.file_first.nodes import Entry, Trees
 from keyvm.models.files import Match, SearchReply, SearchRequest
 from keyvm.protocol.paths import as_text
-from keyvm.protocol.searching import BUDGET_SECONDS, DEFAULT_EXCLUDES, MAX_RESULT_BYTES, PATTERN_HINT, clip
+from keyvm.protocol.search import BUDGET_SECONDS, DEFAULT_EXCLUDES, MAX_RESULT_BYTES, PATTERN_HINT, clip
 
 
 def _invalid(problem: object) -> KeyvmError:

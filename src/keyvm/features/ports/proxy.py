@@ -8,8 +8,8 @@ from typing import Any
 import h11
 
 from keyvm.features.ports import gate
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.protocol.link import StreamClosedError
-from keyvm.protocol.racing import until_first_ends
 
 _MAX_HEAD_BYTES = 64 * 1024
 

@@ -5,7 +5,7 @@ import os
 import stat
 
 from keyvm.guest.mounts import SHARES
-from keyvm.guest.supervision import read
+from keyvm.guest.process_groups import read
 from keyvm.protocol.held import files_to_copy
 from keyvm.protocol.messages import Fields
 

@@ -11,8 +11,8 @@ import struct
 
 from keyvm.guest.gvisor import stand_ins
 from keyvm.guest.gvisor.sudo_client import ADDRESS, MAX_REQUEST_BYTES, SIGNALS
+from keyvm.guest.process_groups import CommandGroup, Supervisor
 from keyvm.guest.processes import Processes
-from keyvm.guest.supervision import CommandGroup, Supervisor
 from keyvm.guest.users import User, find_user
 
 _REAL = "/usr/bin/sudo"

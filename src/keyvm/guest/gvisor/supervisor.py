@@ -7,7 +7,7 @@ import signal
 import time
 
 from keyvm.guest import libc
-from keyvm.guest.supervision import ROOT, USERS, CommandGroup, Supervisor, read, total_memory, write
+from keyvm.guest.process_groups import ROOT, USERS, CommandGroup, Supervisor, read, total_memory, write
 
 # This limit is for one command. Each task is a thread or a process on the host.
 _MAX_TASKS = 4096

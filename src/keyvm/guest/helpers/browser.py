@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from keyvm.guest.helpers.calls import Channel, serve
+from keyvm.guest.helpers.desktop_tab import shown_tab
 from keyvm.guest.helpers.devtools import Chromium, DevToolsError, crashed
 from keyvm.guest.helpers.page import Page
-from keyvm.guest.helpers.shown import shown_tab
-from keyvm.guest.helpers.signing_in import SignIn
+from keyvm.guest.helpers.sign_in import SignIn
 from keyvm.protocol import helper_methods
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.protocol.messages import Message, RefusalError, Request
-from keyvm.protocol.racing import until_first_ends
 
 _TABS = 4
 _START_SECONDS = 100

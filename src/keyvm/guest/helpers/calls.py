@@ -5,8 +5,8 @@ import contextlib
 import traceback
 from typing import Any
 
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.protocol.messages import Handler, Message, Method, RefusalError, Request, receive, routes_by, send
-from keyvm.protocol.racing import until_first_ends
 
 
 class Channel:

@@ -11,9 +11,9 @@ from websockets.asyncio.server import Server, ServerConnection, serve
 
 from keyvm.guest.helpers.calls import Channel
 from keyvm.guest.helpers.display import XServer
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.messages import RefusalError
-from keyvm.protocol.racing import until_first_ends
 from keyvm.protocol.rfb import ViewOnly
 
 _NOVNC = Path("/usr/share/novnc")

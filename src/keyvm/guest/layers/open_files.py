@@ -15,7 +15,7 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 from keyvm.guest.process_table import mapped_for_writing, open_for_writing
-from keyvm.guest.walking import mount_points
+from keyvm.guest.root_disk import mount_points
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message

@@ -8,7 +8,7 @@ import re
 
 from keyvm.guest import libc
 from keyvm.guest.memory import available_mib
-from keyvm.guest.supervision import ROOT, USERS, CommandGroup, Supervisor, read, total_memory, write
+from keyvm.guest.process_groups import ROOT, USERS, CommandGroup, Supervisor, read, total_memory, write
 
 # User processes cannot have this memory, so that the agent answers while they run out.
 _RESERVED_BYTES = 48 << 20

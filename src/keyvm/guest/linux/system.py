@@ -13,8 +13,8 @@ from keyvm.guest.linux.cgroups import KernelSupervisor
 from keyvm.guest.linux.virtiofs import VirtiofsMounts
 from keyvm.guest.mounts import Mounts
 from keyvm.guest.network.service import Network
+from keyvm.guest.process_groups import Supervisor
 from keyvm.guest.processes import Processes
-from keyvm.guest.supervision import Supervisor
 from keyvm.guest.terminal import Terminal
 from keyvm.protocol.messages import Fields
 

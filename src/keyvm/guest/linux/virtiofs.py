@@ -6,7 +6,7 @@ import os
 
 from keyvm.guest import libc
 from keyvm.guest.mounts import SHARES, Mounts, paths_in_use
-from keyvm.guest.supervision import Supervisor
+from keyvm.guest.process_groups import Supervisor
 from keyvm.guest.users import User
 from keyvm.protocol import methods
 

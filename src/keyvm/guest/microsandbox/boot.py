@@ -8,7 +8,7 @@ from pathlib import Path
 from keyvm.guest import libc
 from keyvm.guest.linux.boot import bring_up_loopback
 from keyvm.guest.mounts import SHARES
-from keyvm.guest.supervision import ROOT
+from keyvm.guest.process_groups import ROOT
 from keyvm.guest.system import AGENT_ROOT
 
 # This folder on the root disk holds the agent's files, and the host's folders are mounted in it.

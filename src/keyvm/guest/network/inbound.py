@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keyvm.guest.supervision import read
+from keyvm.guest.process_groups import read
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream, relay
 from keyvm.protocol.messages import Message, RefusalError, Request, send

@@ -22,7 +22,7 @@ from keyvm.runtimes.images.store import Report
 
 
 @dataclass(frozen=True)
-class Warmth:
+class WarmUp:
     """This says what is brought up before a snapshot is taken."""
 
     defaults: dict[str, Any] = field(default_factory=lambda: {"user": "0", "cwd": "/", "env": {}})
@@ -31,7 +31,7 @@ class Warmth:
     prefix: str = ""
 
 
-_COLD = Warmth()
+_COLD = WarmUp()
 
 
 class Templates:
@@ -43,9 +43,9 @@ class Templates:
         images = self._runtime.images
         return await (images.image(image, report) if image else images.template(slug, PACKAGES[slug], report))
 
-    async def snapshot(self, blueprint: Blueprint, report: Report, warmth: Warmth = _COLD) -> Path:
+    async def snapshot(self, blueprint: Blueprint, report: Report, warm_up: WarmUp = _COLD) -> Path:
         """Return a saved machine to clone. A clone does not refer to it afterwards."""
-        folder = self._snapshots / (warmth.prefix + await self._runtime.fingerprint(blueprint))
+        folder = self._snapshots / (warm_up.prefix + await self._runtime.fingerprint(blueprint))
         if use(folder) and self._runtime.is_saved(folder):
             return folder
         report("Booting the template, once for this machine size")
@@ -54,7 +54,7 @@ class Templates:
             if not self._runtime.is_saved(folder):
                 draft = folder.with_suffix(".draft")
                 try:
-                    await self._build(draft, blueprint, warmth)
+                    await self._build(draft, blueprint, warm_up)
                 except BaseException:
                     await self._runtime.remove(draft)
                     raise
@@ -62,7 +62,7 @@ class Templates:
                 draft.rename(folder)
         return folder
 
-    async def _build(self, draft: Path, blueprint: Blueprint, warmth: Warmth) -> None:
+    async def _build(self, draft: Path, blueprint: Blueprint, warm_up: WarmUp) -> None:
         if interrupted := await self._runtime.adopt(draft):
             await interrupted.kill()
         await self._runtime.remove(draft)
@@ -70,7 +70,7 @@ class Templates:
         await self._runtime.create(draft, blueprint)
         machine = await self._runtime.boot(draft)
         try:
-            await _warm_up(machine, warmth)
+            await _warm_up(machine, warm_up)
             await machine.save()
         except (LinkDownError, TimeoutError, MachineError) as error:
             why = f"no answer in {BOOT_SECONDS} s." if isinstance(error, TimeoutError) else error
@@ -90,7 +90,7 @@ def warm_up_command(session_id: str) -> Request[methods.Run]:
     return methods.EXEC_RUN(fields)
 
 
-async def _warm_up(machine: Machine, warmth: Warmth) -> None:
+async def _warm_up(machine: Machine, warm_up: WarmUp) -> None:
     """Run one command, so that every workspace starts with bash in its page cache. There is no network."""
     async with asyncio.timeout(BOOT_SECONDS):
         agent = await AgentConnection.establish(machine, lambda stream: stream.close())
@@ -101,10 +101,10 @@ async def _warm_up(machine: Machine, warmth: Warmth) -> None:
 
     with contextlib.closing(agent):
         async with asyncio.timeout(BOOT_SECONDS):
-            await agent.wake("0" * 32, "template", cast(methods.Settings, warmth.defaults | {"network": {}}))
+            await agent.wake("0" * 32, "template", cast(methods.Settings, warm_up.defaults | {"network": {}}))
         await call(warm_up_command("-warm-up"))
-        for name, service in warmth.services.items():
+        for name, service in warm_up.services.items():
             await services.start(call, name, service, {})
-        for name, service in warmth.services.items():
+        for name, service in warm_up.services.items():
             await services.wait_until_ready(call, name, service, {})
         await call(methods.PAUSE({}))

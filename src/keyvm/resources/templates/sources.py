@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keyvm.resources.templates import services
 from keyvm.resources.templates.catalog import Version
-from keyvm.resources.templates.snapshots import Templates, Warmth
+from keyvm.resources.templates.snapshots import Templates, WarmUp
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Blueprint, Runtime
 from keyvm.runtimes.host.files import use
@@ -43,9 +43,9 @@ class Sources:
         """Return a snapshot of the version. An organization's are in the home, named after their base."""
         if not version.record:
             return await Templates(runtime, self._cache).snapshot(blueprint, report)
-        warmth = Warmth(prefix=f"{version.record.base}_")
+        warm_up = WarmUp(prefix=f"{version.record.base}_")
         if with_services and (captured := services.captured(version.settings)):
             defaults = (await self.base(runtime, version, None, report)).defaults
             digest = hashlib.sha256(repr((defaults, captured)).encode()).hexdigest()[:16]
-            warmth = Warmth(defaults, captured, f"{warmth.prefix}{digest}_")
-        return await Templates(runtime, self._home).snapshot(blueprint, report, warmth)
+            warm_up = WarmUp(defaults, captured, f"{warm_up.prefix}{digest}_")
+        return await Templates(runtime, self._home).snapshot(blueprint, report, warm_up)

@@ -21,10 +21,10 @@ from keyvm.models.computer import (
     Viewer,
 )
 from keyvm.protocol import helper_methods
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import AnyRequest
-from keyvm.protocol.racing import until_first_ends
 from keyvm.server.api.context import InProject, services_of, workspace_for_tool
 from keyvm.server.api.disconnects import unless_abandoned
 from keyvm.server.api.errors import close_with

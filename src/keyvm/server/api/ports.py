@@ -7,9 +7,9 @@ from fastapi import APIRouter, Path, Response, WebSocket
 
 from keyvm.features.ports.exposures import Exposure
 from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.protocol.desktop import DEVTOOLS_PORT, VIEWER_PORTS
 from keyvm.protocol.link import EndOfStreamError, LinkDownError, Stream, StreamClosedError
-from keyvm.protocol.racing import until_first_ends
 from keyvm.server.api.context import Control, InProject, services_of, workspace_for_tool
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/ports", tags=["ports"])

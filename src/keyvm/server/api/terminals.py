@@ -19,7 +19,7 @@ from keyvm.models.terminals import (
     TerminalRequest,
     TerminalSize,
 )
-from keyvm.protocol.racing import until_first_ends
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.server.api.commands import Offset
 from keyvm.server.api.context import IdempotencyKey, clearance_of, services_of, workspace_for_tool
 from keyvm.server.api.errors import close_with

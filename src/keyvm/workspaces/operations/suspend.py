@@ -6,7 +6,7 @@ from typing import Literal
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import OperationResult, SuspendProgress
-from keyvm.protocol.racing import until_first_ends
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.store.records import OperationRecord
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import Turn, WorkspaceController

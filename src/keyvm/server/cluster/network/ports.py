@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 
 from keyvm.common.errors import KeyvmError
 from keyvm.features.ports.server import GuestConnection, PortServer
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.protocol.link import LinkDownError, StreamClosedError
-from keyvm.protocol.racing import until_first_ends
 from keyvm.server.cluster.network.peers import Frame, Line, UnreachableError
 from keyvm.server.cluster.parts import Parts
 from keyvm.workspaces.backend import MovedError

@@ -9,10 +9,10 @@ import tarfile
 from collections.abc import Iterable, Sequence
 from typing import IO, cast
 
+from keyvm.guest.file_changes import make_folders, remove_tree, require_room
 from keyvm.guest.layers.channel import Channel
 from keyvm.guest.layers.open_files import OpenFiles, regular_file_at
 from keyvm.guest.users import User, find_user
-from keyvm.guest.writing import make_folders, remove_tree, require_room
 from keyvm.protocol import layers, methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, RefusalError, Request

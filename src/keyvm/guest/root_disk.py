@@ -8,7 +8,7 @@ import re
 import stat
 from collections.abc import Iterator
 
-from keyvm.guest.supervision import read
+from keyvm.guest.process_groups import read
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, Request, send

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from keyvm.guest.layers.channel import Channel
 from keyvm.guest.layers.holes import data_runs
 from keyvm.guest.layers.open_files import Tracker
-from keyvm.guest.walking import mount_points
+from keyvm.guest.root_disk import mount_points
 from keyvm.protocol import layers, methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, Request

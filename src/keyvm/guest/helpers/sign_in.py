@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 from keyvm.guest.helpers.calls import Channel
+from keyvm.guest.helpers.desktop_tab import wrong_origin
 from keyvm.guest.helpers.devtools import DevToolsError
 from keyvm.guest.helpers.page import Page
-from keyvm.guest.helpers.shown import wrong_origin
 from keyvm.protocol import helper_methods
 from keyvm.protocol.messages import Fields, Message, RefusalError, receive, send
 

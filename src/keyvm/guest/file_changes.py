@@ -8,8 +8,8 @@ import stat
 
 from keyvm.guest import paths
 from keyvm.guest.mounts import SHARES
+from keyvm.guest.root_disk import mount_points
 from keyvm.guest.users import User
-from keyvm.guest.walking import mount_points
 from keyvm.protocol.paths import holds_mount
 
 # This folder has a link to each draft, so that the next boot finds those that a crash has left.
