@@ -1,4 +1,4 @@
-"""What each runtime can do, as data. It can be read on any platform."""
+"""What each runtime can do, as data. This module can be imported on any platform."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -54,7 +54,7 @@ PROFILES = {
         "virtual_machine", frozenset({"large_ids", "saving_open_files", "pipes_on_disk"})
     ),
 }
-# What it is, and how to do without it.
+# Each ability has a description, and advice on how to do without it.
 _MEANINGS: dict[Ability, tuple[str, str]] = {
     "disk_growth": ("grow a workspace's disk", "Choose the size for a new key"),
     "large_ids": ("hold files whose owner or group is above 65535", "Give the image's files smaller ids"),
@@ -86,7 +86,8 @@ def runtime_with(ability: Ability) -> str:
 
 
 def missing(runtime: str, ability: Ability) -> KeyvmError:
-    other, (meaning, without) = runtime_with(ability), _MEANINGS[ability]
+    other = runtime_with(ability)
+    (meaning, without) = _MEANINGS[ability]
     return KeyvmError(
         "conflict",
         f"The {runtime} runtime cannot {meaning}; {other} can.",

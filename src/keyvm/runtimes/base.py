@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import contextlib
+import hashlib
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import replace
@@ -15,11 +16,12 @@ from keyvm.runtimes.folder import Folder, Hardware, Seal
 from keyvm.runtimes.host.usage import measure_plainly
 from keyvm.runtimes.images.store import Report
 
-# Writes another form of an image beside it, for as long as that is wanted, and returns its files.
+# A rewrite stores an image in another form, for as long as that is wanted, and returns the new files.
 Rewrite = Callable[[Callable[[], bool]], list[Path]]
 
 
 class BaseRuntime(abc.ABC):
+    name: str
     _files: Callable[[Path], Folder] = Folder
 
     def __init__(self) -> None:
@@ -42,6 +44,25 @@ class BaseRuntime(abc.ABC):
 
     @abc.abstractmethod
     async def _renewed(self, blueprint: Blueprint, report: Report) -> Blueprint: ...
+
+    async def _hardware(self, blueprint: Blueprint) -> Hardware:
+        """Describe what such a machine would boot on now, as far as its memory image depends on that."""
+        return {}
+
+    async def fingerprint(self, blueprint: Blueprint) -> str:
+        hardware = await self._hardware(blueprint)
+        return hashlib.sha256(repr((self.name, blueprint, hardware)).encode()).hexdigest()[:24]
+
+    async def create(self, folder: Path, blueprint: Blueprint) -> None:
+        Folder(folder).describe(blueprint, await self._hardware(blueprint), durable=False)
+
+    async def _prepare_boot(self, folder: Path) -> Blueprint:
+        """Void the machine's image, and record the hardware that it is about to boot on."""
+        await self._consume(folder)
+        blueprint, previous = Folder(folder).read_description()
+        if (hardware := await self._hardware(blueprint)) != previous:
+            await self._describe(folder, blueprint, hardware)
+        return blueprint
 
     def blueprint_of(self, folder: Path) -> Blueprint:
         return Folder(folder).read_description()[0]
@@ -85,7 +106,7 @@ class BaseRuntime(abc.ABC):
         await self.clone(template, folder)
 
     async def stand_by(self, folder: Path) -> None:  # noqa: B027
-        """Only qemu has a process that can wait without the guest's memory."""
+        """Do nothing, since only qemu has a process that can wait without the guest's memory."""
 
     async def make_portable(self, folder: Path) -> None:
         await self.settle(folder)
@@ -110,7 +131,7 @@ class BaseRuntime(abc.ABC):
 
     @contextlib.asynccontextmanager
     async def _exclusive(self, folder: Path) -> AsyncIterator[None]:
-        """No process runs in the folder, and its image keeps its form."""
+        """Hold the folder: wait for its process to end, and keep others from changing its image."""
         await self._wait_until_ended(folder)
         async with self._seal_lock(folder):
             yield
@@ -120,14 +141,15 @@ class BaseRuntime(abc.ABC):
             await asyncio.to_thread(self._files(folder).consume)
 
     async def _expanded(self, files: Folder) -> Seal:
-        """Hold the folder. Raises CannotRestoreError."""
+        """Check the image of a folder that the caller holds, and expand it. Raises CannotRestoreError."""
         if compression.is_compressed(seal := await asyncio.to_thread(files.check_image)):
             await asyncio.to_thread(compression.expand, files, seal)
         return seal
 
     async def _rewrite(self, folder: Path, seal: Seal, rewrite: Rewrite, drafts: list[Path]) -> None:
-        """Beside anything else, to which it gives way. Hold the tidy lock."""
-        files, lock = self._files(folder), self._seal_lock(folder)
+        """Store the image in another form, giving way to all else. The caller holds the maintenance lock."""
+        files = self._files(folder)
+        lock = self._seal_lock(folder)
 
         def is_wanted() -> bool:
             return not lock.locked() and not self._is_closing and files.sealed_at() == sealed_at
@@ -148,17 +170,19 @@ class BaseRuntime(abc.ABC):
                 await asyncio.to_thread(draft.unlink, missing_ok=True)
 
     async def _store_as_delta(self, folder: Path, seal: Seal) -> None:  # noqa: B027
-        """Leave out of an image what its template has too."""
+        """Leave out of an image what its template has too, if the runtime can do that."""
 
     async def compress(self, folder: Path) -> None:
         async with self._maintenance_lock(folder):
-            files, seal = self._files(folder), await self._intact_seal(folder)
+            files = self._files(folder)
+            seal = await self._intact_seal(folder)
             if seal and seal.files and files.is_durable(seal) and not compression.is_compressed(seal):
                 drafts = list(map(compression.compressed_path, files.image_of(seal)))
                 await self._rewrite(folder, seal, partial(compression.compress_image, files, seal), drafts)
 
     async def make_durable(self, folder: Path) -> bool:
-        files, seal = self._files(folder), await self._intact_seal(folder)
+        files = self._files(folder)
+        seal = await self._intact_seal(folder)
         if seal is None or files.is_durable(seal):
             return seal is not None
         await self._wait_until_ended(folder)
@@ -188,7 +212,7 @@ class BaseRuntime(abc.ABC):
         await self.make_durable(folder)
 
     async def remove(self, folder: Path) -> None:
-        """A rewrite that is giving way could still put a draft into the emptied folder."""
+        """Delete the folder once any rewrite has ended, since that could still put a draft into it."""
         async with self._exclusive(folder), self._draft_lock(folder):
             await self._delete(folder)
 

@@ -1,4 +1,4 @@
-"""The runtimes of one home, and the one that new workspaces get."""
+"""Loading the runtimes of one home, and choosing the one that new workspaces get."""
 
 import asyncio
 import importlib.util
@@ -36,7 +36,7 @@ class Runtimes:
         self._loaded: dict[str, Runtime] = {}
         self._choosing = asyncio.Lock()
         self.wanted = settings.runtime
-        # None until a workspace has needed it, since choosing needs the tools.
+        # Choosing needs the tools image, so this is None until a workspace needs a runtime.
         self.choice: Choice | None = None
 
     def named(self, name: str) -> Runtime:
@@ -46,13 +46,13 @@ class Runtimes:
 
     @property
     def likely(self) -> str:
-        """That of new workspaces or, before the choice, one that can do as much."""
+        """Return the name of the chosen runtime or, before the choice, of one that can do as much."""
         if self.choice:
             return self.choice.runtime.name
         return self.wanted if self.wanted != "auto" else "qemu" if sys.platform == "linux" else "microsandbox"
 
     def able_to_remove(self, folder: Path) -> Runtime:
-        """For a machine's folder that no record explains."""
+        """Return a runtime that can delete a machine's folder for which there is no record."""
         is_gvisors = (folder / "disk").is_dir() or folder.parent.name == "unpacked"
         return self.named("gvisor" if is_gvisors else self.likely)
 
@@ -71,12 +71,13 @@ class Runtimes:
 
             if name == "gvisor":
                 return GvisorRuntime(self._store, self._home.machines)
-            settings, spares = self._settings, self._home.template_memory
+            settings = self._settings
+            spares = self._home.template_memory
             return QemuRuntime(self._store, cache_folder(), spares, settings.accelerator, settings.warm_pool)
         raise _unavailable(f"The {name} runtime needs Linux.", "Unset KEYVM_RUNTIME.")
 
     async def choose(self, report: Report) -> Choice:
-        """Raises MachineError if the runtime that the operator named cannot run here."""
+        """Choose the runtime once. Raises MachineError if the one that the operator named cannot run here."""
         async with self._choosing:
             if not self.choice:
                 choice = await self._choose(report)
@@ -108,7 +109,7 @@ class Runtimes:
             return await self._try("microsandbox", report)
 
     async def close(self) -> None:
-        # Only that runtime can remove these, and this daemon may not have needed it.
+        # Only gvisor can remove unpacked bases, and this daemon may not have loaded it yet.
         if any(self.images_folder.glob("unpacked/*/")):
             self.named("gvisor")
         for runtime in self._loaded.values():

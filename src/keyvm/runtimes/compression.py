@@ -1,4 +1,4 @@
-"""Compressing the image of a machine that has long been unused, and expanding it again. Calls block."""
+"""Compressing the image of a machine that has long been unused, and expanding it. All functions block."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ from keyvm.runtimes.folder import COMPRESSED, Folder, Seal
 
 
 class AbandonedError(Exception):
-    """The machine is wanted, or the new form of its image would be no better."""
+    """A rewrite has stopped, because the machine is needed or the new image would be no better."""
 
 
 def while_wanted(runs: Iterable[pages.Run], is_wanted: Callable[[], bool]) -> Iterator[pages.Run]:
@@ -23,7 +23,7 @@ def is_compressed(seal: Seal) -> bool:
 
 
 def compress_image(files: Folder, seal: Seal, is_wanted: Callable[[], bool]) -> list[Path]:
-    """Writes beside the image, and returns the files of the new one. What others share stays as it is."""
+    """Write a compressed image beside the old one, and return its files. Shared files stay as they are."""
     image = files.image_of(seal)
     own = [path for path in image if path.stat().st_nlink == 1 and path not in map(files.base_of, image)]
     bases = {base for path in own if (base := files.base_of(path))}
@@ -43,7 +43,7 @@ def compressed_path(path: Path) -> Path:
 
 
 def expand(files: Folder, seal: Seal) -> None:
-    """Beside the sealed files, which stay until the image is used up. Raises CannotRestoreError."""
+    """Expand the compressed files, which stay until the image is used up. Raises CannotRestoreError."""
     for path in files.image_of(seal):
         if path.suffix == COMPRESSED:
             base = files.base_of(path.with_suffix(""))

@@ -1,4 +1,4 @@
-"""What every runtime does. A machine is a folder; it may also be running, or have a saved memory image."""
+"""The interface of every runtime. A machine is a folder, and may also be running or have a memory image."""
 
 import asyncio
 import hashlib
@@ -23,7 +23,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Images are named as they are in the home's image folder."""
+    """A blueprint says what a machine is made of. It names images by their folders in the image store."""
 
     tools: str
     boot: str
@@ -31,13 +31,13 @@ class Blueprint:
     cpus: int
     memory_mib: int
     disk_gib: int
-    # Whether it has the device that host folders pass through.
+    # This says whether the machine has the device that host folders pass through.
     shares_folders: bool
-    # The uid and gid of the user of commands, which the files in host folders have too.
+    # Commands run with this uid and gid, which the files in host folders have too.
     owner: tuple[int, int]
-    # How much memory can be plugged in beside `memory_mib`.
+    # This much memory can be plugged in beside `memory_mib`.
     growth_mib: int = 0
-    # The most memory that it has had since it booted, if that is more.
+    # This is the most memory that the machine has had since it booted, if that exceeds `memory_mib`.
     most_mib: int = 0
 
     @property
@@ -58,11 +58,11 @@ class Share:
     read_only: bool
     # A missing folder is served as an empty one.
     is_present: bool
-    # A folder of the home, such as a volume, to which no rule about host paths applies.
+    # This marks a folder of the home, such as a volume, to which no rule about host paths applies.
     is_own: bool = False
     # While this file exists, nothing can be added to the folder.
     full_mark: Path | None = None
-    # The rest is for a host folder, and is as in its mount.
+    # The remaining fields apply to a host folder, and come from its mount.
     guest_path: str = ""
     hide: tuple[str, ...] = ()
     private: tuple[str, ...] = ()
@@ -71,19 +71,19 @@ class Share:
 
 @dataclass(frozen=True)
 class Shares:
-    """A machine's folders, with what their mount guard needs."""
+    """These are the folders that a machine shares with the host, and the settings of their mount guard."""
 
     folders: tuple[Share, ...] = ()
-    # The absolute paths of the host that the guest cannot read.
+    # The guest cannot read these absolute paths of the host.
     hidden: Sequence[str] = ()
-    # The folder in which mount guards keep what they know about repositories.
+    # Mount guards keep what they know about repositories in this folder.
     state: Path | None = None
-    # The file to which the mount guard writes why it has refused something.
+    # The mount guard writes to this file why it has refused something.
     remarks: Path | None = None
 
     @property
     def digest_of_rules(self) -> str:
-        """It changes when a running machine must start again to follow the rules, and is empty for none."""
+        """Return a hash of the rules, or "" if there are none. A machine must restart when it changes."""
         rules = [
             (share.hide, share.private)
             for share in self.folders
@@ -107,7 +107,7 @@ class MachineError(Exception):
 
 @dataclass(frozen=True)
 class HeldFile:
-    """A file that a process of the guest uses, and that a memory image could not give back to it."""
+    """A process of the guest uses this file, and a memory image could not give it back to the process."""
 
     pid: int
     command: str
@@ -116,16 +116,16 @@ class HeldFile:
 
 @dataclass(frozen=True)
 class MemoryLoss:
-    """Why a saved machine has its disk alone, and the first few files that were the cause, if any were."""
+    """This says why a saved machine has only its disk, and names the first few files that caused it."""
 
     reason: str
     held: tuple[HeldFile, ...] = ()
 
 
 class CannotSaveError(MachineError):
-    """What the guest's processes hold just now cannot go into a memory image.
+    """The guest's processes hold something just now that cannot go into a memory image.
 
-    `held` names the first few, and is empty if the runtime could not find out.
+    `held` names the first few such files, and is empty if the runtime could not find them.
     """
 
     def __init__(self, message: str, held: Sequence[HeldFile] = ()) -> None:
@@ -146,73 +146,76 @@ class CannotRestoreError(Exception):
 
 
 class Machine(Protocol):
-    """A running machine. Its process outlives the daemon. Methods raise MachineError."""
+    """A machine runs in a process that outlives the daemon. Its methods raise MachineError."""
 
     @property
     def pid(self) -> int | None:
-        """Of the process that has all of its work in or under it."""
+        """Return the id of the process that, with its descendants, does all of the machine's work."""
 
     async def connect(self, protocol: asyncio.BaseProtocol) -> None:
         """Give the protocol a new byte stream to the agent. Close the previous one first."""
 
     def serves(self, shares: Shares) -> bool:
-        """False once a host folder has been moved, deleted or made again. A restore serves the new one."""
+        """Tell whether the machine has these folders and rules. It blocks, since it looks at the folders.
+
+        A folder that the host has moved, deleted or made again is served only after a restore.
+        """
 
     async def freeze(self) -> None:
-        """Use no CPU until `thaw`. Repeating either is harmless."""
+        """Stop the machine, so that it uses no CPU until `thaw`. Repeating either call is harmless."""
 
     async def thaw(self) -> None: ...
 
     async def save(self, *, or_disk_alone: bool = False) -> str | None:
-        """Leave a memory image in the folder and end the process. After a failure it is frozen.
+        """Write a memory image to the folder and end the process. A failure leaves the machine frozen.
 
-        With `or_disk_alone`, it gives up the memory in place of raising CannotSaveError, and returns why.
+        With `or_disk_alone`, give up the memory in place of raising CannotSaveError, and return why.
         """
 
     async def copy_to(self, folder: Path) -> tuple[HeldFile, ...]:
-        """Fill an empty folder with a saved copy. The machine is frozen afterwards.
+        """Fill an empty folder with a saved copy, and leave the machine frozen.
 
-        Where `save` would raise CannotSaveError, the copy gets the disk alone, and this returns its `held`.
+        Where `save` would raise CannotSaveError, copy only the disk, and return the error's `held`.
         """
 
     async def is_quicker_saved(self) -> bool:
-        """Of a frozen one: whether a `clone` after `save` would share memory that `copy_to` has to copy."""
+        """Tell whether `save` and `clone` would share memory that `copy_to` must copy. Freeze it first."""
 
     async def set_memory(self, mib: int) -> int:
-        """With `live_memory`, while it runs. Returns what it has when it will go no further."""
+        """Change the running machine's memory, and return the size that it reached. Needs `live_memory`."""
 
     async def grow_disk(self, gib: int) -> None:
-        """With `disk_growth`."""
+        """Enlarge the running machine's disk. This needs the ability `disk_growth`."""
 
     async def kill(self) -> None:
-        """End the process, if it lives, and wait for that."""
+        """End the machine's process if it is alive, and wait until it has gone."""
 
     async def wait_for_exit(self) -> None: ...
 
     async def detach(self) -> None:
-        """Let go of a machine that goes on running."""
+        """Close the daemon's connections to the machine, and leave it running."""
 
     async def diagnose(self) -> str:
-        """The end of its console and its log."""
+        """Return the machine's console output or log, to explain a failure."""
 
 
 @runtime_checkable
 class Unprioritized(Protocol):
-    """A machine whose agent gets no more time than any other of its processes."""
+    """The agent of such a machine gets no more CPU time than any other process in it."""
 
     async def signal_guest(self, number: int, *, only_agent: bool = False) -> None:
-        """Every process in it, however busy it is."""
+        """Send a signal to every process in the guest, or to the agent alone, however busy the guest is."""
 
 
 class Images(Protocol):
-    """Each is built or pulled at first use."""
+    """A runtime's source of bases builds or pulls each one at its first use."""
 
     async def template(self, name: str, packages: Sequence[str], report: Report) -> Base: ...
 
     async def image(self, reference: str, report: Report) -> Base: ...
 
     async def stack(self, base: Base, layers: Layers, report: Report) -> Base:
-        """With `layers`: a new base in the home."""
+        """Put layers on a base, and return the result as a new base. This needs the ability `layers`."""
 
 
 class Runtime(Protocol):
@@ -222,12 +225,12 @@ class Runtime(Protocol):
     def images(self) -> Images: ...
 
     async def probe(self, report: Report) -> Accelerator:
-        """How guests run on this host. Raises MachineError if they cannot."""
+        """Return how guests run on this host. Raises MachineError if they cannot."""
 
     async def blueprint(self, base: Base, shape: Shape, report: Report) -> Blueprint: ...
 
     async def fingerprint(self, blueprint: Blueprint) -> str:
-        """Changes whenever a memory image made from this blueprint would no longer restore here."""
+        """Return a hash that changes whenever an image of this blueprint would no longer restore here."""
 
     async def create(self, folder: Path, blueprint: Blueprint) -> None:
         """Fill an empty folder with a machine that has never run."""
@@ -236,45 +239,45 @@ class Runtime(Protocol):
         """Fill an empty folder with a copy of a machine that is not running, its image included."""
 
     async def instantiate(self, template: Path, folder: Path) -> None:
-        """`clone`, of one that was kept as a template."""
+        """Fill an empty folder with a copy of a machine that was kept as a template."""
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
-        """Start from the disk, dropping any memory image."""
+        """Start the machine from its disk, and drop any memory image."""
 
     async def restore(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         """Continue from the memory image, which is used up. Raises CannotRestoreError."""
 
     async def stand_by(self, folder: Path) -> None:
-        """Do ahead what can be done of the next restore, if the operator has asked for that."""
+        """Prepare the next restore ahead of time, if the operator has asked for that."""
 
     async def start_reader(self, folder: Path) -> Machine:
-        """Run a throwaway copy of the image, changing nothing. Kill it before the folder changes.
+        """Run a throwaway copy of the saved machine, which changes nothing in the folder.
 
-        Raises CannotRestoreError, also for a machine that shares folders.
+        Kill it before the folder changes. Raises CannotRestoreError, also if the machine shares folders.
         """
 
     async def adopt(self, folder: Path) -> Machine | None:
-        """The machine that an earlier daemon left running there, frozen or not. Ends any other process."""
+        """Return the machine that an earlier daemon left running or frozen there. End any other process."""
 
     def blueprint_of(self, folder: Path) -> Blueprint: ...
 
     async def reshape(self, folder: Path, shape: Shape) -> None:
-        """All but the disk, for the boot that follows at once."""
+        """Give the machine this shape, apart from the disk's size. The caller must boot it next."""
 
     def drop_memory(self, folder: Path, why: str) -> None:
-        """Of a machine that is not running. Its next restore is refused, with this reason."""
+        """Void the image of a machine that is not running, so that a restore is refused with this reason."""
 
     def memory_loss(self, folder: Path) -> MemoryLoss | None:
-        """Returns why the last `save`, `copy_to`, `clone` or `drop_memory` left no image in the folder."""
+        """Return why the last `save`, `copy_to`, `clone` or `drop_memory` left no image in the folder."""
 
     async def measure(self, folder: Path) -> int:
-        """The bytes that it takes on the host's disk."""
+        """Return the bytes that the machine takes on the host's disk."""
 
     async def upgrade(self, folder: Path, report: Report) -> None:
         """Give a machine that is not running today's agent and tools, in place of its memory image."""
 
     async def settle(self, folder: Path) -> None:
-        """Afterwards all of a machine that is not running is in its folder, which may then be moved."""
+        """Wait until all of a machine that is not running is in its folder, which may then be moved."""
 
     def is_saved(self, folder: Path) -> bool: ...
 
@@ -284,13 +287,13 @@ class Runtime(Protocol):
         """Make enough of the folder survive a power cut that it can boot."""
 
     async def make_durable(self, folder: Path) -> bool:
-        """Make the folder survive a power cut. False if its image was used up before that was done."""
+        """Make the folder survive a power cut. Return False if its image was used up before that was done."""
 
     async def compress(self, folder: Path) -> None:
-        """A durable image, for as long as nothing else wants the folder."""
+        """Compress a durable image. Give up if anything else needs the folder meanwhile."""
 
     async def make_portable(self, folder: Path) -> None:
-        """With `movable_home`: leave only files that the user can copy. It must not be running."""
+        """Leave only files that the user can copy. This needs `movable_home`, and a stopped machine."""
 
     async def remove(self, folder: Path) -> None:
         """Delete a machine that is not running."""

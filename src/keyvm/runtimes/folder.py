@@ -1,4 +1,4 @@
-"""One machine's files, and the record that says whether its memory image may be used."""
+"""One machine's files, and the *seal*: the record that says whether its memory image may be used."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ COMPRESSED = ".zst"
 STAMP_BYTES = 32
 _SMALL_BYTES = 2 << 20
 _END_BYTES = 4096
-# What a machine was booted on, and so what its memory image needs.
+# This describes what a machine was booted on, which its memory image needs again.
 Hardware = dict[str, str]
 
 
@@ -27,12 +27,12 @@ Hardware = dict[str, str]
 class Seal:
     generation: str
     host_boot_id: str
-    # The size of each file of the image.
+    # This maps each file of the image to its size.
     files: dict[str, int]
-    # Why there is no image, if the disk was saved alone.
+    # This says why there is no image, if only the disk was saved.
     loss: str | None
     digests: dict[str, int]
-    # The files that caused the loss, with their processes.
+    # These files, with their processes, caused the loss.
     held: tuple[HeldFile, ...] = ()
 
     def has(self, name: str) -> bool:
@@ -44,7 +44,7 @@ def new_stamp() -> bytes:
 
 
 def _digest(path: Path) -> int:
-    """Of a large file only the ends, so whoever writes one puts a stamp there."""
+    """Return a checksum. It covers only the ends of a large file, so its writer puts a stamp there."""
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size <= _SMALL_BYTES:
             return zlib.crc32(file.read())
@@ -59,7 +59,7 @@ class Folder:
         self.description = path / "machine.json"
         self._seal = path / "seal.json"
         self._durable = path / "durable"
-        # A file in or beside the disk, and the place in it that names the image that fits the disk.
+        # This file and offset, in or beside the disk, hold the generation of the image that fits the disk.
         self.disk_stamp: tuple[Path, int] | None = None
 
     def describe(self, blueprint: Blueprint, hardware: Hardware, *, durable: bool) -> None:
@@ -74,7 +74,7 @@ class Folder:
         return Blueprint(**blueprint), stored["hardware"]
 
     def note_memory(self, mib: int) -> None:
-        """The host's limit for the next process must cover the most that this boot has had."""
+        """Record a new peak of memory, which the host's limit for the next process must cover."""
         blueprint, hardware = self.read_description()
         if mib > max(blueprint.memory_mib, blueprint.most_mib):
             self.describe(dataclasses.replace(blueprint, most_mib=mib), hardware, durable=True)
@@ -108,7 +108,7 @@ class Folder:
         faults.reach("image.sealed")
 
     def reseal(self, seal: Seal, image: list[Path]) -> None:
-        """The same memory in other files. It stays as durable as it was, and the old files go."""
+        """Replace the image's files with others that hold the same memory, as durably as they did."""
         if durable := self.is_durable(seal):
             fsync(*image, *{path.parent for path in image})
         faults.reach("image.rewritten")
@@ -132,7 +132,7 @@ class Folder:
         return self._seal.stat().st_mtime
 
     def check_seal(self) -> Seal:
-        """Raises CannotRestoreError unless all that was sealed is still there."""
+        """Return the seal. Raises CannotRestoreError unless all that it lists is still there."""
         seal = self.read_seal()
         if seal is None or not (seal.host_boot_id == boot_id() or self.is_durable(seal)):
             raise CannotRestoreError("host_lost")
@@ -160,14 +160,14 @@ class Folder:
         return seal
 
     def base_of(self, path: Path) -> Path | None:
-        """A file that has most of what this one of the image has, and never changes."""
+        """Return a file that never changes and has most of this image file's content, if there is one."""
         return None
 
     def is_durable(self, seal: Seal) -> bool:
         return self._durable.exists() and self._durable.read_bytes() == seal.generation.encode()
 
     def sync_image(self, seal: Seal) -> None:
-        """Slow; may run beside anything. Files that vanish meanwhile have been used up."""
+        """Flush the image to disk. This needs no lock, and stops if a restore takes the files away."""
         image = self.image_of(seal)
         for path in (*image, *{path.parent for path in image}, self._seal):
             try:
@@ -180,7 +180,7 @@ class Folder:
         write_atomically(self._durable, seal.generation)
 
     def consume(self) -> None:
-        """Call before the guest runs: from then on the image is older than the disk."""
+        """Void the image. Call this before the guest runs, since the image is then older than the disk."""
         self._seal.unlink(missing_ok=True)
         # Without the marker, a seal that came back after a power cut would be void anyway.
         if self._durable.exists():

@@ -1,11 +1,11 @@
-"""Which limits hold for a runtime on this host, and why not."""
+"""Which limits the host enforces for a runtime, and why it does not enforce the others."""
 
 from keyvm.runtimes.abilities import PROFILES
 from keyvm.runtimes.host.cgroups import find_delegation
 from keyvm.runtimes.host.findings import Finding
 
 _DELEGATE = "keyvm stop; systemd-run --user --scope keyvm serve"
-# What is left of each limit without the host's help, by kind of isolation.
+# This is what remains of each limit without the host's help, for each kind of isolation.
 _OTHERWISE = {
     "virtual_machine": {
         "cpu": "The guest has only its virtual processors, but its devices' work is not counted.",
@@ -22,7 +22,9 @@ _SUBJECTS = {"cpu": "CPU limit", "memory": "Memory limit", "pids": "Process limi
 
 
 def check_limits(runtime: str) -> list[Finding]:
-    profile, delegation, findings = PROFILES[runtime], find_delegation(), []
+    profile = PROFILES[runtime]
+    delegation = find_delegation()
+    findings = []
     for controller, subject in _SUBJECTS.items():
         problem = (
             f"not held by the host, because {delegation.problem}. {_OTHERWISE[profile.isolation][controller]}"

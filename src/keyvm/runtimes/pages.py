@@ -1,4 +1,4 @@
-"""The pages in which a file of memory differs from another, as a stream of runs. Calls block."""
+"""The pages in which one memory file differs from another, as a stream of runs. All functions block."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ from keyvm.runtimes.host.files import copy_sparse, data_ranges
 PAGE = 4096
 LONGEST_RUN = 1 << 20
 _MAGIC = b"keyvm:1\n"
-# The magic, random bytes that tell any two streams apart, and the size of the file.
+# The header has the magic, random bytes that tell any two streams apart, and the size of the file.
 _HEADER = struct.Struct(">8s16sQ")
 _RUN = struct.Struct(">QI")
 _ZEROS = bytes(LONGEST_RUN)
@@ -39,7 +39,7 @@ def _read(file: IO[bytes], offset: int, length: int) -> bytes:
 
 
 def differences(source: Path, base: Path | None, size: int, grain: int = PAGE) -> Iterator[Run]:
-    """In the first `size` bytes. Without a base, all that is not zero."""
+    """Yield what differs from the base in the first `size` bytes. No base stands for all zeros."""
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(path.open("rb", buffering=0)) for path in (source, base) if path]
         for start in _chunks_with_data(size, *files):
@@ -71,7 +71,7 @@ def _exactly(source: IO[bytes], length: int) -> bytes:
 
 
 def read(source: IO[bytes]) -> tuple[int, Iterator[Run]]:
-    """The size of the file, and the runs, which lie within it. Raises CannotRestoreError."""
+    """Return the size of the file, and the runs, which lie within it. Raises CannotRestoreError."""
     magic, _, size = _HEADER.unpack(_exactly(source, _HEADER.size))
 
     def runs() -> Iterator[Run]:
@@ -86,7 +86,7 @@ def read(source: IO[bytes]) -> tuple[int, Iterator[Run]]:
 
 
 def rebuild(target: Path, base: Path | None, size: int, runs: Iterable[Run]) -> None:
-    # It may be another name of a file that others use.
+    # The target may be a hard link to a file that other machines use.
     target.unlink(missing_ok=True)
     if base:
         copy_sparse(base, target)
@@ -106,7 +106,7 @@ def expand(source: IO[bytes], base: Path | None, target: Path) -> None:
     try:
         with zstandard.ZstdDecompressor().stream_reader(source) as stream:
             rebuild(target, base, *read(stream))
-            # The checksum is at the end.
+            # The checksum is verified only when the end of the stream is read.
             stream.read(1)
     except zstandard.ZstdError as error:
         raise CannotRestoreError("memory_image_damaged") from error

@@ -22,7 +22,7 @@ _LOG_BYTES = 2048
 
 @contextlib.contextmanager
 def short_address(path: Path) -> Iterator[str]:
-    """A socket's address can have 107 bytes, so reach it through a descriptor of its folder."""
+    """Yield a path that fits the 107 bytes of a socket's address, through a descriptor of its folder."""
     folder = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"
@@ -31,7 +31,7 @@ def short_address(path: Path) -> Iterator[str]:
 
 
 def listen(path: Path) -> socket.socket:
-    """Bound here and handed to the process, so that nobody has to poll for it to be ready."""
+    """Bind a socket that is then handed to a process, so that nobody has to poll until that is ready."""
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     with short_address(path) as address:
@@ -89,7 +89,7 @@ class JailedProcess:
         stdin: int = subprocess.DEVNULL,
         caps_log: bool = False,
     ) -> "JailedProcess":
-        """Raises BlockingIOError if one is running already."""
+        """Start a program in a jail. Raises BlockingIOError if one with this stem is running already."""
         pid_file = stem.with_suffix(".pid")
         pid_file.touch()
         with pid_file.open("rb") as lock:
@@ -123,13 +123,13 @@ class JailedProcess:
                     if outermost := _outermost_around(pid):
                         return cls(stem, outermost, cgroups.group_of(pid))
                     _kill_jailed(stem)
-            # It is just starting, or just ending.
+            # The process is just starting, or just ending.
             await asyncio.sleep(0.01)
         return None
 
     @property
     def pid(self) -> int | None:
-        """Of the program inside the jail."""
+        """Return the id of the program inside the jail."""
         return _read_pid(self.stem)
 
     def _on_exit(self) -> None:
@@ -166,7 +166,7 @@ class JailedProcess:
             self._capped_log = None
 
     def send_kill(self) -> bool:
-        """False if bubblewrap has not named the process yet."""
+        """Kill the process without waiting. Return False if bubblewrap has not written its id yet."""
         if self._watched < 0:
             return True
         # The processes around the jail end by themselves, unless somebody has stopped them.
@@ -194,7 +194,7 @@ class JailedProcess:
 
 
 def _capped_file() -> IO[bytes]:
-    """A guest can make QEMU complain without end."""
+    """Return a file in memory that cannot grow, since a guest can make QEMU log without end."""
     descriptor = os.memfd_create("log", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(descriptor, 2 * _LOG_BYTES)
     fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)

@@ -25,7 +25,7 @@ _AGENT = "/run/keyvm/agent"
 _CAPABILITIES = """CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE
     NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_CHROOT SYS_PTRACE SYS_ADMIN
     SYS_NICE SYS_RESOURCE MKNOD LEASE AUDIT_WRITE SETFCAP"""
-# The agent's own address. runsc copies it from the jail, so a restore has it before any socket needs it.
+# This is the agent's address. runsc copies it from the jail, so a restore has it before any socket needs it.
 _GUEST_ADDRESS = "198.18.0.1/0"
 
 
@@ -37,9 +37,9 @@ class Launch:
     runsc: Path
     base_tree: Path
     shares: Shares
-    # The saved kernel to restore, or None for a boot.
+    # This is the saved kernel to restore, or None for a boot.
     state: Path | None
-    # A borrower's changes go to memory.
+    # A reader is a throwaway copy, whose changes to the disk go to memory.
     is_reader: bool
 
 
@@ -76,7 +76,8 @@ def _container(blueprint: Blueprint) -> dict[str, object]:
 
 
 def machine_jail(launch: Launch) -> list[str]:
-    blueprint, files = launch.blueprint, launch.files
+    blueprint = launch.blueprint
+    files = launch.files
     readable = {"/base": launch.base_tree, "/agent": launch.images / blueprint.boot, "/runsc": launch.runsc}
     if launch.state:
         readable["/image"] = files.image_folder
@@ -108,7 +109,7 @@ def machine_command(launch: Launch) -> list[str]:
         ":" if launch.state else f"[ -L /disk/upper/dev ] || rm -rf /disk/upper{STAND_INS}",
         f"mount -t overlay -o {layers},userxattr overlay /guest",
         f"ip address add {_GUEST_ADDRESS} dev lo",
-        # runsc takes a file in there for a sign of the host's network, but new kernels show it everywhere.
+        # runsc takes a file in this folder for a sign of the host's network, but new kernels always show it.
         "mount -t tmpfs tmpfs /proc/sys/net/core",
         # runsc sizes the guest by this file and by the processors that it may use.
         f"echo 'MemTotal: {blueprint.memory_mib << 10} kB' >/tmp/meminfo",

@@ -1,4 +1,4 @@
-"""The sandbox's control socket: one JSON call, one JSON answer. `runsc` itself would add 25 ms to each."""
+"""Calls over the sandbox's JSON control socket. Going through `runsc` would add 25 ms to each."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,9 @@ async def call(
     files: Sequence[int] = (),
     on_sent: Callable[[], object] = lambda: None,
 ) -> object:
-    loop, received, answer = asyncio.get_running_loop(), b"", None
+    loop = asyncio.get_running_loop()
+    received = b""
+    answer = None
     request = json.dumps({"method": f"containerManager.{method}", "arg": argument}).encode()
     try:
         with socket.socket(socket.AF_UNIX) as control:

@@ -18,7 +18,7 @@ _CLOSED = 0o600
 class GvisorFolder(Folder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        # Holds the overlay's upper layer. At rest it may be an archive, which its owner can copy and delete.
+        # This has the overlay's upper layer. At rest it may be an archive, which the user can copy or delete.
         self.disk = path / "disk"
         self.upper = self.disk / "upper"
         self.disk_usage = path / "disk.usage"
@@ -26,9 +26,9 @@ class GvisorFolder(Folder):
         self.packed_disk = path / "disk.tar"
         # This is where earlier releases put the stamp.
         self.disk_stamp = self.disk / "stamp", 0
-        # The numbers of the running machine's shares whose files never change.
+        # This lists the numbers of the running machine's shares whose files never change.
         self.fixed_shares = path / "runsc.fixed"
-        # It is there if the patches do not fit the running machine's runsc.
+        # This file exists if the patches do not fit the running machine's runsc.
         self.unpatched_mark = path / "runsc.unpatched"
         self.image_folder = path / "image"
         self.state = self.image_folder / "checkpoint.img"
@@ -45,7 +45,7 @@ class GvisorFolder(Folder):
         return [*self._from_runsc, *filter(Path.exists, (self.changed_state, self.held_records))]
 
     def epoch(self) -> int:
-        """Returns a number that differs for each copy of the disk.
+        """Return a number that differs for each copy of the disk.
 
         A copy's files have other inode numbers on the host, but those that are open keep the numbers that
         the guest knows. The epoch is part of each new number, so that the two kinds cannot meet.
@@ -74,7 +74,7 @@ class GvisorFolder(Folder):
 
     @property
     def has_stand_ins(self) -> bool:
-        """Whether the save of this image left stand-ins for held files on the disk."""
+        """Tell whether the save of this image left stand-ins for held files on the disk."""
         return self.changed_state.exists() or self.held_records.exists()
 
     def drop_image(self) -> None:
@@ -82,18 +82,18 @@ class GvisorFolder(Folder):
             path.unlink(missing_ok=True)
 
     def new_image(self) -> list[int]:
-        """Descriptors to write it to."""
+        """Replace the image with empty files, and return descriptors for runsc to write to."""
         self.drop_image()
         self.image_folder.mkdir(exist_ok=True)
         return [os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) for path in self._from_runsc]
 
     def stamp_image(self) -> None:
-        """After what runsc reads, so that the seal can tell each save's pages from another's."""
+        """Append a stamp, which runsc does not read, so that the seal can tell each save's pages apart."""
         with self._from_runsc[-1].open("ab") as pages:
             pages.write(new_stamp())
 
     def take_image_of(self, source: "GvisorFolder", seal: Seal) -> list[Path]:
-        """An image never changes, so copies share its files."""
+        """Share another machine's image through hard links, which is safe because it never changes."""
         self.image_folder.mkdir()
         for theirs, ours in zip(source.image_of(seal), self.image_of(seal), strict=True):
             link_or_copy(theirs, ours)

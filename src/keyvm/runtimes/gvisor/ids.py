@@ -14,7 +14,7 @@ Ranges = list[tuple[int, int, int]]
 
 
 def _as_guest_sees(owner: int, own: int, first: int) -> Ranges:
-    """The guest's main user is the host's, so that mounted files belong to both."""
+    """Return an id map in which the guest's main user is the host's, so that mounted files belong to both."""
     below = min(owner, SUBORDINATE_IDS)
     ranges = [(0, first, below), (owner, own, 1), (below + 1, first + below + 1, SUBORDINATE_IDS - below - 1)]
     return [one for one in ranges if one[2] > 0]
@@ -37,8 +37,9 @@ def _write_map(kind: str, pid: int, ranges: Ranges) -> None:
 
 
 def _make_namespace(owner: Owner | None) -> int:
-    """bubblewrap makes it, since hosts that restrict user namespaces are set up to let that do so."""
-    own, first = (os.getuid(), os.getgid()), first_subordinate_ids()
+    """Return a descriptor of a new user namespace. Hosts that restrict those let bubblewrap make them."""
+    own = (os.getuid(), os.getgid())
+    first = first_subordinate_ids()
     command = ["bwrap", "--unshare-user", "--userns-block-fd", "0", "--info-fd", "1", "--", "true"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
@@ -62,7 +63,7 @@ class Namespaces:
         self._making = asyncio.Lock()
 
     async def as_root(self, owner: Owner | None) -> list[str]:
-        """What to put before a command. Without an owner, it can copy and delete any guest's files."""
+        """Return a prefix that runs a command as a guest's root. With no owner, it serves for any guest."""
         async with self._making:
             if owner not in self._open:
                 self._open[owner] = await asyncio.to_thread(_make_namespace, owner)

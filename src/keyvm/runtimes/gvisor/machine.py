@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import errno
 import os
 import shutil
@@ -21,29 +20,29 @@ from keyvm.runtimes.gvisor.held.holders import holders_of_deleted_files, note_ho
 from keyvm.runtimes.gvisor.held.steps import HeldFiles
 from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL
 from keyvm.runtimes.gvisor.trees import Trees
+from keyvm.runtimes.gvisor.write_guard.kernel import duplicate_descriptor
 from keyvm.runtimes.host import cgroups
 from keyvm.runtimes.process import JailedProcess, attach
 from keyvm.runtimes.sharing.binds import serves
 
-_PIDFD_GETFD = 438
 _CHECKPOINT = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}
-_TO_INIT, _TO_ALL = 0, 1
+_TO_INIT = 0
+_TO_ALL = 1
 _LOSS = "deleted_files_open"
+# These are the files of an image, why there are none, and the held files that were the cause.
+_Saved = tuple[list[Path], str | None, tuple[HeldFile, ...]]
 
 
 def link_record(stem: Path) -> Path:
-    """Names the descriptor, in the jail's first process, of the host's end of the link."""
+    """Return the file that holds the number of the link's descriptor in the jail's first process."""
     return stem.with_suffix(".link")
 
 
 def take_link(stem: Path, pid: int) -> socket.socket:
-    """gVisor can save no socket to the host but a standard stream, so a process has one link for life."""
+    """Duplicate a running machine's link. It has one for life, as gVisor saves no host socket but stdio."""
     process = os.pidfd_open(pid)
     try:
-        numbers = (_PIDFD_GETFD, process, int(link_record(stem).read_text()), 0)
-        if (descriptor := ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, numbers))) < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return socket.socket(fileno=descriptor)
+        return socket.socket(fileno=duplicate_descriptor(process, int(link_record(stem).read_text())))
     finally:
         os.close(process)
 
@@ -89,7 +88,7 @@ class GvisorMachine:
         return True
 
     def _signal_kernel(self, number: int) -> None:
-        """With every task paused, the kernel's own timers still take some percent of a processor."""
+        """Stop or continue gVisor's kernel, whose timers use some CPU even while every task is paused."""
         with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
             if not self._kernel:
                 threads = Path(f"/proc/{self._process.pid}/task").iterdir()
@@ -141,21 +140,22 @@ class GvisorMachine:
             self._signal_kernel(signal.SIGSTOP)
 
     async def release_stand_ins(self) -> None:
-        """If this fails, they only take space until the next save or boot."""
+        """Unlink the stand-ins. If this fails, they only take space until the next save or boot."""
         with contextlib.suppress(MachineError, OSError):
             if pid := self.pid:
                 await self._held.release(self._files, pid)
 
-    async def save(self, *, or_disk_alone: bool = False) -> str | None:
-        held: tuple[HeldFile, ...] = ()
+    async def _checkpoint_if_savable(self, target: GvisorFolder, *, or_disk_alone: bool) -> _Saved:
         try:
-            await self._checkpoint(self._files)
-            image, loss = self._files.image, None
+            await self._checkpoint(target)
         except CannotSaveError as error:
             if not or_disk_alone:
                 raise
-            held = error.held
-            image, loss = [], _LOSS
+            return [], _LOSS, error.held
+        return target.image, None, ()
+
+    async def save(self, *, or_disk_alone: bool = False) -> str | None:
+        image, loss, held = await self._checkpoint_if_savable(self._files, or_disk_alone=or_disk_alone)
         await asyncio.to_thread(self._files.seal, image, loss, held)
         self._process.send_kill()
         self._end_in_background(self._files.path, self.kill())
@@ -163,13 +163,7 @@ class GvisorMachine:
 
     async def copy_to(self, folder: Path) -> tuple[HeldFile, ...]:
         copy = GvisorFolder(folder)
-        held: tuple[HeldFile, ...] = ()
-        try:
-            await self._checkpoint(copy)
-            image, loss = copy.image, None
-        except CannotSaveError as error:
-            held = error.held
-            image, loss = [], _LOSS
+        image, loss, held = await self._checkpoint_if_savable(copy, or_disk_alone=True)
         shutil.copy(self._files.description, copy.description)
         try:
             await self._trees.copy(copy.read_description()[0], self._files, copy)
@@ -183,13 +177,13 @@ class GvisorMachine:
         return False
 
     async def set_memory(self, mib: int) -> int:
-        """gVisor takes what it is asked for, so only limits change."""
+        """Change only the limits, since gVisor takes whatever memory the guest asks for."""
         await asyncio.to_thread(self._files.note_memory, mib)
         cgroups.limit_memory(self._process.group, mib)
         return mib
 
     async def grow_disk(self, gib: int) -> None:
-        """The warden reads the size from the description."""
+        """Change the description, from which the write guard reads the disk's size."""
         blueprint, hardware = self._files.read_description()
         await asyncio.to_thread(
             self._files.describe, replace(blueprint, disk_gib=gib), hardware, durable=True

@@ -12,12 +12,12 @@ from pathlib import Path
 
 _GOFER = "gvisor.dev/gvisor/pkg/sentry/fsimpl/gofer."
 _PAGE = 4096
-# An ELF header's type and machine for an x86-64 program with fixed addresses, which the new code relies on.
+# This is the ELF type and machine of an x86-64 program with fixed addresses, which the new code relies on.
 _FIXED_X86_64 = struct.pack("<HH", 2, 62)
 _LOAD = 1
 _EXECUTABLE = 1
 _WRITABLE = 2
-# The start of the table of functions that Go has written into every program since version 1.20.
+# This starts the table of functions that Go has written into every program since version 1.20.
 _GO_TABLE = re.compile(rb"\xf1\xff\xff\xff\0\0[\x01\x04]\x08")
 _HEADER_BYTES = 4096
 EPOCHS = 1 << 20
@@ -55,7 +55,7 @@ def _segment(header: bytes | bytearray, flag: int) -> _Segment:
 
 
 def _epoch_address(header: bytes | bytearray) -> int:
-    """The last page of the program's variables ends in bytes that it never uses."""
+    """Return a place for the epoch, in the unused bytes that end the program's last page of variables."""
     variables = _segment(header, _WRITABLE)
     if variables.page_end - variables.end < 4:
         raise UnexpectedCodeError("no room for a variable")
@@ -72,7 +72,7 @@ class _Program:
         return address - self._code.address + self._code.offset
 
     def function(self, name: str) -> range:
-        """Returns the addresses of a function of gVisor's file system."""
+        """Return the addresses of a function of gVisor's file system."""
         for table in (found.start() for found in _GO_TABLE.finditer(self.content)):
             count, _, text, names, _, _, _, functions = struct.unpack_from("<8Q", self.content, table + 8)
             if not self._code.address <= text < self._code.end:
@@ -85,7 +85,7 @@ class _Program:
         raise UnexpectedCodeError(f"there is no function {name}")
 
     def find(self, name: str, before: str, wanted: str, after: str = "") -> range:
-        """Returns where `wanted` is. All three are hexadecimal, and `..` stands for any byte."""
+        """Return where `wanted` is. All three are hexadecimal, and `..` stands for any byte."""
         function = self.function(name)
         parts = (
             re.sub(r"(\w\w)|\.(\.)", _as_pattern, one.replace(" ", "")) for one in (before, wanted, after)
@@ -100,7 +100,7 @@ class _Program:
         self.content[self._offset(address) : self._offset(address) + len(code)] = code
 
     def replace(self, place: range, code: bytes) -> None:
-        """Jumps to longer code after the last function, where Go's scheduler never interrupts a thread."""
+        """Replace code by a jump to longer code after the last function, where Go never preempts a thread."""
         start = self._free
         code += b"\xe9" + struct.pack("<i", place.stop - (start + len(code) + 5))
         padding = self.content[self._offset(start) : self._offset(start) + len(code)]
@@ -118,7 +118,7 @@ def _as_pattern(byte: re.Match[str]) -> str:
 
 
 def _save_deleted_files(program: _Program) -> None:
-    """This function only refuses a deleted file. The package `held` makes such an image restorable."""
+    """Empty the function that refuses to save a deleted file. `held` then makes the image restorable."""
     program.write(program.function("(*dentry).beforeSave").start, b"\xc3")  # ret
 
 
@@ -200,7 +200,7 @@ def _close_written_files(program: _Program) -> None:
 
 
 def patch(content: bytes) -> bytes:
-    """Returns the changed executable, or raises UnexpectedCodeError.
+    """Return the changed executable, or raises UnexpectedCodeError.
 
     It gets all of the changes or none, since they and the package `held` have only been run together.
     """
@@ -218,12 +218,12 @@ def patch(content: bytes) -> bytes:
 
 
 def inode_number(host_number: int, epoch: int, device: int = 0) -> int:
-    """Returns the number that the guest sees for a file. The device is given for a file in a share."""
+    """Return the number that the guest sees for a file. The device is given for a file in a share."""
     key = os.major(device) << 32 | os.minor(device)
     return host_number + ((epoch ^ (key * (0x9E3779B1 - (1 << 32)) >> 20)) % EPOCHS + 1 << 32)
 
 
 def epoch_address(runsc: Path) -> int:
-    """Returns where in a patched kernel's memory the warden puts the epoch."""
+    """Return where in a patched kernel's memory the guard puts the epoch."""
     with runsc.open("rb") as file:
         return _epoch_address(file.read(_HEADER_BYTES))

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 
 CONTROL_IN_JAIL = "/state/runsc-machine.sock"
-# The overlay that is the guest's root, and its two layers.
+# These are the overlay that is the guest's root, and its two layers.
 ROOT_IN_JAIL = "/guest"
 BASE_IN_JAIL = "/base"
 UPPER_IN_JAIL = "/disk/upper"
-# What the descriptors of gVisor's processes show before a path of the guest.
+# The descriptors of gVisor's processes show this before a path of the guest.
 ROOT_IN_GOFER = "/root"
-# In the guest.
+# The remaining paths are in the guest.
 SHARES = "/run/keyvm/shares"
-# The guest's own /dev covers it.
+# The guest's own /dev covers this folder.
 STAND_INS = "/dev/held"
 
 
 def on_host(path: str, shares: Sequence[str]) -> str:
-    """Returns the host's path for one below SHARES. It is empty if the machine has no such share now."""
+    """Return the host's path for one below SHARES. It is empty if the machine has no such share now."""
     number, _, inside = path.removeprefix(SHARES + "/").partition("/")
     folder = shares[int(number)] if int(number) < len(shares) else ""
     return folder and f"{folder}/{inside}"

@@ -24,17 +24,17 @@ _MISFIT = "misfit"
 
 @dataclass(frozen=True)
 class Runsc:
-    # On the shelf, so that a saved machine keeps the runsc that can restore it.
+    # It is in the image store, so that a saved machine keeps the runsc that can restore it.
     path: Path
-    # The date of its release, or empty.
+    # This is the date of its release, or empty if that is unknown.
     version: str
-    # Why the patches do not fit this build, or empty if they do.
+    # This says why the patches do not fit this build, and is empty if they do.
     misfit: str
 
 
 @dataclass(frozen=True)
 class Executable:
-    """What runs in place of a runsc on the shelf. It restores the original's images."""
+    """This patched copy runs in place of a runsc in the image store, and restores the original's images."""
 
     path: Path
     # If the patches do not fit, this says why, and the executable is the same as the original.
@@ -95,7 +95,7 @@ async def _failure(runsc: Path, tools: Path, near: Path, namespaces: Namespaces)
 
 
 async def check_runsc(store: ImageStore, tools: Path, namespaces: Namespaces, report: Report) -> Runsc:
-    """Raises MachineError."""
+    """Return the runsc of the tools image after a trial run. Raises MachineError if that fails."""
     pinned = tools / "usr/bin/runsc"
     patched = await patched_runsc(store, pinned, report)
     if failure := await _failure(patched.path, tools, store.folder, namespaces):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import json
 import logging
 import shutil
@@ -46,6 +45,7 @@ from keyvm.runtimes.images.store import ImageStore, Report
 from keyvm.runtimes.process import JailedProcess
 from keyvm.runtimes.sharing import binds
 
+# These name the files of a machine's processes, by which a later daemon finds them.
 _MAIN = "runsc"
 _READER = "borrower"
 _log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class GvisorRuntime(BaseRuntime):
         return self._runsc
 
     async def probe(self, report: Report) -> Accelerator:
-        """Only new workspaces need this to pass, so those that exist can still give up their files."""
+        """Check the patches. Only new workspaces need them, so old ones can still give up their files."""
         runsc = await self._chosen_runsc(report)
         if runsc.misfit:
             raise KeyvmError(
@@ -86,26 +86,22 @@ class GvisorRuntime(BaseRuntime):
         return Accelerator("systrap", f"gVisor {runsc.version} runs here, with keyvm's patches.")
 
     async def blueprint(self, base: Base, shape: Shape, report: Report) -> Blueprint:
-        tools, agent = await self.images.tools(report), await self.images.agent(report)
-        blueprint = plan(base, shape, tools.name, agent.name, base.folder.name)
+        blueprint = await self._renewed(plan(base, shape, "", "", base.folder.name), report)
         await self._trees.base(blueprint)
         return blueprint
 
     async def _renewed(self, blueprint: Blueprint, report: Report) -> Blueprint:
-        tools, agent = await self.images.tools(report), await self.images.agent(report)
+        tools = await self.images.tools(report)
+        agent = await self.images.agent(report)
         return replace(blueprint, tools=tools.name, boot=agent.name)
 
-    async def _hardware(self) -> Hardware:
+    async def _hardware(self, blueprint: Blueprint) -> Hardware:
         runsc = (await self._chosen_runsc()).path.relative_to(self._store.folder)
         return {"runsc": str(runsc), "cpu_features": cpu_features()}
 
-    async def fingerprint(self, blueprint: Blueprint) -> str:
-        return hashlib.sha256(repr((self.name, blueprint, await self._hardware())).encode()).hexdigest()[:24]
-
     async def create(self, folder: Path, blueprint: Blueprint) -> None:
-        files = GvisorFolder(folder)
-        files.describe(blueprint, await self._hardware(), durable=False)
-        await self._trees.make_layer(blueprint, files.disk)
+        await super().create(folder, blueprint)
+        await self._trees.make_layer(blueprint, GvisorFolder(folder).disk)
 
     async def keep_as_template(self, folder: Path) -> None:
         await self.make_portable(folder)
@@ -121,7 +117,7 @@ class GvisorRuntime(BaseRuntime):
                 path.unlink(missing_ok=True)
 
     async def _unpack_disk(self, files: GvisorFolder) -> None:
-        """The archive counts for as long as it exists."""
+        """Unpack a disk that is an archive. The archive is the valid disk for as long as it exists."""
         if files.packed_disk.exists():
             await self._trees.remove(files.disk)
             await self._trees.unpack(blueprint := files.read_description()[0], files.packed_disk, files.disk)
@@ -131,7 +127,8 @@ class GvisorRuntime(BaseRuntime):
             await asyncio.to_thread(fsync, files.path)
 
     async def clone(self, source: Path, folder: Path) -> None:
-        original, copy = GvisorFolder(source), GvisorFolder(folder)
+        original = GvisorFolder(source)
+        copy = GvisorFolder(folder)
         shutil.copy(original.description, copy.description)
         blueprint, _ = copy.read_description()
         if original.packed_disk.exists():
@@ -146,11 +143,8 @@ class GvisorRuntime(BaseRuntime):
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = GvisorFolder(folder)
-        await self._consume(folder)
+        await self._prepare_boot(folder)
         await asyncio.to_thread(files.drop_image)
-        blueprint, previous = files.read_description()
-        if (hardware := await self._hardware()) != previous:
-            await self._describe(folder, blueprint, hardware)
         return await self._start(files, _MAIN, shares, restores=False)
 
     async def restore(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
@@ -195,7 +189,8 @@ class GvisorRuntime(BaseRuntime):
     async def _start(
         self, files: GvisorFolder, role: str, shares: Shares, *, restores: bool
     ) -> GvisorMachine:
-        stem, images = files.path / role, self._store.folder
+        stem = files.path / role
+        images = self._store.folder
         blueprint, hardware = files.read_description()
         tree = await self._trees.base(blueprint)
         await self._unpack_disk(files)
@@ -256,15 +251,14 @@ class GvisorRuntime(BaseRuntime):
     async def close(self) -> None:
         await super().close()
         descriptions = self._machines.glob("*/machine.json")
-        await self._trees.remove_bases(
-            {GvisorFolder(one.parent).read_description()[0].base for one in descriptions}
-        )
+        await self._trees.remove_bases({self.blueprint_of(one.parent).base for one in descriptions})
         self._namespaces.close()
 
 
 def _prepare_write_guard(launch: Launch, *, is_patched: bool) -> list[str]:
-    """Makes the files that go with a running machine, and returns what to put before its jail."""
-    files, blueprint = launch.files, launch.blueprint
+    """Make the files that go with a running machine, and return what to put before its jail."""
+    files = launch.files
+    blueprint = launch.blueprint
     files.disk_usage.touch()
     if is_patched:
         files.unpatched_mark.unlink(missing_ok=True)
@@ -282,7 +276,7 @@ def _prepare_write_guard(launch: Launch, *, is_patched: bool) -> list[str]:
 
 
 def _explain_failed_restore(log: str) -> Exception:
-    """A failure to start is the host's, and passes; only a failure to load condemns the image."""
+    """Return the error for this log. Only a failure to load condemns the image, since others may pass."""
     if "no such file or directory" in log and "restor" in log:
         return CannotRestoreError("open_files_gone")
     if "restoring container" in log or "panic" in log or not log:

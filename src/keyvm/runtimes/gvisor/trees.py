@@ -19,14 +19,8 @@ from keyvm.runtimes.host.jail import jail_command, run_program
 from keyvm.runtimes.host.usage import REPEATABLE_TAR
 from keyvm.runtimes.images.bases import ARCHIVE
 
-_TAR = [
-    "tar",
-    "--numeric-owner",
-    "--xattrs",
-    "--xattrs-include=user.*",
-    "--file=/archive",
-    "--directory=/tree",
-]
+_XATTRS = ["--xattrs", "--xattrs-include=user.*"]
+_TAR = ["tar", "--numeric-owner", *_XATTRS, "--file=/archive", "--directory=/tree"]
 
 
 class Trees:
@@ -59,7 +53,7 @@ class Trees:
                 raise MachineError(error.message) from error
 
     async def base(self, blueprint: Blueprint) -> Path:
-        """The lower layer of every machine with this base."""
+        """Return the unpacked base, which is the lower layer of every machine that is made from it."""
         tree = self._bases / blueprint.base
         if not tree.exists():
             self._bases.mkdir(exist_ok=True)
@@ -79,7 +73,7 @@ class Trees:
             await self.remove(draft)
 
     async def remove_bases(self, keep: set[str]) -> None:
-        """Its owner cannot delete these with `rm`, so they go as soon as no workspace needs them."""
+        """Delete the unpacked bases that no workspace needs, since the user cannot delete them with `rm`."""
         for tree in self._bases.glob("*/"):
             if tree.name not in keep:
                 async with AsyncFileLock(self._bases / f"{tree.stem}.lock"):
@@ -110,12 +104,12 @@ class Trees:
         await self._run(
             blueprint, None, *argv, readable={"/from": source.disk}, writable={"/to": target.disk}
         )
-        # Without the warden's count, the copy's first write would wait for all of its files to be measured.
+        # Without the write guard's count, the copy's first write would wait until all its files are measured.
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(source.disk_usage, target.disk_usage)
 
     async def sync(self, blueprint: Blueprint, disk: Path) -> None:
-        """A few files one by one, since flushing the host's whole disk can take seconds."""
+        """Flush the disk's files. A few are flushed one by one, since a whole disk can take seconds."""
         script = """if [ $(find /disk | head -n 200 | wc -l) = 200 ]; then sync -f /disk
             else find /disk -path /disk/work -prune -o \\
                 '(' -type f -o -type d ')' -exec /usr/bin/sync {} +; fi"""

@@ -23,11 +23,11 @@ class Architecture:
     console: str
     emulated_kernel_arguments: str
     cpu_features_field: str
-    # Whether to boot the ELF inside the compressed kernel, which skips its slow self-extraction.
+    # With this, QEMU boots the ELF inside the compressed kernel, which skips its slow self-extraction.
     unpack_kernel: bool
-    # Those that the warden of mounted folders makes or judges.
+    # The mount guard makes or judges these system calls.
     system_calls: dict[str, int]
-    # Those that the warden of a gVisor machine judges besides.
+    # The write guard of a gVisor machine judges these as well.
     disk_calls: dict[str, int]
 
 
@@ -79,7 +79,7 @@ ARCHITECTURES = {
         },
     ),
 }  # fmt: skip
-# On Windows and macOS.
+# Windows and macOS use these names.
 _OTHER_NAMES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
@@ -101,5 +101,5 @@ def cpu_info(field: str) -> str:
 
 
 def cpu_features() -> str:
-    """Saved programs have seen these, and may use any."""
+    """Return a hash of the processor's features. A saved program has seen them, and may use any."""
     return hashlib.sha256(cpu_info(this_architecture().cpu_features_field).encode()).hexdigest()

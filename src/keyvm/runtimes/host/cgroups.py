@@ -1,4 +1,4 @@
-"""Limits that the host's kernel holds a machine to, where this user has been delegated a control group."""
+"""Limits that the host's kernel enforces on a machine, where this user has been delegated a control group."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from pathlib import Path
 CONTROLLERS = ("cpu", "memory", "pids")
 _ROOT = Path("/sys/fs/cgroup")
 _PERIOD = 100_000
-# For the runtime itself: translated code, device buffers, a user-space kernel.
+# The runtime itself needs room for translated code, device buffers or a user-space kernel.
 _SPARE_MIB = 512
 _SPARE_CPUS = 0.25
 _MAX_TASKS = 16384
@@ -28,14 +28,17 @@ class Limits:
 class Delegation:
     parent: Path
     controllers: tuple[str, ...] = ()
-    # Why some or all controllers are missing.
+    # This says why some or all controllers are missing.
     problem: str | None = None
     can_be_delegated: bool = False
 
 
 @functools.cache
 def find_delegation() -> Delegation:
-    """Machines' groups go beside our own: one with processes cannot have children, and they outlive us."""
+    """Find the group in which machines' groups can be made.
+
+    They go beside the daemon's own, since they outlive it, and a group with processes cannot have children.
+    """
     if not (_ROOT / "cgroup.controllers").exists():
         return Delegation(_ROOT, problem="the host does not use version 2 of control groups")
     own = _ROOT / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
@@ -51,7 +54,7 @@ def find_delegation() -> Delegation:
 
 
 def make_group(limits: Limits) -> Path | None:
-    """None where nothing is delegated."""
+    """Make a group with these limits, or return None if no controller is delegated."""
     delegation = find_delegation()
     if not delegation.controllers:
         return None
@@ -73,12 +76,12 @@ def limit_memory(group: Path | None, mib: int) -> None:
 
 
 def command_prefix(group: Path | None) -> list[str]:
-    """What to put before a command so that it is born in the group."""
+    """Return what to put before a command so that it starts in the group."""
     return ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', str(group)] if group else []
 
 
 def confine(pid: int, limits: Limits) -> None:
-    """For a process that something else has started."""
+    """Move a process that something else has started into a new group."""
     if group := make_group(limits):
         (group / "cgroup.procs").write_text(str(pid))
 
@@ -91,7 +94,7 @@ def group_of(pid: int) -> Path | None:
 
 
 async def remove_group(group: Path | None) -> None:
-    """A jail's outer process ends a moment after the program in it."""
+    """Remove a group once it is empty. A jail's outer process ends a moment after the program in it."""
     if group:
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_EMPTYING_SECONDS):

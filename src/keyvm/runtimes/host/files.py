@@ -25,7 +25,7 @@ def fsync(*paths: Path) -> None:
 
 
 def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
-    """The file is readable by its owner alone."""
+    """Replace the file's content in one step, and make it readable by its owner alone."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(text)
@@ -39,7 +39,7 @@ def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
 if sys.platform == "linux":
 
     def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
-        """The start and end of everything in the file that is not a hole."""
+        """Yield the start and end of each part of the file that is not a hole."""
         end = 0
         while True:
             try:
@@ -52,7 +52,7 @@ if sys.platform == "linux":
             yield start, end
 
     def copy_sparse(source: Path, target: Path) -> None:
-        """Holes stay holes, and the kernel shares blocks where the file system has reflinks."""
+        """Copy a file with its holes. The kernel shares blocks where the file system has reflinks."""
         with source.open("rb") as reader, target.open("wb") as writer:
             writer.truncate(os.fstat(reader.fileno()).st_size)
             same_device = os.fstat(reader.fileno()).st_dev == os.fstat(writer.fileno()).st_dev
@@ -65,7 +65,7 @@ if sys.platform == "linux":
                         start += os.sendfile(writer.fileno(), reader.fileno(), start, end - start)
 
     def boot_id() -> str:
-        """Changes when the host restarts, which is when unsynced writes can vanish."""
+        """Return an id that changes when the host restarts, which is when unsynced writes can vanish."""
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 else:
@@ -92,7 +92,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def link_tree(source: Path, target: Path) -> None:
-    """Not copytree, which turns a full disk into a list of strings."""
+    """Copy a tree as hard links. shutil.copytree would turn a full disk's error into a list of strings."""
     target.mkdir(parents=True)
     for path in source.iterdir():
         if path.is_symlink():
@@ -110,7 +110,7 @@ def remove_tree(path: Path) -> None:
 
 
 def most_open_files() -> tuple[int, int]:
-    """This process's soft and hard limits."""
+    """Return this process's soft and hard limits on open files."""
     if sys.platform == "win32":
         return 1 << 16, 1 << 16
     import resource
@@ -118,12 +118,12 @@ def most_open_files() -> tuple[int, int]:
     return resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
-# Held to look at a file's last use and act on that.
+# Hold this lock to look at a file's last use and act on that.
 USES = threading.Lock()
 
 
 def use(path: Path) -> bool:
-    """Whether it is there. Its time of modification becomes now, which keeps it from a prune under way."""
+    """Tell whether the file exists, and mark it as just used, so that a prune under way keeps it."""
     try:
         with USES:
             os.utime(path)

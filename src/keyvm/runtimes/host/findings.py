@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Finding:
     subject: str
     problem: str | None = None
-    # A shell command for root.
+    # This shell command, run as root, solves the problem.
     fix: str | None = None
-    # Whether `keyvm setup` may run the fix. It leaves the host's security settings to their owner.
+    # With this, `keyvm setup` may run the fix. It leaves the host's security settings to their owner.
     automatic: bool = True

@@ -18,9 +18,10 @@ def jail_command(
     devices: Sequence[str] = (),
     as_root: bool = False,
 ) -> list[str]:
-    """bubblewrap and its options; add `--` and the program. The mappings go from inside to outside.
+    """Return bubblewrap and its options, to which the caller adds `--` and the program.
 
-    `as_root` is for a caller that is root in a user namespace already, and keeps its ids and powers there.
+    The mappings go from a path inside to one outside. `as_root` is for a caller that is root in a user
+    namespace already, and keeps its ids and capabilities there.
     """
     command = ["bwrap", "--new-session", "--as-pid-1"]
     command += [f"--unshare-{kind}" for kind in ("pid", "net", "ipc", "uts", "cgroup-try")]
@@ -45,7 +46,7 @@ async def run_program(
     env: Mapping[str, str] | None = None,
     on_line: Callable[[str], object] = lambda _: None,
 ) -> None:
-    """If cancelled, it interrupts the program and waits while that cleans up."""
+    """Run a program to its end. If the call is cancelled, interrupt it and wait while it cleans up."""
     process = await asyncio.create_subprocess_exec(
         *command,
         stdin=asyncio.subprocess.DEVNULL,

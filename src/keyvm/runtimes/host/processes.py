@@ -1,4 +1,4 @@
-"""What the host has counted for a process and all under it. One that has ended counts as nothing."""
+"""The CPU time and memory of a process and its descendants. A process that has ended counts as nothing."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ def _read(path: str) -> bytes:
 
 
 def _tree(pid: int) -> Iterator[int]:
-    """psutil would read every process of the host to find them."""
+    """Yield a process and its descendants. psutil would read every process of the host to find them."""
     yield pid
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -39,13 +39,13 @@ def cpu_seconds(pid: int) -> float:
         return 0
     if (group := cgroups.group_of(pid)) and (counts := _read(f"{group}/cpu.stat").split()):
         return int(counts[counts.index(b"usage_usec") + 1]) / 1e6
-    # A process's own ticks, and those of the children that it has waited for.
+    # These fields are a process's own ticks, and those of the children that it has waited for.
     fields = (_read(f"/proc/{one}/stat").rpartition(b")")[2].split()[11:15] for one in _tree(pid))
     return sum(int(ticks) for four in fields for ticks in four) / os.sysconf("SC_CLK_TCK")
 
 
 def resident_bytes(pid: int) -> int:
-    """On Linux, a page that several processes share counts in part for each. It takes time for each page."""
+    """Return the memory in use. Linux splits a shared page among its users, and takes time for each page."""
     if sys.platform != "linux":
         with contextlib.suppress(psutil.Error):
             return int(psutil.Process(pid).memory_info().rss)

@@ -55,7 +55,7 @@ def check_packages() -> Finding:
 
 
 def check_subordinate_ids(user: str, etc: Path = Path("/etc")) -> Finding:
-    """mmdebstrap needs them to own an image's files without being root."""
+    """Check for the ids that mmdebstrap needs to own an image's files without being root."""
     uid = pwd.getpwnam(user).pw_uid
     tables = [_id_ranges(etc / name) for name in ("subuid", "subgid")]
     if uid == 0 or all(
@@ -70,7 +70,7 @@ def check_subordinate_ids(user: str, etc: Path = Path("/etc")) -> Finding:
 
 
 def first_subordinate_ids() -> tuple[int, int]:
-    """The start of this user's ranges of uids and gids."""
+    """Return the first uid and the first gid of this user's subordinate ranges."""
     names = (str(os.getuid()), pwd.getpwuid(os.getuid()).pw_name)
 
     def first(table: str) -> int:

@@ -1,39 +1,34 @@
-"""Measuring and deleting folders that a guest writes to, whatever modes it has left there."""
+"""Measuring, copying and deleting folders that a guest writes to, whatever modes it has left there."""
 
 import asyncio
 import os
 import sys
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.host.files import remove_tree
+from keyvm.runtimes.host.jail import run_program
 
 # Files that have not changed give the same bytes, so a cluster does not upload them again.
 REPEATABLE_TAR = ["--format=posix", "--sort=name", "--sparse", "--pax-option=delete=atime,delete=ctime"]
 
 
 def _with_full_access(folder: Path) -> list[str]:
-    """In a user namespace, the owner of files is not held to their modes."""
+    """Return a prefix that runs a command in a user namespace, where the modes of own files do not apply."""
     jail = ["bwrap", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--die-with-parent"]
     return [*jail, "--ro-bind", "/", "/", "--bind", str(folder), str(folder), "--"]
 
 
 async def measure_with(prefix: list[str], folder: Path) -> int:
-    """Files that vanish meanwhile make du complain, but it still gives the sum."""
-    process = await asyncio.create_subprocess_exec(
-        *prefix,
-        "du",
-        "-sxB1",
-        "--",
-        folder,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,
-    )
+    """Return a folder's size by `du`. It complains of files that vanish, but still gives the sum."""
+    command = [*prefix, "du", "-sxB1", "--", str(folder)]
+    process = await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=DEVNULL)
     return int(((await process.communicate())[0].split() or [b"0"])[0])
 
 
 def measure_plainly(path: Path, *, unshared: bool = False) -> int:
-    """Of what only the daemon writes. With `unshared`, what deleting it would free."""
+    """Measure files that only the daemon writes. With `unshared`, count what deleting them would free."""
     total = 0
     for one in (path, *(Path(folder, name) for folder, _, names in os.walk(path) for name in names)):
         try:
@@ -55,60 +50,35 @@ async def remove(folder: Path) -> None:
     if sys.platform != "linux":
         await asyncio.to_thread(remove_tree, folder)
     elif folder.exists():
-        from keyvm.runtimes.host.jail import run_program
-
         command = ["rm", "-rf", "--one-file-system", "--", str(folder)]
         await run_program([*_with_full_access(folder.parent), *command], name="rm")
 
 
 async def copy(folder: Path, target: Path) -> None:
-    """While guests write to it. A file that vanishes meanwhile is left out."""
-    from keyvm.runtimes.host.jail import run_program
-
+    """Copy a folder while guests write to it. A file that vanishes meanwhile is left out."""
     target.mkdir()
-    command = [
-        *_with_full_access(target),
-        "env",
-        "LC_ALL=C",
-        "cp",
-        "-aT",
-        "--sparse=always",
-        str(folder),
-        str(target),
-    ]
+    cp = ["env", "LC_ALL=C", "cp", "-aT", "--sparse=always", str(folder), str(target)]
     complaints: list[str] = []
     try:
-        await run_program(command, name="cp", on_line=complaints.append)
+        await run_program([*_with_full_access(target), *cp], name="cp", on_line=complaints.append)
     except KeyvmError:
         if not complaints or any(not line.endswith("No such file or directory") for line in complaints):
             raise
 
 
 async def pack(folder: Path, archive: Path) -> None:
-    """While guests write to it. tar says with 1 that a file changed meanwhile."""
-    from keyvm.runtimes.host.jail import run_program
-
+    """Archive a folder while guests write to it. tar's exit code 1 only says that a file has changed."""
     tar = ["tar", *REPEATABLE_TAR, "--create", f"--file={archive}", f"--directory={folder}", "."]
     command = [*_with_full_access(archive.parent), "sh", "-c", '"$@"; [ $? -le 1 ]', "-", *tar]
     await run_program(command, name="tar")
 
 
 async def unpack(archive: Path, folder: Path) -> None:
-    from keyvm.runtimes.host.jail import run_program
-
     folder.mkdir()
-    tar = [
-        "tar",
-        "--extract",
-        "--no-same-owner",
-        "--same-permissions",
-        f"--file={archive}",
-        f"--directory={folder}",
-    ]
+    options = ["--no-same-owner", "--same-permissions"]
+    tar = ["tar", "--extract", *options, f"--file={archive}", f"--directory={folder}"]
     await run_program([*_with_full_access(folder), *tar], name="tar")
 
 
 async def sync(folder: Path) -> None:
-    from keyvm.runtimes.host.jail import run_program
-
     await run_program(["sync", "--file-system", str(folder.parent)], name="sync")

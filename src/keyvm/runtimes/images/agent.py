@@ -27,7 +27,7 @@ def agent_recipe(interpreter: Path) -> Recipe:
         await asyncio.to_thread(copy_with_agent, interpreter, tree)
         (tree / "lib").symlink_to(this_architecture().libraries)
         (tree / "loader").symlink_to(f"lib/{this_architecture().loader}")
-        # Under this name, `pkill -f python` does not match it.
+        # Under this name, a user's `pkill -f python` does not match the agent.
         (tree / "usr/bin/agent").symlink_to("python3")
         await _compile(interpreter, tree, "keyvm")
 
@@ -35,6 +35,6 @@ def agent_recipe(interpreter: Path) -> Recipe:
 
 
 async def _compile(interpreter: Path, tree: Path, package: str = "") -> None:
-    """The guest cannot write there, so whatever is not compiled now would be compiled at every boot."""
+    """Compile the modules. The guest cannot write there, so it would otherwise compile them at every boot."""
     arguments = ["-B", "-m", "compileall", "-q", "--invalidation-mode=unchecked-hash", f"/agent/{package}"]
     await run_jailed(interpreter, "python3", *arguments, writable={"/agent": python_library(tree)})

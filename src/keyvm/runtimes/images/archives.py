@@ -18,13 +18,14 @@ def write_docker_archive(layer: Path, target: Path) -> None:
 
 
 def add_documents(archive: tarfile.TarFile, diff_ids: list[str], layer_names: list[str]) -> None:
-    """They make the archive's layers an image, with no settings."""
+    """Add the manifest and the configuration that make the archive's layers an image with no settings."""
     config = {"architecture": this_architecture().debian, "os": "linux", "config": {}}
     documents = {
         "config.json": config | {"rootfs": {"type": "layers", "diff_ids": diff_ids}},
         "manifest.json": [{"Config": "config.json", "RepoTags": [], "Layers": layer_names}],
     }
     for name, document in documents.items():
-        content, entry = json.dumps(document).encode(), tarfile.TarInfo(name)
+        content = json.dumps(document).encode()
+        entry = tarfile.TarInfo(name)
         entry.size = len(content)
         archive.addfile(entry, io.BytesIO(content))

@@ -15,19 +15,18 @@ _DEFAULTS_FILE = "defaults.v1.json"
 
 @dataclass(frozen=True)
 class Base:
-    # On the shelf.
     folder: Path
-    # The user, cwd and env of commands, and that user's uid and gid as `owner`.
+    # These are the user, cwd and env of commands, and that user's uid and gid as `owner`.
     defaults: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Layers:
-    # Tar files from a guest, each named by its content.
+    # These tar files come from a guest, and each is named by its content.
     archives: tuple[Path, ...]
-    # Folders of the result that are also unpacked, as IMMUTABLE/0, IMMUTABLE/1 and on.
+    # These folders of the result are also unpacked, as IMMUTABLE/0, IMMUTABLE/1 and so on.
     immutable_paths: tuple[str, ...]
-    # The first has every file, and not only changes.
+    # With this, the first archive has every file, and not only changes.
     is_whole: bool = False
 
 

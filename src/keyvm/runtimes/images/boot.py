@@ -13,7 +13,7 @@ from keyvm.runtimes.images.bases import SUITE
 from keyvm.runtimes.images.disks import make_file_system
 from keyvm.runtimes.images.store import Build, Recipe
 
-# Loaded in this order, so each follows those that it needs.
+# The modules are loaded in this order, so each follows those that it needs.
 _MODULES = [
     *("virtio_blk", "virtio_balloon", "virtio_mem", "tun"),
     *("libcrc32c", "nf_defrag_ipv4", "nf_defrag_ipv6", "nf_conntrack", "nf_nat"),
@@ -44,7 +44,7 @@ def _unpack_modules(kernel: Path, output: Path) -> None:
 
 
 async def _keep_other_modules(tools: Path, kernel: Path, tree: Path) -> None:
-    """With busybox, which loads them when the guest's kernel asks, as it does for Docker."""
+    """Keep all modules with busybox, which loads one when the guest's kernel asks, as it does for Docker."""
     (modules,) = kernel.glob("usr/lib/modules/*")
     (tree / "lib/modules").mkdir(parents=True)
     modules.rename(tree / "lib/modules" / modules.name)
@@ -63,15 +63,8 @@ async def _place_kernel(tools: Path, compressed: Path, build: Build) -> None:
     start = (image[0x1F1] + 1) * 512 + int.from_bytes(image[0x248:0x24C], "little")
     length = int.from_bytes(image[0x24C:0x250], "little")
     await asyncio.to_thread((build.scratch / "kernel.zst").write_bytes, image[start : start + length - 4])
-    await run_jailed(
-        tools,
-        "zstd",
-        "-dq",
-        "/scratch/kernel.zst",
-        "-o",
-        "/scratch/output/kernel",
-        writable={"/scratch": build.scratch},
-    )
+    argv = ["zstd", "-dq", "/scratch/kernel.zst", "-o", "/scratch/output/kernel"]
+    await run_jailed(tools, *argv, writable={"/scratch": build.scratch})
 
 
 def boot_recipe(tools: Path, kernel: Path, agent: Path) -> Recipe:

@@ -14,21 +14,17 @@ _UNUSED = ["./dev", "./etc", "./var", "./usr/share/doc", "./usr/share/man", "./u
 
 
 async def bootstrap(build: Build, packages: Sequence[str], *options: str) -> Path:
-    """A tar file of the tree."""
+    """Build a Debian tree with these packages, and return it as a tar file."""
     await asyncio.to_thread(require_host)
     archive = build.scratch / "tree.tar"
-    command = [
-        "mmdebstrap",
-        "--mode=unshare",
-        f"--keyring={DEBIAN_KEYRING}",
-        f"--include={','.join(packages)}",
-    ]
+    included = ",".join(packages)
+    command = ["mmdebstrap", "--mode=unshare", f"--keyring={DEBIAN_KEYRING}", f"--include={included}"]
     command += ['--aptopt=Acquire::Retries "3"', *options, SUITE, str(archive)]
     if mirror := os.environ.get("KEYVM_DEBIAN_MIRROR"):
         command.append(mirror)
     # The packages' scripts run the tree's own Python.
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-    # It works as another user, who cannot enter a private TMPDIR; /tmp is often a small tmpfs.
+    # mmdebstrap works as another user, who cannot enter a private TMPDIR, and /tmp is often a small tmpfs.
     env |= {"TMPDIR": "/var/tmp", "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
 
     def on_line(line: str) -> None:
@@ -40,7 +36,7 @@ async def bootstrap(build: Build, packages: Sequence[str], *options: str) -> Pat
 
 
 async def unpack_packages(build: Build, packages: Sequence[str], into: Path) -> None:
-    """The packages' files and those of their dependencies, with no script run."""
+    """Unpack the files of the packages and their dependencies, without running their scripts."""
     archive = await bootstrap(build, packages, "--variant=extract")
     into.mkdir(exist_ok=True)
     excluded = [f"--exclude={path}" for path in _UNUSED]

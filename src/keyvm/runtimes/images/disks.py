@@ -19,7 +19,7 @@ _FOUND_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|short w
 
 
 def root_disk_recipe(tools: Path, base: Path) -> Recipe:
-    """A little larger than its content; the guest grows it to the workspace's size."""
+    """Return the recipe of a disk that is a little larger than the base. The guest grows it to full size."""
 
     async def make(build: Build) -> None:
         build.output.chmod(base.stat().st_mode)
@@ -43,7 +43,7 @@ def _count_entries(archive: Path) -> tuple[int, int]:
 
 
 async def make_file_system(tools: Path, source: Path, image: Path, size: int, *options: str) -> None:
-    """Of a folder or a tar file. A tar file's owners are kept."""
+    """Make an ext4 image of a folder or a tar file. A tar file's owners are kept."""
     with image.open("wb") as file:
         file.truncate(size)
     try:

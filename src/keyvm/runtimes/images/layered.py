@@ -1,4 +1,4 @@
-"""A base with a guest's layers on it, as a new base. The layers are trusted no more than an image's."""
+"""Making a new base from a base and a guest's layers, which are trusted no more than an image's."""
 
 import json
 import os
@@ -28,18 +28,13 @@ def stack_recipe(base: Base, layers: Layers) -> Recipe:
         await run_in_worker(__name__, [given, str(build.output)], build.report)
         write_defaults(build.output, base.defaults)
 
-    inputs = (
-        _FORMAT,
-        base.folder.name,
-        [one.name for one in layers.archives],
-        layers.immutable_paths,
-        layers.is_whole,
-    )
+    names = [one.name for one in layers.archives]
+    inputs = (_FORMAT, base.folder.name, names, layers.immutable_paths, layers.is_whole)
     return Recipe(STACKED, repr(inputs), make, is_private=True)
 
 
 def _unpack(files: Flattener, path: str, target: Path) -> None:
-    """Only the tree's own folders are entered, so no link leads a write elsewhere."""
+    """Unpack one folder. Only the tree's own folders are entered, so no link leads a write elsewhere."""
     if not isinstance(top := files.tree.find(split(path.encode())), Folder):
         raise KeyvmError(
             "validation_failed",
@@ -74,7 +69,7 @@ def _unpack(files: Flattener, path: str, target: Path) -> None:
 
 
 def _list_pipes(files: Flattener) -> None:
-    """Under gVisor the agent has to make them anew, and a search would slow every boot."""
+    """List the named pipes, which the agent makes anew under gVisor. A search would slow every boot."""
     nodes = files.tree.walk()
     pipes = [path for path, node in nodes if isinstance(node, File) and node.kind == tarfile.FIFOTYPE]
     if pipes or files.read_file(PIPES_FILE.encode(), 1):
@@ -82,7 +77,8 @@ def _list_pipes(files: Flattener) -> None:
 
 
 def _stack(given_json: str, folder: str) -> dict[str, Any]:
-    given, output = json.loads(given_json), Path(folder)
+    given = json.loads(given_json)
+    output = Path(folder)
     os.umask(0o022)
     with tempfile.TemporaryFile(dir=output) as spool:
         files = Flattener(spool, from_guests=True)

@@ -23,8 +23,6 @@ from keyvm.runtimes.images.tools import tools_recipe
 
 
 class LinuxImages:
-    """Each is built at first use."""
-
     def __init__(self, store: ImageStore) -> None:
         self._store = store
 

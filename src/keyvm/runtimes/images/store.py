@@ -1,4 +1,4 @@
-"""Built images: made once in the cache, and linked into the home so that the cache stays disposable."""
+"""The store of built images. Each is built in the cache and linked into the home, so the cache may go."""
 
 import asyncio
 import hashlib
@@ -27,7 +27,7 @@ class Build:
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    # Everything that decides the result, the state of the mirror aside.
+    # This names everything that decides the result, apart from the state of the mirror.
     inputs: str
     make: Callable[[Build], Awaitable[None]]
     # What users have made stays out of the cache, which other homes may share.
@@ -39,7 +39,7 @@ class Recipe:
 
 
 class ImageStore:
-    """Both folders hold `NAME-CONTENTHASH/` for each image, and `KEY.ref` for each recipe and alias."""
+    """The home and the cache hold a `NAME-CONTENTHASH/` per image, and a `KEY.ref` per recipe or alias."""
 
     def __init__(self, home_images: Path, cache: Path) -> None:
         self.folder = home_images / _FORMAT
@@ -49,7 +49,7 @@ class ImageStore:
         return _look_up(self.folder, recipe.key) or _look_up(self._cache, recipe.key)
 
     async def get(self, recipe: Recipe, report: Report) -> Path:
-        """The image's folder in the home, built first if need be."""
+        """Return the image's folder in the home, and build the image first if need be."""
         if found := _look_up(self.folder, recipe.key):
             return found
         async with self._lock(recipe.key):
@@ -61,7 +61,7 @@ class ImageStore:
             return await asyncio.to_thread(self._link_into_home, recipe.key, built)
 
     async def remember(self, alias: str, image: Path) -> None:
-        """Unlike a recipe, an alias can move to another image."""
+        """Point an alias at an image. Unlike a recipe, an alias can move to another image later."""
         key = _key("alias", alias)
         async with self._lock(key):
             for folder in (self.folder, self._cache):
@@ -69,7 +69,7 @@ class ImageStore:
                     await asyncio.to_thread(write_atomically, folder / f"{key}.ref", image.name)
 
     async def recall(self, alias: str) -> Path | None:
-        """The folder, in the home, of the image that last had this alias."""
+        """Return the folder, in the home, of the image that last had this alias."""
         key = _key("alias", alias)
         async with self._lock(key):
             if found := _look_up(self.folder, key):

@@ -16,7 +16,7 @@ class SandboxFolder(Folder):
         self.name = f"keyvm-{path.stem}"
         self.snapshot = path / "snapshot"
         self.scratch = path / "scratch"
-        # Which host folders the running sandbox was given.
+        # This records which host folders the running sandbox was given.
         self.served = path / "served.json"
 
     def seal_snapshot(self, loss: str | None = None) -> None:
@@ -29,7 +29,7 @@ class SandboxFolder(Folder):
         remove_tree(self.scratch)
 
     def link_snapshot(self, source: "SandboxFolder") -> None:
-        """A snapshot never changes, so copies share its files."""
+        """Share another machine's snapshot through hard links, which is safe because it never changes."""
         link_tree(source.snapshot, self.snapshot)
 
     def drop_snapshot(self) -> None:

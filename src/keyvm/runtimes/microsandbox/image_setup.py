@@ -1,4 +1,4 @@
-"""What an import does to an image elsewhere, done from inside a sandbox."""
+"""Preparing an OCI image from inside a sandbox, as `images/oci/adapt.py` does on a Linux host."""
 
 import asyncio
 import io
@@ -53,7 +53,7 @@ async def finish_disk(sandbox: Sandbox, defaults: dict[str, Any]) -> None:
 
 
 async def save_without_settings(reference: str, scratch: Path, target: Path) -> None:
-    """The SDK restores nothing whose image's WORKDIR is missing, and a guest may delete that."""
+    """Save only the image's layers. A guest may delete its WORKDIR, which the SDK needs for a restore."""
     saved = scratch / "saved.tar"
     await Image.save(reference, output_path=str(saved))
     await asyncio.to_thread(_copy_without_settings, saved, target)

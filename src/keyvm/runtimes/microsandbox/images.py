@@ -51,7 +51,7 @@ def _install(packages: Sequence[str]) -> str:
 async def _throwaway(reference: str, **options: Any) -> AsyncIterator[Sandbox]:
     name = f"keyvm-build-{uuid.uuid4().hex}"
     try:
-        # Not the image's own folder, which the SDK requires to exist.
+        # The working folder is not the image's own, which the SDK would require to exist.
         image = Image.oci(reference, root_disk=16384)
         yield await Sandbox.create(name, image=image, memory=1024, workdir="/", **options)
     finally:
@@ -79,7 +79,7 @@ class SandboxImages:
         return reference
 
     async def _make_known(self, text: str, report: Report) -> tuple[str, dict[str, Any]]:
-        """A reference that microsandbox takes, and the options that go with it."""
+        """Return a reference that microsandbox accepts, and the options that go with it."""
         image = parse_reference(text)
         if isinstance(image, RegistryImage):
             report(f"Pulling {image}")
@@ -105,7 +105,7 @@ class SandboxImages:
         with sdk.failures_explained():
             reference, options = await self._make_known(self._debian, build.report)
             build.report("installing packages")
-            # Our own script, with the access that apt on the host would have.
+            # The script is our own, so it gets the network access that apt on the host would have.
             options |= {"network": Network.allow_all(), "volumes": {"/out": Volume.bind(str(out))}}
             async with _throwaway(reference, **options) as sandbox:
                 result = await sandbox.exec("sh", ["-ec", script])
@@ -182,7 +182,7 @@ class SandboxImages:
         raise abilities.missing("microsandbox", "layers")
 
     async def reference_of(self, base: Path, report: Report = lambda _: None) -> str:
-        """Loads an archive into microsandbox's own store first, if need be."""
+        """Return microsandbox's name for a base, after loading its archive into microsandbox if need be."""
         if (base / _REFERENCE).exists():
             return (base / _REFERENCE).read_text()
         with sdk.failures_explained():

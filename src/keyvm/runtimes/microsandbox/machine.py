@@ -24,7 +24,7 @@ from keyvm.runtimes.microsandbox.folder import SandboxFolder
 _EXIT_POLL_SECONDS = 0.1
 # Each snapshot adds a layer to the disk, and the SDK refuses more than 256. A merge reads even empty space.
 _MAX_LAYERS = int(os.environ.get("KEYVM_TEST_MAX_LAYERS", "60"))
-# The SDK gives each about 30 s, which on a slow host several at once would all overrun, at every attempt.
+# The SDK gives a snapshot about 30 s. On a slow host, several at once would all overrun at every attempt.
 _ONE_SNAPSHOT = asyncio.Lock()
 _log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def identify(shares: Shares) -> str:
 
 
 def find_process(name: str) -> psutil.Process | None:
-    """The SDK does not say which it is."""
+    """Search for a sandbox's process, since the SDK does not say which it is."""
     for process in psutil.process_iter(["name"]):
         with contextlib.suppress(psutil.Error):
             if process.info["name"].startswith(("msb", "libkrun")) and name in process.cmdline():
@@ -85,8 +85,9 @@ class SandboxMachine:
         return self._process.pid
 
     async def connect(self, protocol: asyncio.BaseProtocol) -> None:
-        """The agent keeps dialling, so listen until it has got through once."""
-        loop, address = asyncio.get_running_loop(), link_address(self._sdk_home, self._files.name)
+        """Listen until the agent, which keeps dialling, has got through once."""
+        loop = asyncio.get_running_loop()
+        address = link_address(self._sdk_home, self._files.name)
         answered = asyncio.Event()
 
         def answer() -> asyncio.BaseProtocol:
@@ -127,7 +128,10 @@ class SandboxMachine:
             self._is_frozen = False
 
     async def _merge_layers(self) -> None:
-        """A paused sandbox refuses it. The agent keeps user processes still, and a save works without it."""
+        """Merge the disk's layers. A save still works if this fails.
+
+        A paused sandbox refuses to merge, so it is thawed. The agent keeps the user's processes still.
+        """
         await self.thaw()
         try:
             await sdk.compact(self._sandbox)
@@ -179,7 +183,7 @@ class SandboxMachine:
         await cgroups.remove_group(self._group)
 
     async def detach(self) -> None:
-        """A sandbox that was started detached needs nothing."""
+        """Do nothing, since a sandbox that was started detached runs on by itself."""
 
     async def diagnose(self) -> str:
         logs = (self._sdk_home / "sandboxes" / self._files.name / "logs").glob("*.log")

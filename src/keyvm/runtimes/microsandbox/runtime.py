@@ -1,7 +1,6 @@
 """The microsandbox runtime."""
 
 import asyncio
-import hashlib
 import logging
 import platform
 import shutil
@@ -61,10 +60,6 @@ _HYPERVISORS = {"linux": "kvm", "darwin": "hvf", "win32": "whp"}
 _log = logging.getLogger(__name__)
 
 
-def _hardware() -> Hardware:
-    return {"microsandbox": version("microsandbox"), "cpu_features": platform.machine()}
-
-
 class MicrosandboxRuntime(BaseRuntime):
     name = "microsandbox"
 
@@ -89,14 +84,11 @@ class MicrosandboxRuntime(BaseRuntime):
         return plan(base, shape, "", (await self.images.agent(report)).name, base.folder.name)
 
     async def _renewed(self, blueprint: Blueprint, report: Report) -> Blueprint:
-        """The agent is on the workspace's own disk, and stays."""
+        """Change nothing, since the agent is on the workspace's own disk and stays there."""
         return blueprint
 
-    async def fingerprint(self, blueprint: Blueprint) -> str:
-        return hashlib.sha256(repr((self.name, blueprint, _hardware())).encode()).hexdigest()[:24]
-
-    async def create(self, folder: Path, blueprint: Blueprint) -> None:
-        SandboxFolder(folder).describe(blueprint, _hardware(), durable=False)
+    async def _hardware(self, blueprint: Blueprint) -> Hardware:
+        return {"microsandbox": version("microsandbox"), "cpu_features": platform.machine()}
 
     async def keep_as_template(self, folder: Path) -> None:
         files = SandboxFolder(folder)
@@ -106,7 +98,7 @@ class MicrosandboxRuntime(BaseRuntime):
         await self.make_durable(folder)
 
     async def settle(self, folder: Path) -> None:
-        """Afterwards the disk, if there is one yet, is in the snapshot."""
+        """Move the disk, if there is one yet, from the sandbox into the folder's snapshot."""
         files = SandboxFolder(folder)
         await self._wait_until_ended(files.path)
         if not files.snapshot.exists() and await sdk.find(files.name):
@@ -114,7 +106,8 @@ class MicrosandboxRuntime(BaseRuntime):
         await sdk.destroy(files.name)
 
     async def clone(self, source: Path, folder: Path) -> None:
-        original, copy = SandboxFolder(source), SandboxFolder(folder)
+        original = SandboxFolder(source)
+        copy = SandboxFolder(folder)
         await self.settle(source)
         shutil.copy(original.description, copy.description)
         await asyncio.to_thread(copy.link_snapshot, original)
@@ -122,8 +115,9 @@ class MicrosandboxRuntime(BaseRuntime):
             await asyncio.to_thread(copy.seal_snapshot, seal.loss)
 
     def _volumes(self, files: SandboxFolder, shares: Shares) -> dict[str, MountConfig]:
-        """A restore refuses a mount whose flags have changed, so the agent covers a missing folder."""
-        owner, missing = files.read_description()[0].owner, files.path / "missing"
+        """Return the mounts. A restore refuses changed flags, so the agent covers a missing folder."""
+        owner = files.read_description()[0].owner
+        missing = files.path / "missing"
         if not all(share.is_present for share in shares.folders):
             remove_tree(missing)
             missing.mkdir(0o555)
@@ -147,7 +141,7 @@ class MicrosandboxRuntime(BaseRuntime):
     async def _first_boot(self, files: SandboxFolder, shares: Shares) -> Sandbox:
         blueprint, _ = files.read_description()
         agent = self._store.folder / blueprint.boot
-        # One by one, since a Windows host has no modes to copy.
+        # The files are copied one by one, since a Windows host has no modes to copy.
         patches = [
             Patch.copy_file(str(path), f"{sdk.AGENT}/{path.relative_to(agent).as_posix()}", mode=0o755)
             for path in await asyncio.to_thread(lambda: list(filter(Path.is_file, agent.rglob("*"))))
@@ -177,10 +171,7 @@ class MicrosandboxRuntime(BaseRuntime):
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = SandboxFolder(folder)
         await self.settle(folder)
-        await self._consume(folder)
-        blueprint, previous = files.read_description()
-        if previous != _hardware():
-            await self._describe(folder, blueprint, _hardware())
+        blueprint = await self._prepare_boot(folder)
         is_first = not files.snapshot.exists()
         with sdk.failures_explained():
             if is_first:
@@ -203,7 +194,8 @@ class MicrosandboxRuntime(BaseRuntime):
         files = SandboxFolder(folder)
         await self._wait_until_ended(folder)
         await asyncio.to_thread(files.check_image)
-        if files.read_description()[1] != _hardware():
+        blueprint, hardware = files.read_description()
+        if hardware != await self._hardware(blueprint):
             raise CannotRestoreError("runtime_changed")
         await sdk.destroy(files.name)
         try:
@@ -216,7 +208,7 @@ class MicrosandboxRuntime(BaseRuntime):
         return await self._take_over(files, sandbox)
 
     async def _take_over(self, files: SandboxFolder, sandbox: Sandbox) -> SandboxMachine:
-        """From here on, the disk is the sandbox's."""
+        """Use up the snapshot of a sandbox that has started. From here on, the disk is in the sandbox."""
         if not (process := await asyncio.to_thread(find_process, files.name)):
             raise MachineError("The sandbox ended as soon as it had started.")
         blueprint, _ = files.read_description()
@@ -228,7 +220,7 @@ class MicrosandboxRuntime(BaseRuntime):
         )
 
     async def compress(self, folder: Path) -> None:
-        """A snapshot has the disk too, and is microsandbox's to read."""
+        """Do nothing, since a snapshot holds the disk too, and microsandbox must be able to read it."""
 
     async def start_reader(self, folder: Path) -> Machine:
         raise CannotRestoreError("offline_reads")
@@ -241,7 +233,8 @@ class MicrosandboxRuntime(BaseRuntime):
             process := await asyncio.to_thread(find_process, files.name)
         ):
             with sdk.failures_explained():
-                sandbox, is_frozen = await handle.connect(), handle.status == SandboxStatus.PAUSED
+                sandbox = await handle.connect()
+                is_frozen = handle.status == SandboxStatus.PAUSED
             return SandboxMachine(
                 files, sandbox, process, self._sdk_home, self._end_in_background, is_frozen=is_frozen
             )

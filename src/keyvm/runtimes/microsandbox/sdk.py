@@ -24,11 +24,11 @@ _log = logging.getLogger(__name__)
 
 
 def use_home(folder: Path) -> Path:
-    """Returns a short path to the folder. The SDK has one home for each process."""
+    """Make the folder the SDK's home for this whole process, and return a short path to it."""
     folder.mkdir(parents=True, exist_ok=True)
     short = folder
     if sys.platform != "win32":
-        # Its sockets are in there, and a socket's address has about a hundred bytes.
+        # The SDK's sockets are in that folder, and a socket's address has about a hundred bytes.
         links = Path(f"/tmp/keyvm-{os.getuid()}")
         links.mkdir(mode=0o700, exist_ok=True)
         if links.lstat().st_uid != os.getuid() or links.lstat().st_mode & 0o077:
@@ -37,7 +37,7 @@ def use_home(folder: Path) -> Path:
         with contextlib.suppress(FileExistsError):
             short.symlink_to(folder)
     os.environ["MSB_HOME"] = str(short)
-    # Its own settings could otherwise send workspaces to its makers' cloud.
+    # The SDK's own settings could otherwise send workspaces to its makers' cloud.
     microsandbox.set_default_backend(microsandbox.BackendKind.LOCAL)
     return short
 
@@ -51,7 +51,7 @@ def failures_explained() -> Iterator[None]:
 
 
 async def started(name: str, start: Callable[[], Awaitable[Sandbox]]) -> Sandbox:
-    """The SDK first asks its own program what it supports, and takes a late answer for a no."""
+    """Start a sandbox with retries, since the SDK takes a late reply to its feature probe for a no."""
     for _ in range(_PROBES - 1):
         try:
             return await start()
@@ -63,7 +63,7 @@ async def started(name: str, start: Callable[[], Awaitable[Sandbox]]) -> Sandbox
 
 
 async def repeated_if_late(snapshot: Callable[[], Awaitable[Snapshot]]) -> Snapshot:
-    """The SDK's wait is fixed, and an attempt that follows a late one is much quicker."""
+    """Take a snapshot, with retries. The SDK's wait is fixed, and a second attempt is much quicker."""
     for _ in range(_SNAPSHOT_ATTEMPTS - 1):
         try:
             return await snapshot()
@@ -75,7 +75,7 @@ async def repeated_if_late(snapshot: Callable[[], Awaitable[Snapshot]]) -> Snaps
 
 
 async def compact(sandbox: Sandbox) -> None:
-    """It can outlast the SDK's wait. It then goes on, and a dry run is answered only once it has ended."""
+    """Merge the disk's layers. If that outlasts the SDK's wait, wait by dry runs, which answer after it."""
     async with asyncio.timeout(_COMPACTING_SECONDS):
         for attempt in itertools.count():
             try:
@@ -87,7 +87,7 @@ async def compact(sandbox: Sandbox) -> None:
 
 
 async def prepare_to_exec(sandbox: Sandbox) -> None:
-    """The SDK starts no program without this file, which an image may lack and a guest may delete."""
+    """Make /etc/passwd if the image lacks it or a guest deleted it. The SDK starts no program without it."""
     if not await sandbox.fs.exists("/etc/passwd"):
         await sandbox.fs.write("/etc/passwd", b"root:x:0:0::/root:/bin/bash\n")
 
@@ -108,7 +108,7 @@ async def find(name: str) -> SandboxHandle | None:
 
 
 async def destroy(name: str) -> None:
-    """With its disk."""
+    """Delete a sandbox and its disk, if it exists."""
     if handle := await find(name):
         # Another caller may be destroying it too.
         with failures_explained(), contextlib.suppress(SandboxNotFoundError):

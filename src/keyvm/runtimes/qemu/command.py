@@ -16,10 +16,10 @@ _TRANSLATION_CACHE_MIB = 256
 
 @dataclass(frozen=True)
 class Launch:
-    # The file that is mapped privately, unless the machine owns its memory.
+    # This file is mapped copy-on-write. Without one, the machine has private memory.
     mapped_base: Path | None = None
     restores: bool = False
-    # It changes none of the machine's files.
+    # With this, QEMU changes none of the machine's files.
     reads_only: bool = False
 
 
@@ -28,7 +28,7 @@ def devices_for(accelerator: str) -> list[str]:
 
 
 def base_command(accelerator: str, kernel_arguments: str = "") -> list[str]:
-    """Boots the image that is mounted at /boot."""
+    """Return a command line that boots the image that is mounted at /boot."""
     architecture = this_architecture()
     arguments = f"console={architecture.console} quiet panic=-1 init_on_alloc=0 {kernel_arguments}"
     # As far as the kernel's needs allow, plugged memory holds only what can move, so it can be unplugged.
@@ -55,7 +55,7 @@ def base_command(accelerator: str, kernel_arguments: str = "") -> list[str]:
 
 
 def machine_jail(images: Path, folder: QemuFolder, launch: Launch) -> list[str]:
-    """Single files and no folder, so that a QEMU that was broken into cannot plant a link for the daemon."""
+    """Return the jail. It has no writable folder, in which a compromised QEMU could plant a link."""
     blueprint, hardware = folder.read_description()
     readable = {"/boot": images / blueprint.boot, "/base": images / blueprint.base}
     writable: dict[str, Path] = {}
@@ -69,7 +69,7 @@ def machine_jail(images: Path, folder: QemuFolder, launch: Launch) -> list[str]:
 
 
 def machine_command(
-    folder: QemuFolder, launch: Launch, *, monitor_fd: int, agent_fd: int, shares_fd: int | None
+    folder: QemuFolder, launch: Launch, monitor_fd: int, agent_fd: int, shares_fd: int | None = None
 ) -> list[str]:
     blueprint, hardware = folder.read_description()
     memory = f"memory-backend-file,id=ram,size={blueprint.memory_mib}M,mem-path={MEMORY_IN_JAIL}"

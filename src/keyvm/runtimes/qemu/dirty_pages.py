@@ -1,4 +1,4 @@
-"""The pages that a QEMU has changed in RAM that it maps privately. It must be stopped. Calls block.
+"""Reading and writing the pages that a stopped QEMU has changed in copy-on-write memory. All methods block.
 
 QEMU itself could only write all of RAM. The kernel knows which pages it has had to copy.
 """
@@ -21,7 +21,7 @@ _WINDOW_BYTES = 1 << 30
 
 
 class DirtyPages:
-    """Raises PermissionError on a host that lets no process look into another."""
+    """The constructor raises PermissionError on a host that lets no process read another's memory."""
 
     def __init__(self, pid: int, size: int) -> None:
         self._process = Path(f"/proc/{pid}")
@@ -41,12 +41,9 @@ class DirtyPages:
                 pagemap.seek((self._address + start) // mmap.PAGESIZE * _ENTRY_BYTES)
                 if len(entries := pagemap.read(length)) < length:
                     raise MachineError("QEMU has ended.")
-                for run in _CHANGED_RUN.finditer(
-                    entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_CHANGED)
-                ):
-                    found.append(
-                        range(start + run.start() * mmap.PAGESIZE, start + run.end() * mmap.PAGESIZE)
-                    )
+                is_changed = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_CHANGED)
+                for first, end in (run.span() for run in _CHANGED_RUN.finditer(is_changed)):
+                    found.append(range(start + first * mmap.PAGESIZE, start + end * mmap.PAGESIZE))
         return found
 
     def read(self, changes: list[range]) -> Iterator[Run]:

@@ -1,7 +1,7 @@
 """The files of a QEMU machine.
 
-It *owns* its RAM if that is in `memory`. Otherwise it *borrows* `base`, which others may share, and what it
-has changed is in its process or in `changes`. Only the seal says which of these files count.
+*Private memory* is all in the file `memory`. *Copy-on-write memory* maps `base`, which other machines may
+share, and its changed pages are in the process or in a file. Only the seal says which of these files count.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from keyvm.runtimes.host.files import copy_sparse, link_or_copy
 
 # The header of a qcow2 file has its first cluster to itself, and uses only the start.
 _STAMP_IN_DISK = 65536 - STAMP_BYTES
-# A borrower writes its changes at every save, and reads them at every restore.
+# Copy-on-write memory pays only for few changes, since each save writes them and each restore reads them.
 _FEW_CHANGES_BYTES = 128 << 20
 _FEW_CHANGES_SHARE = 0.25
 _CONFIGURATION_SECTION = b"\x07"
@@ -35,9 +35,9 @@ class QemuFolder(Folder):
         self.changes = path / "changes"
         self.delta = path / "thinned"
         self.state = path / "state"
-        # Memory that is plugged in later. It is a hole wherever there is none.
+        # This holds memory that is plugged in later, and has holes wherever there is none.
         self.growth = path / "growth"
-        # A reader's copy of it. QEMU punches holes in that file, so it cannot be given read-only.
+        # A reader gets this copy of `growth`, since QEMU punches holes in it and so must be able to write.
         self.reader_growth = path / "borrower.growth"
 
     @property
@@ -60,7 +60,7 @@ class QemuFolder(Folder):
             return state.read(9).endswith(_CONFIGURATION_SECTION)
 
     def stamp_memory(self, image: list[Path]) -> None:
-        """Past the end of what the guest has, so that the seal can tell each save's files from another's."""
+        """Write a stamp past the end of the guest's memory, by which the seal tells saves apart."""
         blueprint, _ = self.read_description()
         for path, mib in ((self.memory, blueprint.memory_mib), (self.growth, blueprint.growth_mib)):
             if path in image:
@@ -69,7 +69,7 @@ class QemuFolder(Folder):
                     file.write(new_stamp().ljust(pages.PAGE))
 
     def keep_changes(self, runs: Iterable[pages.Run], are_few: bool) -> list[Path]:
-        """Those of a borrower. Returns the files that hold its memory."""
+        """Store the changed pages of copy-on-write memory, and return the files that now hold the memory."""
         if not are_few:
             pages.rebuild(self.memory, self.base, self.ram_bytes, runs)
             return [self.memory]
@@ -85,15 +85,19 @@ class QemuFolder(Folder):
                     yield from pages.read(changes)[1]
 
     def suits_delta(self, seal: Seal) -> bool:
-        """virtiofsd must see the guest's memory, so a machine with folders would have to copy it back."""
+        """Tell whether private memory is near enough to its base to be stored as a delta.
+
+        virtiofsd must see the guest's memory, so a machine with shared folders would have to copy it back.
+        """
         if self.memory.name not in seal.files or not self.base.exists():
             return False
         has_grown = _allocated(self.memory) - _allocated(self.base) > self.few_changes_bytes
         return not has_grown and not self.read_description()[0].shares_folders
 
     def write_delta(self, is_wanted: Callable[[], bool]) -> list[Path]:
-        """Not into `changes`, which a machine that has been resumed meanwhile may be writing."""
-        size, most = self.ram_bytes, self.few_changes_bytes
+        """Write the delta to a file of its own, since a resumed machine may be writing `changes`."""
+        size = self.ram_bytes
+        most = self.few_changes_bytes
         self.delta.unlink(missing_ok=True)
         with self.delta.open("wb") as delta:
             runs = pages.differences(self.memory, self.base, size)
@@ -103,7 +107,7 @@ class QemuFolder(Folder):
         return [self.base, self.delta, *self.devices]
 
     def turn_memory_into_base(self, seal: Seal) -> None:
-        """Its memory becomes a base, without a copy."""
+        """Make the saved private memory a base that copies can share. No data is copied."""
         self.base.unlink(missing_ok=True)
         os.link(self.memory, self.base)
         self.reseal(seal, [self.base, *self.devices])
@@ -113,7 +117,7 @@ class QemuFolder(Folder):
             copy_sparse(path, self.path / path.name)
 
     def take_image_of(self, source: "QemuFolder", image: list[Path]) -> list[Path]:
-        """Shares the files that are never written again."""
+        """Copy another machine's image, and return the copies. Files that never change are shared."""
         for path in image:
             is_fixed = path in (source.base, source.changes, source.delta) or path.suffix == COMPRESSED
             (link_or_copy if is_fixed else copy_sparse)(path, self.path / path.name)
@@ -122,8 +126,8 @@ class QemuFolder(Folder):
         return [self.path / path.name for path in image]
 
     def drop_used_files(self, *, is_copy_on_write: bool) -> None:
-        """Once the image is used up."""
-        # An interrupted `lend` leaves the memory under both names.
+        """Delete the files that the machine no longer needs once its image is used up."""
+        # An interrupted `turn_memory_into_base` leaves the memory under both names.
         if not is_copy_on_write and self.base.exists() and self.base.samefile(self.memory):
             self.base.unlink()
         used = [self.changes, self.delta, *([self.memory] if is_copy_on_write else [])]

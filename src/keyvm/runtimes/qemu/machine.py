@@ -25,10 +25,11 @@ _MONITOR_SECONDS = 120
 _PLUGGED = "/machine/peripheral/plugged"
 _BLOCK_MIB = 2
 _STALL_SECONDS = 5
+_FINAL_STATUSES = ("completed", "failed", "cancelled")
 # Guest RAM is already in its file, so a migration carries device state alone.
 _CAPABILITIES = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
 
-# It logs the end of every connection as an error, and ours end with a kill.
+# The library logs the end of every connection as an error, and ours end with a kill.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
 
@@ -115,11 +116,7 @@ class QemuMachine:
     async def _wait_for_migration(self) -> str:
         while True:
             event: Any = await self._monitor.events.get()
-            if event["event"] == "MIGRATION" and event["data"]["status"] in (
-                "completed",
-                "failed",
-                "cancelled",
-            ):
+            if event["event"] == "MIGRATION" and event["data"]["status"] in _FINAL_STATUSES:
                 return str(event["data"]["status"])
 
     async def load_state(self) -> None:
@@ -158,7 +155,7 @@ class QemuMachine:
             raise MachineError("QEMU has ended.") from error
 
     async def take_changes(self, runs: Iterable[Run]) -> None:
-        """Raises PermissionError if it could not be saved again."""
+        """Write saved pages into copy-on-write memory. Raises PermissionError if the host forbids that."""
         await self._in_thread(lambda: self._dirty_pages().write(runs))
 
     def _are_few(self, changes: list[range]) -> bool:
@@ -170,11 +167,11 @@ class QemuMachine:
         return not self._are_few(await self._in_thread(lambda: self._dirty_pages().find_changes()))
 
     async def _write_image(self, target: QemuFolder) -> None:
-        """Into its own folder or another."""
+        """Write the machine's image into its own folder, or a whole copy of the machine into another."""
         own = self.folder
         await self.freeze()
         if self.is_copy_on_write:
-            # Despite its name it needs no Xen. A migration would write all of a private mapping.
+            # Despite its name, this needs no Xen. A migration would write all of copy-on-write memory.
             await self._execute("xen-save-devices-state", filename=STATE_IN_JAIL, live=False)
         else:
             await self._migrate("migrate")
@@ -196,7 +193,7 @@ class QemuMachine:
         await self._in_thread(write)
 
     async def _allow_another_migration(self) -> None:
-        """QEMU migrates a machine again only once it has run."""
+        """Run the machine for a moment, since QEMU migrates it again only once it has run."""
         await self.thaw()
         await self.freeze()
 
@@ -212,7 +209,7 @@ class QemuMachine:
         return None
 
     def end(self) -> None:
-        """Unmapping takes time for every page in use, so the caller does not wait for the exit."""
+        """Kill the process without waiting for its exit, which takes time for every page in use."""
         self._process.send_kill()
         self._end_in_background(self.folder.path, self.kill())
 
@@ -232,10 +229,12 @@ class QemuMachine:
         wanted = (mib - blueprint.memory_mib) // _BLOCK_MIB * _BLOCK_MIB << 20
         await self._limit(max(mib, blueprint.memory_mib + (await self._plugged() >> 20)))
         await self._execute("qom-set", path=_PLUGGED, property="requested-size", value=wanted)
-        size, moved_at = await self._plugged(), time.monotonic()
+        size = await self._plugged()
+        moved_at = time.monotonic()
         while size != wanted and time.monotonic() < moved_at + _STALL_SECONDS:
             await asyncio.sleep(0.01)
-            before, size = size, await self._plugged()
+            before = size
+            size = await self._plugged()
             moved_at = time.monotonic() if abs(size - wanted) < abs(before - wanted) else moved_at
         self._monitor.events.clear()
         if size != wanted:

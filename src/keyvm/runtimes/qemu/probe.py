@@ -16,7 +16,7 @@ PROBE_SECONDS = 8
 
 
 async def boot_failure(accelerator: str, tools: Path, boot: Path, seconds: float) -> str | None:
-    """Why the kernel did not reach its initramfs, or None if it did."""
+    """Boot a kernel, and return why it did not reach its initramfs, or None if it did."""
     jail = jail_command(tools, readable={"/boot": boot}, devices=devices_for(accelerator))
     qemu = [*base_command(accelerator, "keyvm_probe=1"), "-m", "256M", "-serial", "stdio"]
     lines: list[str] = []

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +44,7 @@ from keyvm.runtimes.qemu.virtiofsd import find_server, start_server
 
 # A guest's addresses may have as few as 39 bits.
 _MOST_GROWTH_GIB = 256
+# These name the files of a machine's processes, by which a later daemon finds them.
 _MAIN = "qemu"
 _READER = "borrower"
 # Fewer holes make a quicker copy.
@@ -74,9 +74,8 @@ class QemuRuntime(BaseRuntime):
     async def _tools_and_boot(self, report: Report) -> tuple[Path, Path]:
         tools = await self.images.tools(report)
         kernel = await self._store.get(kernel_recipe(tools), report)
-        return tools, await self._store.get(
-            boot_recipe(tools, kernel, await self.images.agent(report)), report
-        )
+        agent = await self.images.agent(report)
+        return tools, await self._store.get(boot_recipe(tools, kernel, agent), report)
 
     async def probe(self, report: Report) -> Accelerator:
         if not self._accelerator and (problem := check_kvm().problem):
@@ -110,13 +109,9 @@ class QemuRuntime(BaseRuntime):
         features = cpu_features() if accelerator.name == "kvm" else this_architecture().emulated_cpu
         return {"accelerator": accelerator.name, "cpu_features": features}
 
-    async def fingerprint(self, blueprint: Blueprint) -> str:
-        hardware = await self._hardware(blueprint)
-        return hashlib.sha256(repr((self.name, blueprint, hardware)).encode()).hexdigest()[:24]
-
     async def create(self, folder: Path, blueprint: Blueprint) -> None:
+        await super().create(folder, blueprint)
         files = QemuFolder(folder)
-        files.describe(blueprint, await self._hardware(blueprint), durable=False)
         files.disk.touch()
         await run_jailed(
             self._images / blueprint.tools,
@@ -134,8 +129,9 @@ class QemuRuntime(BaseRuntime):
             yield
 
     async def keep_as_template(self, folder: Path) -> None:
-        """Much of what a kernel touches as it boots, it fills with zeros."""
-        files, draft = QemuFolder(folder), folder / "memory.draft"
+        """Turn the zeros in the memory file into holes. A kernel writes many as it boots."""
+        files = QemuFolder(folder)
+        draft = folder / "memory.draft"
         async with self._exclusive(folder):
             size = files.memory.stat().st_size
             runs = pages.differences(files.memory, None, size, _HOLE_BYTES)
@@ -145,7 +141,8 @@ class QemuRuntime(BaseRuntime):
         await self.make_durable(folder)
 
     async def instantiate(self, template: Path, folder: Path) -> None:
-        original, copy = QemuFolder(template), QemuFolder(folder)
+        original = QemuFolder(template)
+        copy = QemuFolder(folder)
         await asyncio.to_thread(copy.take_disk_of, original)
         if seal := await self._intact_seal(template):
             await self._spares.give(original, seal.generation, copy)
@@ -154,8 +151,9 @@ class QemuRuntime(BaseRuntime):
             )
 
     async def clone(self, source: Path, folder: Path) -> None:
-        """A process that has been saved writes nothing more, so this does not wait for its end."""
-        original, copy = QemuFolder(source), QemuFolder(folder)
+        """Copy the machine without waiting for its process to end, since a saved one writes nothing more."""
+        original = QemuFolder(source)
+        copy = QemuFolder(folder)
         async with self._seal_lock(source):
             seal = await self._intact_seal(source)
             if seal and original.memory.name in seal.files and not self.blueprint_of(source).shares_folders:
@@ -174,12 +172,9 @@ class QemuRuntime(BaseRuntime):
 
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = QemuFolder(folder)
-        await self._consume(folder)
+        blueprint = await self._prepare_boot(folder)
         await asyncio.to_thread(files.drop_used_files, is_copy_on_write=True)
         await asyncio.to_thread(files.base.unlink, missing_ok=True)
-        blueprint, previous = files.read_description()
-        if (hardware := await self._hardware(blueprint)) != previous:
-            await self._describe(folder, blueprint, hardware)
         for path, mib in ((files.memory, blueprint.memory_mib), (files.growth, blueprint.growth_mib)):
             await asyncio.to_thread(path.unlink, missing_ok=True)
             with path.open("wb") as memory:
@@ -210,7 +205,7 @@ class QemuRuntime(BaseRuntime):
                     self._standby.keep(await self._load(files, NO_SHARES))
 
     async def start_reader(self, folder: Path) -> Machine:
-        # virtiofsd must see the guest's memory, and a reader's is private.
+        # virtiofsd must see the guest's memory, which it cannot if that is copy-on-write, as a reader's is.
         if self.blueprint_of(folder).shares_folders:
             raise CannotRestoreError("shares_folders")
         async with self._exclusive(folder):
@@ -219,7 +214,7 @@ class QemuRuntime(BaseRuntime):
         return machine
 
     async def _load(self, files: QemuFolder, shares: Shares, *, reads_only: bool = False) -> QemuMachine:
-        """Hold the folder."""
+        """Start QEMU and load the image, without running the guest. The caller holds the folder."""
         seal = await self._expanded(files)
         blueprint, hardware = files.read_description()
         if hardware != await self._hardware(blueprint):
@@ -234,7 +229,7 @@ class QemuRuntime(BaseRuntime):
         try:
             if reads_only and files.growth.exists():
                 await asyncio.to_thread(copy_sparse, files.growth, files.reader_growth)
-            # A failure to start is the host's, and passes; only a failure to load condemns the image.
+            # A failure to start is the host's, and may pass. Only a failure to load condemns the image.
             machine = await self._start(
                 files, shares, Launch(mapped_base, restores=True, reads_only=reads_only)
             )
@@ -258,22 +253,16 @@ class QemuRuntime(BaseRuntime):
         stem = files.path / (_READER if launch.reads_only else _MAIN)
         blueprint, _ = files.read_description()
         with contextlib.ExitStack() as stack:
-            monitor, agent = (
-                stack.enter_context(listen(path(stem))) for path in (monitor_socket, agent_socket)
-            )
-            server, sockets = None, [monitor.fileno(), agent.fileno()]
+            monitor = stack.enter_context(listen(monitor_socket(stem)))
+            agent = stack.enter_context(listen(agent_socket(stem)))
+            server = None
+            sockets = [monitor.fileno(), agent.fileno()]
             if blueprint.shares_folders:
                 server, connection = start_server(
                     self._images / blueprint.tools, files.path, shares, blueprint.owner
                 )
                 sockets.append(stack.enter_context(connection).fileno())
-            argv = machine_command(
-                files,
-                launch,
-                monitor_fd=sockets[0],
-                agent_fd=sockets[1],
-                shares_fd=sockets[2] if server else None,
-            )
+            argv = machine_command(files, launch, *sockets)
             jail = machine_jail(self._images, files, launch)
             process = JailedProcess.start(stem, jail, argv, sockets, blueprint.limits, caps_log=True)
         machine = QemuMachine(
@@ -295,13 +284,14 @@ class QemuRuntime(BaseRuntime):
             if server:
                 await server.kill()
             return None
-        # Its files cannot tell, since a save may have been interrupted.
-        files, is_copy_on_write = QemuFolder(folder), COPY_ON_WRITE_MAPPING in process.read_command()
+        # The files do not show the kind of memory, since a save may have been interrupted.
+        files = QemuFolder(folder)
+        is_copy_on_write = COPY_ON_WRITE_MAPPING in process.read_command()
         machine = QemuMachine(
             files, folder / _MAIN, process, server, self._end_in_background, is_copy_on_write=is_copy_on_write
         )
         # With a seal, the process either had finished saving or had not yet run the guest.
-        if not self.is_saved(folder) and (server or not machine.folder.read_description()[0].shares_folders):
+        if not self.is_saved(folder) and (server or not self.blueprint_of(folder).shares_folders):
             with contextlib.suppress(MachineError):
                 await machine.attach()
                 return machine

@@ -11,7 +11,7 @@ from keyvm.runtimes.qemu.folder import QemuFolder
 
 _MOST_SPARES = 2
 _LEAST_FREE_BYTES = 8 << 30
-# So that the copy does not take a processor from the machine that has just started.
+# The copy waits this long, so that it does not take a processor from the machine that has just started.
 _DELAY_SECONDS = 1.5
 
 
@@ -24,7 +24,7 @@ class Spares:
         self._is_swept = False
 
     async def give(self, template: QemuFolder, generation: str, machine: QemuFolder) -> None:
-        """The machine gets the template's memory as its base, and a copy to own."""
+        """Give a new machine the template's memory as its base, and a copy of that as its private memory."""
         base = self._folder / f"{generation}.base"
         async with self._linking:
             if not self._is_swept or not base.exists():
@@ -38,7 +38,7 @@ class Spares:
             self._copying[base] = asyncio.create_task(self._copy_ahead(base))
 
     def _link_into_home(self, memory: Path, base: Path) -> None:
-        """The cache may be on another disk, and machines can share only what is on theirs."""
+        """Put a template's memory into the home, since machines cannot link to a cache on another disk."""
         self._folder.mkdir(parents=True, exist_ok=True)
         if not self._is_swept:
             self._sweep()
@@ -65,7 +65,7 @@ class Spares:
             del self._copying[base]
 
     def _sweep(self) -> None:
-        """A spare is never synced, so one that an earlier daemon left cannot be trusted."""
+        """Delete unused bases and all spares. An earlier daemon's spare is unsynced, so it may be damaged."""
         for path in self._folder.glob("*"):
             with contextlib.suppress(FileNotFoundError):
                 if path.suffix != ".base" or path.stat().st_nlink == 1:

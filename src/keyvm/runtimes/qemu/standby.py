@@ -1,4 +1,4 @@
-"""QEMUs that have loaded the machines that were saved last, and wait for their restore."""
+"""QEMU processes on standby, which have loaded the machines that were saved last and wait for a restore."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from keyvm.runtimes.qemu.machine import QemuMachine
 
 
 class Standby:
-    """Callers hold the folder. A guest has not run while it waits, so killing it loses nothing."""
+    """Callers hold the machine's folder. A guest on standby has not run, so killing it loses nothing."""
 
     def __init__(self, most: int) -> None:
         self.most = most

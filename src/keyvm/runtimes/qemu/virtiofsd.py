@@ -30,7 +30,7 @@ def _command(owner: tuple[int, int], listener: int) -> list[str]:
 def start_server(
     tools: Path, folder: Path, shares: Shares, owner: tuple[int, int]
 ) -> tuple[JailedProcess, socket.socket]:
-    """The process, and the connection to give to the machine. It exits when that closes."""
+    """Start virtiofsd, and return it with the connection for QEMU. It exits when that closes."""
     jail = guard_command(shares, "virtiofsd", ROOT_IN_JAIL)
     jail += [*jail_command(tools), "--proc", "/proc", *bind_shares(shares)]
     address = _stem(folder).with_suffix(".socket")

@@ -18,7 +18,7 @@ def save(
     most_bytes: int,
     fixed: list[int],
 ) -> None:
-    """Fills `changed_state` and `records` where the image needs them."""
+    """Write `changed_state` and `records`, if the image needs them."""
     from keyvm.runtimes.gvisor.held.dentries import Dentries
     from keyvm.runtimes.gvisor.held.records import write_records
     from keyvm.runtimes.gvisor.held.redirect import redirect
@@ -42,7 +42,7 @@ def save(
 def repair(
     state: str, changed_state: str, records: str, root: str, epoch: int, lost: str, shares: list[str]
 ) -> None:
-    """Fills `changed_state` for a restore after the host has deleted the files that `lost` lists."""
+    """Fill `changed_state` for a restore after the host has deleted the files that `lost` lists."""
     from keyvm.runtimes.gvisor.held.dentries import Dentries
     from keyvm.runtimes.gvisor.held.records import read_records
     from keyvm.runtimes.gvisor.held.redirect import redirect

@@ -22,7 +22,7 @@ _HOST_DENTRY = _GOFER + "directfsDentry"
 
 
 class Dentry:
-    """One that stands for a file of the host. The kernel's pipes and sockets need nothing from a restore."""
+    """This dentry stands for a file of the host. Pipes and sockets need nothing from a restore."""
 
     def __init__(self, image: Image, identity: int) -> None:
         self.id = identity
@@ -39,7 +39,7 @@ class Dentry:
 
     @property
     def descriptor(self) -> int:
-        """Its number in the kernel's process, or -1."""
+        """Return the number of the file's descriptor in the kernel's process, or -1."""
         return int(self._whole.fields["controlFD"] or 0)
 
     @property
@@ -107,11 +107,11 @@ class Dentries:
         return self.all[dentry.file_system["root"].target]
 
     def is_in_use(self, dentry: Dentry) -> bool:
-        """Returns whether anything refers to it but the dentries below it."""
+        """Tell whether anything refers to the dentry, apart from the dentries below it."""
         return dentry.references > self._child_counts[dentry.id]
 
     def open_for_writing(self) -> set[int]:
-        """A writable mapping counts too, since it keeps the description that it was made from."""
+        """Return the dentries that are open for writing. A writable mapping keeps its file open too."""
         files = (self._image[identity].fields for identity in self._image.find(_GOFER + "regularFileFD"))
         descriptions = (file["fileDescription"].fields["vfsfd"].fields for file in files)
         return {
@@ -121,7 +121,7 @@ class Dentries:
         }
 
     def take_out_of_tree(self, dentry: Dentry, *, is_deleted: bool) -> None:
-        """Does what the kernel does when it finds that a name leads to another file."""
+        """Do what the kernel does when it finds that a name leads to another file."""
         assert dentry.parent
         if (parent := self.all[dentry.parent]).has_child(dentry):
             del parent.children[dentry.fields["name"]]
@@ -139,7 +139,7 @@ class Dentries:
         return handles
 
     def carry(self, dentry: Dentry, anchor: Dentry, way: str, holder: Dentry) -> None:
-        """Adds a carrier below `anchor`, from which `way` leads to the holder's folder."""
+        """Add a carrier below `anchor`, from which `way` leads to the holder's folder."""
         # The name must be new in the anchor, and no guest can look up one with a slash.
         while os.fsencode(way := way + "/.") in anchor.children:
             pass
@@ -159,7 +159,7 @@ class Dentries:
         return holder
 
     def give_holder_as_parent(self, dentry: Dentry, *, parent_is_restored: bool) -> Dentry:
-        """The holder takes the old parent's name and place, so the guest sees the path that it saw before."""
+        """Give a dentry a holder with its old parent's name and place, so the guest's path is the same."""
         assert dentry.parent
         parent = self.all[dentry.parent]
         if not parent_is_restored and parent.references == 1:

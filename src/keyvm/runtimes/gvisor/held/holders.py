@@ -49,7 +49,7 @@ _PROCESSES = TypeAdapter(list[_Process])
 
 
 async def _files_in_use(address: str) -> list[HeldFile]:
-    """Takes the address of the control socket. The list is empty if the kernel does not tell."""
+    """Ask the control socket at this address which files processes use. Return none if it does not tell."""
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
             processes = _PROCESSES.validate_python(await control.call(address, "ProcfsDump"))
@@ -63,7 +63,7 @@ async def _files_in_use(address: str) -> list[HeldFile]:
 
 
 async def holders_of_deleted_files(address: str, failure: str) -> list[HeldFile]:
-    """A file that the text of the failure names comes first, since the others may be harmless."""
+    """Return the deleted files in use. One that the failure names comes first, as others may be harmless."""
     held = [
         replace(one, path=one.path.removesuffix(_DELETED))
         for one in await _files_in_use(address)
@@ -73,13 +73,13 @@ async def holders_of_deleted_files(address: str, failure: str) -> list[HeldFile]
 
 
 def _is_file_of(record: Record, path: str) -> bool:
-    """The kernel tells only paths, and the runtime does not know where the guest has mounted each share."""
+    """Tell whether a guest's path could be this record's. Only the guest knows where shares are mounted."""
     _, _, within_share = (record.path or "").removeprefix(SHARES + "/").partition("/")
     return not record.has_its_name or path.endswith("/" + within_share)
 
 
 async def note_holders_of_uncopied_files(address: str, records: Path) -> None:
-    """Adds them to a new image's records, since nothing can be asked by the time that a restore fails."""
+    """Record who uses the files that have no copy, since nothing can be asked once a restore has failed."""
     found = await asyncio.to_thread(read_records, records) if records.exists() else []
     if uncopied := [record for record in found if record.lacks_copy]:
         await asyncio.to_thread(_add_holders, uncopied, await _files_in_use(address))

@@ -13,7 +13,7 @@ _GET_GENERATION = 0x80087601
 
 
 def generation_of(path: str) -> int:
-    """Returns what tells a regular file from an earlier one with its inode number, or 0 if nothing does."""
+    """Return what tells a regular file from an earlier one with its inode number, or 0 if nothing does."""
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -25,34 +25,34 @@ def generation_of(path: str) -> int:
 
 @dataclass
 class Record:
-    """One of the kernel's dentries, which is its object for one name of a file."""
+    """A record describes one of the kernel's dentries, which is its object for one name of a file."""
 
     dentry: int
-    # Where a restore finds the file, from the guest's root. Without a path, it opens the stand-in.
+    # A restore finds the file at this path from the guest's root. Without a path, it opens the stand-in.
     path: str | None
-    # Whether that path is the dentry's own name in its parent.
+    # This says whether that path is the dentry's own name in its parent.
     has_its_name: bool
     mode: int
     is_writable: bool
-    # False for a file that is only watched, whose content nobody will ask for.
+    # This is False for a file that is only watched, whose content nobody will ask for.
     is_in_use: bool
     has_content: bool = False
     inode: int = 0
     generation: int = 0
     size: int = 0
     mtime_ns: int = 0
-    # The last part of the path that the guest knows, which the host may have changed since.
+    # This is the last part of the path that the guest knows, which the host may have changed since.
     name: str = ""
-    # The pid, command and path of the first few processes that use a file which has no copy.
+    # If the file has no copy, this has the pid, command and path of the first few processes that use it.
     holders: list[tuple[int, str, str]] = field(default_factory=list)
 
     @property
     def lacks_copy(self) -> bool:
-        """Whether the image is useless once the host has deleted this file."""
+        """Tell whether the image is useless once the host has deleted this file."""
         return stat.S_ISREG(self.mode) and self.is_in_use and not self.has_content
 
     def is_lost(self, host_path: str) -> bool:
-        """Returns whether the host has deleted or replaced a file of one of its folders."""
+        """Tell whether the host has deleted or replaced a file of one of its folders."""
         try:
             found = os.lstat(host_path)
         except PermissionError:

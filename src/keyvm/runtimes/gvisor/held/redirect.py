@@ -19,9 +19,9 @@ def redirect(
     epoch: int,
     stat_in_share: Callable[[str], os.stat_result],
 ) -> None:
-    """The records must be in the order of the survey, which has parents first."""
+    """Point each dentry that has lost its name at its file. The records must be in order, parents first."""
     nameless = {record.dentry: record for record in records if not record.has_its_name}
-    # For each dentry that the restore will open, its path from the guest's root.
+    # This maps each dentry that the restore will open to its path from the guest's root.
     places: dict[int, str] = {}
     for dentry in dentries.parents_first():
         if dentry.id in nameless:

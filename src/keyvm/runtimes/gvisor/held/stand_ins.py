@@ -33,14 +33,14 @@ class StandIns:
                 os.unlink(_NAME, dir_fd=self._parent)
 
     def folder(self, dentry: int) -> str:
-        """Returns a path to it, which holds for as long as this process lives."""
+        """Make a dentry's folder, and return a path to it that is valid for as long as this process lives."""
         held = _open_folder(self._parent, _NAME)
         os.close(_open_folder(held, str(dentry)))
         os.close(held)
         return f"/proc/self/fd/{self._parent}/{_NAME}/{dentry}"
 
     def link(self, source: str, dentry: int, name: str) -> bool:
-        """It works for a file on the disk that still has another name, and so keeps the two as one."""
+        """Try a hard link as the stand-in, which works for a file on the disk that has another name."""
         folder = os.open(self.folder(dentry), _FOLDER)
         try:
             os.link(source, name, dst_dir_fd=folder, follow_symlinks=True)
@@ -73,7 +73,7 @@ class StandIns:
         os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def make_empty(self, dentry: int, name: str, mode: int) -> None:
-        """For a folder, or a file whose content nobody will ask for."""
+        """Make an empty stand-in for a folder, or for a file whose content nobody will ask for."""
         target = f"{self.folder(dentry)}/{name}"
         with contextlib.suppress(FileExistsError):
             if stat.S_ISDIR(mode):

@@ -20,8 +20,8 @@ from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.paths import ROOT_IN_JAIL, on_host
 from keyvm.runtimes.host.jail import run_program
 
-# The first fields of a dentry that has lost its name, with each byte in a chunk of its own as gVisor writes
-# them. Looking for these takes a fiftieth of the time that reading the image does.
+# This matches the first fields of a dentry that has lost its name, with each byte in a chunk of its own as
+# gVisor writes them. The search takes a fiftieth of the time that decoding the image does.
 _DEAD_DENTRY = re.compile(rb"\x0d_\x04_\x00_\x01_(\x05|\x00_\x01)_\x0b".replace(b"_", rb"\x00\x00\x00\x01"))
 
 
@@ -30,7 +30,7 @@ def _has_dead_dentry(state: Path) -> bool:
 
 
 def _lost_dentries(records: Path, shares: list[str]) -> list[int]:
-    """Raises CannotRestoreError if one of them was too large to be copied."""
+    """Return the dentries whose files the host has deleted. Raises CannotRestoreError if one has no copy."""
     found = read_records(records)
     lost = [record for record in found if record.path and record.is_lost(on_host(record.path, shares))]
     if uncopied := [record for record in lost if record.lacks_copy]:
@@ -44,7 +44,7 @@ class HeldFiles:
         self._namespaces = namespaces
 
     async def _run(self, files: GvisorFolder, pid: int | None, step: str, **arguments: object) -> None:
-        """Raises OSError for a full disk, and CannotSaveError for any other failure."""
+        """Run a step as the guest's root. Raises OSError for a full disk, and CannotSaveError otherwise."""
         if pid:
             # An earlier daemon may have made its namespace, and only from there are its descriptors in reach.
             as_root = ["nsenter", f"--user=/proc/{pid}/ns/user"]
@@ -60,14 +60,14 @@ class HeldFiles:
             raise CannotSaveError(f"A deleted file could not be kept. {cause}") from error
 
     async def save(self, files: GvisorFolder, target: GvisorFolder, jail_pid: int, kernel_pid: int) -> None:
-        """Completes the new image in `target`, of the paused machine in `files`."""
+        """Complete the new image in `target`, which was taken of the paused machine in `files`."""
         # Another build may write its image differently, and refuses by itself to save a deleted file.
         if files.unpatched_mark.exists():
             return
         blueprint, _ = files.read_description()
         if not blueprint.shares_folders and not await asyncio.to_thread(_has_dead_dentry, target.state):
             return
-        # They are made here so that they belong to the daemon's user.
+        # The outputs are made here so that they belong to the daemon's user.
         outputs = (target.changed_state, target.held_records)
         for path in outputs:
             path.touch(0o600)
@@ -88,7 +88,7 @@ class HeldFiles:
                 path.unlink()
 
     async def state_to_restore(self, files: GvisorFolder, shares: Shares) -> Path:
-        """Returns the saved kernel that fits the host's folders now. Raises CannotRestoreError."""
+        """Return the saved kernel that fits the host's folders now. Raises CannotRestoreError."""
         folders = [str(share.path) if share.is_present else "" for share in shares.folders]
         records = files.held_records
         lost = await asyncio.to_thread(_lost_dentries, records, folders) if records.exists() else []
@@ -115,5 +115,5 @@ class HeldFiles:
         return files.repaired_state
 
     async def release(self, files: GvisorFolder, jail_pid: int) -> None:
-        """Unlinks the stand-ins, so that their space is freed when the guest closes them."""
+        """Unlink the stand-ins, so that their space is freed when the guest closes them."""
         await self._run(files, jail_pid, "release", root=f"/proc/{jail_pid}/root{ROOT_IN_JAIL}")

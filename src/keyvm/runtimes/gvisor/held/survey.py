@@ -16,7 +16,7 @@ class TooMuchHeldError(Exception):
 
 
 def stand_in_name(dentry: Dentry) -> str:
-    """An earlier save may have given a folder a name with slashes."""
+    """Return a plain name for a dentry's stand-in. An earlier save may have given it a name with slashes."""
     name = os.path.basename(dentry.name)
     return "folder" if name in ("", ".", "..") else name
 
@@ -43,7 +43,7 @@ class Survey:
         return is_in_tree and self._leads_to(f"{self._source(parent)}/{dentry.name}", dentry)
 
     def _moved_to(self, dentry: Dentry) -> str | None:
-        """The host may have renamed it, or a folder above it, within its folder."""
+        """Return the file's new path, if the host has renamed it or a folder above it within its share."""
         with contextlib.suppress(OSError):
             path = os.readlink(self._source(dentry)).removeprefix(ROOT_IN_GOFER)
             if path.startswith(SHARES + "/") and self._leads_to(self.root + path, dentry):
@@ -64,7 +64,7 @@ class Survey:
         return record
 
     def records(self) -> list[Record]:
-        """Lists those that have lost their name, and those in host folders, which may yet lose it."""
+        """List the dentries that have lost their name, and those in host folders, which may yet lose it."""
         records = []
         paths: dict[int, str] = {}
         for dentry in self._dentries.parents_first():
@@ -85,7 +85,7 @@ class Survey:
         return records
 
     def keep_contents(self, records: list[Record], stand_ins: StandIns, most_bytes: int) -> None:
-        """Raises TooMuchHeldError."""
+        """Make stand-ins with the content of the files in use. Raises TooMuchHeldError."""
         files = [one for one in records if one.is_in_use and stat.S_ISREG(one.mode)]
         backed_up = files_to_copy({one.inode: one.size for one in files if one.path})
         copied = set()

@@ -21,16 +21,16 @@ _SINGLE_BYTES = re.compile(rb"(?:\0\0\0\x01.)++", re.DOTALL)
 
 
 class Signed(int):
-    """A Go int. A plain int stands for an unsigned one."""
+    """This stands for a Go int, while a plain int stands for an unsigned one."""
 
 
 @dataclass(frozen=True)
 class Ref:
-    """A pointer to an object or, through `path` (innermost field first), to a part of one."""
+    """A ref points to an object or, through `path` (innermost field first), to a part of one."""
 
     target: int
     path: tuple[bytes | int, ...] = ()
-    # The encoded type of the whole object, which a pointer to a part must give.
+    # This is the encoded type of the whole object, which a pointer to a part must give.
     spec: bytes = b""
 
 
@@ -113,7 +113,7 @@ class _Reader:
         return Ref(target, path, self._spec() if path else b"")
 
     def _skip_row(self, columns: int) -> None:
-        """An array or a map names the kind of its first entry alone."""
+        """Skip an array or a map, which gives the kind of its first entry alone."""
         if not (count := self.number()):
             return
         kinds = []
@@ -134,7 +134,7 @@ class _Reader:
                 raise IndexError("the image ends inside an array")
 
     def skip(self, kind: int) -> None:
-        """Nearly all of the time goes here, so the common kinds are handled without a call."""
+        """Skip a value. Nearly all of the time goes here, so the common kinds are handled without a call."""
         data = self.data
         at = self.at
         left = 0
@@ -166,7 +166,7 @@ class _Reader:
             at += 1
 
     def _skip_other(self, kind: int) -> int:
-        """Returns how many more values belong to this one."""
+        """Skip a value of a rarer kind, and return how many more values belong to it."""
         if kind in (_SLICE, _COMPLEX64, _COMPLEX128):
             self._skip_numbers(2)
         if kind in (_REF, _SLICE):
@@ -233,7 +233,7 @@ class _Reader:
         return _Opaque(kind, self.data[start : self.at])
 
     def graph(self) -> dict[int, slice]:
-        """Reads one graph's types, and returns where each of its objects is."""
+        """Read one graph's types, and return where each of its objects is."""
         count = self.number() ^ _HAS_OBJECTS
         self.types = []
         places: dict[int, slice] = {}
@@ -253,7 +253,7 @@ _CONTINUED = bytes(range(0x80, 0x100))
 
 
 def _encode(value: Any) -> bytes:
-    """The first byte is the value's kind."""
+    """Encode a value. The first byte of the result is its kind."""
     match value:
         case None:
             return bytes([_NIL])
@@ -295,7 +295,7 @@ def _join_chunks(content: bytes, at: int) -> bytes:
 
 
 class Image:
-    """The objects of the saved kernel. Raises ValueError or IndexError for any other content."""
+    """An image holds the objects of a saved kernel. Other content raises ValueError or IndexError."""
 
     def __init__(self, content: bytes) -> None:
         # A magic number and the length of the metadata come first, and a digest of those three follows.
@@ -314,7 +314,7 @@ class Image:
         return self._type_ids[name]
 
     def __getitem__(self, identity: int) -> Any:
-        """What the caller changes in the object is saved."""
+        """Return an object. Whatever the caller changes in it is written by `to_bytes`."""
         if identity not in self._objects:
             self._reader.at = self._places[identity].start
             self._objects[identity] = self._reader.value(self._reader.number())

@@ -1,4 +1,4 @@
-"""The warden of a gVisor machine: a process beside the jail that judges the kernel's writes to the host.
+"""The write guard: a process beside a gVisor machine's jail that judges the kernel's writes to the host.
 
-It holds the disk to its size, keeps hard links whole, and applies the rules of host folders.
+It enforces the disk's quota, keeps appends atomic and hard links whole, and applies the mount guard's rules.
 """

@@ -1,4 +1,4 @@
-"""Usage: warden SETTINGS_JSON FILTER_HEX SECCOMP_NUMBER COMMAND...
+"""Usage: write_guard SETTINGS_JSON FILTER_HEX SECCOMP_NUMBER COMMAND...
 
 Every wake waits for the command, so that is started before anything else is imported.
 """
@@ -12,13 +12,13 @@ import sys
 _SET_NO_NEW_PRIVILEGES = 38
 _SET_MODE_FILTER = 1
 _NEW_LISTENER = 8
-# With this flag, which Linux has had since 5.19, a signal cannot repeat a call that the warden has performed.
+# With this flag, new in Linux 5.19, a signal cannot repeat a call that the guard has performed.
 _WAIT_KILLABLE = 32
 _INSTRUCTION_BYTES = 8
 
 
 def _install(program: bytes, seccomp_number: int) -> int:
-    """Applies to this thread and all that it starts. Returns the descriptor that the calls arrive on."""
+    """Filter this thread and all that it starts, and return the descriptor on which held calls arrive."""
     libc = ctypes.CDLL(None, use_errno=True)
     libc.prctl(*map(ctypes.c_long, (_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)))
     code = ctypes.create_string_buffer(program)

@@ -24,7 +24,7 @@ class BaseFiles:
 
     @functools.cached_property
     def _names(self) -> dict[int, list[str]]:
-        """Has the paths of each file of the base that has several, by its inode number."""
+        """Return the paths of each file of the base that has several, by its inode number."""
         names = collections.defaultdict(list)
         for entry in find(self._jail + BASE_IN_JAIL, "-type", "f", "-links", "+1", "-printf", r"%i /%P\0"):
             inode, _, path = entry.partition(b" ")
@@ -32,7 +32,10 @@ class BaseFiles:
         return names
 
     def before_change(self, reference: str, status: os.stat_result, *, keeps_content: bool = True) -> int:
-        """Takes the path of one of the kernel's descriptors, or of a name in one. Returns an errno or 0."""
+        """Count the copy, and link the file's other names to it. Return an errno, or 0 to allow the change.
+
+        `reference` is the path of one of the kernel's descriptors, or of a name in such a folder.
+        """
         is_linked = status.st_nlink > 1
         if not stat.S_ISREG(status.st_mode) or not (is_linked or (keeps_content and status.st_blocks)):
             return 0
@@ -41,7 +44,7 @@ class BaseFiles:
         if refusal := self._quota.take(status.st_blocks * 512):
             return refusal
         for other in self._names.get(status.st_ino, ()) if is_linked else ():
-            # The guest may have deleted or replaced it.
+            # The guest may have deleted or replaced the other name.
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 if other != path and self._is_unchanged(other, status):
                     self._link(path, other)
@@ -61,7 +64,7 @@ class BaseFiles:
         return os.lstat(self._jail + ROOT_IN_JAIL + path).st_ino == status.st_ino
 
     def _open_parent(self, path: str, descriptors: contextlib.ExitStack) -> int:
-        """The warden is outside the jail, so it must not follow the guest's links."""
+        """Open a path's folder without following the guest's links, since the guard is outside the jail."""
         folder = os.open(self._jail + ROOT_IN_JAIL, _FOLDER)
         descriptors.callback(os.close, folder)
         for name in path.split("/")[1:-1]:

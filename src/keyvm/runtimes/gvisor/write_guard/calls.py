@@ -29,7 +29,7 @@ Arguments = tuple[int, ...]
 
 
 class DiskCalls:
-    """A method with the name of a call takes its arguments, and returns a verdict."""
+    """Each method that is named after a system call takes that call's arguments, and returns a verdict."""
 
     def __init__(self, kernel: Kernel, settings: dict[str, Any]) -> None:
         self._kernel = kernel
@@ -52,7 +52,7 @@ class DiskCalls:
             return 0
 
     def is_on_disk(self, descriptor: int) -> bool:
-        """AT_FDCWD arrives as a very large number."""
+        """Tell whether a descriptor's file is on the machine's disk. AT_FDCWD arrives as a huge number."""
         return descriptor < 1 << 31 and self._kernel.stat(descriptor).st_dev == self._device
 
     def _write(self, descriptor: int, offset: int, size: int) -> int:
@@ -133,11 +133,8 @@ class DiskCalls:
         if refusal := self._base.before_change(path, os.lstat(path), keeps_content=not flags & os.O_TRUNC):
             return refusal
         status = os.lstat(path)
-        if (
-            stat.S_ISREG(status.st_mode)
-            and status.st_blocks * 512 < status.st_size
-            and not flags & os.O_TRUNC
-        ):
+        has_holes = stat.S_ISREG(status.st_mode) and status.st_blocks * 512 < status.st_size
+        if has_holes and not flags & os.O_TRUNC:
             self.sparse.watch(path, status, follows=False)
             # Each boot would otherwise let the guest fill a little more. A restore must get its files.
             if self.sparse.has_overrun() and not os.path.exists(self._state):
@@ -180,11 +177,11 @@ class _Server:
             from keyvm.runtimes.sharing.caller import Caller
             from keyvm.runtimes.sharing.mount_guard import MountGuard
 
-            warden = MountGuard(settings["shares"])
-            self._judge_share = lambda name, call: warden.verdict(name, Caller(call, warden.root))
+            guard = MountGuard(settings["shares"])
+            self._judge_share = lambda name, call: guard.verdict(name, Caller(call, guard.root))
 
     def _meet_kernel(self, thread: int) -> None:
-        """The kernel asks once whether it can have a listener of its own, before it looks at any file."""
+        """Attach to gVisor's kernel when it asks for a seccomp listener, before it uses any file."""
         self._kernel = Kernel(thread)
         address, epoch = self._settings["epoch"]
         if address:
@@ -213,8 +210,8 @@ class _Server:
                 try:
                     self._meet_kernel(call.thread)
                 except OSError as error:
-                    # The machine ends with the warden. It must not run with no guard on its disk.
-                    raise SystemExit(f"The warden cannot reach gVisor's kernel: {error}") from error
+                    # The machine ends with this process, and must not run with no guard on its disk.
+                    raise SystemExit(f"The write guard cannot reach gVisor's kernel: {error}") from error
             # A process can have one listener. Told that there is no such thing, gVisor does without.
             return errno.EINVAL
         is_kernel = bool(self._kernel and self._kernel.has_thread(call.thread))

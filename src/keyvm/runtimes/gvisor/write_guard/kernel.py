@@ -1,4 +1,4 @@
-"""The process of gVisor's kernel, as the warden reaches it."""
+"""The process of gVisor's kernel, as the guard reaches it."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,13 @@ _PIDFD_GETFD = 438
 _NAME_BYTES = 4096
 _ANSWER_SECONDS = 5
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+def duplicate_descriptor(pidfd: int, descriptor: int) -> int:
+    copy: int = _libc.syscall(*map(ctypes.c_long, (_PIDFD_GETFD, pidfd, descriptor, 0)))
+    if copy < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return copy
 
 
 def _status(pid: int) -> dict[str, str]:
@@ -37,7 +44,7 @@ class Kernel:
         status = _status(thread)
         self._pid = int(status["Tgid"])
         self._jail_pid = int(status["PPid"])
-        # The root of the jail, whose first process is the kernel's parent.
+        # This is the root of the jail, whose first process is the kernel's parent.
         self.jail = f"/proc/{self._jail_pid}/root"
         self.disk_device = os.stat(self.jail + ROOT_IN_JAIL).st_dev
         self._process = os.pidfd_open(self._pid)
@@ -51,7 +58,7 @@ class Kernel:
         return thread in self._threads
 
     def may_be_inside(self, call: Held) -> bool:
-        """Returns False once the call has certainly returned. Linux says nothing of a thread that runs."""
+        """Return False once the call has certainly returned. Linux hides the call of a running thread."""
         with contextlib.suppress(OSError), open(f"/proc/{call.thread}/syscall") as file:
             words = file.read().split()
             return words == ["running"] or words[:5] == [str(call.number), *map(hex, call.arguments[:4])]
@@ -73,21 +80,18 @@ class Kernel:
         return os.stat(str(descriptor), dir_fd=self._descriptors)
 
     def open_files(self) -> Iterator[tuple[str, os.stat_result]]:
-        """Yields a path to each of its descriptors, and the file's status."""
+        """Yield a path to each of the kernel's descriptors, and the file's status."""
         for number in map(int, os.listdir(f"/proc/{self._pid}/fd")):
             with contextlib.suppress(OSError):
                 yield self.path(number), self.stat(number)
 
     def duplicate(self, descriptor: int) -> int:
-        """Returns a duplicate of one of its descriptors, which the caller closes."""
-        copy: int = _libc.syscall(_PIDFD_GETFD, self._process, descriptor, 0)
-        if copy < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return copy
+        """Return a duplicate of one of the kernel's descriptors, which the caller closes."""
+        return duplicate_descriptor(self._process, descriptor)
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        """Stops the guest's processes too, each of which is a process of the host."""
+        """Stop the kernel and the guest's processes, each of which is a process of the host, for a while."""
         pids = [] if _status(self._pid)["State"].startswith("T") else [self._pid]
         self._signal(pids, signal.SIGSTOP)
         pids += _descendants(self._pid)
@@ -106,7 +110,7 @@ class Kernel:
         self._signal([self._jail_pid], signal.SIGKILL)
 
     def call(self, method: str, argument: object = None) -> Any:
-        """Raises OSError. The kernel may need the warden to answer, so call it from another thread."""
+        """Make a control call, or raise OSError. Use another thread, since the kernel may need the guard."""
         with socket.socket(socket.AF_UNIX) as control:
             control.settimeout(_ANSWER_SECONDS)
             control.connect(self.jail + CONTROL_IN_JAIL)

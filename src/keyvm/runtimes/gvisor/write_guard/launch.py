@@ -1,4 +1,4 @@
-"""The warden's command line, and the seccomp filter that chooses which system calls wait for it."""
+"""The write guard's command line, and the seccomp filter that chooses which system calls wait for it."""
 
 import json
 import os
@@ -8,10 +8,13 @@ from typing import Any
 
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 
-# The warden may not write compiled modules, and would otherwise compile its own at each wake.
+# The guard may not write compiled modules, and would otherwise compile its own at each wake.
 from keyvm.runtimes.host.architecture import this_architecture
 
-_LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_LOAD = 0x20
+_JUMP_IF_EQUAL = 0x15
+_JUMP_IF_ANY_BIT = 0x45
+_RETURN = 0x06
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
 _HOLD = (_RETURN, 0, 0, 0x7FC00000)
 _STATX_SIZE = 0x200
@@ -28,7 +31,7 @@ def _hold_if(argument: int, jump: int, value: int, *, negated: bool = False) -> 
 
 
 def _filter(numbers: dict[str, int], for_shares: list[str]) -> bytes:
-    """Each held call costs a switch to the warden and back, so most reads are let through here."""
+    """Build the filter. A held call costs a switch to the guard and back, so most reads are let through."""
     rules = {name: [_HOLD] for name in (*_ALWAYS_HELD.split(), *for_shares)}
     rules["openat"] = (
         _hold_if(2, _JUMP_IF_ANY_BIT, os.O_PATH, negated=True)
@@ -37,7 +40,7 @@ def _filter(numbers: dict[str, int], for_shares: list[str]) -> bytes:
     )
     # gVisor asks for the size alone only just before it appends.
     rules["statx"] = _hold_if(3, _JUMP_IF_EQUAL, _STATX_SIZE)
-    # It also punches holes into its own memory with this call.
+    # gVisor also punches holes into its own memory with this call, and those need no verdict.
     rules["fallocate"] = _hold_if(1, _JUMP_IF_EQUAL, 0)
     rules["seccomp"] = _hold_if(1, _JUMP_IF_ANY_BIT, _NEW_LISTENER)
     program = [(_LOAD, 0, 0, 0)]
@@ -47,7 +50,7 @@ def _filter(numbers: dict[str, int], for_shares: list[str]) -> bytes:
 
 
 def write_guard_command(files: GvisorFolder, epoch_address: int, shares: dict[str, Any] | None) -> list[str]:
-    """Returns what to put before the jail. `shares` are the settings of the warden of host folders."""
+    """Return what to put before the jail. `shares` are the settings of the mount guard."""
     architecture = this_architecture()
     numbers = architecture.system_calls | architecture.disk_calls
     for_shares = shares["held_calls"] if shares else []

@@ -44,10 +44,10 @@ class Quota:
         self._count: int = _STORED.unpack(stored)[0]
         self._least_used: int = _STORED.unpack(stored)[1]
         self._stored_count = self._count
-        # For each thread of the kernel, its last call and what that was allowed to add.
+        # This maps each thread of the kernel to its last call and the bytes that the call may add.
         self._granted: dict[int, tuple[Held, int]] = {}
         self._call: Held | None = None
-        # How far the count was too high at the last look for `df`.
+        # The count was too high by this much when the files were last measured for `df`.
         self._excess = 0
         self._measurements = 0
         self._looking: threading.Thread | None = None
@@ -55,7 +55,7 @@ class Quota:
         self._credited_at = time.monotonic()
 
     def _read_size(self) -> int:
-        """A resize changes the machine's description while it runs."""
+        """Read the disk's size from the machine's description, which a resize changes while it runs."""
         with open(self._description) as file:
             return int(json.load(file)["blueprint"]["disk_gib"]) << 30
 
@@ -67,21 +67,21 @@ class Quota:
 
     @property
     def room(self) -> int:
-        """The files may leave more than this, but not less."""
+        """Return the bytes that are certainly free. The true figure may be higher."""
         return self.size - self._count
 
     @property
     def overrun(self) -> int:
-        """A disk that was already too full when its size began to hold is not blamed for that."""
+        """Return the bytes over the size, apart from any that the disk had before the size was enforced."""
         return self._count - max(self.size, self._least_used)
 
     def begin(self, call: Held) -> None:
-        """What `take` allows from now on is for this call."""
+        """Note the call for which `take` grants room from now on."""
         self._call = call
         self._granted.pop(call.thread, None)
 
     def _unfinished_bytes(self) -> int:
-        """Waits for large writes, since many at once could otherwise each be given the same room."""
+        """Return the bytes of writes under way. Wait for large ones, which could all get the same room."""
         give_up_at = time.monotonic() + _WRITING_SECONDS
         while True:
             self._granted = {
@@ -95,7 +95,7 @@ class Quota:
             time.sleep(0.001)
 
     def measure(self) -> None:
-        """The guest cannot hide files meanwhile, since its renames and writes wait for the warden."""
+        """Count the files anew. The guest cannot hide any meanwhile, since its renames and writes wait."""
         self._before_measuring()
         self.size = self._read_size()
         self._count = self._unfinished_bytes() + used_bytes(self._kernel)
@@ -109,13 +109,13 @@ class Quota:
             self.measure()
 
     def add(self, size: int) -> None:
-        """Counts what has been written already."""
+        """Count what has been written already."""
         self._count += size
         if self._count > self._stored_count:
             self._store()
 
     def take(self, size: int, *, from_reserve: bool = False) -> int:
-        """Counts what is about to be written. Returns ENOSPC if there is no room for it, or else 0."""
+        """Count what is about to be written. Returns ENOSPC if there is no room for it, or else 0."""
         assert self._call
         needed = size - _RESERVE_BYTES * from_reserve
         if needed > self.room or not self._count:
@@ -137,7 +137,7 @@ class Quota:
         self._credit -= time.monotonic() - started
 
     def space(self) -> tuple[int, int]:
-        """Returns the size and the free bytes. On a large disk with room to spare, a deletion shows late."""
+        """Return the size and the free bytes. On a large disk with room to spare, a deletion shows late."""
         self.size = self._read_size()
         now = time.monotonic()
         self._credit = min(self._credit + (now - self._credited_at) * _SHARE_OF_TIME, _MOST_CREDIT_SECONDS)

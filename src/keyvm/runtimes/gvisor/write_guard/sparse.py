@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from keyvm.runtimes.gvisor.write_guard.kernel import Kernel
 from keyvm.runtimes.gvisor.write_guard.quota import Quota
 
-# Past the disk's size by the first, the processes that write end. Past it by the second, the machine does.
+# This far past the disk's size, the processes that write are ended. At _MOST_BYTES, the machine is.
 _TOLERATED_BYTES = 16 << 20
 _MOST_BYTES = 192 << 20
-# For each processor, and more than a guest can fill.
+# No guest can fill holes this fast on one processor.
 _FILLED_PER_SECOND = 2 << 30
 _SHORTEST_SECONDS = 0.01
 _LONGEST_SECONDS = 1.0
@@ -38,7 +38,7 @@ class SparseFiles:
         self._ending_writers: threading.Thread | None = None
 
     def watch(self, path: str, status: os.stat_result, *, follows: bool = True) -> None:
-        """Call before the file gains a hole, or is opened for writing with one."""
+        """Start to watch a file. Call this before it gains a hole, or is opened for writing with one."""
         if status.st_ino not in self._files:
             self._quota.require_count()
             if len(self._files) > self._kept + _MANY_FILES:
@@ -63,7 +63,7 @@ class SparseFiles:
         return grown
 
     def forget_closed(self) -> None:
-        """The warden's own descriptor must not keep a deleted file's space."""
+        """Stop watching closed files, since the guard's own descriptor would keep a deleted file's space."""
         held = {status.st_ino for _, status in self._kernel.open_files()} if self._files else set()
         self._count_growth()
         for inode in self._files.keys() - held:
@@ -72,7 +72,7 @@ class SparseFiles:
         self._next_forgetting = time.monotonic() + _FORGET_SECONDS
 
     def check(self) -> float | None:
-        """Returns in how many seconds to call it again, or None while no file needs watching."""
+        """Count the files' growth. Return the seconds until the next check, or None if no file is watched."""
         if not self._files:
             return None
         now = time.monotonic()
@@ -99,7 +99,7 @@ class SparseFiles:
             self._ending_writers.start()
 
     def _end_writers(self, names: set[str]) -> None:
-        """Linux too answers a write to a mapping on a full disk with SIGBUS."""
+        """Send SIGBUS to the processes that map these files for writing, as Linux does on a full disk."""
         with contextlib.suppress(OSError):
             for process in self._kernel.call("ProcfsDump"):
                 shared = (
@@ -108,10 +108,6 @@ class SparseFiles:
                     if one["permissions"]["Write"] and one["private"] == "s"
                 )
                 if any(os.path.basename(one.get("pathname", "")) in names for one in shared):
-                    delivery = {
-                        "CID": "machine",
-                        "Signo": signal.SIGBUS,
-                        "PID": process["status"]["pid"],
-                        "Mode": 0,
-                    }
+                    pid = process["status"]["pid"]
+                    delivery = {"CID": "machine", "Signo": signal.SIGBUS, "PID": pid, "Mode": 0}
                     self._kernel.call("Signal", delivery)

@@ -11,7 +11,7 @@ BLOCK = 4096
 
 
 def find(folder: str, *expression: str) -> Iterator[bytes]:
-    """Yields the entries that find(1) prints, each of which ends in a zero byte. It copes with any depth."""
+    """Yield the entries that find(1) prints, each of which ends in a zero byte. It copes with any depth."""
     reader, writer = os.pipe()
     streams = [(os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
     with open(reader, "rb", buffering=0) as output:
@@ -29,7 +29,7 @@ def find(folder: str, *expression: str) -> Iterator[bytes]:
 
 
 def used_bytes(kernel: Kernel) -> int:
-    """Counts every file as one block at least, which also limits how many there can be."""
+    """Return the bytes in use. Every file counts as one block at least, which also limits their number."""
     total = 0
     linked: dict[int, int] = {}
     for entry in find(kernel.jail + UPPER_IN_JAIL, "-printf", r"%y %b %n %i\0"):

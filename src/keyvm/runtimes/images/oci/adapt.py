@@ -18,7 +18,7 @@ _ACCOUNTS_BYTES = 16 << 20
 
 
 def adapt(files: Flattener, process: Process) -> dict[str, Any]:
-    """Returns the base's defaults."""
+    """Change a container's files into a machine's, and return the base's defaults."""
     tree = files.tree
     env = parse_env(process.env)
     _lead_to_bash(tree, env)
@@ -81,12 +81,13 @@ def _is_id(text: str) -> bool:
 
 
 def resolve_user(wanted: str, passwd: bytes, groups: bytes) -> tuple[str, int, int]:
-    """Checked here because the guest falls back to root when the user does not exist."""
+    """Return the image's user, uid and gid. Refuse an unknown user, for whom the guest would use root."""
     name, _, group = wanted.partition(":")
     name = name or "0"
     accounts = (row for row in _rows(passwd, 7) if _is_id(row[3]))
     if account := next((row for row in accounts if name in (row[0], row[2])), None):
-        uid, gid = account[2], account[3]
+        uid = account[2]
+        gid = account[3]
     else:
         # Docker gives the root group to a number that has no account.
         name = uid = "0" if name == "root" else name

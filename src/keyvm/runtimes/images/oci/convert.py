@@ -13,7 +13,7 @@ from keyvm.runtimes.images.store import Report
 
 
 async def convert(tools: Path, pulled: Path, archive: Path, report: Report) -> dict[str, Any]:
-    """Returns the defaults of commands. Deletes each blob once it is read."""
+    """Write the tar file, and return the defaults of commands. Each blob is deleted once it has been read."""
     return await run_in_worker(__name__, [str(tools), str(pulled), str(archive)], report)
 
 

@@ -38,7 +38,7 @@ class _Answer(GoJson):
 
 
 def unreadable() -> KeyvmError:
-    """Quotes nothing, since a helper's output or a broken file may hold the secret."""
+    """Return an error that quotes nothing, since a helper's output or a broken file may hold the secret."""
     return KeyvmError(
         "dependency_unavailable",
         "Your Docker credentials could not be read.",
@@ -49,7 +49,7 @@ def unreadable() -> KeyvmError:
 
 @contextlib.asynccontextmanager
 async def auth_file(reference: Reference) -> AsyncIterator[str]:
-    """The path of a file that exists in memory alone."""
+    """Yield the path of a file of logins that exists only in memory."""
     logins = await asyncio.to_thread(_logins, reference) if isinstance(reference, RegistryImage) else {}
     with open(os.memfd_create("logins"), "w") as file:
         json.dump({"auths": {host: entry.model_dump() for host, entry in logins.items()}}, file)
@@ -63,7 +63,7 @@ def _registry_of(server: str) -> str:
 
 
 def _logins(image: RegistryImage) -> dict[str, _Entry]:
-    """Those of other registries too, since the host may name one as a mirror."""
+    """Return the logins for all registries, since the host may name another as this one's mirror."""
     registry = _registry_of(image.host or _DEFAULT_REGISTRY)
     try:
         config = _read_config()

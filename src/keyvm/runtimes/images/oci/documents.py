@@ -12,7 +12,7 @@ Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
 class GoJson(BaseModel):
-    """Reads JSON as Docker and skopeo do: keys match in any letter case, and null is as good as absent."""
+    """This model reads JSON as Docker and skopeo do: keys match in any letter case, and null means absent."""
 
     @model_validator(mode="before")
     @classmethod
@@ -47,7 +47,7 @@ class Index(GoJson):
     manifests: list[Descriptor] = []
 
     def variants(self) -> list[Descriptor]:
-        """The entries that skopeo chooses among."""
+        """Return the entries that skopeo chooses among on this platform."""
         wanted = _this_platform()
         found = [entry for entry in self.manifests if str(entry.platform or wanted) == wanted]
         if self.manifests and not found:
@@ -69,7 +69,7 @@ class Manifest(GoJson):
         if len(self.layers) > limits.MAX_LAYERS:
             raise refusals.too_large(f"more than {limits.MAX_LAYERS} layers")
         refusals.require_size(self.size)
-        # skopeo would fetch them, from wherever the image's author likes.
+        # skopeo would fetch such layers from wherever the image's author likes.
         if any(blob.urls for blob in (self.config, *self.layers)):
             raise refusals.unusable(
                 "image_unsupported",

@@ -1,4 +1,4 @@
-"""What a failed pull means. skopeo and microsandbox fail alike for most causes, so their words decide."""
+"""Explaining a failed pull. skopeo and microsandbox fail alike for most causes, so their text is matched."""
 
 import re
 
@@ -80,5 +80,5 @@ def explain(reference: Reference, stderr: str, *, is_pulling: bool) -> KeyvmErro
 
 
 def _without_secrets(text: str) -> str:
-    """A proxy's address may hold a password, and the address of a blob a signature."""
+    """Remove the password that a proxy's address may hold, and the signature in the address of a blob."""
     return re.sub(r"\?[^\s\"]+", "", re.sub(r"://[^\s/]*@", "://", text))

@@ -1,4 +1,4 @@
-"""Layers in, one tar file out. Contents wait in a spool file, and everything else in a tree."""
+"""Merging layers into one tar file. File contents wait in a spool file, and everything else in a tree."""
 
 import io
 import re
@@ -42,7 +42,7 @@ class Flattener:
         self._hole_bytes = 0
 
     def add_layer(self, layer: IO[bytes]) -> None:
-        """Reads an uncompressed tar file once, from start to end."""
+        """Read an uncompressed tar file once, from start to end."""
         self.tree.layer += 1
         try:
             with tarfile.open(fileobj=layer, mode="r|", tarinfo=_StrictHeader, encoding="utf-8") as archive:
@@ -69,7 +69,7 @@ class Flattener:
             self.tree.hide(parents, None if name == _OPAQUE else name.removeprefix(_WHITEOUT))
 
     def _xattrs(self, member: tarfile.TarInfo) -> tuple[tuple[str, bytes], ...]:
-        """Those in an image are mostly of the system that built it, such as its SELinux labels."""
+        """Return the attributes to keep. An image's mostly describe its build host, as SELinux labels do."""
         found = layers.xattrs_of(member)
         kept = [name for name in found if self._from_guests or name == layers.CAPABILITIES]
         for name in kept:
@@ -81,7 +81,8 @@ class Flattener:
         return tuple((name, found[name]) for name in kept)
 
     def _read_node(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> File | Folder:
-        shown, target = refusals.show(raw(member.name)), raw(member.linkname)
+        shown = refusals.show(raw(member.name))
+        target = raw(member.linkname)
         if not (0 <= member.uid <= MAX_ID and 0 <= member.gid <= MAX_ID):
             raise refusals.damaged(f"{shown} has an owner that Linux cannot have")
         mode = member.mode & 0o7777
@@ -129,7 +130,7 @@ class Flattener:
         self.tree.put(split(path), file)
 
     def read_file(self, path: bytes, limit: int) -> bytes:
-        """Empty if there is no such file."""
+        """Return the first `limit` bytes of a file, or nothing if there is no such file."""
         file = self.tree.find(split(path))
         content = io.BytesIO()
         for offset, chunk in self.chunks_of(file) if isinstance(file, File) else ():
@@ -147,7 +148,7 @@ class Flattener:
                 yield start, self._spool.read(min(layers.CHUNK_BYTES, offset + length - start))
 
     def write(self, output: IO[bytes]) -> int:
-        """Returns the number of entries."""
+        """Write the merged tree as a tar file, and return the number of entries."""
         first_names: dict[File, bytes] = {}
         count = 0
         for path, node in self.tree.walk():
@@ -156,9 +157,12 @@ class Flattener:
             if isinstance(node, Folder):
                 header.type = tarfile.DIRTYPE
             elif (first_name := first_names.setdefault(node, path)) != path:
-                header.type, header.linkname = tarfile.LNKTYPE, _text(first_name)
+                header.type = tarfile.LNKTYPE
+                header.linkname = _text(first_name)
             else:
-                header.type, header.linkname, header.size = node.kind, _text(node.target), node.size
+                header.type = node.kind
+                header.linkname = _text(node.target)
+                header.size = node.size
                 header.devmajor, header.devminor = node.device
             if not (header.name + header.linkname).isascii():
                 # libarchive would otherwise normalize the names as Unicode.

@@ -5,18 +5,22 @@ import errno
 from pathlib import Path
 
 from keyvm.common.errors import KeyvmError
+from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.host.requirements import require_host
-from keyvm.runtimes.images.bases import Base, read_base
+from keyvm.runtimes.images.bases import ARCHIVE, Base, read_base, write_defaults
 from keyvm.runtimes.images.oci import credentials, refusals
+from keyvm.runtimes.images.oci.convert import convert
 from keyvm.runtimes.images.oci.errors import UNREACHABLE
-from keyvm.runtimes.images.oci.recipe import image_recipe
 from keyvm.runtimes.images.oci.references import Reference, RegistryImage, parse_reference
-from keyvm.runtimes.images.oci.skopeo import Source
-from keyvm.runtimes.images.store import ImageStore, Report
+from keyvm.runtimes.images.oci.skopeo import Resolved, Source
+from keyvm.runtimes.images.store import Build, ImageStore, Recipe, Report
+
+# Raise it when the same image would give different files or different defaults.
+_FORMAT = 2
 
 
 async def import_image(store: ImageStore, tools: Path, reference: str, report: Report) -> Base:
-    """Pulls only if the shelf lacks the image that the reference means now."""
+    """Return the image as a base. Pull it only if the store lacks what the reference means now."""
     try:
         folder = await _find_or_pull(store, tools, parse_reference(reference), report)
     except OSError as error:
@@ -41,7 +45,18 @@ async def _find_or_pull(store: ImageStore, tools: Path, reference: Reference, re
                 report(f"The registry cannot be reached: using {reference} as it was last pulled")
                 return known
             raise
-        folder = await store.get(image_recipe(tools, source, resolved), report)
+        folder = await store.get(_recipe(tools, source, resolved), report)
     if isinstance(reference, RegistryImage):
         await store.remember(str(reference), folder)
     return folder
+
+
+def _recipe(tools: Path, source: Source, resolved: Resolved) -> Recipe:
+    async def make(build: Build) -> None:
+        # The image may be private, and the cache is not.
+        build.output.chmod(0o700)
+        pulled = build.scratch / "pulled"
+        await source.pull(resolved, pulled, build.report)
+        write_defaults(build.output, await convert(tools, pulled, build.output / ARCHIVE, build.report))
+
+    return Recipe("image", repr((_FORMAT, resolved.digest, this_architecture().debian)), make)

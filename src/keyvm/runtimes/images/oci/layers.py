@@ -42,7 +42,7 @@ class _HashedStream(io.RawIOBase):
 
 @contextlib.contextmanager
 def open_layer(tools: Path, blob: Path, diff_id: str) -> Iterator[IO[bytes]]:
-    """The digest is checked on leaving."""
+    """Yield a layer's uncompressed stream, and check its digest when the block ends."""
     algorithm, _, expected = diff_id.partition(":")
     with _decompress(tools, blob) as stream:
         hashing = _HashedStream(stream, algorithm)
@@ -56,7 +56,7 @@ def open_layer(tools: Path, blob: Path, diff_id: str) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _decompress(tools: Path, blob: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    """The content decides, since media types are often wrong."""
+    """Yield a blob's content. Its first bytes decide the format, since media types are often wrong."""
     with blob.open("rb") as file:
         magic = file.read(4)
         file.seek(0)

@@ -9,7 +9,7 @@ from keyvm.runtimes.images.oci.references import LocalImage
 
 
 def require_present(image: LocalImage) -> None:
-    """skopeo would wait for ever on a pipe."""
+    """Refuse a path that is neither a file nor a folder, since skopeo would wait for ever on a pipe."""
     if not (os.path.isfile(image.path) or os.path.isdir(image.path)):
         raise errors.not_found(image, "Check the path: the daemon's user must be able to read it.")
 

@@ -21,7 +21,7 @@ _FORMS = "Write NAME[:TAG], HOST[:PORT]/NAME[@sha256:DIGEST], oci:/FOLDER[:TAG] 
 
 @dataclass(frozen=True)
 class RegistryImage:
-    # None for Docker's default registry.
+    # This is None for Docker's default registry.
     host: str | None
     repository: str
     tag: str
@@ -44,7 +44,7 @@ class RegistryImage:
 class LocalImage:
     transport: str
     path: Path
-    # Chooses among several images in one layout or archive.
+    # This chooses among several images in one layout or archive.
     name: str
 
     def __str__(self) -> str:

@@ -36,12 +36,12 @@ def disk_full() -> KeyvmError:
 
 
 def printable(text: str) -> str:
-    """Words from an image or its registry, short and with nothing that a terminal would obey."""
+    """Shorten text from an image or its registry, and replace what a terminal would obey."""
     return "".join(letter if letter.isprintable() else "?" for letter in text[-400:])
 
 
 def show(name: bytes) -> str:
-    """A name from a layer, safe to print."""
+    """Return a name from a layer in a form that is safe to print."""
     return ascii(name[:200].decode(errors="replace"))
 
 

@@ -19,7 +19,7 @@ _ANSWER_SECONDS = 20
 
 @dataclass(frozen=True)
 class Resolved:
-    """The manifest or index that a reference means now."""
+    """This holds the manifest or index that a reference means now."""
 
     content: bytes
 
@@ -47,7 +47,7 @@ class Source:
         return resolved
 
     async def pull(self, resolved: Resolved, folder: Path, report: Report) -> None:
-        """Fills the folder with manifest.json and the blobs, each named by its digest."""
+        """Fill the folder with manifest.json and the blobs, each named by its digest."""
         pinned = self._at(resolved.digest)
         size = await self._vet(resolved)
         report(f"pulling {self.reference}")
@@ -65,7 +65,7 @@ class Source:
             raise refusals.try_again("image_changed", message, "Try again once it is written.")
 
     async def _vet(self, resolved: Resolved) -> int:
-        """Refuses what it can before any layer is fetched, and returns the bytes to expect."""
+        """Refuse what can be refused before any layer is fetched, and return the bytes to expect."""
         variants = documents.parse(documents.Index, resolved.content).variants()
         contents = [await self._manifest(variant.digest) for variant in variants] or [resolved.content]
         manifests = [documents.parse(documents.Manifest, content) for content in contents]
@@ -76,7 +76,7 @@ class Source:
         return manifests[0].size
 
     def _at(self, digest: str) -> "Source":
-        """A tag may move between two requests. skopeo cannot name a local image by digest."""
+        """Pin the source to a digest, since a tag may move. skopeo cannot name a local image by digest."""
         if isinstance(self.reference, LocalImage):
             return self
         return replace(self, reference=replace(self.reference, digest=digest))
@@ -103,11 +103,13 @@ class Source:
 async def _watch(
     copying: asyncio.Task[bytes], folder: Path, expected: int, reference: Reference, report: Report
 ) -> None:
-    """skopeo shows progress to terminals alone, and would wait for ever on a silent connection."""
-    size, grew_at = 0, time.monotonic()
+    """Report progress and end a stalled pull. skopeo shows progress only to terminals, and waits for ever."""
+    size = 0
+    grew_at = time.monotonic()
     while not (await asyncio.wait([copying], timeout=0.5))[0]:
         if (current := await asyncio.to_thread(_bytes_in, folder)) != size:
-            size, grew_at = current, time.monotonic()
+            size = current
+            grew_at = time.monotonic()
             refusals.require_size(size)
             report(f"pulling {reference}, {size / 1e6:.1f} of {max(size, expected) / 1e6:.1f} MB")
         elif isinstance(reference, RegistryImage) and time.monotonic() - grew_at > STALL_SECONDS:

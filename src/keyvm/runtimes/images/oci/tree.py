@@ -23,11 +23,11 @@ class Attributes:
 
 @dataclass(slots=True, frozen=True, eq=False)
 class File:
-    """Anything but a folder. Hard links are several names for one of these."""
+    """A file is anything but a folder. Hard links are several names for one File."""
 
     kind: bytes
     attributes: Attributes
-    # Where the content of its runs is in the spool.
+    # The content of the file's runs is at this offset in the spool.
     offset: int = 0
     size: int = 0
     runs: tuple[Run, ...] = ()
@@ -38,7 +38,7 @@ class File:
 @dataclass(slots=True, eq=False)
 class Folder:
     attributes: Attributes = field(default_factory=Attributes)
-    # Each name with the last layer that wrote it, or wrote below it.
+    # Each name maps to its node and to the last layer that wrote it, or wrote below it.
     children: dict[bytes, tuple["File | Folder", int]] = field(default_factory=dict)
     emptied_in_layer: int = -1
 
@@ -47,7 +47,7 @@ class Folder:
 
 
 def split(path: bytes) -> list[bytes]:
-    """`..` is settled before links are, and stops at the root, as in Docker."""
+    """Split a path into names. As in Docker, `..` is resolved before links are, and stops at the root."""
     if len(path) > MAX_PATH_BYTES or b"\0" in path:
         raise refusals.damaged(f"Linux cannot have the path {refusals.show(path)}")
     parts: list[bytes] = []
@@ -71,17 +71,19 @@ class Tree:
             raise refusals.too_large(f"more than {limits.MAX_ENTRIES:,} entries")
 
     def find(self, parts: Sequence[bytes]) -> File | Folder | None:
-        """Follows every link, the last one too."""
+        """Return what is at a path, following every link, the last one too."""
         return self._resolve(parts, create=False)
 
     def make_folders(self, parts: Sequence[bytes]) -> Folder:
-        """Follows links. A file in the way gives way, as it does to a folder in a higher layer."""
+        """Make a folder and its parents, following links. A file that is in the way is replaced."""
         folder = self._resolve(parts, create=True)
         assert isinstance(folder, Folder)
         return folder
 
     def _resolve(self, parts: Sequence[bytes], *, create: bool) -> File | Folder | None:
-        pending, trail, links = list(reversed(parts)), [self.root], 0
+        pending = list(reversed(parts))
+        trail = [self.root]
+        links = 0
         while pending:
             name = pending.pop()
             if name == b"..":
@@ -113,15 +115,16 @@ class Tree:
         folder.children[name] = node, self.layer
 
     def put(self, parts: Sequence[bytes], node: File | Folder) -> None:
-        """Replaces what is there, but a folder over a folder keeps its content."""
+        """Replace what is at a path. A folder that is put over a folder keeps the content of that one."""
         parent = self.make_folders(parts[:-1])
         existing = parent.get(parts[-1])
         if isinstance(node, Folder) and isinstance(existing, Folder):
-            existing.attributes, node = node.attributes, existing
+            existing.attributes = node.attributes
+            node = existing
         self._name(parent, parts[-1], node)
 
     def hide(self, parts: Sequence[bytes], name: bytes | None) -> None:
-        """Removes what lower layers put in a folder: one name, or all. This layer's entries stay."""
+        """Remove what lower layers put in a folder: one name, or all. This layer's entries stay."""
         folder = self.find(parts)
         if not isinstance(folder, Folder):
             return
@@ -141,7 +144,7 @@ class Tree:
                     pending.append((node, None))
 
     def walk(self, top: Folder | None = None) -> Iterator[tuple[bytes, File | Folder]]:
-        """Every folder comes just before its content. GNU tar sets a folder's times when that has ended."""
+        """Yield each folder just before its content, at whose end GNU tar sets the folder's times."""
         pending = [(b"", iter((top or self.root).children.items()))]
         while pending:
             prefix, children = pending[-1]

@@ -1,4 +1,4 @@
-"""Parsing layers takes minutes of Python and as much memory as they ask for, so it is done apart."""
+"""A separate process for parsing layers, which takes minutes of Python and as much memory as they ask for."""
 
 import errno
 import json
@@ -15,7 +15,7 @@ from keyvm.runtimes.images.store import Report
 
 
 async def run_in_worker(module: str, arguments: list[str], report: Report) -> dict[str, Any]:
-    """What the function that the module gives to `serve` returns."""
+    """Run a module as a worker, and return the result of the function that it gives to `serve`."""
     outcome: dict[str, Any] = {}
 
     def on_line(line: str) -> None:
