@@ -14,14 +14,14 @@ pytestmark = [pytest.mark.contract, pytest.mark.slow_when_emulated]
 BURST = {"burst": "always", "burst_memory_mib": 1024}
 PROGRAM = f"python3 -c {shlex.quote(Path(odd_files.__file__).read_text())}"
 
-# It opens each file, and adds a line with the file's first name now and again once it is told to.
+# It opens each file, and adds a line with the file's first name now and each time that it is told to.
 WRITER = """
 import mmap, os, sys
 files = {name: open(name, 'a', buffering=1) for name in sys.argv[1:]}
 with open('mapped', 'w+b', buffering=0) as file:
-    file.write(b'....')
-    mapped = mmap.mmap(file.fileno(), 4, trackfd=False)
-for when in ('before', 'after'):
+    file.write(b'......')
+    mapped = mmap.mmap(file.fileno(), 6, trackfd=False)
+for when in ('before', 'after', 'last'):
     for name, file in files.items():
         print(when, name, file=file)
     mapped.write(when[:2].encode())
@@ -36,8 +36,8 @@ def start_writer(workspace, *names):
     sh(workspace, f"cd files; {writer} >/dev/null & until test -e ../before; do sleep .02; done")
 
 
-def files_after_next_writes(workspace):
-    sh(workspace, "echo >go; until test -e after; do sleep .02; done")
+def files_after_next_writes(workspace, when="after"):
+    sh(workspace, f"echo >go; until test -e {when}; do sleep .02; done")
     return sh(workspace, "cd files; grep -r '' | sort -st: -k1,1").splitlines()
 
 
@@ -95,7 +95,7 @@ def test_a_process_goes_on_writing_to_the_files_that_a_burst_has_renamed(client,
         *("a:before b", "a:after b", "b:before a", "b:after a", "edited:sed edited", "edited:after edited"),
         *("folder:file", "heir:unrelated"),
         *("moved/deep/log:before folder/deep/log", "moved/deep/log:after folder/deep/log"),
-        *("one:before linked", "one:after linked", "remapped:beaf", "rotated:new"),
+        *("one:before linked", "one:after linked", "remapped:beaf..", "rotated:new"),
         *("rotated.1:before rotated", "rotated.1:burst", "rotated.1:after rotated"),
         *("two:before linked", "two:after linked"),
     ]
@@ -111,11 +111,12 @@ def test_renamed_files_keep_their_writer_when_the_apply_has_to_be_repeated(clien
     with refused("disk_full"):
         sh(workspace, script, session_id="once", **BURST)
     sh(workspace, "sudo umount files/full")
+    files_after_next_writes(workspace)
     sh(workspace, script, session_id="once", **BURST)
     sh(workspace, "rm files/full/large")
-    assert files_after_next_writes(workspace) == [
-        *("a:before b", "a:after b", "b:before a", "b:after a"),
-        *("e/log:before folder/log", "e/log:after folder/log", "mapped:beaf"),
+    assert files_after_next_writes(workspace, "last") == [
+        *("a:before b", "a:after b", "a:last b", "b:before a", "b:after a", "b:last a"),
+        *("e/log:before folder/log", "e/log:after folder/log", "e/log:last folder/log", "mapped:beafla"),
     ]
 
 

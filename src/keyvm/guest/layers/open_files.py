@@ -62,9 +62,10 @@ class Tracker:
         for inode, names in self._old_names.items():
             # While it is open, no new file can get its inode number and be taken for it.
             self._descriptors[inode] = os.open(names[0], os.O_RDONLY)
+        self._before = {inode: os.fstat(descriptor) for inode, descriptor in self._descriptors.items()}
 
     def finish(self, changed: Mapping[str, os.stat_result]) -> str | None:
-        """Return the header that gives each changed file's inode in the workspace, and its names."""
+        """Return the header with each changed file's inode in the workspace, and what happened to it."""
         names = collections.defaultdict[FileId, list[str]](list)
         for path, status in changed.items() if self._descriptors else ():
             names[status.st_dev, status.st_ino].append(path)
@@ -74,7 +75,9 @@ class Tracker:
             status = os.fstat(descriptor)
             os.close(descriptor)
             if new_names := names[status.st_dev, status.st_ino]:
-                files.append((inode, self._old_names[inode], new_names))
+                before = self._before[inode]
+                is_unwritten = (status.st_size, status.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
+                files.append((inode, self._old_names[inode], new_names, is_unwritten))
         return json.dumps(files) if files else None
 
 
@@ -91,9 +94,11 @@ class OpenFiles:
         self._waiting = collections.defaultdict[FileId | None, list[str]](list)
         # For each name that a tracked file is to have, this is a name that it has now.
         self._present_names: dict[str, str] = {}
-        tracked = {inode: names for inode, *names in json.loads(header or "[]")}
+        # The command has not written to the files that get these names.
+        self._unwritten: set[str] = set()
+        tracked = {inode: facts for inode, *facts in json.loads(header or "[]")}
         for path, file in written.items():
-            old_names, new_names = tracked.get(file[1], ((), ()))
+            old_names, new_names, is_unwritten = tracked.get(file[1], ((), (), False))
             if path not in new_names:
                 if not new_names or (path not in old_names and os.path.dirname(path) != _WAITING):
                     continue
@@ -101,6 +106,7 @@ class OpenFiles:
                 self._waiting[file].append(f"{_WAITING}/{os.urandom(8).hex()}")
                 os.rename(path, path := self._waiting[file][-1])
             self._present_names |= dict.fromkeys(new_names, path)
+            self._unwritten.update(new_names if is_unwritten else ())
 
     def file_for(self, path: str) -> str | None:
         """Return the present name of the open file that is to get this path's new content, if any."""
@@ -108,6 +114,10 @@ class OpenFiles:
             return self._present_names[path]
         # Another name of the file may have become a file of its own, which must not change with this one.
         return path if regular_file_at(path) in self._written and os.lstat(path).st_nlink == 1 else None
+
+    def is_newer(self, path: str, mtime_ns: int) -> bool:
+        """Tell whether the file for this path was written since an apply failed, and not by the command."""
+        return path in self._unwritten and os.stat(self._present_names[path]).st_mtime_ns > mtime_ns
 
     def spare_name(self, path: str, draft: str) -> str:
         """Return a name of the file at `path` that the caller can rename. It is `draft` if none waits."""

@@ -155,7 +155,11 @@ class _Unpacker:
             runs = layers.runs_of(self._archive, member)
             _fill(draft, member.size, layers.read_runs(self._archive, runs))
             if written := self._open_files.file_for(path):
-                _copy_into(draft, written, member.size, runs)
+                if self._open_files.is_newer(path, layers.time_of(member)):
+                    mtime = layers.time_header(os.stat(written).st_mtime_ns)
+                    member.pax_headers = {**member.pax_headers, "mtime": mtime}
+                else:
+                    _copy_into(draft, written, member.size, runs)
                 os.unlink(draft)
                 return written
         return draft
