@@ -1,6 +1,7 @@
 """What must work on macOS and Windows too. It starts no machine and uses none of the Linux fixtures."""
 
 import asyncio
+import importlib.util
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ import mcp
 import pytest
 
 KEYVM = [sys.executable, "-m", "keyvm"]
-LINUX_ONLY = ["host.requirements", "host.jail", "runtimes.process", "images.debian", "images.oci.skopeo"]
+LINUX_ONLY = ["host.requirements", "host.jail", "process", "images.debian", "images.oci.skopeo"]
 
 
 @pytest.fixture
@@ -25,7 +26,8 @@ def test_nothing_on_the_way_to_microsandbox_loads_what_needs_linux():
     portable = ["server.daemon", "cli.app", "mcp.server", "mcp.shell.server", "runtimes.microsandbox.runtime"]
     program = f"import sys, {', '.join(f'keyvm.{name}' for name in portable)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert [name for name in LINUX_ONLY if f"keyvm.{name}" in loaded] == []
+    linux_only = {importlib.util.find_spec(f"keyvm.runtimes.{name}").name for name in LINUX_ONLY}
+    assert linux_only.isdisjoint(loaded)
 
 
 def test_the_daemon_starts_and_both_servers_answer(env):

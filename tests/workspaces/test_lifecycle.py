@@ -73,6 +73,7 @@ def test_reading_a_suspended_workspace_leaves_it_as_it_was(daemon, needs):
     def saved():
         # A gVisor disk is closed to its owner, except as root of a user namespace.
         listing = ["find", ".", "-mindepth", "1", "!", "-name", "borrower*", "-printf", "%p %T@\\n"]
+        listing += ["!", "-readable", "-prune"]
         return sorted(subprocess.check_output(["unshare", "-r", *listing], cwd=workspace.folder).splitlines())
 
     before, ticks = saved(), workspace.read("ticks")

@@ -63,6 +63,7 @@ def test_an_idle_workspace_stays_frozen_until_the_daemon_stops(new_daemon, tmp_p
     assert len(workspace.json("GET", "/operations?kind=suspend")["data"]) == 1
 
     said = keyvm(daemon, "stop").stdout.decode()
+    wait_until(lambda: not daemon.is_alive(), "the daemon's exit")
     assert workspace.key in said
     assert names_the_holder(said)
 

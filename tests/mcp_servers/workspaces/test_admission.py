@@ -76,6 +76,10 @@ def test_an_agent_hears_of_the_queue_and_its_call_runs_once_there_is_room(daemon
     parked = daemon.open(caps=SMALL)
     free = fill(daemon)
     with connect(daemon.env) as server:
+        # This answers once the start is in the queue, however long the daemon has looked for room.
+        daemon.api.post(
+            "/v1/workspaces/open", json={"key": key, "template": "minimal", "caps": SMALL}, headers=HELD
+        )
         error = server.error(
             "workspace_open", workspace_key=key, template="minimal", timeout_ms=2500, **SMALL
         )
