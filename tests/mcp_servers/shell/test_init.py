@@ -172,6 +172,18 @@ def test_platform_folders_are_found_whether_or_not_they_exist(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_platform_folders_of_tracked_packages_are_found_at_any_depth(tmp_path):
+    script = """
+        git init -q; mkdir -p a/b/c/d/e/f; cd a/b/c/d/e/f; mkdir py rust fixture linked
+        touch py/uv.lock rust/Cargo.toml fixture/package.json linked/yarn.lock; git add .
+        mkdir rust/target py/env; touch py/env/pyvenv.cfg; mv linked real; ln -s real linked
+    """
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
+    (mount,) = check_flags(Flags("a", mount=[str(tmp_path)], auto_private=True)).mounts
+    deep = [f"a/b/c/d/e/f/{name}" for name in ("py/.venv", "py/env", "rust/target")]
+    assert sorted(mount.private) == [".venv", *deep, "node_modules"]
+
+
 @pytest.mark.contract
 @pytest.mark.slow_when_emulated
 def test_the_defaults_translate_nothing_and_spare_the_hosts_packages(daemon, tmp_path, needs):

@@ -6,8 +6,10 @@ sandbox its own.
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import PurePosixPath
 
 from keyvm.mcp.shell.host_git import ask_git
 from keyvm.models.mounts import MAX_PATHS
@@ -48,9 +50,10 @@ _KINDS = (
 
 def find_platform_folders(root: str, shared: Sequence[str] = ()) -> list[str]:
     """Return paths relative to `root`, nearest first, whether or not the folders exist yet."""
+    walks = [_walk(root, [""], _MAX_DEPTH), _walk(root, _tracked_packages(root), 1)]
     found = [
         path
-        for path in dict.fromkeys([*_AT_THE_TOP, *_walk(root)])
+        for path in _outermost(chain(_AT_THE_TOP, *walks))
         if path not in shared and _can_be_covered(os.path.join(root, path))
     ][:MAX_PATHS]
     tracked = _tracked_files(root, found)
@@ -61,12 +64,35 @@ def _can_be_covered(path: str) -> bool:
     return not os.path.lexists(path) or (os.path.isdir(path) and not os.path.islink(path))
 
 
-def _walk(root: str) -> Iterator[str]:
-    waiting = deque([""])
+def _outermost(paths: Iterable[str]) -> list[str]:
+    """Return the paths that lie in none of the others, nearest first."""
+    unique = dict.fromkeys(paths)
+    outer = (path for path in unique if not any(str(one) in unique for one in PurePosixPath(path).parents))
+    return sorted(outer, key=lambda path: path.count("/"))
+
+
+def _tracked_packages(root: str) -> list[str]:
+    """Return the folders, at any depth, in which git tracks a manifest or a lock file."""
+    patterns = [f":(glob)*/**/{name}" for kind in _KINDS for name in (*kind.manifests, *kind.locks)]
+    listed = ask_git(root, "ls-files", "-z", "--recurse-submodules", "--", *patterns) or ""
+    real_root = os.path.realpath(root)
+    return [
+        f"{folder}/"
+        for folder in dict.fromkeys(map(os.path.dirname, listed.split("\0")[:-1]))
+        if folder.isprintable()
+        and "node_modules" not in folder.split("/")
+        # The sandbox can stage a path and then put a link on the way to it.
+        and os.path.realpath(os.path.join(root, folder)) == os.path.join(real_root, folder)
+    ]
+
+
+def _walk(root: str, starts: Sequence[str], levels: int) -> Iterator[str]:
+    """Yield the platform folders that belong in the starting folders, or up to `levels` below them."""
+    waiting = deque((prefix, levels) for prefix in starts)
     for _ in range(_MAX_VISITED):
         if not waiting:
             return
-        prefix = waiting.popleft()
+        prefix, levels_left = waiting.popleft()
         try:
             with os.scandir(os.path.join(root, prefix)) as entries:
                 is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
@@ -80,9 +106,10 @@ def _walk(root: str) -> Iterator[str]:
             continue
         own = [kind.folder for kind in _KINDS if _is_wanted(kind, is_folder, depth)]
         yield from (prefix + name for name in own)
-        if depth < _MAX_DEPTH:
+        if levels_left:
             below = (name for name in sorted(is_folder) if is_folder[name] and name.isprintable())
-            waiting += (f"{prefix}{name}/" for name in below if name not in (".git", "node_modules", *own))
+            skipped = (".git", "node_modules", *own)
+            waiting += ((f"{prefix}{name}/", levels_left - 1) for name in below if name not in skipped)
 
 
 def _is_wanted(kind: _Kind, names: dict[str, bool], depth: int) -> bool:
