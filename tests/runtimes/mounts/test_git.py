@@ -163,6 +163,36 @@ def test_a_clone_that_cannot_be_checked_out_leaves_nothing(project, command):
     assert not (project.path / ".git/modules/lib").exists()
 
 
+# The second of two submodules has a file that the host has never had.
+SUBMODULES = """
+for name in a b; do git init -q ~/$name; echo x >~/$name/file; done; echo x >~/b/.envrc
+for name in a b; do git -C ~/$name add .; git -C ~/$name commit -qm one; done
+git clone -q . ~/super; cd ~/super; git submodule -q add ~/a; git submodule -q add ~/b; git commit -qm both
+cd - >/dev/null; git pull -q ~/super main
+"""
+
+
+@thorough
+@pytest.mark.parametrize("command", ["submodule update --init", "clone --recurse-submodules ~/super copy"])
+def test_submodules_that_cannot_all_be_checked_out_leave_nothing(project, command):
+    project.guest(SUBMODULES)
+    before = project.state(), project.host("git config --local -l")
+    assert ".envrc would get a version" in project.refused(f"git {command}")
+    assert (project.state(), project.host("git config --local -l")) == before
+    assert not list(project.path.glob(".git/modules/*"))
+
+
+@thorough
+def test_a_worktree_that_cannot_be_checked_out_leaves_no_folder_or_branch(project):
+    project.guest(f"{COLLEAGUE} git branch -q old other")
+    project.guest("git -C ~/theirs branch only-there; git fetch -q origin")
+    branches = "git branch -v; git config --local -l; git worktree list"
+    before = project.state(), project.host(branches)
+    for arguments in ("-b new trees/a origin/main", "--no-track -B old a origin/main", "a only-there"):
+        project.refused(f"git worktree add {arguments}")
+        assert (project.state(), project.host(branches)) == before
+
+
 @thorough
 def test_the_hosts_worktrees_outside_the_mount_are_not_pruned(project):
     project.host("git worktree add -q ../side other; cd ../side; echo staged >.a; git add .a")

@@ -14,9 +14,11 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import NoReturn
 
 from keyvm.guest.stand_ins.scripts import read_settings
+from keyvm.guest.stand_ins.submodules import Submodules, empty_folder
 from keyvm.protocol.protection import SET_UP_SIGNS
 
 _FATAL = 128
@@ -30,6 +32,7 @@ _CLONE_OPTIONS_WITH_A_VALUE = (
 )  # fmt: skip
 _EMPTIED = re.compile(rb"warning: failed to remove .*: Device or resource busy\n")
 _KEPT = re.compile(rb"warning: failed to remove .*: Read-only file system\n")
+_SUBMODULE_FAILED = b"Unable to checkout '"
 _READS_ONLY = {"--check", "--stat", "--numstat", "--summary", "--cached"}
 
 
@@ -179,6 +182,60 @@ def _is_inside(folder: str, roots: Sequence[str]) -> bool:
     return any(f"{folder}/".startswith(f"{root}/") for root in roots)
 
 
+def _run_with_submodules(git: Git) -> tuple[int, bool]:
+    """Run the command. Return its exit code, and whether it failed to check out a submodule."""
+    has_failed = False
+    with subprocess.Popen(git.whole, stderr=subprocess.PIPE, env=os.environ | {"LANGUAGE": "C"}) as process:
+        for line in process.stderr or ():
+            os.write(2, line)
+            has_failed |= _SUBMODULE_FAILED in line
+    return process.returncode, has_failed and bool(process.returncode)
+
+
+def _update_submodules(git: Git) -> int:
+    """Undo the update if one submodule fails. Git would leave that one empty, and take it for up to date."""
+    earlier = Submodules(git.ask, git.top)
+    code, has_failed = _run_with_submodules(git)
+    if not has_failed:
+        return code
+    earlier.restore()
+    print("fatal: A submodule could not be checked out, so the update was undone.", file=sys.stderr)
+    return code
+
+
+def _add_worktree(git: Git, path: str) -> int:
+    """Take back the branch and the parent folders, which git keeps when a new worktree's checkout fails."""
+    options = re.findall(r"\0-[a-z]*?[bB]\0?([^\0]+)", "\0".join(git.arguments))
+    # Without -b, git names a new branch after the folder, or after the remote's branch.
+    names = options or [os.path.basename(os.path.normpath(path)), git.arguments[-1]]
+
+    def tips() -> dict[str, str]:
+        return {name: git.ask("rev-parse", "-q", "--verify", f"refs/heads/{name}").strip() for name in names}
+
+    folder = os.path.abspath(os.path.join(git.folder, path))
+    missing = [parent for parent in Path(folder).parents if not parent.exists()]
+    earlier = tips()
+    code = subprocess.call(git.whole)
+    if code and not os.path.lexists(f"{folder}/.git"):
+        for name, _ in tips().items() - earlier.items():
+            git.ask("branch", *(["--force", name, earlier[name]] if earlier[name] else ["-D", name]))
+        for parent in missing:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+    return code
+
+
+def _remove_remote(git: Git, name: str) -> int:
+    """Try the change of settings first, since git makes it only after it has deleted the remote's refs."""
+    section = f"remote.{name}"
+    if git.ask("config", "--local", f"{section}.url"):
+        git.ask("config", "--rename-section", section, f"{section}-removed")
+        if git.ask("config", "--local", f"{section}.url"):
+            return _refuse(f"The remote {name} cannot be removed here.")
+        git.ask("config", "--rename-section", f"{section}-removed", section)
+    return git.pass_on()
+
+
 def _clone(git: Git, operands: Sequence[str], protected: Sequence[str]) -> int:
     """Git keeps a new repository whose checkout has failed, and that would be in the way of the host's."""
     if len(operands) not in (1, 2):
@@ -192,10 +249,12 @@ def _clone(git: Git, operands: Sequence[str], protected: Sequence[str]) -> int:
         name = os.path.relpath(folder, git.top)
         store = git.ask("rev-parse", "--absolute-git-dir").removesuffix("\n") + f"/modules/{name}"
         made += [] if os.path.lexists(store) else [store]
-    code = subprocess.call(git.whole)
+    is_recursive = any(word.startswith("--recurs") for word in git.arguments)
+    code, has_failed = _run_with_submodules(git) if is_recursive else (subprocess.call(git.whole), False)
     # Without a HEAD, the repository may be that of another clone, which got to the folder first.
     was_fetched = code == _FATAL and git.ask(f"--git-dir={folder}/.git", "rev-parse", "--verify", "HEAD")
-    if was_fetched and os.listdir(folder) == [".git"]:
+    if has_failed or (was_fetched and os.listdir(folder) == [".git"]):
+        empty_folder(folder)
         for path in made:
             with contextlib.suppress(OSError):
                 (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
@@ -228,6 +287,14 @@ def main(real: str, *arguments: str) -> int:
         return _clone(git, operands, protected)
     if git.command == "submodule" and operands[:1] == ["add"]:
         return _clone(git, operands[1:], protected)
+    if _is_inside(git.top, protected):
+        if git.command == "submodule" and operands[:1] == ["update"]:
+            return _update_submodules(git)
+        if git.command == "remote" and len(operands) == 2 and operands[0] in ("remove", "rm"):
+            return _remove_remote(git, operands[1])
+    operands = git.operands(("-b", "-B", "--reason"))
+    if git.command == "worktree" and len(operands) > 1 and operands[0] == "add":
+        return _add_worktree(git, operands[1])
     if git.command == "init" and "--bare" in arguments:
         return _init(git, protected)
     if "--autostash" in git.arguments:

@@ -21,7 +21,7 @@ for word; do
 done
 exec "$folder/{name}" "$@"
 """
-_GIT_WORDS = "clean|stash|apply|mv|clone|submodule|--bare|--autostash"
+_GIT_WORDS = "clean|stash|apply|mv|clone|submodule|worktree|remote|--bare|--autostash"
 
 
 def _write(path: str, text: str, mode: int) -> None:

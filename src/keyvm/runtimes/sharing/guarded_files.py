@@ -167,6 +167,9 @@ class GuardedFiles:
         accepted = self.judge(place, content)
         if accepted.startswith(stored):
             host_files.write_at(place.path, len(stored), accepted[len(stored) :])
+        elif place.role is Role.PSEUDO_REF and not accepted:
+            # Git empties FETCH_HEAD at each fetch, which should not have to wait.
+            host_files.write_at(place.path, 0, b"")
         else:
             # A reader on the host could otherwise get the start of one version and the end of the other.
             self._creator.replace(place.path, accepted, status.st_mode)

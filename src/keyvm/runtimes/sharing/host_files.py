@@ -4,7 +4,8 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 # A guest cannot change a file whose name starts with this.
 DRAFT_PREFIX = ".keyvm-draft-"
@@ -120,23 +121,34 @@ class Creator:
             self._give(name, folder)
 
     def replace(
-        self, path: str, content: bytes | int, mode: int, times: Times | None = None, *, sync: bool = False
+        self,
+        path: str,
+        content: bytes | int,
+        mode: int,
+        times: Times | None = None,
+        *,
+        sync: bool = False,
+        check: Callable[[BinaryIO], None] | None = None,
     ) -> None:
         """Put a new file at the path, so that no descriptor or hard link of the guest's leads to it.
 
-        The content is given as bytes or as a descriptor.
+        The content is given as bytes or as a descriptor. `check` reads the new file before it gets its name.
         """
         draft = DRAFT_PREFIX + os.urandom(8).hex()
         with folder_of(path) as (folder, name):
-            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
             try:
-                with open(descriptor, "wb") as file:
+                with open(descriptor, "r+b") as file:
                     if isinstance(content, bytes):
                         file.write(content)
                         file.flush()
                     else:
                         while os.sendfile(descriptor, content, None, MAX_BYTES):
                             pass
+                    if check:
+                        os.lseek(descriptor, 0, os.SEEK_SET)
+                        with open(descriptor, "rb", closefd=False) as copy:
+                            check(copy)
                     self.adopt(descriptor, mode & 0o777)
                     if times:
                         os.utime(descriptor, ns=times)

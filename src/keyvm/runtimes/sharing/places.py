@@ -7,15 +7,29 @@ from dataclasses import dataclass
 from keyvm.protocol.protection import PROTECTED_ANYWHERE, PROTECTED_AT_THE_TOP, SET_UP_SIGNS
 from keyvm.runtimes.sharing import host_files
 from keyvm.runtimes.sharing.git.index import Entry
-from keyvm.runtimes.sharing.git.layout import GitPath, Role, locate
+from keyvm.runtimes.sharing.git.layout import GitPath, Role, locate, role_beside_programs
 from keyvm.runtimes.sharing.git.work_trees import (
+    ANY_TREE,
     WorkTree,
     WorkTrees,
+    common_folder_of,
     git_folder_of,
+    named_paths,
     with_link_targets,
     work_tree_of,
 )
 from keyvm.runtimes.sharing.rules import Paths, fold, is_within
+
+
+@dataclass(frozen=True)
+class Programs:
+    """The hooks, scripts and included settings that a repository's git takes from its work tree."""
+
+    # The common git folder.
+    repository: str
+    work_trees: tuple[str, ...]
+    # Their paths in a work tree, each with a slash in front.
+    names: Paths
 
 
 @dataclass(frozen=True)
@@ -32,11 +46,13 @@ class Place:
     holds_protected: bool
     # Deleting it would not loosen anything in the mounted folder's own tree.
     is_removable: bool
+    # This is set for a file of git's, if its repository has programs in its work tree.
+    programs: Programs | None
 
     @property
     def is_guarded(self) -> bool:
         """Whether the guest must never have a descriptor that can write to it."""
-        return self.is_protected or self.role.is_judged or self.role is Role.SEALED
+        return self.is_protected or self.role.is_judged or self.role in (Role.SEALED, Role.OBJECT)
 
     @property
     def is_generated(self) -> bool:
@@ -65,6 +81,28 @@ class Places:
         own = (root for root in self.roots if git_folder_of(root) == git_folder)
         return next(own, None) or work_tree_of(git_folder)
 
+    def _programs_of(self, repository: str) -> Programs | None:
+        roots = (root for root in self.roots if common_folder_of(git_folder_of(root)) == repository)
+        trees = tuple(dict.fromkeys(filter(None, (*roots, work_tree_of(repository)))))
+        named = {tree: self.work_trees.get(tree).protected.paths for tree in trees}
+        names = {
+            path.removeprefix(tree)
+            for tree, paths in (named or {ANY_TREE: tuple(named_paths(ANY_TREE, repository))}).items()
+            for path in paths
+            if path.startswith(f"{tree}/") and not is_within(path, f"{tree}/.git")
+        }
+        return Programs(repository, trees, Paths(names)) if names else None
+
+    def _programs_around(self, folder: str) -> Programs | None:
+        """Find the programs of the repository that a git folder, or a subfolder of one, belongs to."""
+        while self.root_of(folder):
+            if host_files.exists(f"{folder}/config") and (programs := self._programs_of(folder)):
+                return programs
+            folder, name = os.path.split(folder)
+            if name.endswith(".git") or folder.endswith("/modules"):
+                break
+        return None
+
     def holds_root(self, path: str) -> bool:
         return self._at_the_top.lie_below(path) and not self.root_of(os.path.dirname(path))
 
@@ -75,6 +113,9 @@ class Places:
         name = fold(os.path.basename(path))
         git = locate(path, root)
         role = git.role if git else Role.GIT_FILE if name == ".git" else Role.DATA
+        programs = self._programs_around(git.folder) if git and role is not Role.LOCK else None
+        if programs and role is Role.DATA:
+            role = role_beside_programs(fold(path[len(programs.repository) + 1 :]))
         if name.startswith(host_files.DRAFT_PREFIX):
             role = Role.SEALED
         trees = self.work_trees.around(path)
@@ -90,6 +131,7 @@ class Places:
             is_protected and role in (Role.DATA, Role.SAMPLE),
             any(paths.lie_below(path) for paths in every),
             not any(paths.cover(path) for paths in outer) or path.endswith("/.husky/_/husky.sh"),
+            programs,
         )
 
     def protected_among(self, work_tree: str, entries: Iterable[Entry]) -> Iterator[tuple[Place, Entry]]:

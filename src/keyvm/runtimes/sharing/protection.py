@@ -19,6 +19,7 @@ from keyvm.runtimes.sharing.git.contents import Contents
 from keyvm.runtimes.sharing.git.history import History
 from keyvm.runtimes.sharing.git.layout import Role
 from keyvm.runtimes.sharing.git.locks import Locks, Opener
+from keyvm.runtimes.sharing.git.object_store import ObjectStore
 from keyvm.runtimes.sharing.git.pointers import OWN_REPOSITORY, Pointers, check_no_programs_yet
 from keyvm.runtimes.sharing.git.undo import Checkouts
 from keyvm.runtimes.sharing.guarded_files import GuardedFiles, content_judged, refuse_protected
@@ -54,6 +55,7 @@ class Protection:
         self._history = History(state, creator)
         self._versions = Versions(self._places, self._history)
         self._locks = Locks(creator)
+        self._objects = ObjectStore(self._history, creator)
         pointers = Pointers(self._places, self._history, hidden, guest_paths)
         contents = Contents(self._places, self._history, self._versions, pointers)
         self._checkouts = Checkouts(self._places, self._history, creator, remark, cache_seconds)
@@ -105,6 +107,8 @@ class Protection:
             # gVisor asks for this when a guest reads a file that it has written. The writes are still judged.
             return _read_only(path, opener)
         self._require_checkout(place)
+        if place.role is Role.OBJECT:
+            raise _refuse_object(place)
         if creates:
             self._before_creating(place)
         elif place.role in (Role.SEALED, Role.SAMPLE):
@@ -129,6 +133,8 @@ class Protection:
         place = self._places.find(path)
         if place and place.role in (Role.SEALED, Role.SAMPLE):
             raise _refuse_sealed(place)
+        if place and place.role is Role.OBJECT:
+            raise _refuse_object(place)
         if not place or not place.is_guarded:
             raise OSError(errno.EBADF, os.strerror(errno.EBADF))
         self._files.write(place, offset, data, ends=ends)
@@ -188,11 +194,15 @@ class Protection:
         return 0
 
     def make_hard_link(self, source: str, target: str, is_plain: bool) -> Verdict:
-        if (origin := self._places.find(source)) and origin.role is not Role.DATA:
+        origin = self._places.find(source)
+        place = self._places.find(target)
+        if any(one and one.role is Role.OBJECT for one in (origin, place)):
+            # This needs no remark, since git then renames or copies the file.
+            return errno.EPERM
+        if origin and origin.role is not Role.DATA:
             raise RefusedError(f"{source} belongs to git, so it cannot have a second name.", errno.EPERM)
         if origin and origin.is_protected:
             raise refuse_protected(origin)
-        place = self._places.find(target)
         if not is_plain:
             self._check_link(target, place)
         if place:
@@ -321,6 +331,19 @@ class Protection:
             self._locks.require_own(source, status)
         elif origin:
             self._before_removing(origin)
+        if place and place.programs and place.role is Role.OBJECT:
+            with content_judged(place):
+                self._objects.add(place.programs.repository, source, target)
+        else:
+            self._store_copy(source, target, place, status)
+        host_files.remove(source)
+        self._originals.append(status.st_ino)
+        self._locks.forget(source)
+        self._checkouts.end(source)
+        if place and place.role is Role.GIT_FILE:
+            self._places.work_trees.forget()
+
+    def _store_copy(self, source: str, target: str, place: Place | None, status: os.stat_result) -> None:
         content = host_files.read(source)
         if place and place.role.is_judged:
             with self._ending_checkout(source, content):
@@ -329,12 +352,6 @@ class Protection:
         times = host_files.times_of(status)
         is_config = bool(place and place.role is Role.CONFIG)
         self._creator.replace(target, content, status.st_mode & ~stat.S_IWOTH, times, sync=is_config)
-        host_files.remove(source)
-        self._originals.append(status.st_ino)
-        self._locks.forget(source)
-        self._checkouts.end(source)
-        if place and place.role is Role.GIT_FILE:
-            self._places.work_trees.forget()
 
     @contextlib.contextmanager
     def _ending_checkout(self, lock: str, new_index: bytes) -> Iterator[None]:
@@ -397,6 +414,13 @@ def _read_only(path: str, opener: Opener) -> Verdict:
         return Opened(descriptor)
     os.close(descriptor)
     return errno.ESTALE
+
+
+def _refuse_object(place: Place) -> RefusedError:
+    return RefusedError(
+        f"{place.path} cannot be written in place, because the host's git runs hooks from this repository's "
+        "commits. Let git add the objects, with `git fetch` or `git clone --no-local`."
+    )
 
 
 def _refuse_sealed(place: Place) -> RefusedError:

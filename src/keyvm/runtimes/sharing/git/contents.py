@@ -10,6 +10,8 @@ from keyvm.runtimes.sharing.git.history import History, algorithm_of
 from keyvm.runtimes.sharing.git.layout import Role
 from keyvm.runtimes.sharing.git.objects import Version, object_id
 from keyvm.runtimes.sharing.git.pointers import Pointers
+from keyvm.runtimes.sharing.git.remotes import Remotes
+from keyvm.runtimes.sharing.git.revisions import Revisions
 from keyvm.runtimes.sharing.git.work_trees import common_folder_of
 from keyvm.runtimes.sharing.places import Place, Places
 from keyvm.runtimes.sharing.refusals import BadContentError
@@ -24,17 +26,25 @@ class Contents:
         self._history = history
         self._versions = versions
         self._pointers = pointers
+        self._remotes = Remotes(history)
+        self._revisions = Revisions(places, history, versions)
 
     def accept(self, place: Place, before: bytes, after: bytes) -> bytes:
         """Return what to store in place of `after`, which is mostly the same. Raises BadContentError."""
         folder = place.git.folder if place.git else ""
         match place.role:
             case Role.CONFIG:
-                self._check_config(folder, config.parse(before), config.parse(after))
+                self._check_config(place, folder, config.parse(before), config.parse(after))
             case Role.INDEX:
-                self._check_index(folder, before, after)
+                self._check_index(place, folder, before, after)
+                if place.programs:
+                    after = index.without_tree_cache(after, algorithm_of(folder))
                 return index.without_shortcuts(after, algorithm_of(folder))
+            case Role.PSEUDO_REF:
+                self._revisions.check(place, before, after)
             case Role.REF:
+                self._revisions.check(place, before, after)
+                self._remotes.note_ref_change(common_folder_of(folder), place)
                 repositories = dict.fromkeys([common_folder_of(folder), repository_of(place.root)])
                 self._history.before_ref_change(repositories, after)
             case Role.GIT_FILE:
@@ -55,13 +65,15 @@ class Contents:
             case Role.RERERE:
                 # It lists paths that git later copies and rewrites, through any link. Git does without it.
                 return b""
-            case Role.DATA | Role.LOCK | Role.SEALED | Role.SAMPLE:
+            case Role.DATA | Role.LOCK | Role.SEALED | Role.SAMPLE | Role.OBJECT:
                 raise BadContentError("is not a file whose content can be judged")
             case _:
                 assert_never(place.role)
         return after
 
-    def _check_config(self, folder: str, before: config.Settings, after: config.Settings) -> None:
+    def _check_config(
+        self, place: Place, folder: str, before: config.Settings, after: config.Settings
+    ) -> None:
         settings.check_edit(before, after, self._pointers.is_safe_address)
 
         def changes(name: str) -> bool:
@@ -72,9 +84,19 @@ class Contents:
         has_index = any(host_files.exists(f"{folder}/{name}") for name in ("index", "worktrees"))
         if changes("extensions.objectformat") and after and has_index:
             raise BadContentError("changes extensions.objectformat, by which the index was read")
-        self._history.distrust(common_folder_of(folder), _newly_fetched_refs(before, after))
+        if (
+            place.programs
+            and (changes("extensions.refstorage") or changes("extensions.objectformat"))
+            and before
+        ):
+            raise BadContentError("changes the format in which refs and objects were judged")
+        repository = common_folder_of(folder)
+        # A repository inside the mount can be deleted whole, and its remotes with it.
+        if after or repository in map(repository_of, self._places.roots):
+            self._remotes.check_edit(folder, before, after, has_programs=bool(place.programs))
+        self._history.distrust(repository, _newly_fetched_refs(before, after))
 
-    def _check_index(self, folder: str, before: bytes, after: bytes) -> None:
+    def _check_index(self, index_file: Place, folder: str, before: bytes, after: bytes) -> None:
         algorithm = algorithm_of(folder)
         work_tree = self._places.work_tree_of(folder)
         old = index.parse_if_whole(before, algorithm)
@@ -88,6 +110,8 @@ class Contents:
         added = [one for one in new.entries - old.entries if one.identity not in known]
         for entry in added:
             index.check_path(entry)
+            if index_file.programs and entry.path.endswith(b"/"):
+                self._revisions.check_folder(index_file.programs, os.fsdecode(entry.path), entry.object_id)
         # The host's `git checkout .` or `git stash` would write out what is staged.
         for place, entry in self._places.protected_among(work_tree, added) if work_tree else ():
             is_empty = entry.object_id == object_id(b"", algorithm)

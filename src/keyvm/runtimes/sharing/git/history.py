@@ -12,13 +12,20 @@ import re
 import subprocess
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from keyvm.runtimes.sharing import host_files
 from keyvm.runtimes.sharing.git import config
 from keyvm.runtimes.sharing.git.ledger import Ledger
-from keyvm.runtimes.sharing.git.objects import SECONDS, MissingObjectError, Objects, Version, open_objects
+from keyvm.runtimes.sharing.git.objects import (
+    SECONDS,
+    MissingObjectError,
+    Objects,
+    Version,
+    index_pack,
+    open_objects,
+)
 from keyvm.runtimes.sharing.git.work_trees import common_folder_of
 from keyvm.runtimes.sharing.host_files import Creator
 from keyvm.runtimes.sharing.rules import Paths, is_within
@@ -39,7 +46,7 @@ def algorithm_of(git_folder: str) -> str:
     return "sha1"
 
 
-def _read_refs(git_folder: str) -> Iterator[tuple[str, str]]:
+def read_refs(git_folder: str) -> Iterator[tuple[str, str]]:
     """Yield each ref's name and value."""
     names = ["packed-refs", "HEAD"]
     for folder, _, files in os.walk(f"{git_folder}/refs"):
@@ -79,6 +86,8 @@ class _Repository:
     # Refs that the host's `git fetch` fills from an address that a guest chose.
     distrusted: tuple[str, ...] = ("refs/tags/",)
     searches: dict[str, _Search] = field(default_factory=dict)
+    # What is known about the owners of remotes and branches.
+    notes: dict[str, str] = field(default_factory=dict)
     next_scan: float = 0
 
     def catch_up(self) -> None:
@@ -89,6 +98,8 @@ class _Repository:
                 self.seen_versions.add((fact[0], Version(*fact[1:])))
             elif kind == "distrusted":
                 self.distrusted += (fact[0],)
+            elif kind == "note":
+                self.notes[fact[0]] = fact[1]
 
 
 class History:
@@ -125,7 +136,7 @@ class History:
     def meet(self, git_folder: str) -> None:
         """Call this for a mounted folder's own repository, before the guest runs."""
         if not (ledger := self._repository(git_folder).ledger).exists:
-            tips = [*_read_reftable(git_folder), *(value for _, value in _read_refs(git_folder))]
+            tips = [*_read_reftable(git_folder), *(value for _, value in read_refs(git_folder))]
             self._catch_up()
             ledger.add(
                 ("tip", tip, _BEFORE_GUESTS) for tip in dict.fromkeys(tips) if not self._is_guests(tip)
@@ -134,7 +145,7 @@ class History:
     def _scan(self, git_folder: str) -> _Repository:
         repository = self._repository(git_folder)
         started = time.monotonic()
-        refs = list(_read_refs(git_folder))
+        refs = list(read_refs(git_folder))
         # Another guard records a value before it shows, so the ledgers are read after the refs.
         self._catch_up()
         repository.catch_up()
@@ -176,6 +187,18 @@ class History:
 
     def objects(self, git_folder: str) -> contextlib.AbstractContextManager[Objects]:
         return open_objects(git_folder, algorithm_of(git_folder), self._state, self._creator)
+
+    def index_pack(self, git_folder: str, pack: str) -> bytes:
+        return index_pack(pack, git_folder, algorithm_of(git_folder), self._state, self._creator)
+
+    def notes(self, git_folder: str) -> Mapping[str, str]:
+        repository = self._repository(git_folder)
+        repository.catch_up()
+        return repository.notes
+
+    def add_notes(self, git_folder: str, notes: Mapping[str, str]) -> None:
+        if new := notes.items() - self.notes(git_folder).items():
+            self._repository(git_folder).ledger.add(("note", *note) for note in new)
 
     def holds(self, git_folder: str, path: str, versions: set[Version]) -> bool:
         """Whether the host has had one of the versions at this path of its work tree or its commits."""

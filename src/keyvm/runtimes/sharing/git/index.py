@@ -44,6 +44,8 @@ class Index(NamedTuple):
     entries: frozenset[Entry] = frozenset()
     # Some of its entries are in a second file.
     is_split: bool = False
+    # The offsets of the extensions that cache the ids of its folders' trees.
+    tree_caches: tuple[int, ...] = ()
 
 
 # The index that was last written is mostly the next one to be replaced.
@@ -85,14 +87,15 @@ def _parse(content: bytes, id_bytes: int) -> Index:
             raise ValueError
         entries.append(Entry(path, data))
         at = end + 1 if version == 4 else at + ((end - at + 8) & ~7)
-    extensions = []
+    extensions = {}
     while at < len(content) - id_bytes:
         name, size = struct.unpack_from(">4sI", content, at)
-        extensions.append(name)
+        extensions[at] = name
         at += 8 + size
     if at != len(content) - id_bytes:
         raise ValueError
-    return Index(frozenset(entries), b"link" in extensions)
+    tree_caches = tuple(at for at, name in extensions.items() if name == b"TREE")
+    return Index(frozenset(entries), b"link" in extensions.values(), tree_caches)
 
 
 def _number(content: bytes, at: int) -> tuple[int, int]:
@@ -110,6 +113,16 @@ def check_path(entry: Entry) -> None:
     path = entry.path.removesuffix(b"/") if entry.mode == _FOLDER else entry.path
     if entry.path and _UNSAFE.search(b"/%s/" % path):
         raise BadContentError(f"has an entry for {entry.path!r}, which is not a path in the work tree")
+
+
+def without_tree_cache(content: bytes, algorithm: str) -> bytes:
+    """Void the cached ids of trees, which the host's next commit would use in place of the entries."""
+    if not (offsets := parse(content, algorithm).tree_caches):
+        return content
+    body = bytearray(content[: -hashlib.new(algorithm).digest_size])
+    for at in offsets:
+        body[at : at + 4] = b"VOID"
+    return bytes(body) + hashlib.new(algorithm, body).digest()
 
 
 def without_shortcuts(content: bytes, algorithm: str) -> bytes:

@@ -21,10 +21,14 @@ class Role(enum.Enum):
     # A hook, or a remote in the format of 2005.
     SEALED = enum.auto()
     SAMPLE = enum.auto()
+    # An object, a pack or a cache of them, in a repository that has programs in its work tree.
+    OBJECT = enum.auto()
     # The content of all the rest is judged.
     CONFIG = enum.auto()
     INDEX = enum.auto()
     REF = enum.auto()
+    # Another file of such a repository that git can read as a ref, such as ORIG_HEAD.
+    PSEUDO_REF = enum.auto()
     GIT_FILE = enum.auto()
     COMMONDIR = enum.auto()
     ALTERNATES = enum.auto()
@@ -36,7 +40,7 @@ class Role(enum.Enum):
 
     @property
     def is_judged(self) -> bool:
-        return self not in (Role.DATA, Role.LOCK, Role.SEALED, Role.SAMPLE)
+        return self not in (Role.DATA, Role.LOCK, Role.SEALED, Role.SAMPLE, Role.OBJECT)
 
 
 # Git gives a meaning to all that is below these folders. Any other may be a submodule's git folder.
@@ -61,6 +65,18 @@ _ROLES = {
     Role.RERERE: r"merge_rr",
 }
 _ROLE = re.compile("|".join(f"(?P<{role.name}>{form})" for role, form in _ROLES.items()), re.DOTALL)
+_OBJECT = re.compile(
+    r"objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/(.*\.(pack|idx|rev)|multi-pack-index.*)"
+    r"|info/commit-graph(s/(commit-graph-chain|.*\.graph))?)",
+    re.DOTALL,
+)
+# Git looks for the ref `main` in `.git/main` first, so any file counts whose name is not git's own.
+_NO_REF = re.compile(
+    r"(worktrees/[^/]+/)?"
+    r"((objects|logs|lfs|modules|reftable|rr-cache|rebase-merge|rebase-apply|sequencer)(/.*)?"
+    r"|(commit|tag|notes)_editmsg|(merge|squash)_msg|sharedindex_\w+)",
+    re.DOTALL,
+)
 _MARKERS = ("HEAD", "objects", "refs", "commondir")
 
 
@@ -73,6 +89,15 @@ class GitPath(NamedTuple):
     def role(self) -> Role:
         match = _ROLE.fullmatch(self.inside)
         return Role[match.lastgroup] if match and match.lastgroup else Role.DATA
+
+
+def role_beside_programs(inside: str) -> Role:
+    """Return the role of what is otherwise data, in a repository that has programs in its work tree."""
+    if _OBJECT.fullmatch(inside):
+        return Role.OBJECT
+    if inside == "info/grafts":
+        return Role.SEALED
+    return Role.PSEUDO_REF if inside == "logs/refs/stash" or not _NO_REF.fullmatch(inside) else Role.DATA
 
 
 def is_git_folder(folder: str, with_name: str = "") -> bool:

@@ -95,6 +95,8 @@ class Pointers:
     def check_alternates(self, place: Place, before: bytes, after: bytes) -> None:
         """The host's `git repack` would copy objects from there to where the guest can read them."""
         added = set(os.fsdecode(after).split("\n")) - {"", *os.fsdecode(before).split("\n")}
+        if added and place.programs:
+            raise BadContentError("borrows objects that were not verified, which could replace a hook")
         if relative := [line for line in added if not os.path.isabs(line)]:
             raise BadContentError(f"names the objects in {relative[0]!r} by a relative path")
         self._history.pin([self._resolve(line, "/") for line in added])

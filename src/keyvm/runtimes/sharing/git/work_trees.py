@@ -13,7 +13,8 @@ from keyvm.runtimes.sharing.git.config import Setting
 from keyvm.runtimes.sharing.rules import Paths, is_within
 
 _MAX_INCLUDE_DEPTH = 10
-_ANY_TREE = "/dev/null/tree"
+# This stands for a work tree that the repository may get later.
+ANY_TREE = "/dev/null/tree"
 _FRESH_SECONDS = 1
 _MAX_REMEMBERED = 1000
 _RUNS_A_PROGRAM = re.compile(
@@ -97,6 +98,11 @@ def _config_files(git_folder: str) -> list[str]:
     ]
 
 
+def settings_of(git_folder: str) -> list[Setting]:
+    """Return the settings of all the files that the host's git reads for this repository."""
+    return [setting for file in _config_files(git_folder) for setting, _ in _settings(file)]
+
+
 def named_paths(work_tree: str, git_folder: str) -> list[str]:
     """Return the hooks, programs and included files that git would use in this work tree."""
     paths = []
@@ -120,7 +126,7 @@ def named_paths(work_tree: str, git_folder: str) -> list[str]:
 
 def runs_files_of_its_tree(git_folder: str) -> bool:
     """Whether giving the repository another work tree would give git other programs to run."""
-    return any(is_within(path, _ANY_TREE) for path in named_paths(_ANY_TREE, git_folder))
+    return any(is_within(path, ANY_TREE) for path in named_paths(ANY_TREE, git_folder))
 
 
 def _scripts_in(command: str, work_tree: str) -> Iterator[str]:
@@ -175,10 +181,10 @@ class WorkTrees:
         found = []
         while path := path.rpartition("/")[0]:
             if host_files.exists(f"{path}/.git"):
-                found.append(self._get(path))
+                found.append(self.get(path))
         return found
 
-    def _get(self, path: str) -> WorkTree:
+    def get(self, path: str) -> WorkTree:
         known = self._known.get(path)
         if (
             known
