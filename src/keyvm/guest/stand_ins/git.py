@@ -78,7 +78,7 @@ def _refuse(message: str) -> int:
 
 
 def _is_read_only(path: str) -> bool:
-    """Only the host knows all the protected paths, so this tries to write to it, and leaves no trace."""
+    """Tell whether the path is protected, by a trial write that leaves no trace."""
     missing = [path]
     while not os.path.lexists(os.path.dirname(missing[-1])):
         missing.append(os.path.dirname(missing[-1]))
@@ -97,7 +97,7 @@ def _is_read_only(path: str) -> bool:
 
 
 def _clean(git: Git) -> int:
-    """Git removes all that it can. It is no failure that private folders and protected files stay."""
+    """Run `git clean`, and count it a success if only private folders and protected files stay."""
     done = subprocess.run(git.whole, stderr=subprocess.PIPE, env=os.environ | {"LANGUAGE": "C"}, check=False)
     lines = done.stderr.splitlines(keepends=True)
     sys.stderr.buffer.writelines(line for line in lines if not _EMPTIED.fullmatch(line))
@@ -107,7 +107,7 @@ def _clean(git: Git) -> int:
 
 @contextlib.contextmanager
 def _set_up_left_alone(git: Git) -> Iterator[None]:
-    """A stash of keyvm's uncommitted set-up could never be applied, since the host keeps that in place."""
+    """Keep keyvm's uncommitted set-up out of a stash, which could otherwise never be applied."""
     names = [
         name
         for name in git.files("--modified", "--", *SET_UP_SIGNS)
@@ -149,7 +149,7 @@ def _stash(git: Git, private: Sequence[str]) -> int:
 
 
 def _apply(git: Git) -> int:
-    """`git apply` deletes all of a patch's files before it writes any, and stops at the first that fails."""
+    """Refuse a patch of a protected file early, since git deletes all files before it writes any."""
     if _READS_ONLY & set(git.arguments) and "--apply" not in git.arguments:
         git.pass_on()
     has_file = any(os.path.exists(os.path.join(git.folder, word)) for word in git.arguments)
@@ -166,7 +166,7 @@ def _apply(git: Git) -> int:
 
 
 def _move(git: Git) -> int:
-    """`git mv` moves one operand after the other, and stops at the first that fails."""
+    """Refuse a move of a protected file early, since git moves one operand after the other."""
     *sources, target = [os.path.join(git.folder, word) for word in git.operands()] or [""]
     if len(sources) > 1 and not git.has_option("n", "--dry-run"):
         for source in map(os.path.normpath, sources):
@@ -237,7 +237,7 @@ def _remove_remote(git: Git, name: str) -> int:
 
 
 def _clone(git: Git, operands: Sequence[str], protected: Sequence[str]) -> int:
-    """Git keeps a new repository whose checkout has failed, and that would be in the way of the host's."""
+    """Clone, and remove the repository if its checkout fails. It would be in the host's way."""
     if len(operands) not in (1, 2):
         git.pass_on()
     default = re.split(r"[/:]", re.sub(r"/*(\.git)?/*\Z", "", operands[0]))[-1]

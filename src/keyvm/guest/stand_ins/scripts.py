@@ -39,7 +39,7 @@ class StandIns:
 
     @property
     def folders(self) -> list[str]:
-        """These come first on the PATH."""
+        """Return the folders that come first on the PATH."""
         return [FOLDER] if any(self._settings.values()) else []
 
     def configure(self, private: list[str], protected: list[str]) -> None:
@@ -56,7 +56,7 @@ class StandIns:
             self._install("rm", "|".join(f"*{name}|*{name}/" for name in names))
 
     def refresh(self) -> None:
-        """A stand-in for a program that is not installed would mislead whoever looks for it."""
+        """Install the stand-in for git once git exists. Before that, it would mislead a search for git."""
         if self._awaits_git and any(map(os.path.exists, ("/usr/bin/git", "/usr/local/bin/git"))):
             self._awaits_git = False
             self._install("git", _GIT_WORDS)

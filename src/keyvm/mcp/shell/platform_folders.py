@@ -113,7 +113,7 @@ def _walk(root: str, starts: Sequence[str], levels: int) -> Iterator[str]:
 
 
 def _is_wanted(kind: _Kind, names: dict[str, bool], depth: int) -> bool:
-    """A manifest deep in the tree, with no lock and nothing installed, is mostly a member or a fixture."""
+    """Tell whether the folder is needed. A deep manifest alone is mostly a member or a fixture."""
     has_manifest = any(name in names for name in kind.manifests)
     return any(name in names for name in kind.locks) or (has_manifest and (depth < 2 or kind.folder in names))
 

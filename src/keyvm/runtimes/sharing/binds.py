@@ -19,7 +19,7 @@ _BESIDES = {"virtiofsd": "setgroups syncfs", "runsc": "fchownat"}
 
 
 def bind_shares(shares: Shares) -> list[str]:
-    """Options for bubblewrap."""
+    """Return bubblewrap's options for the shared folders."""
     options = ["--tmpfs", ROOT_IN_JAIL]
     if digest := shares.digest_of_rules:
         options += ["--symlink", digest, _RULES_IN_JAIL]
@@ -35,7 +35,7 @@ def bind_shares(shares: Shares) -> list[str]:
 def guard_settings(
     shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None
 ) -> dict[str, Any]:
-    """`root` is where the server's descriptors show the folders to be."""
+    """Return the guard's settings. `root` is where the server's descriptors show the folders to be."""
     folders = [
         {
             "path": str(share.path),
@@ -63,13 +63,13 @@ def guard_settings(
 
 
 def guard_command(shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None) -> list[str]:
-    """Return what to put before the jail."""
+    """Return the start of a command line that runs a jail under the guard."""
     settings = guard_settings(shares, server, root, owner)
     return [sys.executable, "-B", "-P", "-m", "keyvm.runtimes.sharing.mount_guard", json.dumps(settings)]
 
 
 def serves(process: JailedProcess, shares: Shares) -> bool:
-    """A bind mount follows a folder that is moved or deleted, and a guard keeps its first rules."""
+    """Tell whether the jail still has these folders and rules. A bind mount follows a moved folder."""
     root = Path(f"/proc/{process.pid}/root{ROOT_IN_JAIL}")
     if len(os.listdir(root)) < len(shares.folders):
         return False

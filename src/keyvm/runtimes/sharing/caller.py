@@ -41,12 +41,12 @@ class Caller:
             return b"".join(os.pread(memory, size, address) for address, size in vectors)
 
     def descriptor(self, index: int) -> str:
-        """Return a path by which the guard can reach it."""
+        """Return a path by which the guard can reach the descriptor at `index`."""
         (number,) = struct.unpack("i", struct.pack("I", self.arguments[index] & 0xFFFFFFFF))
         return f"{self._process}/cwd" if number == _AT_FDCWD else f"{self._process}/fd/{number}"
 
     def can_write(self, index: int) -> bool:
-        """The mode of a link in /proc tells how the descriptor was opened."""
+        """Tell whether the descriptor is writable, which the mode of its link in /proc shows."""
         return bool(os.lstat(self.descriptor(index)).st_mode & stat.S_IWUSR)
 
     def name(self, index: int) -> str:
@@ -65,7 +65,7 @@ class Caller:
         return os.path.join(folder, name) if name not in ("", ".") else folder
 
     def status(self, index: int) -> os.stat_result:
-        """Call this after `path`."""
+        """Return the status of the file that `path` has just named."""
         if self.reopened:
             return os.stat(self.reopened)
         return os.lstat(f"{self.descriptor(index)}/{self.name(index + 1)}")

@@ -104,7 +104,7 @@ class GuardedFiles:
         self._drafts[place.path] = (place, content)
 
     def abandon_drafts(self) -> None:
-        """Git has finished, so a protected file that is still not whole will never be."""
+        """Refuse the protected files that are still incomplete now that git has finished."""
         for place, content in list(self._drafts.values()):
             if place.is_protected and (checkout := self._checkouts.at(place)):
                 del self._drafts[place.path]

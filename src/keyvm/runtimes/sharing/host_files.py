@@ -35,7 +35,7 @@ def folder_of(path: str) -> Iterator[tuple[int, str]]:
 
 
 def exists(path: str) -> bool:
-    """This is quicker than `os.path.lexists`, and runs for each folder above each change."""
+    """Tell whether the path exists. This runs often, and is quicker than `os.path.lexists`."""
     return os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False)
 
 
@@ -55,7 +55,7 @@ def open_file(path: str, flags: int = os.O_RDONLY) -> int:
 
 
 def read(path: str, limit: int = MAX_BYTES) -> bytes:
-    """A missing file reads as empty."""
+    """Return a file's content, or nothing if it is missing."""
     try:
         descriptor = open_file(path)
     except (FileNotFoundError, NotADirectoryError):

@@ -131,7 +131,7 @@ class MountGuard:
         return 0
 
     def _write(self, name: str, caller: Caller) -> Verdict:
-        """A write through a read-only descriptor is one to a guarded file, which the guard performs."""
+        """Perform a write to a guarded file, which is one that comes through a read-only descriptor."""
         if caller.can_write(0) or not (path := self._of_descriptor(caller)):
             return 0
         arguments = caller.arguments
@@ -150,7 +150,7 @@ class MountGuard:
         return self._change(path, perform)
 
     def _removable(self, path: str) -> str | None:
-        """The rules go by path, so the folders above the shared ones must keep their names."""
+        """Return the host's path, and keep the folders above the shared ones, since the rules go by path."""
         if (self.root + "/").startswith(path + "/"):
             raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
         return self._on_host(path)
@@ -181,7 +181,7 @@ class MountGuard:
         )
 
     def _chown(self, caller: Caller) -> Verdict:
-        """gVisor gives each new file to its creator. In a shared folder, all belong to the host's user."""
+        """Give a new file to the host's user, where gVisor would give it to its creator."""
         if not caller.path(0).startswith(self.root + "/"):
             return 0
         if os.stat(caller.descriptor(0)).st_uid == os.getuid() != self._owner[0]:
@@ -189,7 +189,7 @@ class MountGuard:
         return PRETEND
 
     def verdict(self, name: str, caller: Caller) -> Verdict:
-        """Raises OSError, whose number is the call's result."""
+        """Judge a call. An OSError's number is the call's result."""
         try:
             return self._verdict(name, caller)
         except OSError:

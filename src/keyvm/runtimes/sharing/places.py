@@ -51,7 +51,7 @@ class Place:
 
     @property
     def is_guarded(self) -> bool:
-        """Whether the guest must never have a descriptor that can write to it."""
+        """Tell whether the guest must never have a descriptor that can write to it."""
         return self.is_protected or self.role.is_judged or self.role in (Role.SEALED, Role.OBJECT)
 
     @property
@@ -77,7 +77,7 @@ class Places:
         return next((root for root in self.roots if is_within(folded, fold(root))), None)
 
     def work_tree_of(self, git_folder: str) -> str | None:
-        """A mounted folder's own repository is known for sure. For others, git's own notes must do."""
+        """Return a git folder's work tree: a mounted folder, or else the one that git has noted."""
         own = (root for root in self.roots if git_folder_of(root) == git_folder)
         return next(own, None) or work_tree_of(git_folder)
 
@@ -107,7 +107,7 @@ class Places:
         return self._at_the_top.lie_below(path) and not self.root_of(os.path.dirname(path))
 
     def find(self, path: str) -> Place | None:
-        """Return None outside the protected mounts."""
+        """Classify a path, or return None if it is outside the protected mounts."""
         if not (root := self.root_of(os.path.dirname(path))):
             return None
         name = fold(os.path.basename(path))

@@ -97,7 +97,7 @@ class Protection:
             raise refuse_protected(place)
 
     def open(self, path: str, flags: int, mode: int, opener: Opener) -> Verdict:
-        """The flags ask for a change."""
+        """Judge an `open` whose flags ask for a change."""
         if not (place := self._places.find(path)):
             return 0
         creates = bool(flags & os.O_CREAT) and (not host_files.exists(path) or self.is_masked(path))
@@ -153,7 +153,7 @@ class Protection:
         return 0
 
     def make_node(self, path: str) -> Verdict:
-        """The node is a pipe, a socket or an empty file."""
+        """Judge the creation of a pipe, a socket or an empty file."""
         if place := self._places.find(path):
             self._require_plain(place, "a special file")
             self._before_creating(place)
@@ -168,7 +168,7 @@ class Protection:
             )
 
     def _check_redirect(self, path: str, place: Place | None) -> None:
-        """A link or a moved folder at this path changes what all the paths below it mean."""
+        """Refuse a link or a moved folder that would change what the protected paths below it mean."""
         if place.holds_protected if place else self._places.holds_root(path):
             raise RefusedError(
                 f"{path} holds protected files, so it cannot be moved or replaced. {ON_THE_HOST}"
@@ -240,7 +240,7 @@ class Protection:
         return 0
 
     def _spare_unseen_worktree(self, place: Place) -> None:
-        """The guest's git takes a worktree that is not mounted for deleted, and would prune its state."""
+        """Keep the state of a worktree that is not mounted, which the guest's git would prune."""
         if not place.git or not os.path.dirname(place.git.folder).endswith("/worktrees"):
             return
         tree = work_trees.work_tree_of(place.git.folder)
@@ -355,7 +355,7 @@ class Protection:
 
     @contextlib.contextmanager
     def _ending_checkout(self, lock: str, new_index: bytes) -> Iterator[None]:
-        """If the lock is an index's, the index is refused along with any file of its checkout."""
+        """Refuse a new index if a file of its checkout was refused, and undo that checkout."""
         self._files.abandon_drafts()
         if self._checkouts.undo_if_refused(lock, new_index):
             self._checkouts.end(lock)
@@ -393,7 +393,7 @@ class Protection:
         return 0
 
     def _check_moved_repository(self, source: str, origin: Place | None, place: Place | None) -> None:
-        """A git folder can move whole, unless something in it depends on where it is."""
+        """Let a git folder move only as a whole, and only if nothing in it depends on its place."""
         with contextlib.suppress(ValueError):
             if (
                 origin

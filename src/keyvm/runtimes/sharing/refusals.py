@@ -6,7 +6,7 @@ ON_THE_HOST = "Ask the user to do this on the host."
 
 
 class RefusedError(OSError):
-    """The remark is a whole sentence or two, with what to do next."""
+    """A refused call. Its remark says why in whole sentences, and what to do next."""
 
     def __init__(self, remark: str, number: int = errno.EROFS) -> None:
         super().__init__(number, remark)

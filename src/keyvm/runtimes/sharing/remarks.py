@@ -26,5 +26,5 @@ class Remarks:
                 self._creator.replace(self._path, content, 0o600)
 
     def add_refusal(self, remark: str) -> None:
-        """One command may be refused thousands of times, which must leave room for what comes of that."""
+        """Add a refusal, and leave room for other remarks, since one command can cause thousands."""
         self.add(remark, _MAX_REFUSALS)

@@ -12,7 +12,7 @@ from keyvm.runtimes.sharing.refusals import RefusedError
 
 
 def fold(path: str) -> str:
-    """Some file systems ignore letter case and Unicode form, so the rules do too."""
+    """Normalize letter case and Unicode form, since some file systems ignore them."""
     return unicodedata.normalize("NFD", path).casefold()
 
 
@@ -31,7 +31,7 @@ class Paths:
         return bool(self._prefixes) and (fold(path) + "/").startswith(self._prefixes)
 
     def lie_below(self, path: str) -> bool:
-        """Whether moving the path, or making it a link, would change what one of these means."""
+        """Tell whether moving the path, or making it a link, would change what one of these means."""
         folder = fold(path) + "/"
         return any(prefix.startswith(folder) for prefix in self._prefixes)
 
@@ -48,7 +48,7 @@ class Rules:
             raise PermissionError(errno.EACCES, "hidden")
 
     def check_change(self, path: str) -> None:
-        """The guest would create, write or delete the path, or set its mode."""
+        """Check that the guest may create, write or delete the path, or set its mode."""
         if self.hidden.cover(path):
             raise RefusedError(f"{path} is hidden from the sandbox, which cannot change it.", errno.EACCES)
         if self._private.cover(path.rpartition("/")[0]):
@@ -59,7 +59,7 @@ class Rules:
             )
 
     def check_redirect(self, path: str) -> None:
-        """The guest would move a folder from or to the path, or put a link there."""
+        """Check that the guest may move a folder from or to the path, or put a link there."""
         self.check_change(path)
         if self.hidden.lie_below(path):
             raise RefusedError(

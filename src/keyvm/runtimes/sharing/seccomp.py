@@ -50,13 +50,14 @@ Verdict = int | Returned | Opened
 
 
 def hold_calls(seccomp_number: int, numbers: Iterable[int]) -> int:
-    """Applies to this thread and all that it starts. Returns the descriptor that the calls arrive on."""
+    """Hold the calls of this thread and of all that it starts. Return the listening descriptor."""
     program = [(_LOAD_NUMBER, 0, 0, 0)]
     for number in numbers:
         program += [(_JUMP_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _NOTIFY)]
     program.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    libc, word = ctypes.CDLL(None, use_errno=True), ctypes.c_long
+    libc = ctypes.CDLL(None, use_errno=True)
+    word = ctypes.c_long
     libc.prctl(*map(word, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     for flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER):
@@ -68,7 +69,7 @@ def hold_calls(seccomp_number: int, numbers: Iterable[int]) -> int:
 
 
 def answer_on_the_same_processor(listener: int) -> None:
-    """Linux has had this since 6.6, and it makes a held call several times faster."""
+    """Make held calls several times faster, on Linux 6.6 and later."""
     with contextlib.suppress(OSError):
         fcntl.ioctl(listener, _SET_LISTENER_FLAGS, _WAKE_ON_SAME_PROCESSOR)
 

@@ -26,7 +26,7 @@ class Versions:
         self._staged_entries: dict[str, frozenset[index.Entry]] = {}
 
     def _repositories(self, place: Place) -> list[str]:
-        """A clone of the project, made inside it, has the project's versions too."""
+        """Return the file's repository and the project's, whose versions count for its clones too."""
         own = [place.tree.common_folder] if place.tree else []
         return list(dict.fromkeys([*own, repository_of(place.root)]))
 
@@ -34,7 +34,7 @@ class Versions:
         return os.path.relpath(place.path, place.tree.path if place.tree else place.root)
 
     def _forms(self, place: Place, content: bytes, mode: int) -> set[Version]:
-        """Git may store a file with other line ends than it checks out."""
+        """Return the versions that the content may be stored as, since git can convert line ends."""
         algorithm = algorithm_of(self._repositories(place)[0])
         forms = (content, content.replace(b"\r\n", b"\n"))
         return {Version(_mode_in_git(mode), object_id(form, algorithm)) for form in forms}
@@ -48,12 +48,12 @@ class Versions:
         return set()
 
     def remember(self, place: Place) -> None:
-        """What is at a protected path now came from the host, so git may put it back later."""
+        """Record the file's present version as the host's, so that git may put it back later."""
         for version in self._present(place):
             self._history.remember(self._repositories(place)[0], self._name(place), version)
 
     def remember_staged(self, root: str) -> None:
-        """The same holds for the index of a mounted folder, where a guest can stage no other version."""
+        """Record the staged versions as the host's, since a guest can stage no others."""
         git_folder = git_folder_of(root)
         entries = index.parse_if_whole(
             host_files.read(f"{git_folder}/index"), algorithm_of(git_folder)

@@ -36,7 +36,7 @@ class Checkout:
         self._spare_descriptors = most_files
 
     def note(self, place: Place) -> None:
-        """Call this before the path is deleted or created."""
+        """Save what is at the path, before git deletes or creates it."""
         if place.path in self._earlier:
             return
         status = host_files.status(place.path)

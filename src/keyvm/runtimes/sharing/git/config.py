@@ -39,7 +39,7 @@ Settings = Sequence[Setting]
 
 @functools.lru_cache(maxsize=8)
 def parse(content: bytes) -> Settings:
-    """Raises BadContentError where git would fail, and at a NUL, where git would cut a name short."""
+    """Parse settings. Raise BadContentError where git would fail, or cut a name short at a NUL."""
     if len(content) > MAX_BYTES or b"\0" in content:
         raise BadContentError(f"has a NUL byte, or more than {MAX_BYTES >> 20} MiB")
     text = os.fsdecode(content.removeprefix(b"\xef\xbb\xbf")).replace("\r\n", "\n") + "\n\n"

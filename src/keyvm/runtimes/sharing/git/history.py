@@ -58,7 +58,7 @@ def read_refs(git_folder: str) -> Iterator[tuple[str, str]]:
 
 
 def _read_reftable(git_folder: str) -> list[str]:
-    """A guard cannot follow the changes to refs in this format, so it reads them only the first time."""
+    """Return the tips of a reftable. Its changes cannot be followed, so it is read only once."""
     command = ["git", f"--git-dir={git_folder}", "rev-parse", "--all"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if host_files.exists(f"{git_folder}/reftable"):
@@ -103,7 +103,7 @@ class _Repository:
 
 
 class History:
-    """Repositories are named by their git folder, which for a linked worktree is the common one."""
+    """The record of the host's commits. A repository is named by its common git folder."""
 
     def __init__(self, state: str, creator: Creator) -> None:
         self._state = state
@@ -134,7 +134,7 @@ class History:
         return self._guest_commits.get(commit[:_SHORTEST_ID], before) < before
 
     def meet(self, git_folder: str) -> None:
-        """Call this for a mounted folder's own repository, before the guest runs."""
+        """Record the tips of a mounted folder's own repository, before any guest runs."""
         if not (ledger := self._repository(git_folder).ledger).exists:
             tips = [*_read_reftable(git_folder), *(value for _, value in read_refs(git_folder))]
             self._catch_up()
@@ -201,7 +201,7 @@ class History:
             self._repository(git_folder).ledger.add(("note", *note) for note in new)
 
     def holds(self, git_folder: str, path: str, versions: set[Version]) -> bool:
-        """Whether the host has had one of the versions at this path of its work tree or its commits."""
+        """Tell whether the host has had one of the versions at this path of its work tree or its commits."""
         repository = self._repository(git_folder)
         repository.catch_up()
         search = repository.searches.setdefault(path, _Search())

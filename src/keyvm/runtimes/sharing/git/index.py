@@ -51,7 +51,7 @@ class Index(NamedTuple):
 # The index that was last written is mostly the next one to be replaced.
 @functools.lru_cache(maxsize=2)
 def parse(content: bytes, algorithm: str) -> Index:
-    """Raises BadContentError. An empty file has no entries."""
+    """Parse an index, or raise BadContentError. An empty file has no entries."""
     try:
         return _parse(content, hashlib.new(algorithm).digest_size) if content else Index()
     except (struct.error, ValueError, IndexError):

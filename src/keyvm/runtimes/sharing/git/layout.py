@@ -101,7 +101,7 @@ def role_beside_programs(inside: str) -> Role:
 
 
 def is_git_folder(folder: str, with_name: str = "") -> bool:
-    """Whether git takes the folder for a repository, or would once it had an entry of that name."""
+    """Tell whether git takes the folder for a repository, or would once it had an entry of that name."""
 
     def has(marker: str) -> bool:
         return fold(with_name) == marker.lower() or exists(f"{folder}/{marker}")
@@ -110,7 +110,7 @@ def is_git_folder(folder: str, with_name: str = "") -> bool:
 
 
 def locate(path: str, root: str) -> GitPath | None:
-    """Return None unless a folder above the path is a git folder. `root` is the mounted folder."""
+    """Return the git folder above the path, if any. `root` is the mounted folder."""
     parts = path.split("/")
     names = fold(path).split("/")
     top = root.rstrip("/").count("/")
@@ -128,12 +128,12 @@ def locate(path: str, root: str) -> GitPath | None:
 
 
 def is_top(folder: str, root: str) -> bool:
-    """Whether the folder is judged as a whole git folder, whatever it holds just now."""
+    """Tell whether the folder is judged as a whole git folder, whatever it holds just now."""
     return locate(f"{folder}/HEAD", root) == (folder, "head") and fold(os.path.basename(folder)) not in _NESTS
 
 
 def would_make_repository(path: str, root: str) -> bool:
-    """Whether an entry at the path would turn a folder of unjudged files into a repository."""
+    """Tell whether an entry at the path would turn a folder of unjudged files into a repository."""
     folder, name = os.path.split(path)
     if fold(name) not in map(str.lower, _MARKERS) or is_top(folder, root):
         return False

@@ -40,7 +40,7 @@ def object_id(content: bytes, algorithm: str, kind: bytes = b"blob") -> str:
 
 
 class Objects:
-    """A guest can overwrite an object's file and git would not notice, so each object is hashed again."""
+    """A reader that hashes each object again, since git would not notice an overwritten one."""
 
     def __init__(self, git: subprocess.Popen[bytes], algorithm: str, env: dict[str, str]) -> None:
         self._git = git

@@ -33,7 +33,7 @@ class Pointers:
         self._guest_paths = guest_paths
 
     def is_safe_address(self, path: str) -> bool:
-        """Git runs the hooks of a repository that it pushes to, and guests' own files are in keyvm's home."""
+        """Tell whether a path may be a remote. Git runs its hooks, so keyvm's home may not be one."""
         real = os.path.realpath(os.path.expanduser(path))
         is_special = any(is_within(form, "/proc") for form in (os.path.normpath(path), real))
         return not is_special and not self._hidden.cover(real)
@@ -69,7 +69,7 @@ class Pointers:
         self._history.pin([target] if os.path.isabs(named) else [])
 
     def check_work_tree(self, git_folder: str, named: str | None) -> None:
-        """`core.worktree` is about to change."""
+        """Check a new value of `core.worktree`."""
         if work_trees.runs_files_of_its_tree(git_folder):
             raise BadContentError("changes core.worktree in a repository whose hooks are in its work tree")
         if named is None:
@@ -82,7 +82,7 @@ class Pointers:
         self._history.pin([target])
 
     def _is_guarded(self, folder: str) -> bool:
-        """An index is judged by its own work tree, which must not lie across another's protected files."""
+        """Tell whether a work tree here would overlap protected files, which its index could reach."""
         place = self._places.find(f"{folder}/any")
         return not place or folder == place.root or bool(place.git) or place.is_protected
 
@@ -93,7 +93,7 @@ class Pointers:
             raise BadContentError("points git to other settings than those of the worktree's repository")
 
     def check_alternates(self, place: Place, before: bytes, after: bytes) -> None:
-        """The host's `git repack` would copy objects from there to where the guest can read them."""
+        """Check new alternates, from which the host's `git repack` would copy objects for the guest."""
         added = set(os.fsdecode(after).split("\n")) - {"", *os.fsdecode(before).split("\n")}
         if added and place.programs:
             raise BadContentError("borrows objects that were not verified, which could replace a hook")
@@ -103,7 +103,7 @@ class Pointers:
 
 
 def check_no_programs_yet(work_tree: str, git_folder: str) -> None:
-    """The folder is about to become a work tree, and until now the guest could write anything into it."""
+    """Refuse to make a folder a work tree if it holds programs, which the guest may have written."""
     for path in work_trees.named_paths(work_tree, git_folder):
         if is_within(path, work_tree) and host_files.exists(path):
             raise BadContentError(f"would make the host's git run {path}, which the sandbox may have written")

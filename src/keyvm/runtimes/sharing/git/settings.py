@@ -109,7 +109,7 @@ def _is_allowed(setting: Setting, is_safe_path: IsSafePath) -> bool:
 
 
 def _is_address(text: str, is_safe_path: IsSafePath) -> bool:
-    """For any other scheme, and for `NAME::`, git runs a program of that name."""
+    """Tell whether this is a plain address. For other schemes, and `NAME::`, git runs a program."""
     if not text.isprintable() or text.startswith("-"):
         return False
     if text.startswith("file:///"):

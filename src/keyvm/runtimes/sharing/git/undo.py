@@ -38,7 +38,7 @@ class Checkouts:
         self._by_lock: dict[str, Checkout] = {}
 
     def begin(self, lock: str) -> None:
-        """The guest has taken this lock of an index."""
+        """Start to track a checkout, now that the guest has taken this lock of an index."""
         self.end(lock)
         if len(self._by_lock) >= _MAX_AT_ONCE:
             self.end(next(iter(self._by_lock)))
@@ -80,7 +80,7 @@ class Checkouts:
                 os.utime(name, (later, later), dir_fd=folder, follow_symlinks=False)
 
     def undo_if_refused(self, lock: str, new_index: bytes | None, *, is_refused: bool = False) -> bool:
-        """Git has written this index, or has given up. Return whether its changes had to be undone."""
+        """Undo a refused checkout once git writes its index or gives up. Tell whether it was refused."""
         checkout = self._by_lock.get(lock)
         if not checkout or not (checkout.refused or is_refused):
             return False
@@ -113,7 +113,7 @@ class Checkouts:
         return {f"{checkout.work_tree}/{os.fsdecode(entry.path)}" for entry in entries}
 
     def _new_from_objects(self, checkout: Checkout) -> set[str]:
-        """With no new index to go by, a new file is git's if the repository has its content."""
+        """Return the new files whose content is in the repository, which shows that git wrote them."""
         found = set()
         with (
             contextlib.suppress(OSError),

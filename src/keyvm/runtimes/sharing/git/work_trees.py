@@ -42,7 +42,7 @@ _HOOKS = """applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-c
 
 
 def _read(path: str) -> bytes:
-    """The host's own files may be links."""
+    """Read one of the host's own files, following links."""
     with contextlib.suppress(OSError, ValueError):
         return host_files.read(os.path.realpath(path), config.MAX_BYTES)
     return b""
@@ -60,7 +60,7 @@ def git_folder_of(work_tree: str) -> str:
 
 
 def common_folder_of(git_folder: str) -> str:
-    """A linked worktree shares its settings, hooks, objects and branches with the main one."""
+    """Return the git folder whose settings, hooks, objects and branches a worktree shares."""
     above, nest = os.path.split(os.path.dirname(git_folder))
     # Git writes `commondir` last, and the answer must not change with that.
     return _follow(f"{git_folder}/commondir") or (above if nest == "worktrees" else git_folder)
@@ -125,7 +125,7 @@ def named_paths(work_tree: str, git_folder: str) -> list[str]:
 
 
 def runs_files_of_its_tree(git_folder: str) -> bool:
-    """Whether giving the repository another work tree would give git other programs to run."""
+    """Tell whether giving the repository another work tree would give git other programs to run."""
     return any(is_within(path, ANY_TREE) for path in named_paths(ANY_TREE, git_folder))
 
 
@@ -147,7 +147,7 @@ def _behind_hooks(folder: str, work_tree: str) -> Iterator[str]:
 
 
 def with_link_targets(paths: list[str]) -> list[str]:
-    """A rule for a link also covers what it points to."""
+    """Return the paths along with their targets, since a rule for a link must cover both."""
     return sorted({form for path in paths for form in (os.path.normpath(path), os.path.realpath(path))})
 
 
@@ -168,7 +168,7 @@ def _changed_at(path: str) -> int:
 
 
 class WorkTrees:
-    """The host may change its settings while a guest runs, so they are read again and again."""
+    """A short-lived cache of work trees, since the host may change its settings at any time."""
 
     def __init__(self) -> None:
         self._known: dict[str, WorkTree] = {}
