@@ -185,11 +185,12 @@ def test_submodules_that_cannot_all_be_checked_out_leave_nothing(project, comman
 @thorough
 def test_a_worktree_that_cannot_be_checked_out_leaves_no_folder_or_branch(project):
     project.guest(f"{COLLEAGUE} git branch -q old other")
-    project.guest("git -C ~/theirs branch only-there; git fetch -q origin")
+    project.guest("cd ~/theirs; echo x >.envrc; git add .; git commit -qm envrc; git branch only-there")
+    project.guest("git fetch -q origin")
     branches = "git branch -v; git config --local -l; git worktree list"
     before = project.state(), project.host(branches)
     for arguments in ("-b new trees/a origin/main", "--no-track -B old a origin/main", "a only-there"):
-        project.refused(f"git worktree add {arguments}")
+        assert ".envrc" in project.refused(f"git worktree add {arguments}")
         assert (project.state(), project.host(branches)) == before
 
 

@@ -28,7 +28,7 @@ def test_everyday_commands_work(project):
         echo 6 >.a; touch new; git stash -qu; git stash pop -q; git gc -q; git fsck
         git worktree add -q side -b side; git -C side commit -q --allow-empty -m side
     """)
-    assert project.host("git fsck --no-dangling; git log --format=%s -3 side; cat .a").splitlines() == [
+    assert project.host("git fsck --no-dangling; git log --format=%s -3 side --; cat .a").splitlines() == [
         *("side", "ref: mine", "theirs", "6")
     ]
 
@@ -79,4 +79,5 @@ def test_no_object_can_get_other_content(project):
     assert project.host(f"git cat-file blob {hook}; ls .git/objects/info/commit-graph || :") == "exit 0"
     assert b"TREE" in (project.path / ".git/index").read_bytes()
     project.guest("git read-tree HEAD")
+    assert project.host("git diff --cached 2>&1") == ""
     assert b"TREE" not in (project.path / ".git/index").read_bytes()

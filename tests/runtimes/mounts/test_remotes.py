@@ -6,7 +6,7 @@ from runtimes.mounts.project import mounted, project
 __all__ = ["mounted", "project"]
 pytestmark = [pytest.mark.contract, pytest.mark.slow_when_emulated]
 
-ORIGIN = "git init -q --bare origin.git; git remote add origin $PWD/origin.git; git push -qu origin main"
+ORIGIN = "git init -q --bare origin.git; git remote add origin ./origin.git; git push -qu origin main"
 
 
 def test_the_hosts_pushes_cannot_be_redirected(project):
@@ -20,8 +20,8 @@ def test_the_hosts_pushes_cannot_be_redirected(project):
         "git remote remove origin",
         "git remote rename origin old",
         "git config --worktree remote.origin.pushurl ~/fork.git",
-        "git config url./fork.insteadOf $PWD",
-        "git config remote.$PWD/origin.git.url ~/fork.git",
+        "git config url./fork.insteadOf ./origin",
+        "git config remote../origin.git.url ~/fork.git",
         "git config remote.pushDefault fork",
         "git config branch.main.remote fork",
         "git config branch.main.pushRemote fork",

@@ -116,12 +116,12 @@ def check_path(entry: Entry) -> None:
 
 
 def without_tree_cache(content: bytes, algorithm: str) -> bytes:
-    """Void the cached ids of trees, which the host's next commit would use in place of the entries."""
+    """Remove the cached ids of trees, which the host's next commit would use in place of the entries."""
     if not (offsets := parse(content, algorithm).tree_caches):
         return content
     body = bytearray(content[: -hashlib.new(algorithm).digest_size])
-    for at in offsets:
-        body[at : at + 4] = b"VOID"
+    for at in reversed(offsets):
+        del body[at : at + 8 + int.from_bytes(body[at + 4 : at + 8])]
     return bytes(body) + hashlib.new(algorithm, body).digest()
 
 
