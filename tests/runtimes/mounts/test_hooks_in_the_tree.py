@@ -81,3 +81,21 @@ def test_no_object_can_get_other_content(project):
     project.guest("git read-tree HEAD")
     assert project.host("git diff --cached 2>&1") == ""
     assert b"TREE" not in (project.path / ".git/index").read_bytes()
+
+
+@pytest.mark.heavy
+def test_merges_rebases_clones_and_submodules_work(project):
+    project.host(f"{HOOKS} git switch -qc newer; echo : >tools/hooks/post-checkout; git commit -qam newer")
+    project.host("git switch -q main; git gc -q")
+    project.guest("""
+        echo a >a; git add a; git commit -qm a; git merge -q --no-edit newer; git cherry-pick other
+        echo 7 >.a; GIT_SEQUENCE_EDITOR=: git rebase -qi --autostash newer; git commit -qam seven
+        git bisect start HEAD HEAD~2 >/dev/null; git bisect reset; git branch -m main trunk
+        git init -q --bare ~/r.git; git remote add origin ~/r.git; git push -qu origin trunk
+        git clone -q . copy; git submodule add -q "$PWD/copy" lib; git commit -qm lib
+        git notes add -m note; git gc -q; git gc -q; git fsck
+    """)
+    assert (
+        project.host("git fsck --no-dangling 2>&1; git status --porcelain; cat tools/hooks/*")
+        == "?? copy/\n:"
+    )
