@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from alembic.script import ScriptDirectory
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,3 +56,25 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert [
         target for page in (*pages, ROOT / "README.md") for target in links(page) if not target.exists()
     ] == []
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    page = (ROOT / "docs/architecture.md").read_text()
+    # The folders in this section are those of a home.
+    stored = re.search(r"^## On disk$.*?(?=^## )", page, re.DOTALL | re.MULTILINE)[0]
+    files = re.findall(r"`([\w/]+\.py)`", page)
+    folders = re.findall(r"`([\w/]+/)`", page.replace(stored, ""))
+    assert "workspaces/controller.py" in files
+    missing = [
+        name
+        for name in (*files, *folders)
+        if not any((root / name).exists() for root in (ROOT / "src/keyvm", ROOT))
+    ]
+    assert missing == []
+
+
+def test_the_architecture_states_the_current_database_revision():
+    newest = ScriptDirectory(str(ROOT / "src/keyvm/store/migrations")).get_current_head()
+    assert f"Alembic revision is **{newest}**" in " ".join(
+        (ROOT / "docs/architecture.md").read_text().split()
+    )
