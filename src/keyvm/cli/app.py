@@ -66,7 +66,7 @@ for command in (operator.setup, operator.doctor, operator.serve, daemon.status, 
 app.command()(storage.df)
 app.command()(storage.prune)
 app.command()(backup.export)
-app.command("import")(backup.take_in)
+app.command("import")(backup.import_workspace)
 app.command()(backup.backup)
 app.add_typer(cluster.app, name="cluster")
 app.add_typer(workspaces.app, name="ws")

@@ -46,7 +46,8 @@ def prepare(user: str | None) -> None:
 
 def report(show: Callable[..., None]) -> bool:
     """Whether the runtime can be tried without building anything first."""
-    findings, kvm = check_host(), check_kvm()
+    findings = check_host()
+    kvm = check_kvm()
     for finding in (*findings, kvm):
         mark = "ok" if not finding.problem else "note" if finding is kvm else "MISSING"
         fix = finding.fix and f"as root, {finding.fix}" + (" (then log in again)" if finding is kvm else "")

@@ -10,6 +10,10 @@ Elastic = Annotated[
     bool | None, typer.Option("--elastic/--fixed", help="Hold only the memory that is in use.")
 ]
 HeldMib = Annotated[int | None, typer.Option(help="What an elastic workspace has when idle.")]
+LinkSeconds = Annotated[int | None, typer.Option(help="How long the link works. Default: a day.")]
+EmbedOrigins = Annotated[
+    list[str] | None, typer.Option(metavar="ORIGIN", help="A site that may embed the page. May be repeated.")
+]
 
 
 def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, str] | None:

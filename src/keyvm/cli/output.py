@@ -129,6 +129,16 @@ def print_models(models: Iterable["BaseModel"]) -> None:
     print_json([one.model_dump(mode="json") for one in models])
 
 
+def print_result(result: "BaseModel", as_json: bool, text: str) -> None:
+    print(json.dumps(result.model_dump(mode="json"), indent=2) if as_json else text)
+
+
+def print_list(
+    items: Iterable["BaseModel"], as_json: bool, headings: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    return print_models(items) if as_json else print_table(headings, rows)
+
+
 def when(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 

@@ -184,9 +184,7 @@ class AsyncClient:
             limit=limit,
             cursor=cursor,
         )
-        return parse(
-            Page[WorkspaceView], await self._transport.send(Exchange("GET", "/v1/workspaces", query))
-        )
+        return await self._transport.call(Page[WorkspaceView], "GET", "/v1/workspaces", query)
 
     async def get_operation(self, operation_id: str) -> Operation:
         return await operations.read_operation(self._transport, operation_id)
@@ -210,7 +208,7 @@ class AsyncClient:
         return await operations.wait_until_ended(self._transport, operation, timeout) if wait else operation
 
     async def me(self) -> Me:
-        return parse(Me, await self._transport.send(Exchange("GET", "/v1/me")))
+        return await self._transport.call(Me, "GET", "/v1/me")
 
     async def set_egress_ceiling(self, session_token: str, mode: str, allow: Sequence[str] = ()) -> Project:
         """Hold every machine of the project to this network, as one of its admins. `internet` lifts that."""
@@ -220,7 +218,7 @@ class AsyncClient:
 
     async def usage_summary(self) -> UsageSummary:
         """The organization's month so far, against its plan."""
-        return parse(UsageSummary, await self._transport.send(Exchange("GET", "/v1/usage/summary")))
+        return await self._transport.call(UsageSummary, "GET", "/v1/usage/summary")
 
     async def usage(
         self,
@@ -233,27 +231,25 @@ class AsyncClient:
         """The project's, by default in this month. Grouping by `label` takes the label's name."""
         given = {"group_by": group_by, "label": label, "from": first_day, "to": last_day}
         query = {name: str(value) for name, value in given.items() if value is not None}
-        return parse(UsageReport, await self._transport.send(Exchange("GET", "/v1/usage", query)))
+        return await self._transport.call(UsageReport, "GET", "/v1/usage", query)
 
     async def seats(self) -> Seats:
         path = f"/v1/organizations/{(await self._transport.me()).api_key.organization_id}/seats"
-        return parse(Seats, await self._transport.send(Exchange("GET", path)))
+        return await self._transport.call(Seats, "GET", path)
 
     async def send_feedback(
         self, message: str, *, category: str = "other", context: Mapping[str, str] | None = None
     ) -> FeedbackReceipt:
         """To the operator of the server."""
         body = checked(FeedbackRequest, message=message, category=category, context=context)
-        return parse(FeedbackReceipt, await self._transport.send(Exchange("POST", "/v1/feedback", body=body)))
+        return await self._transport.call(FeedbackReceipt, "POST", "/v1/feedback", body=body)
 
     async def features(self) -> Sequence[str]:
         """Which of approvals, logins, agent_accounts and decide the organization has in use."""
-        return parse(Features, await self._transport.send(Exchange("GET", "/v1/features"))).in_use
+        return (await self._transport.call(Features, "GET", "/v1/features")).in_use
 
     async def agent_accounts(self) -> Sequence[AgentAccount]:
-        return parse(
-            AgentAccounts, await self._transport.send(Exchange("GET", "/v1/agent-accounts"))
-        ).accounts
+        return (await self._transport.call(AgentAccounts, "GET", "/v1/agent-accounts")).accounts
 
     async def decide(
         self, input: str, questions: Sequence[Mapping[str, object]], *, cache_seconds: int | None = None
@@ -266,13 +262,13 @@ class AsyncClient:
         return parse(Decisions, await self._transport.send(exchange))
 
     async def client_versions(self) -> ClientVersions:
-        return parse(ClientVersions, await self._transport.send(Exchange("GET", "/v1/client-versions")))
+        return await self._transport.call(ClientVersions, "GET", "/v1/client-versions")
 
     async def daemon_status(self) -> DaemonStatus:
-        return parse(DaemonStatus, await self._transport.send(Exchange("GET", "/v1/daemon")))
+        return await self._transport.call(DaemonStatus, "GET", "/v1/daemon")
 
     async def storage(self) -> StorageUse:
-        return parse(StorageUse, await self._transport.send(Exchange("GET", "/v1/storage")))
+        return await self._transport.call(StorageUse, "GET", "/v1/storage")
 
     async def prune(self, *, all: bool = False, dry_run: bool = False) -> Pruned:
         """Remove what nothing needs and, with `all`, the caches that make builds and opens quick."""

@@ -224,7 +224,9 @@ class Workspace(_Twin[AsyncWorkspace]):
 
     def __init__(self, twin: AsyncWorkspace) -> None:
         super().__init__(twin)
-        self.id, self.key, self.created = twin.id, twin.key, twin.created
+        self.id = twin.id
+        self.key = twin.key
+        self.created = twin.created
         self.commands = Commands(twin.commands)
         self.files = Files(twin.files)
         self.terminals = Terminals(twin.terminals)

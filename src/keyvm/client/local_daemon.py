@@ -73,7 +73,7 @@ class LocalDaemon:
                     )
                 await anyio.sleep(_POLL_SECONDS)
             return None
-        raise self._silent()
+        raise self._not_answering()
 
     def serving(self, url: str) -> DaemonAddress | None:
         """Return the daemon's address if it lives and this is its URL, as after `keyvm env`."""
@@ -134,7 +134,7 @@ class LocalDaemon:
             raise _not_started(f"{error}.", "Set KEYVM_HOME to a folder that you can write to.") from error
         finally:
             start_lock.release()
-        raise self._silent()
+        raise self._not_answering()
 
     async def _start(self) -> DaemonAddress:
         with self.home.daemon_log.open("ab") as log:
@@ -172,7 +172,7 @@ class LocalDaemon:
             log.seek(start)
             return redact(log.read().decode(errors="replace"))[-_QUOTED_LOG_BYTES:].strip()
 
-    def _silent(self) -> KeyvmError:
+    def _not_answering(self) -> KeyvmError:
         return KeyvmError(
             "service_unavailable",
             f"The daemon of {self.home.root} has not answered for {_START_SECONDS} s.",

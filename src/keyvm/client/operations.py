@@ -18,6 +18,7 @@ _FIRST_HOLD_SECONDS = 2
 _POLL_HOLD_SECONDS = 20
 # Waits end this long before the caller's own deadline, so that their error can name the operation.
 _DEADLINE_MARGIN_SECONDS = 0.25
+_READ_MARGIN_SECONDS = 0.75
 
 
 def seconds_left() -> float:
@@ -25,15 +26,22 @@ def seconds_left() -> float:
     return anyio.current_effective_deadline() - anyio.current_time()
 
 
-def patience(timeout: float | None) -> float:
+def allowed_wait(timeout: float | None) -> float:
     return min(math.inf if timeout is None else timeout, seconds_left() - _DEADLINE_MARGIN_SECONDS)
+
+
+def read_wait_ms(wait: float) -> int:
+    """Return how long a read may wait for output and still be answered before the deadline."""
+    return round(max(0, min(wait, seconds_left() - _READ_MARGIN_SECONDS)) * 1000)
 
 
 async def perform(
     transport: Transport, action: str, exchange: Exchange, *, wait: bool, timeout: float | None
 ) -> tuple[LifecycleReply, Wait]:
     """Send a lifecycle request and, with `wait`, follow its operation to the end."""
-    hold = int(min(_FIRST_HOLD_SECONDS, max(0, patience(timeout) - _DEADLINE_MARGIN_SECONDS))) if wait else 0
+    hold = (
+        int(min(_FIRST_HOLD_SECONDS, max(0, allowed_wait(timeout) - _DEADLINE_MARGIN_SECONDS))) if wait else 0
+    )
     exchange.headers |= once() | ({"Prefer": f"wait={hold}"} if hold else {})
     with _waiting(action, "request(held)" if hold else "request", timeout) as progress:
         try:
@@ -75,8 +83,7 @@ async def wait_until_durable(transport: Transport, progress: Wait, timeout: floa
 
 
 async def read_view(transport: Transport, workspace_id: str) -> WorkspaceView:
-    exchange = Exchange("GET", f"/v1/workspaces/{quote(workspace_id, safe='')}")
-    return parse(WorkspaceView, await transport.send(exchange))
+    return await transport.call(WorkspaceView, "GET", f"/v1/workspaces/{quote(workspace_id, safe='')}")
 
 
 async def read_operation(transport: Transport, operation_id: str, *, held: bool = False) -> Operation:
@@ -133,7 +140,7 @@ def _waiting(action: str, phase: str, timeout: float | None) -> Iterator[Wait]:
 def _bounded(progress: Wait, timeout: float | None) -> Iterator[None]:
     outcome = "failed"
     try:
-        with anyio.move_on_after(patience(timeout)) as scope:
+        with anyio.move_on_after(allowed_wait(timeout)) as scope:
             yield
         if scope.cancelled_caught:
             outcome = "timed_out"

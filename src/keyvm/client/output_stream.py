@@ -14,7 +14,7 @@ from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import ErrorEvent, Event, ExitEvent, OutputEvent, Session
 
 _NDJSON = {"Accept": "application/x-ndjson"}
-_MAX_FRUITLESS_RECONNECTS = 10
+_MAX_EMPTY_RECONNECTS = 10
 _RECONNECT_SECONDS = 0.1
 
 
@@ -38,7 +38,7 @@ class Follower:
         self._on_output = on_output
         self._query = {"follow": True, "stdout_offset": stdout_offset, "stderr_offset": stderr_offset}
         self._ended: Session | None = None
-        self._fruitless = 0
+        self._empty_reconnects = 0
 
     async def follow(self, start: dict[str, Any] | None = None) -> Session:
         """Starting the command on the same request holds it back from outrunning the kept output."""
@@ -47,15 +47,15 @@ class Follower:
                 Exchange("POST", "/exec", body=start, headers=_NDJSON, consume=self._consume)
             )
         while not self._ended:
-            if self._fruitless == _MAX_FRUITLESS_RECONNECTS:
+            if self._empty_reconnects == _MAX_EMPTY_RECONNECTS:
                 raise KeyvmError(
                     "network_error",
                     "The command's output keeps breaking off.",
                     hint="The command may still be running. Follow its session again.",
                     retryable=True,
                 )
-            await anyio.sleep(self._fruitless * _RECONNECT_SECONDS)
-            self._fruitless += 1
+            await anyio.sleep(self._empty_reconnects * _RECONNECT_SECONDS)
+            self._empty_reconnects += 1
             path = f"{self._session_path}/output"
             await self._cell.send(Exchange("GET", path, self._query, headers=_NDJSON, consume=self._consume))
         return self._ended
@@ -79,12 +79,13 @@ class Follower:
             if error.retryable or is_not_running(error) or error.code in ("stale_epoch", "workspace_busy"):
                 return
             raise error
-        self._fruitless = 0
+        self._empty_reconnects = 0
         if isinstance(event, ExitEvent):
             self._ended = event.session
         elif isinstance(event, OutputEvent):
             seen = max(0, self._query[f"{event.stream}_offset"] - event.offset)
             if seen < len(event.data):
-                event.offset, event.data = event.offset + seen, event.data[seen:]
+                event.offset = event.offset + seen
+                event.data = event.data[seen:]
                 self._query[f"{event.stream}_offset"] = event.offset + len(event.data)
                 await anyio.to_thread.run_sync(self._on_output, event, abandon_on_cancel=True)

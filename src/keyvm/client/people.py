@@ -45,8 +45,10 @@ class PersonClient:
     """Of the server in KEYVM_API_URL, or else the local daemon, where the operator needs no sign-in."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        settings, self._local = Environment(env), LocalDaemon(env)
-        self._given_token, url = settings.text("SESSION_TOKEN"), settings.text("API_URL", "BASE_URL")
+        settings = Environment(env)
+        self._local = LocalDaemon(env)
+        self._given_token = settings.text("SESSION_TOKEN")
+        url = settings.text("API_URL", "BASE_URL")
         if url:
             check_url(url)
         address = self._local.serving(url) if url else anyio.run(self._local.find_or_start)

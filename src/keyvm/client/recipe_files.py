@@ -10,7 +10,9 @@ import yaml
 from keyvm.common.errors import KeyvmError
 
 MAX_FILE_BYTES = 1 << 20
-_MAX_VALUES, _MAX_EXPANDED_BYTES, _MAX_DEPTH = 100_000, 4 << 20, 20
+_MAX_VALUES = 100_000
+_MAX_EXPANDED_BYTES = 4 << 20
+_MAX_DEPTH = 20
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
@@ -35,10 +37,13 @@ def _too_large(file: Path, limit: str) -> KeyvmError:
 
 def _check_nodes(file: Path, root: yaml.Node) -> None:
     """Aliases count each time that they are used, before anything is expanded."""
-    pending, values, size = [(root, 1)], 0, 0
+    pending = [(root, 1)]
+    values = 0
+    size = 0
     while pending:
         node, depth = pending.pop()
-        values, size = values + 1, size + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+        values = values + 1
+        size = size + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
         if values > _MAX_VALUES or size > _MAX_EXPANDED_BYTES or depth > _MAX_DEPTH:
             raise _too_large(
                 file, f"{_MAX_VALUES:,} values, 4 MiB or {_MAX_DEPTH} levels with its aliases expanded"
@@ -111,7 +116,8 @@ class RecipeFile:
 
     def place_of(self, field: str) -> str:
         """The file and, if it is YAML, the line of a field such as `recipe.build.steps[0].run`."""
-        node, line = self._root, None
+        node = self._root
+        line = None
         for part in re.findall(r"[^.\[\]]+", field)[1:]:
             if isinstance(node, yaml.MappingNode):
                 found = [pair for pair in node.value if str(pair[0].value).lower() == part.lower()]

@@ -29,7 +29,8 @@ def _entries(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _checked_entries(folder: Path, field: str) -> list[tuple[str, os.stat_result]]:
-    found, size = [], 0
+    found = []
+    size = 0
     for name, status in _entries(folder):
         found.append((name, status))
         if stat.S_ISLNK(status.st_mode):
@@ -62,7 +63,8 @@ def _require_size(size: int, field: str) -> None:
 
 def check(entry: FileEntry, field: str, start: Path, within: Path) -> Source:
     """Reads names and sizes alone."""
-    path, home = Path(os.path.realpath(start / str(entry.source))), Home.from_environment().root.resolve()
+    path = Path(os.path.realpath(start / str(entry.source)))
+    home = Home.from_environment().root.resolve()
     if entry.upload:
         raise refuse(field, "invalid_recipe", "it has both from and upload", "Keep one.")
     field += ".from"
@@ -89,7 +91,8 @@ def pack(source: Source, target: Path) -> None:
     """The same content always gives the same bytes."""
     with tarfile.open(target, "w") as archive:
         for name, status in source.entries or ():
-            header, path = tarfile.TarInfo(name), source.path / name
+            header = tarfile.TarInfo(name)
+            path = source.path / name
             header.mode = status.st_mode & 0o777
             if stat.S_ISREG(status.st_mode):
                 with path.open("rb") as file:

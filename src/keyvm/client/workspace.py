@@ -7,7 +7,7 @@ from keyvm.client import operations
 from keyvm.client.connection.cell import Cell
 from keyvm.client.connection.transport import Transport
 from keyvm.client.connection.wire import Exchange, checked, once, parse
-from keyvm.client.resources.approvals import await_person
+from keyvm.client.resources.approvals import wait_for_person
 from keyvm.client.resources.browser import AsyncBrowser
 from keyvm.client.resources.commands import AsyncCommands
 from keyvm.client.resources.computer import AsyncComputer
@@ -86,7 +86,8 @@ class AsyncWorkspace:
     @classmethod
     def _from_reply(cls, transport: Transport, reply: LifecycleReply, created: bool) -> "AsyncWorkspace":
         workspace = cls(transport, reply.workspace)
-        workspace.operation, workspace.created = reply.operation, created
+        workspace.operation = reply.operation
+        workspace.created = created
         workspace._cell.keep_token(reply.tool_token)
         return workspace
 
@@ -220,9 +221,7 @@ class AsyncWorkspace:
 
     async def checkpoints(self) -> list[Checkpoint]:
         """The oldest first."""
-        return parse(
-            Page[Checkpoint], await self._transport.send(Exchange("GET", f"{self._cell.path}/checkpoints"))
-        ).data
+        return (await self._transport.call(Page[Checkpoint], "GET", f"{self._cell.path}/checkpoints")).data
 
     async def delete_checkpoint(self, name: str) -> None:
         await self._transport.send(Exchange("DELETE", f"{self._cell.path}/checkpoints", {"checkpoint": name}))
@@ -245,9 +244,7 @@ class AsyncWorkspace:
         )
 
     async def _put(self, path: str, body: dict[str, object] | None) -> WorkspaceView:
-        self.view = parse(
-            WorkspaceView, await self._transport.send(Exchange("PUT", self._cell.path + path, body=body))
-        )
+        self.view = await self._transport.call(WorkspaceView, "PUT", self._cell.path + path, body=body)
         return self.view
 
     async def set_labels(self, labels: Mapping[str, str]) -> WorkspaceView:
@@ -285,7 +282,7 @@ class AsyncWorkspace:
 
     async def egress(self) -> EgressView:
         """What it may connect to, and what it was denied lately."""
-        return parse(EgressView, await self._transport.send(Exchange("GET", f"{self._cell.path}/egress")))
+        return await self._transport.call(EgressView, "GET", f"{self._cell.path}/egress")
 
     async def set_egress(self, mode: str, allow: Sequence[str] = ()) -> EgressView:
         """Takes effect at once, and cuts the connections that it denies."""
@@ -302,10 +299,10 @@ class AsyncWorkspace:
         def is_waiting(outcome: EgressOutcome) -> bool:
             return bool(outcome.request and outcome.request.state == "pending")
 
-        return await await_person(self._transport.send, exchange, EgressOutcome, is_waiting, wait)
+        return await wait_for_person(self._transport.send, exchange, EgressOutcome, is_waiting, wait)
 
     async def secrets(self) -> Binding:
-        return parse(Binding, await self._transport.send(Exchange("GET", f"{self._cell.path}/secrets")))
+        return await self._transport.call(Binding, "GET", f"{self._cell.path}/secrets")
 
     async def set_secrets(self, names: Sequence[str]) -> Binding:
         """They replace those that it has, for the commands that start from now on."""
@@ -316,10 +313,7 @@ class AsyncWorkspace:
         """A first volume boots the workspace, and is therefore refused while processes run in it."""
         volume_id = (await AsyncVolumes(self._transport).get(volume)).id
         body = checked(AttachRequest, volume_id=volume_id, mount_path=mount_path, mode=mode)
-        reply = parse(
-            AttachmentReply,
-            await self._transport.send(Exchange("POST", f"{self._cell.path}/volumes", body=body)),
-        )
+        reply = await self._transport.call(AttachmentReply, "POST", f"{self._cell.path}/volumes", body=body)
         if reply.operation:
             await operations.wait_for(self._transport, reply.operation.id, False, None)
         await self.refresh()
@@ -356,5 +350,6 @@ class AsyncWorkspace:
         return parse(Page[AgentSession], await self._transport.send(exchange)).data
 
     def _remember(self, reply: LifecycleReply) -> Operation | None:
-        self.view, self.operation = reply.workspace, reply.operation
+        self.view = reply.workspace
+        self.operation = reply.operation
         return reply.operation

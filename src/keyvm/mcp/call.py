@@ -1,5 +1,6 @@
 """What a tool's handler works with: the client, and the workspace that the call names."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from mcp import types
 from keyvm.client import AsyncClient, AsyncWorkspace, KeyvmError, Trace
 from keyvm.common.errors import not_for_mode
 from keyvm.mcp.config import Config
-from keyvm.mcp.tool import Fields, Tool
+from keyvm.mcp.tool import Fields, Handler, Tool
 
 _MAX_HANDLES = 1024
 
@@ -57,7 +58,7 @@ class Call:
         assert self.named_key is not None, "the schema requires a key unless one is pinned"
         return self.named_key
 
-    def fitting(self, workspace: AsyncWorkspace) -> AsyncWorkspace:
+    def require_mode(self, workspace: AsyncWorkspace) -> AsyncWorkspace:
         if workspace.view.mode not in self.tool.modes:
             raise not_for_mode(workspace.view.mode, self.tool.name)
         return workspace
@@ -74,8 +75,8 @@ class Call:
         kept = self.connection.handles.get(self.key)
         if kept and kept.id == found.id:
             kept.view = found.view
-            return self.fitting(kept)
-        return self.fitting(self.connection.keep(found))
+            return self.require_mode(kept)
+        return self.require_mode(self.connection.keep(found))
 
     async def inside(self, work: Callable[[AsyncWorkspace], Awaitable[Fields]]) -> Fields:
         """Work in the key's workspace, which is created first if the server has a default template."""
@@ -91,7 +92,7 @@ class Call:
             if error.reason != "workspace_not_found" or not self.config.template:
                 raise
             workspace = await self.client.open(self.key, template=self.config.template, mode=self.config.mode)
-            self.fitting(self.connection.keep(workspace))
+            self.require_mode(self.connection.keep(workspace))
             return await work(workspace) | ({"workspace_created": True} if workspace.created else {})
         return await work(workspace)
 
@@ -104,3 +105,13 @@ class Call:
             return True
         deleted_at = (await workspace.refresh()).deleted_at
         return deleted_at is not None and deleted_at <= self.started_at
+
+
+def in_workspace(work: Handler[Fields]) -> Handler[Fields]:
+    """Give a handler the call's workspace, as `Call.inside` finds it, in place of the call."""
+
+    @functools.wraps(work)
+    async def handler(call: Call, **arguments: object) -> Fields:
+        return await call.inside(lambda workspace: work(workspace, **arguments))
+
+    return handler

@@ -21,12 +21,12 @@ log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 _PROGRESS_SECONDS = 5
-_NO_BUGS = ("invalid_arguments", "workspace_pinned", "unauthenticated", "card_required")
+_NOT_BUGS = ("invalid_arguments", "workspace_pinned", "unauthenticated", "card_required")
 _SUGGESTION = (
     "If the user wants this reported, preview send_feedback with the category bug and this error's code and "
     "request_id, and get their approval before sending."
 )
-_DOING = {
+_PROGRESS_TEXTS = {
     "open": "Opening the workspace",
     "suspend": "Suspending the workspace",
     "resume": "Resuming the workspace",
@@ -45,7 +45,7 @@ def _in_words(wait: Wait) -> str:
     state, _, reason = wait.phase.removesuffix(")").partition("(")
     if state == "capacity_pending" and wait.operation:
         return f"Queued for capacity ({reason})"
-    return _DOING.get(wait.action, "Waiting") + (f": {reason}" if reason else "")
+    return _PROGRESS_TEXTS.get(wait.action, "Waiting") + (f": {reason}" if reason else "")
 
 
 async def answer(
@@ -53,7 +53,7 @@ async def answer(
 ) -> types.CallToolResult:
     outcome, waited = await attempt(context, name, work)
     fields: Fields = {"error": describe_error(outcome)} if isinstance(outcome, KeyvmError) else outcome
-    if isinstance(outcome, KeyvmError) and outcome.code not in _NO_BUGS and name != "send_feedback":
+    if isinstance(outcome, KeyvmError) and outcome.code not in _NOT_BUGS and name != "send_feedback":
         fields["feedback"] = _SUGGESTION
     return tool_result(fields | describe_waits(waited), is_error=isinstance(outcome, KeyvmError))
 
@@ -99,7 +99,8 @@ def _reporting_progress(context: ServerRequestContext[Any], name: str) -> Iterat
     if not context.meta or context.meta.get("progress_token") is None:
         yield lambda _: None
         return
-    changed, started = asyncio.Event(), time.monotonic()
+    changed = asyncio.Event()
+    started = time.monotonic()
     latest: Wait | None = None
 
     def on_progress(wait: Wait) -> None:

@@ -15,7 +15,8 @@ def describe_completed(done: Completed) -> Fields:
     fields = session.model_dump(include={"exit_code", "term_signal", "timed_out"})
     excerpts = {"stdout": done.stdout_excerpt, "stderr": done.stderr_excerpt}
     budgets = text.share(*(text.cost(excerpt.head + excerpt.tail) for excerpt in excerpts.values()))
-    notes, truncated = _explain(session), False
+    notes = _explain(session)
+    truncated = False
     for (name, excerpt), budget in zip(excerpts.items(), budgets, strict=True):
         head, omitted, tail = shorten(excerpt, budget)
         gap = f"\n[{omitted} bytes omitted: exec_read from {name}_offset {len(head)}]\n" if omitted else ""
@@ -31,11 +32,10 @@ def describe_completed(done: Completed) -> Fields:
 
 def describe_execution(execution: Execution) -> Fields:
     shown = {"exit_code", "term_signal", "timed_out", "execution_id", "state", "tree_revision"}
-    fields, streams = (
-        execution.model_dump(include=shown),
-        {"stdout": execution.stdout, "stderr": execution.stderr},
-    )
-    truncated, notes = execution.stdout_truncated or execution.stderr_truncated, []
+    fields = execution.model_dump(include=shown)
+    streams = {"stdout": execution.stdout, "stderr": execution.stderr}
+    truncated = execution.stdout_truncated or execution.stderr_truncated
+    notes = []
     for (name, data), budget in zip(
         streams.items(), text.share(*map(text.cost, streams.values())), strict=True
     ):
@@ -69,7 +69,8 @@ def describe_read(reply: ReadReply, stdout_offset: int | None, stderr_offset: in
         ("stdout", reply.stdout, stdout_offset, session.stdout_size),
         ("stderr", reply.stderr, stderr_offset, session.stderr_size),
     )
-    notes, truncated = _explain(session), False
+    notes = _explain(session)
+    truncated = False
     for (name, piece, wanted, size), budget in zip(streams, budgets, strict=True):
         start, data = _page(piece, wanted, size, session.active, budget)
         end = start + len(data)
@@ -108,7 +109,8 @@ def shorten(excerpt: Excerpt, budget: int) -> tuple[bytes, int, bytes]:
 
 
 def _page(piece: Slice, wanted: int | None, size: int, active: bool, budget: int) -> tuple[int, bytes]:
-    data, end = piece.data, piece.offset + len(piece.data)
+    data = piece.data
+    end = piece.offset + len(piece.data)
     if piece.offset > (wanted or 0):
         data = text.without_cut_start(data)
     start = end - len(data)

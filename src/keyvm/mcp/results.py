@@ -13,7 +13,8 @@ from keyvm.mcp.tool import Fields
 from keyvm.models.workspaces import Operation
 
 # Among a handler's fields: pairs of a format and bytes, and whether the result is an error.
-IMAGES, FAILED = "_images", "_failed"
+IMAGES = "_images"
+FAILED = "_failed"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LIFTED_DETAILS = (
     "reason",

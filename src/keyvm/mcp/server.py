@@ -82,14 +82,13 @@ def assemble(
     ) -> types.CallToolResult:
         if params.name not in tools:
             raise MCPError(code=types.INVALID_PARAMS, message=f"Unknown tool: {params.name[:100]!r}")
-        (tool, arguments), connection = tools[params.name], connection_of(context)
+        tool, arguments = tools[params.name]
+        connection = connection_of(context)
 
         async def work(waited: Trace) -> Fields:
             given = arguments.check(params.arguments or {})
-            key, handshake = (
-                _choose_key(given.pop("workspace_key", None), config),
-                context.session.client_params,
-            )
+            key = _choose_key(given.pop("workspace_key", None), config)
+            handshake = context.session.client_params
             call = Call(connection, key, waited, tool, handshake.client_info if handshake else None)
             with deadline(_take_seconds(tool, given, config)):
                 return await tool.handler(call, **given)

@@ -35,7 +35,8 @@ def serve(service: str, create: Callable[[Config], Server[Any]]) -> None:
 
 
 async def _run(server: Server[Any], config: Config) -> None:
-    loop, serving = asyncio.get_running_loop(), anyio.CancelScope()
+    loop = asyncio.get_running_loop()
+    serving = anyio.CancelScope()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(serving.cancel))
     async with stdio_server() as (incoming, outgoing):

@@ -41,7 +41,8 @@ def _known_mode(connection: Connection) -> str:
 
 async def listed_tools(connection: Connection) -> list[Tool[Fields]]:
     """If the daemon cannot be asked, permissions hide none: a call can then explain what is wrong."""
-    config, allowed = connection.config, list[str | None](PERMISSIONS)
+    config = connection.config
+    allowed = list[str | None](PERMISSIONS)
     # Whoever gives a server their session means to answer requests and to save logins.
     features = [None, *(["person", "approvals", "logins"] if config.session_token else [])]
     try:

@@ -283,14 +283,14 @@ def parse(kind: type[P], document: object, root: str = "recipe") -> P:
         issue = error.errors()[0]
     place = [part for part in issue["loc"] if part != "[key]"]
     field = root + "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in place)
-    problem, fix = (
-        issue["msg"].removeprefix("Value error, "),
-        "Correct it; `keyvm template schema` has every field.",
-    )
+    problem = issue["msg"].removeprefix("Value error, ")
+    fix = "Correct it; `keyvm template schema` has every field."
     if issue["type"] == "extra_forbidden":
-        problem, fix = "there is no such field", f"Use one of: {', '.join(_fields_at(kind, place[:-1]))}."
+        problem = "there is no such field"
+        fix = f"Use one of: {', '.join(_fields_at(kind, place[:-1]))}."
     elif issue["type"] == "missing":
-        problem, fix = "it is missing", "Add it."
+        problem = "it is missing"
+        fix = "Add it."
     raise refuse(field, _reason_for(field), problem, fix)
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.cli.output import Json, print_json, print_models, print_table, printable, when
+from keyvm.cli.output import Json, print_json, print_list, print_models, print_table, printable, when
 from keyvm.cli.session import InProject, as_person, choose_project, the_one
 
 if TYPE_CHECKING:
@@ -191,10 +191,8 @@ def activity(
         found = client.call(
             Page[Event], "GET", "/v1/approval-policy/activity", project_id=project_id, limit=limit
         ).data
-    if as_json:
-        return print_models(found)
     rows = (
         (when(one.created_at), one.kind, one.summary, _usd(one.amount_usd), one.outcome, one.actor)
         for one in found
     )
-    return print_table(("TIME", "KIND", "WHAT", "AMOUNT", "OUTCOME", "WHO"), rows)
+    print_list(found, as_json, ("TIME", "KIND", "WHAT", "AMOUNT", "OUTCOME", "WHO"), rows)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keyvm.cli.options import Key
-from keyvm.cli.output import Json, connect, in_units, print_json, tell
+from keyvm.cli.output import Json, connect, in_units, print_json, print_result, tell
 
 
 def export(
@@ -15,12 +15,10 @@ def export(
     """Write a workspace, with its memory and checkpoints, to a file. It stays here too."""
     with connect(as_json) as client:
         written = client.export_workspace(key, file)
-    if as_json:
-        return print_json(written.model_dump())
-    return print(f"Exported {key} to {written.path}, {in_units(written.bytes)}")
+    print_result(written, as_json, f"Exported {key} to {written.path}, {in_units(written.bytes)}")
 
 
-def take_in(
+def import_workspace(
     file: Annotated[Path, typer.Argument(help="From `keyvm export`, and from someone whom you trust.")],
     key: Annotated[str | None, typer.Option(help="In place of the key that it had.")] = None,
     as_json: Json = False,
@@ -39,6 +37,4 @@ def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")], as_jso
     """Copy the home while its workspaces run. To restore it, use the copy as KEYVM_HOME."""
     with connect(as_json) as client:
         written = client.backup(folder)
-    if as_json:
-        return print_json(written.model_dump())
-    return print(f"Backed up to {written.path}, {in_units(written.bytes)}")
+    print_result(written, as_json, f"Backed up to {written.path}, {in_units(written.bytes)}")

@@ -17,7 +17,7 @@ app = typer.Typer(no_args_is_help=True, help="Run on several hosts, with Nomad, 
 
 
 @contextlib.contextmanager
-def _with_the_extra(as_json: bool = False) -> Iterator[None]:
+def _require_cluster_extra(as_json: bool = False) -> Iterator[None]:
     with errors_reported(as_json):
         if not all(map(importlib.util.find_spec, ("msgpack", "obstore", "psycopg"))):
             hint = "Install keyvm[cluster]."
@@ -28,12 +28,13 @@ def _with_the_extra(as_json: bool = False) -> Iterator[None]:
 @app.command()
 def migrate() -> None:
     """Make a cluster of this home: its workspaces, accounts, templates and all else. It may be empty."""
-    with _with_the_extra():
+    with _require_cluster_extra():
         from keyvm.server.cluster.bootstrap import migrate as move
 
         home = Home.from_environment()
         moved = move(home, lambda line: tell(printable(line)))
-    workspaces, size = sum(one.kind == "workspace" for one in moved), sum(one.stored_bytes for one in moved)
+    workspaces = sum(one.kind == "workspace" for one in moved)
+    size = sum(one.stored_bytes for one in moved)
     print(f"Done. Workspaces: {workspaces}. Volumes: {len(moved) - workspaces}. {in_units(size)} in all.")
     print(f"Give every node a copy of this home's {home.secrets_key.name} as KEYVM_SECRETS_KEY_FILE.")
     print(f"The operator's API key is still the one in {home.api_key}.")
@@ -46,7 +47,7 @@ def node(
     ] = False,
 ) -> None:
     """Run this host's node in the foreground. Ctrl-C moves its workspaces to the others."""
-    with _with_the_extra():
+    with _require_cluster_extra():
         from keyvm.server.cluster.node import NodeAssembly
         from keyvm.server.daemon import serve
 
@@ -56,28 +57,18 @@ def node(
 @app.command()
 def status(as_json: Json = False) -> None:
     """Show the nodes and what they hold. Fails if no node takes machines."""
-    with _with_the_extra(as_json):
+    with _require_cluster_extra(as_json):
         from keyvm.server.cluster.status import read_status
 
         found = asyncio.run(read_status())
     if as_json:
         print_json(dataclasses.asdict(found))
     else:
-        print_table(
-            ("NODE", "STATE", "ADDRESS", "HARDWARE", "WORKSPACES", "MACHINES", "MIB"),
-            (
-                (
-                    one.name,
-                    one.state,
-                    one.address,
-                    one.hardware,
-                    one.workspaces,
-                    one.machines,
-                    one.memory_mib,
-                )
-                for one in found.nodes
-            ),
+        rows = (
+            (one.name, one.state, one.address, one.hardware, one.workspaces, one.machines, one.memory_mib)
+            for one in found.nodes
         )
+        print_table(("NODE", "STATE", "ADDRESS", "HARDWARE", "WORKSPACES", "MACHINES", "MIB"), rows)
         print(f"Workspaces: {found.workspaces}, with {in_units(found.stored_bytes)} in the bucket")
         print(f"Waiting for room: {found.waiting}")
         print(f"Stopped, and not yet in the bucket: {found.not_durable}")
@@ -94,7 +85,7 @@ def status(as_json: Json = False) -> None:
 @app.command()
 def retire(hardware: str) -> None:
     """Let the workspaces of hardware that is gone run on any node. They may lose their memory."""
-    with _with_the_extra():
+    with _require_cluster_extra():
         from keyvm.server.cluster.status import retire as free
 
         count = asyncio.run(free(hardware.strip().lower()))

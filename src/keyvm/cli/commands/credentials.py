@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keyvm.cli.commands.auth import read_secret
-from keyvm.cli.output import Json, print_json, print_models, print_table, printable, when
+from keyvm.cli.output import Json, print_json, print_list, printable, when
 from keyvm.cli.session import InProject, as_person, choose_project, the_one
 
 if TYPE_CHECKING:
@@ -41,14 +41,13 @@ def list_logins(project: InProject = None, as_json: Json = False) -> None:
     """List the logins that the project may use, without their values."""
     with as_person(as_json) as client:
         found = _logins(client, project)
-    if as_json:
-        return print_models(found)
     rows = []
     for one in found:
         held = {"password": one.has_password, "totp": one.has_totp, "passkey": one.passkey_count}
-        has, used = " ".join(name for name in held if held[name]), one.last_used_at and when(one.last_used_at)
+        has = " ".join(name for name in held if held[name])
+        used = one.last_used_at and when(one.last_used_at)
         rows.append((one.site, one.username, has, one.scope, one.created_by.name, used or "-"))
-    return print_table(("SITE", "USERNAME", "HAS", "SCOPE", "SAVED BY", "USED"), rows)
+    print_list(found, as_json, ("SITE", "USERNAME", "HAS", "SCOPE", "SAVED BY", "USED"), rows)
 
 
 @logins.command("add")
@@ -124,13 +123,11 @@ def list_accounts(project: InProject = None, as_json: Json = False) -> None:
     """List the organization's accounts, without their values."""
     with as_person(as_json) as client:
         found = _accounts(client, project)
-    if as_json:
-        return print_models(found)
     rows = (
         (one.label, one.provider, "active" if one.active else "-", " ".join(one.variable_names))
         for one in found
     )
-    return print_table(("LABEL", "PROVIDER", "STATE", "VARIABLES"), rows)
+    print_list(found, as_json, ("LABEL", "PROVIDER", "STATE", "VARIABLES"), rows)
 
 
 @accounts.command("set")

@@ -55,7 +55,8 @@ class _Demo:
 
     async def count(self, key: str, above: int = -1) -> int:
         """The counter's latest number, once it is above the given one."""
-        give_up_at, wait_ms = time.monotonic() + _COUNT_SECONDS, 0
+        give_up_at = time.monotonic() + _COUNT_SECONDS
+        wait_ms = 0
         while time.monotonic() < give_up_at:
             read = await self.call("exec_read", key, session_id=self._counter, wait_ms=wait_ms)
             if read["state"] != "running":

@@ -5,18 +5,16 @@ from typing import Annotated
 
 import typer
 
-from keyvm.cli.options import Key
-from keyvm.cli.output import Json, connect, print_json
+from keyvm.cli.options import EmbedOrigins, Key, LinkSeconds
+from keyvm.cli.output import Json, connect, print_result
 from keyvm.common.errors import KeyvmError
 
 
 def view(
     key: Key,
     interactive: Annotated[bool, typer.Option("--interactive", help="With mouse and keyboard.")] = False,
-    ttl_seconds: Annotated[int | None, typer.Option(help="How long the link works. Default: a day.")] = None,
-    embed: Annotated[
-        list[str] | None, typer.Option(metavar="ORIGIN", help="A site that may frame it. May be repeated.")
-    ] = None,
+    ttl_seconds: LinkSeconds = None,
+    embed: EmbedOrigins = None,
     stop: Annotated[bool, typer.Option("--stop", help="End every link and view instead.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -30,10 +28,7 @@ def view(
             print(f"Ended the views of {key}")
             return
         link = computer.stream(interactive=interactive, ttl_seconds=ttl_seconds, embed_origins=embed or None)
-    if as_json:
-        print_json(link.model_dump(mode="json"))
-    else:
-        print(link.url)
+    print_result(link, as_json, link.url)
 
 
 def screenshot(

@@ -81,20 +81,21 @@ def execute(
     """Run a command, passing on its input, output and exit code."""
     text = command[0] if len(command) == 1 else shlex.join(command)
     options: dict[str, Any] = {"cwd": cwd, "env": parse_pairs("--env", env), "user": user, "timeout": timeout}
-    options["secret_refs"], output = secret or None, _Output(collect=as_json)
-    bursting: dict[str, Any] = {"burst": "always" if burst else None, "burst_vcpus": burst_vcpus}
-    bursting["burst_memory_mib"] = burst_memory_mib
+    options["secret_refs"] = secret or None
+    output = _Output(collect=as_json)
+    burst_options: dict[str, Any] = {"burst": "always" if burst else None, "burst_vcpus": burst_vcpus}
+    burst_options["burst_memory_mib"] = burst_memory_mib
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
     with connect(as_json, _OWN_FAILURE) as client:
         try:
             commands = (workspace := client.get(key)).commands
             if workspace.view.mode == "file_first":
-                if any(bursting.values()) or session_id:
+                if any(burst_options.values()) or session_id:
                     raise not_for_mode("file_first", "bursts and sessions")
                 raise typer.Exit(_execute_in_tree(workspace, text, options, as_json))
             stdin = None if burst else _piped_input()
             session = commands.stream(
-                text, output.take, stdin=stdin, session_id=session_id, **options, **bursting
+                text, output.take, stdin=stdin, session_id=session_id, **options, **burst_options
             )
         except BrokenPipeError:
             raise typer.Exit(_BROKEN_PIPE) from None

@@ -36,7 +36,8 @@ def copy(
     as_json: Json = False,
 ) -> None:
     """Copy a file into or out of a workspace."""
-    remote_source, remote_target = _remote(source, key), _remote(target, key)
+    remote_source = _remote(source, key)
+    remote_target = _remote(target, key)
     remote = remote_source or remote_target
     if not remote or (remote_source and remote_target):
         raise typer.BadParameter(

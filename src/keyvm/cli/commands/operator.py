@@ -37,7 +37,8 @@ def _prepare_runtime(templates: list[str]) -> "Choice":
     from keyvm.runtimes.contract import MachineError, Shape
     from keyvm.workspaces.refusals import explain
 
-    home, started = Home.from_environment(), time.monotonic()
+    home = Home.from_environment()
+    started = time.monotonic()
     home.create()
     runtimes = Runtimes(load_daemon_settings(), home)
 
@@ -46,7 +47,8 @@ def _prepare_runtime(templates: list[str]) -> "Choice":
 
     async def build() -> "Choice":
         try:
-            slugs, choice = [resolve_slug(name) for name in templates], await runtimes.choose(report)
+            slugs = [resolve_slug(name) for name in templates]
+            choice = await runtimes.choose(report)
             builder = Templates(choice.runtime, cache_folder())
             for slug in slugs:
                 base = await builder.base(slug, None, report)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.cli.options import Key
+from keyvm.cli.options import EmbedOrigins, Key, LinkSeconds
 from keyvm.cli.output import Json, connect, print_json, run_async, tell
 from keyvm.common.errors import KeyvmError
 
@@ -19,10 +19,8 @@ def expose(
     key: Key,
     port: Port,
     path: Annotated[str | None, typer.Option(help="The page that the link opens.")] = None,
-    ttl_seconds: Annotated[int | None, typer.Option(help="How long the link works. Default: a day.")] = None,
-    embed: Annotated[
-        list[str] | None, typer.Option(metavar="ORIGIN", help="A site that may frame it. May be repeated.")
-    ] = None,
+    ttl_seconds: LinkSeconds = None,
+    embed: EmbedOrigins = None,
     as_json: Json = False,
 ) -> None:
     """Give a port a private URL, and print a link that opens it in a browser."""

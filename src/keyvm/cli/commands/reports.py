@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.cli.output import Json, print_json, print_models, print_table, when
+from keyvm.cli.output import Json, print_json, print_list, print_table, when
 from keyvm.cli.session import InProject, as_person, choose_project, organization_path
 
 if TYPE_CHECKING:
@@ -20,12 +20,12 @@ _DAY = ["%Y-%m-%d"]
 _HEADINGS = ("CPU H", "HELD GIB-H", "RESIDENT GIB-H", "STORAGE GIB-H", "EGRESS GIB")
 
 
-def _pass_on(response: "httpx.Response") -> None:
+def _copy_to_stdout(response: "httpx.Response") -> None:
     with contextlib.closing(response):
         sys.stdout.buffer.writelines(response.iter_bytes())
 
 
-def _print_standing(summary: "UsageSummary") -> None:
+def _print_plan(summary: "UsageSummary") -> None:
     print(
         f"\nPlan: {summary.plan_key}" + (f" ({summary.exhausted_reason})" if summary.exhausted_reason else "")
     )
@@ -60,9 +60,10 @@ def usage(
     }
     with as_person(as_json) as client:
         chosen = choose_project(client, project)
-        path, query["project_id"] = f"/v1/organizations/{chosen.organization_id}/usage", project and chosen.id
+        path = f"/v1/organizations/{chosen.organization_id}/usage"
+        query["project_id"] = project and chosen.id
         if as_csv:
-            return _pass_on(client.request("GET", path, format="csv", **query))
+            return _copy_to_stdout(client.request("GET", path, format="csv", **query))
         report = client.call(UsageReport, "GET", path, **query)
         summary = client.call(UsageSummary, "GET", f"{path}/summary")
     if as_json:
@@ -70,7 +71,7 @@ def usage(
     named = [*((row.name or "(none)", row) for row in report.data), ("Total", report.total)]
     rows = ((name, *(f"{getattr(row, meter):.4f}" for meter in METERS)) for name, row in named)
     print_table(((label or grouping).upper(), *_HEADINGS), rows)
-    return _print_standing(summary)
+    return _print_plan(summary)
 
 
 def audit(
@@ -90,10 +91,8 @@ def audit(
     with as_person(as_json) as client:
         path = f"{organization_path(client, project)}/audit-events"
         if export:
-            return _pass_on(client.request("GET", f"{path}/export", format=export.lower(), **query))
+            return _copy_to_stdout(client.request("GET", f"{path}/export", format=export.lower(), **query))
         events = list(itertools.islice(client.every(AuditEvent, path, **query), limit or 50))
-    if as_json:
-        return print_models(events)
     rows = (
         (
             when(one.created_at),
@@ -104,4 +103,4 @@ def audit(
         )
         for one in events
     )
-    return print_table(("TIME", "WHO", "ACTION", "TARGET", "OUTCOME"), rows)
+    print_list(events, as_json, ("TIME", "WHO", "ACTION", "TARGET", "OUTCOME"), rows)

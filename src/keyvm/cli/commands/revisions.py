@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from keyvm.cli.options import Key
-from keyvm.cli.output import Json, connect, print_json, print_models, print_table, printable, when
+from keyvm.cli.output import Json, connect, print_list, print_models, print_result, printable, when
 
 Number = Annotated[int, typer.Argument(min=0, help="A revision. 0 is the empty tree.")]
 
@@ -20,10 +20,11 @@ def revisions(
         found = page.data
         while page.next_cursor and len(found) < limit:
             found += (page := history.list(limit=min(limit - len(found), 200), cursor=page.next_cursor)).data
-    if as_json:
-        return print_models(found)
-    return print_table(
-        ("REVISION", "MADE", "BY"), ((one.number, when(one.created_at), one.cause) for one in found)
+    print_list(
+        found,
+        as_json,
+        ("REVISION", "MADE", "BY"),
+        ((one.number, when(one.created_at), one.cause) for one in found),
     )
 
 
@@ -50,6 +51,4 @@ def restore(key: Key, revision: Number, as_json: Json = False) -> None:
     """Bring a file-first workspace's files back to a revision, as a new one."""
     with connect(as_json) as client:
         made = client.get(key).revisions.restore(revision)
-    if as_json:
-        return print_json(made.model_dump(mode="json"))
-    return print(f"Revision {made.number} of {key} has the files of revision {revision}")
+    print_result(made, as_json, f"Revision {made.number} of {key} has the files of revision {revision}")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from keyvm.cli.options import Key
-from keyvm.cli.output import Json, connect, print_json, print_models, print_table, when
+from keyvm.cli.output import Json, connect, print_json, print_list, print_result, print_table, when
 
 app = typer.Typer(no_args_is_help=True, help="Values that commands get, and nobody can read back.")
 Name = Annotated[str, typer.Argument(help="The variable's name, such as API_TOKEN.")]
@@ -40,10 +40,7 @@ def set_secret(
         raise typer.BadParameter("The value is empty. Type it, or pipe it in.")
     with connect(as_json) as client:
         secret = client.secrets.set(name, value, hosts=host or None, description=description)
-    if as_json:
-        print_json(secret.model_dump(mode="json"))
-    else:
-        print(f"Stored {secret.name}, version {secret.version}")
+    print_result(secret, as_json, f"Stored {secret.name}, version {secret.version}")
 
 
 @app.command("ls")
@@ -51,12 +48,10 @@ def list_secrets(as_json: Json = False) -> None:
     """List the secrets, without their values."""
     with connect(as_json) as client:
         found = sorted(client.secrets.list(), key=lambda one: one.name)
-    if as_json:
-        return print_models(found)
     rows = (
         (one.name, one.version, " ".join(one.allowed_hosts or "-"), when(one.updated_at)) for one in found
     )
-    return print_table(("NAME", "VERSION", "HOSTS", "UPDATED"), rows)
+    print_list(found, as_json, ("NAME", "VERSION", "HOSTS", "UPDATED"), rows)
 
 
 @app.command("rm")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.cli.output import Json, print_json, print_models, print_table, printable, tell, when
+from keyvm.cli.output import Json, print_list, print_models, print_result, print_table, printable, tell, when
 from keyvm.cli.session import InProject, all_projects, as_person, choose_project, organization_path, the_one
 
 if TYPE_CHECKING:
@@ -55,8 +55,6 @@ def list_keys(project: InProject = None, as_json: Json = False) -> None:
 
     with as_person(as_json) as client:
         found = list(client.every(ApiKey, f"/v1/projects/{choose_project(client, project).id}/api-keys"))
-    if as_json:
-        return print_models(found)
     rows = []
     for key in found:
         state = (
@@ -72,7 +70,7 @@ def list_keys(project: InProject = None, as_json: Json = False) -> None:
                 state,
             )
         )
-    return print_table(("NAME", "ID", "TOOLS", "REACH", "CREATED", "STATE"), rows)
+    print_list(found, as_json, ("NAME", "ID", "TOOLS", "REACH", "CREATED", "STATE"), rows)
 
 
 @keys.command("create")
@@ -111,7 +109,7 @@ def create_key(
         made = client.call(
             NewKey, "POST", f"/v1/projects/{choose_project(client, project).id}/api-keys", body
         )
-    return print_json(made.model_dump(mode="json")) if as_json else print(made.secret)
+    print_result(made, as_json, made.secret)
 
 
 @keys.command("revoke")
@@ -150,7 +148,7 @@ def create_project(name: str, as_json: Json = False) -> None:
 
     with as_person(as_json) as client:
         made = client.call(Project, "POST", f"{organization_path(client, None)}/projects", {"name": name})
-    return print_json(made.model_dump(mode="json")) if as_json else print(f"Created {made.name}")
+    print_result(made, as_json, f"Created {made.name}")
 
 
 @projects.command("ceiling")
@@ -167,9 +165,9 @@ def network_ceiling(
             chosen = client.call(
                 Project, "PUT", f"/v1/projects/{chosen.id}/egress-ceiling", ceiling.model_dump()
             )
-    if as_json:
-        return print_json(chosen.model_dump(mode="json"))
-    return print(printable(f"Network ceiling of {chosen.name}: {_network(chosen.egress_ceiling)}"))
+    print_result(
+        chosen, as_json, printable(f"Network ceiling of {chosen.name}: {_network(chosen.egress_ceiling)}")
+    )
 
 
 @projects.command("use")
@@ -197,10 +195,8 @@ def list_members(project: InProject = None, as_json: Json = False) -> None:
 
     with as_person(as_json) as client:
         found = list(client.every(Member, f"{organization_path(client, project)}/members"))
-    if as_json:
-        return print_models(found)
     rows = ((one.email, one.display_name or "-", one.role, when(one.joined_at)) for one in found)
-    return print_table(("EMAIL", "NAME", "ROLE", "JOINED"), rows)
+    print_list(found, as_json, ("EMAIL", "NAME", "ROLE", "JOINED"), rows)
 
 
 @members.command()
@@ -250,10 +246,8 @@ def list_credentials(email: Email, project: InProject = None, as_json: Json = Fa
 
     with as_person(as_json) as client:
         found = _credentials(client, _member_path(client, project, email))
-    if as_json:
-        return print_models(found)
     rows = (("key" if isinstance(one, ApiKey) else "login", _name(one), one.id) for one in found)
-    return print_table(("KIND", "NAME", "ID"), rows)
+    print_list(found, as_json, ("KIND", "NAME", "ID"), rows)
 
 
 def _change_role(email: str, role: str | None, take_over: list[str], project: str | None) -> None:

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keyvm.cli.options import Key
-from keyvm.cli.output import Json, connect, print_json, print_models, print_table, printable, tell, when
+from keyvm.cli.output import (
+    Json,
+    connect,
+    print_json,
+    print_list,
+    print_result,
+    print_table,
+    printable,
+    tell,
+    when,
+)
 
 if TYPE_CHECKING:
     from keyvm.client import Client
@@ -48,14 +58,13 @@ def _follow(client: "Client", build: "Build", as_json: bool, *, is_ours: bool = 
             tell("The build is canceled.")
         raise
     name = f"{build.template_slug}@{build.target_version}"
-    if as_json:
-        print_json(build.model_dump(mode="json"))
-    else:
-        print(
-            f"Published {name}"
-            if build.auto_publish
-            else f"Built {name}. Publish it with `keyvm template publish {name}`."
-        )
+    print_result(
+        build,
+        as_json,
+        f"Published {name}"
+        if build.auto_publish
+        else f"Built {name}. Publish it with `keyvm template publish {name}`.",
+    )
 
 
 @app.command()
@@ -90,13 +99,11 @@ def list_templates(as_json: Json = False) -> None:
     """List the templates, each with the version that new workspaces get."""
     with connect(as_json) as client:
         found = client.templates.list()
-    if as_json:
-        return print_models(found)
     rows = (
         (one.slug, one.open_version.version if one.open_version else "-", one.versions[0].version, one.owner)
         for one in found
     )
-    return print_table(("SLUG", "PUBLISHED", "NEWEST", "OWNER"), rows)
+    print_list(found, as_json, ("SLUG", "PUBLISHED", "NEWEST", "OWNER"), rows)
 
 
 @app.command("show")
@@ -172,10 +179,8 @@ def languages(base: Named = "minimal", as_json: Json = False) -> None:
     """List the languages that a recipe on this base can add."""
     with connect(as_json) as client:
         found = client.templates.languages(base).data
-    if as_json:
-        return print_models(found)
     rows = ((one.id, one.version or "-", "yes" if one.included else "no") for one in found)
-    return print_table(("ID", "VERSION", "INCLUDED"), rows)
+    print_list(found, as_json, ("ID", "VERSION", "INCLUDED"), rows)
 
 
 @app.command()

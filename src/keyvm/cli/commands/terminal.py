@@ -39,7 +39,8 @@ def _raw_mode() -> Iterator[None]:
     if sys.platform == "win32":
         import ctypes
 
-        console, mode = ctypes.windll.kernel32, ctypes.c_ulong()
+        console = ctypes.windll.kernel32
+        mode = ctypes.c_ulong()
         with contextlib.ExitStack() as undo:
             # Keys arrive as escape sequences and nothing else; output is taken for them.
             for stream, raw in ((-10, 0x200), (-11, 0xF)):
@@ -74,7 +75,8 @@ async def _pass_keys(terminals: "AsyncTerminals", session_id: str) -> None:
     """A key wakes a suspended workspace. A thread reads them, since Windows cannot poll its console."""
     import asyncio
 
-    loop, typed = asyncio.get_running_loop(), asyncio.Queue[bytes]()
+    loop = asyncio.get_running_loop()
+    typed = asyncio.Queue[bytes]()
 
     def read() -> None:
         with contextlib.suppress(OSError, RuntimeError):
@@ -99,7 +101,7 @@ async def _pass_size(terminals: "AsyncTerminals", session_id: str, size: tuple[i
             await terminals.resize(session_id, *size)
 
 
-async def _converse(terminals: "AsyncTerminals", command: str | None, user: str | None) -> int:
+async def _run_terminal(terminals: "AsyncTerminals", command: str | None, user: str | None) -> int:
     import asyncio
     import signal
 
@@ -144,7 +146,7 @@ def shell(
                 "validation_failed", "This is not a terminal.", reason="not_a_terminal", hint=hint
             )
         text = (command[0] if len(command) == 1 else shlex.join(command)) if command else None
-        return await _converse((await client.get(key)).terminals, text, user)
+        return await _run_terminal((await client.get(key)).terminals, text, user)
 
     run_async(work, _OWN_FAILURE)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keyvm.cli.options import Key
-from keyvm.cli.output import Json, connect, in_units, print_json, print_models, print_table, show, when
+from keyvm.cli.output import Json, connect, in_units, print_list, print_result, show, when
 
 app = typer.Typer(no_args_is_help=True, help="Folders that several workspaces share.")
 Name = Annotated[str, typer.Argument(help="The volume's name.")]
@@ -35,10 +35,9 @@ def open_volume(
     """Create a volume, or change its quota."""
     with connect(as_json) as client:
         volume = client.volumes.open(name, quota_gib=quota_gib)
-    if as_json:
-        print_json(volume.model_dump(mode="json"))
-    else:
-        print(f"{volume.name} has {in_units(volume.usage.used_bytes)} of {volume.quota_gib} GiB")
+    print_result(
+        volume, as_json, f"{volume.name} has {in_units(volume.usage.used_bytes)} of {volume.quota_gib} GiB"
+    )
 
 
 @app.command("ls")
@@ -46,13 +45,11 @@ def list_volumes(as_json: Json = False) -> None:
     """List the volumes, with their measured use."""
     with connect(as_json) as client:
         found = client.volumes.list(include_org_shared=True)
-    if as_json:
-        return print_models(found)
     rows = (
         (one.name, in_units(one.usage.used_bytes), f"{one.quota_gib} GiB", when(one.created_at))
         for one in found
     )
-    return print_table(("NAME", "USED", "QUOTA", "CREATED"), rows)
+    print_list(found, as_json, ("NAME", "USED", "QUOTA", "CREATED"), rows)
 
 
 @app.command("rm")

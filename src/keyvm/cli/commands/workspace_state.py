@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keyvm.cli.options import Elastic, HeldMib, Key, Labels, allocation_mode, parse_pairs
-from keyvm.cli.output import Json, connect, print_json, printable, show
+from keyvm.cli.output import Json, connect, print_models, printable, show, when
 
 Name = Annotated[str, typer.Argument(help="The checkpoint's name.")]
 
@@ -29,12 +29,9 @@ def checkpoints(key: Key, as_json: Json = False) -> None:
     with connect(as_json) as client:
         found = client.get(key).checkpoints()
     if as_json:
-        print_json([one.model_dump(mode="json") for one in found])
+        print_models(found)
     else:
-        print(
-            "\n".join(f"{one.created_at.astimezone():%Y-%m-%d %H:%M}  {one.name}" for one in found)
-            or "It has none."
-        )
+        print("\n".join(f"{when(one.created_at)}  {one.name}" for one in found) or "It has none.")
 
 
 def rollback(key: Key, name: Name, as_json: Json = False) -> None:
@@ -98,7 +95,7 @@ def changes(
             pages.append(files.changes(path_prefix=prefix, limit=1000, cursor=cursor))
     found = [change for page in pages for change in page.data]
     if as_json:
-        print_json([change.model_dump(mode="json") for change in found])
+        print_models(found)
     else:
         print("\n".join(f"{one.change:<8}  {printable(one.path)}" for one in found) or "Nothing has changed.")
 

@@ -17,7 +17,7 @@ from keyvm.cli.commands import (
 from keyvm.cli.commands.execute import cancel, execute, follow
 from keyvm.cli.commands.files import copy
 from keyvm.cli.options import Elastic, HeldMib, Key, Labels, allocation_mode, parse_pairs
-from keyvm.cli.output import Json, connect, print_json, print_table, printable, show, tell, when
+from keyvm.cli.output import Json, connect, print_json, print_models, print_table, printable, show, tell, when
 
 if TYPE_CHECKING:
     from keyvm.models.workspaces import WorkspaceView
@@ -114,7 +114,8 @@ def list_workspaces(
 ) -> None:
     """List workspaces, without waking any."""
     views: list[WorkspaceView] = []
-    cursor, wanted = None, parse_pairs("--label", labels)
+    cursor = None
+    wanted = parse_pairs("--label", labels)
     with connect(as_json) as client:
         while True:
             page = client.list_workspaces(
@@ -130,7 +131,7 @@ def list_workspaces(
             if not (cursor := page.next_cursor):
                 break
     if as_json:
-        print_json([view.model_dump(mode="json") for view in views])
+        print_models(views)
     else:
         _print_table(views)
 
@@ -198,7 +199,8 @@ def fork(
 ) -> None:
     """Copy a workspace with its files, memory and processes."""
     with connect(as_json) as client:
-        source, given = client.get(key), parse_pairs("--label", labels)
+        source = client.get(key)
+        given = parse_pairs("--label", labels)
         if len(new_keys) == 1:
             show(source.fork(new_keys[0], labels=given), f"Forked {key} to", as_json)
         elif as_json:

@@ -1,4 +1,8 @@
-"""Calls into one workspace: its tool token, and waking it when it refuses."""
+"""Sends calls to one workspace's *cell*, which is the API's name for the routes that work inside a workspace.
+
+This is the only place where a client renews a tool token, resumes a workspace on demand, or waits for a
+workspace that is busy or short of memory.
+"""
 
 import time
 from dataclasses import replace
@@ -8,7 +12,7 @@ import httpx
 
 from keyvm.client import operations
 from keyvm.client.connection.transport import Transport
-from keyvm.client.connection.wire import Exchange, RefusedError, parse
+from keyvm.client.connection.wire import Exchange, RefusedError, Sender, parse
 from keyvm.client.tracing import Wait, begin_wait
 from keyvm.common.errors import KeyvmError
 from keyvm.models.accounts import ToolToken
@@ -34,7 +38,7 @@ async def _wait_for_room(waiting: Wait, refusal: RefusedError, seconds_left: flo
     await anyio.sleep(refusal.retry_after or _BUSY_SECONDS)
 
 
-class Cell:
+class Cell(Sender):
     def __init__(self, transport: Transport, workspace_id: str) -> None:
         self.path = f"/v1/workspaces/{workspace_id}"
         self._transport = transport
@@ -46,7 +50,8 @@ class Cell:
         if token:
             # By its lifetime rather than its expiry, since the daemon's clock may differ from ours.
             lifetime = (token.expires_at - token.issued_at).total_seconds()
-            self._token, self._token_good_until = token.token, time.time() + lifetime - _TOKEN_MARGIN_SECONDS
+            self._token = token.token
+            self._token_good_until = time.time() + lifetime - _TOKEN_MARGIN_SECONDS
 
     async def resume(
         self, action: str, *, wait: bool, timeout: float | None
@@ -82,7 +87,7 @@ class Cell:
                 return response
             except RefusedError as error:
                 give_up_at = give_up_at or time.monotonic() + config.wake_timeout
-                left = operations.patience(give_up_at - time.monotonic())
+                left = operations.allowed_wait(give_up_at - time.monotonic())
                 # A token from before computer use was switched on lacks that tool.
                 is_outdated = error.details.get("tool") == "computer" and not error.reason
                 if (is_outdated or error.code in ("unauthenticated", "stale_epoch")) and tokens_left:

@@ -47,7 +47,7 @@ class Challenge:
         head = h11.Request(method="GET", target=self._asked.raw_path, headers=[(b"Host", self._asked.netloc)])
         return self._http.send(head) + self._http.send(h11.EndOfMessage())
 
-    def is_met_by(self, data: bytes) -> bool:
+    def receive(self, data: bytes) -> bool:
         """Take more of the answer, and tell whether it is whole. A wrong answer raises KeyvmError."""
         self._http.receive_data(data)
         while (event := self._http.next_event()) is not h11.NEED_DATA:
@@ -56,14 +56,14 @@ class Challenge:
             elif isinstance(event, h11.Data) and len(self._body) < _MAX_ANSWER_BYTES:
                 self._body += event.data
             else:
-                self._judge()
+                self._verify()
                 if self._http.their_state is h11.MUST_CLOSE:
                     message = f"The server at {self._url} closes each connection, so none can be checked."
                     raise RefusedError("protocol_error", message, hint="Turn on keep-alive in the proxy.")
                 return True
         return False
 
-    def _judge(self) -> None:
+    def _verify(self) -> None:
         with contextlib.suppress(ValidationError):
             proof = Proof.model_validate_json(self._body).proof
             if hmac.compare_digest(proof.encode(), self._expected.encode()):
@@ -101,7 +101,7 @@ async def check_server(
     challenge = Challenge(url, credential)
     with _as_failed_connection():
         await write(challenge.question())
-        while not challenge.is_met_by(await read(_MAX_ANSWER_BYTES)):
+        while not challenge.receive(await read(_MAX_ANSWER_BYTES)):
             pass
 
 
@@ -132,7 +132,7 @@ def on_blocking_connect(url: str, credential: str) -> dict[str, Any]:
             try:
                 with _as_failed_connection():
                     stream.write(challenge.question())
-                    while not challenge.is_met_by(stream.read(_MAX_ANSWER_BYTES, ANSWER_SECONDS)):
+                    while not challenge.receive(stream.read(_MAX_ANSWER_BYTES, ANSWER_SECONDS)):
                         pass
             except BaseException:
                 stream.close()

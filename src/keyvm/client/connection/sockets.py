@@ -32,7 +32,7 @@ async def _checked_connection(route: Route, api_key: str) -> socket.socket:
     return connection
 
 
-async def _way_to(route: Route, api_key: str) -> dict[str, Any]:
+async def _connect_options(route: Route, api_key: str) -> dict[str, Any]:
     if route.socket:
         return {"unix": True, "path": route.socket}
     if route.needs_proof:
@@ -51,10 +51,11 @@ async def open_socket(route: Route, url: httpx.URL, api_key: str, credential: st
             open_timeout=_HANDSHAKE_SECONDS,
             # A peer that is held back by its reader answers no ping.
             ping_timeout=None,
-            **await _way_to(route, api_key),
+            **await _connect_options(route, api_key),
         )
     except InvalidStatus as refusal:
-        answer, request = refusal.response, httpx.Request("GET", url)
+        answer = refusal.response
+        request = httpx.Request("GET", url)
         headers = list(answer.headers.raw_items())
         response = httpx.Response(
             answer.status_code, headers=headers, content=bytes(answer.body), request=request

@@ -1,4 +1,8 @@
-"""Getting a request to the daemon, through dropped connections and restarts."""
+"""Sends requests to the daemon, and retries the failures that can happen to any request.
+
+Those are a failed connection, a brief outage and a plan's limit. A workspace's own refusals are retried in
+`cell`, and no caller retries either kind again.
+"""
 
 import contextlib
 from contextlib import AbstractContextManager
@@ -11,9 +15,9 @@ import httpx
 from keyvm.client.config import ClientConfig
 from keyvm.client.connection.challenge import on_connect
 from keyvm.client.connection.routes import Route, local_route, route_to
-from keyvm.client.connection.wire import Exchange, M, RefusedError, parse
+from keyvm.client.connection.wire import Exchange, M, RefusedError, Sender
 from keyvm.client.local_daemon import LocalDaemon
-from keyvm.client.tracing import begin_wait, current_trace
+from keyvm.client.tracing import Wait, begin_wait, current_trace
 from keyvm.common.errors import KeyvmError
 from keyvm.common.version import VERSION
 from keyvm.models.accounts import Me
@@ -23,7 +27,8 @@ _RESEND_DELAYS = (0, 0.1, 0.5, 1)
 _LONGEST_RETRY_AFTER = 5
 _TRANSIENT_STATUSES = (429, 502, 503, 504)
 # Reads outlast the longest hold, which is a wait of 60 s for a command, after a wake.
-_ANSWER_SECONDS, _CONNECT_SECONDS = 180, 10
+_ANSWER_SECONDS = 180
+_CONNECT_SECONDS = 10
 
 
 class Endpoint(NamedTuple):
@@ -51,14 +56,25 @@ class _Pools:
         return self._open[name]
 
 
-def _must_wait_its_turn(error: RefusedError) -> bool:
-    """The plan had no room for it, and nothing was done."""
+def _is_over_plan_limit(error: RefusedError) -> bool:
+    """Tell whether the plan had no room for the request, in which case the daemon did nothing."""
     return error.status == 429 and (
         error.code == "quota_exceeded" or error.details.get("request_started") is False
     )
 
 
-class Transport:
+def _is_brief_outage(error: RefusedError) -> bool:
+    # A shortage of memory can last as long as a wake, so `Cell` waits for that instead.
+    return (
+        error.retryable
+        and error.status in _TRANSIENT_STATUSES
+        and error.reason != "host_capacity"
+        and not _is_over_plan_limit(error)
+        and (error.retry_after or 0) <= _LONGEST_RETRY_AFTER
+    )
+
+
+class Transport(Sender):
     def __init__(self, config: ClientConfig, sharing: "Transport | None" = None) -> None:
         self.config = config
         self._daemon = LocalDaemon(config.daemon_env)
@@ -86,68 +102,57 @@ class Transport:
         return Endpoint(route, http, self.config.api_key or self._daemon.read_key())
 
     async def send(self, exchange: Exchange, token: str | None = None) -> httpx.Response:
-        """A successful answer. Without a tool token, the request carries the API key."""
-        give_up_at, waiting = anyio.current_time() + self.config.wake_timeout, None
+        """Return a successful answer, or raise. Without a `token`, the request carries the API key."""
+        give_up_at = min(anyio.current_time() + self.config.wake_timeout, anyio.current_effective_deadline())
+        delays = iter(_RESEND_DELAYS)
+        queued: Wait | None = None
         if trace := current_trace():
             exchange.headers = exchange.headers | {NOTICE_HEADER: "wanted"}
         while True:
+            endpoint = await self.endpoint()
             try:
-                response = await self._deliver(exchange, token)
-            except RefusedError as error:
-                pause, deadline = error.retry_after or 1, min(give_up_at, anyio.current_effective_deadline())
-                if not _must_wait_its_turn(error) or anyio.current_time() + pause + 1 > deadline:
-                    if waiting:
-                        waiting.finish("failed")
-                    raise
-                waiting = waiting or begin_wait("admission", "request")
-                waiting.enter(f"queued({error.reason})")
-                await anyio.sleep(pause)
-            else:
-                if waiting:
-                    waiting.finish("succeeded")
-                if trace and (notice := response.headers.get(NOTICE_HEADER)):
-                    trace.notices.append(unquote(notice))
-                return response
-
-    async def _deliver(self, exchange: Exchange, token: str | None) -> httpx.Response:
-        delays = iter(_RESEND_DELAYS)
-        while True:
-            endpoint, delay = await self.endpoint(), next(delays, None)
-            try:
-                return await self._attempt(exchange, endpoint, token or endpoint.api_key)
+                response = await self._attempt(exchange, endpoint, token or endpoint.api_key)
+                break
             except httpx.TransportError as error:
                 # A local daemon may have died, and the next may listen elsewhere.
                 self._endpoint = None
                 arrived = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
                 exchange.may_have_arrived |= arrived
-                if delay is None or (arrived and not exchange.repeatable):
+                if (delay := next(delays, None)) is None or (arrived and not exchange.repeatable):
                     raise unreachable(endpoint.route.url, error) from error
             except RefusedError as error:
                 error.source = "cell" if token and exchange.path.startswith("/v1/workspaces/") else "api"
-                # The wait for memory is as long as that for a wake, so it is left to the caller.
-                transient = (
-                    error.retryable
-                    and error.status in _TRANSIENT_STATUSES
-                    and error.reason != "host_capacity"
-                    and not _must_wait_its_turn(error)
-                    and (error.retry_after or 0) <= _LONGEST_RETRY_AFTER
-                )
-                if delay is None or not transient or not exchange.repeatable:
+                pause = error.retry_after or 1
+                if _is_over_plan_limit(error) and anyio.current_time() + pause + 1 <= give_up_at:
+                    queued = queued or begin_wait("admission", "request")
+                    queued.enter(f"queued({error.reason})")
+                    await anyio.sleep(pause)
+                    continue
+                if (delay := next(delays, None)) is None or not (
+                    exchange.repeatable and _is_brief_outage(error)
+                ):
+                    if queued:
+                        queued.finish("failed")
                     raise
                 delay = error.retry_after or delay
             exchange.resends += 1
             await anyio.sleep(delay)
+        if queued:
+            queued.finish("succeeded")
+        if trace and (notice := response.headers.get(NOTICE_HEADER)):
+            trace.notices.append(unquote(notice))
+        return response
 
     async def me(self) -> Me:
         """A key's project and organization never change."""
-        self._me = self._me or parse(Me, await self.send(Exchange("GET", "/v1/me")))
+        self._me = self._me or await self.call(Me, "GET", "/v1/me")
         return self._me
 
     async def every(self, kind: type[M], path: str, **query: object) -> list[M]:
         """The items of all of a list's pages."""
         items: list[M] = []
         while True:
-            page = parse(Page[kind], await self.send(Exchange("GET", path, query | {"limit": 200})))  # type: ignore[valid-type]
+            page = await self.call(Page[kind], "GET", path, query | {"limit": 200})  # type: ignore[valid-type]
             items += page.data
             if not page.next_cursor:
                 return items

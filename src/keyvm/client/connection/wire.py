@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -44,6 +45,17 @@ class Exchange:
         if self.body is not None:
             return json.dumps(self.body).encode(), self.headers | {"Content-Type": "application/json"}
         return self.content() if self.content else None, self.headers
+
+
+class Sender(ABC):
+    @abstractmethod
+    async def send(self, exchange: Exchange) -> httpx.Response: ...
+
+    async def call(
+        self, reply: type[M], method: str, path: str, query: dict[str, Any] | None = None, **options: Any
+    ) -> M:
+        """Send a request and parse its answer. `options` are further fields of `Exchange`."""
+        return parse(reply, await self.send(Exchange(method, path, query, **options)))
 
 
 class RefusedError(KeyvmError):

@@ -22,7 +22,7 @@ class _Named(Request):
     request_id: Id
 
 
-async def await_person(
+async def wait_for_person(
     send: Callable[[Exchange], Awaitable[httpx.Response]],
     exchange: Exchange,
     reply: type[M],
@@ -31,7 +31,7 @@ async def await_person(
     reserve: float = 0,
 ) -> M:
     """Repeats a held request until a person answers, or only `reserve` is left of the deadline."""
-    give_up_at = time.monotonic() + min(seconds, operations.patience(None) - 1 - reserve)
+    give_up_at = time.monotonic() + min(seconds, operations.allowed_wait(None) - 1 - reserve)
     while True:
         hold = max(0, min(_HOLD_SECONDS, math.ceil(give_up_at - time.monotonic())))
         exchange.headers["Prefer"] = f"wait={hold}"
@@ -66,22 +66,20 @@ class AsyncApprovals:
     async def get(self, request_id: str, *, wait: float = 0) -> Approval:
         checked(_Named, request_id=request_id)
         exchange = Exchange("GET", f"/v1/approval-requests/{request_id}")
-        return await await_person(
+        return await wait_for_person(
             self._transport.send, exchange, Approval, lambda one: one.state == "pending", wait
         )
 
     async def waiting(self) -> Sequence[NeedsYouItem]:
-        return parse(Page[NeedsYouItem], await self._transport.send(Exchange("GET", "/v1/needs-you"))).data
+        return (await self._transport.call(Page[NeedsYouItem], "GET", "/v1/needs-you")).data
 
     async def policy(self) -> Policy:
-        return parse(Policy, await self._transport.send(Exchange("GET", "/v1/approval-policy")))
+        return await self._transport.call(Policy, "GET", "/v1/approval-policy")
 
     async def activity(self, *, limit: int = 50, cursor: str | None = None) -> Page[Event]:
         """What agents did on their own, newest first."""
         query: dict[str, Any] = {"limit": limit} | ({"cursor": cursor} if cursor else {})
-        return parse(
-            Page[Event], await self._transport.send(Exchange("GET", "/v1/approval-policy/activity", query))
-        )
+        return await self._transport.call(Page[Event], "GET", "/v1/approval-policy/activity", query)
 
     async def answer(
         self,
@@ -121,4 +119,4 @@ class AsyncLogins:
     ) -> Link:
         """To the page where a person of the organization saves the login. It works once."""
         body = checked(EntryRequest, site=site, username=username, ttl_seconds=ttl_seconds)
-        return parse(Link, await self._transport.send(Exchange("POST", "/v1/site-logins/links", body=body)))
+        return await self._transport.call(Link, "POST", "/v1/site-logins/links", body=body)

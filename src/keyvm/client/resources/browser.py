@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from keyvm.client.connection.cell import Cell
 from keyvm.client.connection.wire import Exchange, checked, milliseconds, parse
-from keyvm.client.resources.approvals import await_person
+from keyvm.client.resources.approvals import wait_for_person
 from keyvm.models.browser import ContentRequest, PageContent, ScreenshotRequest
 from keyvm.models.logins import FillOutcome, FillRequest
 
@@ -66,6 +66,6 @@ class AsyncBrowser:
             FillRequest, site=site, fields=fields, submit=submit, timeout_ms=milliseconds(timeout), **options
         )
         exchange = Exchange("POST", "/browser/fill", body=body, repeatable=False, waits=timeout)
-        return await await_person(
+        return await wait_for_person(
             self._cell.send, exchange, FillOutcome, lambda one: one.reason == "waiting", wait, reserve=timeout
         )

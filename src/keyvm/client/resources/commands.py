@@ -12,7 +12,7 @@ import anyio
 
 from keyvm.client.connection.cell import Cell
 from keyvm.client.connection.wire import Exchange, RefusedError, checked, milliseconds, parse
-from keyvm.client.operations import seconds_left
+from keyvm.client.operations import read_wait_ms, seconds_left
 from keyvm.client.output_stream import Follower
 from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import (
@@ -33,7 +33,6 @@ _STDIN_FRAME_BYTES = 65_536
 _FULL_STDIN_SECONDS = 0.05
 # What a command leaves of the caller's deadline, to be killed and to get its output back.
 _OUTPUT_MARGIN_SECONDS = 2
-_READ_MARGIN_SECONDS = 0.75
 _ABANDON_SECONDS = 3
 _ABANDON_GRACE_MS = 500
 
@@ -203,10 +202,10 @@ class AsyncCommands:
         With the `session_id` of an earlier command, this finds that one instead.
         """
         body = _request(ExecRequest, command, options, session_id, stdin=stdin, stdin_open=stdin_open)
-        return parse(Session, await self._cell.send(Exchange("POST", "/exec", body=body)))
+        return await self._cell.call(Session, "POST", "/exec", body=body)
 
     async def get(self, session_id: str) -> Session:
-        return parse(Session, await self._cell.send(Exchange("GET", _path(session_id))))
+        return await self._cell.call(Session, "GET", _path(session_id))
 
     async def read(
         self,
@@ -224,7 +223,7 @@ class AsyncCommands:
         }
 
         def fit_wait_into_deadline() -> None:
-            query["wait_ms"] = round(max(0, min(wait, seconds_left() - _READ_MARGIN_SECONDS)) * 1000)
+            query["wait_ms"] = read_wait_ms(wait)
 
         exchange = Exchange("GET", f"{_path(session_id)}/read", query, before_attempt=fit_wait_into_deadline)
         return parse(ReadReply, await self._cell.send(exchange))
@@ -242,7 +241,8 @@ class AsyncCommands:
 
     async def write_stdin(self, session_id: str, data: bytes, *, offset: int, close: bool = False) -> int:
         """Give input to a command started with `stdin_open`. Returns the offset for the next write."""
-        start, end = offset, offset + len(data)
+        start = offset
+        end = offset + len(data)
         while True:
             frame = data[offset - start : offset - start + _STDIN_FRAME_BYTES]
             frame_end = offset + len(frame)
@@ -258,9 +258,7 @@ class AsyncCommands:
         """End the command's process tree: SIGTERM, then SIGKILL after `grace` seconds."""
         # On the wire, 0 asks for the default.
         body = checked(CancelRequest, grace_ms=milliseconds(grace) or 1)
-        return parse(
-            Session, await self._cell.send(Exchange("POST", f"{_path(session_id)}/cancel", body=body))
-        )
+        return await self._cell.call(Session, "POST", f"{_path(session_id)}/cancel", body=body)
 
     async def signal(self, session_id: str, name: str) -> Session:
         body = checked(SignalRequest, signal=name)
@@ -268,7 +266,8 @@ class AsyncCommands:
         return parse(Session, await self._cell.send(exchange))
 
     async def _feed(self, session_id: str, chunks: Iterable[bytes]) -> None:
-        offset, source = 0, iter(chunks)
+        offset = 0
+        source = iter(chunks)
 
         def take() -> bytes | None:
             return next(source, None)

@@ -55,12 +55,12 @@ class AsyncComputer:
         return picture
 
     async def status(self) -> DesktopStatus:
-        return parse(DesktopStatus, await self._cell.send(Exchange("GET", "/computer")))
+        return await self._cell.call(DesktopStatus, "GET", "/computer")
 
     async def start(self, *, width: int | None = None, height: int | None = None) -> DesktopStatus:
         """One that runs keeps its size."""
         body = checked(StartRequest, width=width, height=height)
-        return parse(DesktopStatus, await self._cell.send(Exchange("POST", "/computer", body=body)))
+        return await self._cell.call(DesktopStatus, "POST", "/computer", body=body)
 
     async def stop(self) -> None:
         """Its windows close, and its views end."""
@@ -75,8 +75,7 @@ class AsyncComputer:
         fresh: bool = False,
     ) -> ViewerLink:
         """A link to watch it in a browser. The last of its kind is given again while it has a minute left."""
-        exchange = Exchange("POST", "/computer/stream", body={"interactive": interactive})
-        viewer = parse(Viewer, await self._cell.send(exchange))
+        viewer = await self._cell.call(Viewer, "POST", "/computer/stream", body={"interactive": interactive})
         exposed = await self._ports.expose(viewer.port)
         known = self._links.get(kind := (exposed.url, ttl_seconds, *(embed_origins or ())))
         if known and not fresh and known.expires_at > datetime.now(UTC) + _LEAST_LIFE:

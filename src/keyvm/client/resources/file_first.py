@@ -8,7 +8,7 @@ import anyio
 
 from keyvm.client.connection.cell import Cell
 from keyvm.client.connection.wire import Exchange, checked, if_match, milliseconds, once, parse
-from keyvm.client.operations import patience
+from keyvm.client.operations import allowed_wait
 from keyvm.client.resources.commands import Command, argv_of
 from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Page
@@ -49,7 +49,7 @@ class AsyncExecutions:
             output_limit_bytes=output_limit_bytes,
         )
         exchange = Exchange("POST", "/exec", body=body, headers={"Prefer": "wait=20"})
-        with anyio.move_on_after(patience(None)):
+        with anyio.move_on_after(allowed_wait(None)):
             while not (execution := parse(Execution, await self._cell.send(exchange))).finished_at:
                 pass
             return execution
@@ -62,9 +62,7 @@ class AsyncExecutions:
         )
 
     async def get(self, execution_id: str) -> Execution:
-        return parse(
-            Execution, await self._cell.send(Exchange("GET", f"/executions/{quote(execution_id, safe='')}"))
-        )
+        return await self._cell.call(Execution, "GET", f"/executions/{quote(execution_id, safe='')}")
 
 
 class AsyncRevisions:
@@ -74,13 +72,13 @@ class AsyncRevisions:
     async def list(self, *, limit: int = 50, cursor: str | None = None) -> Page[Revision]:
         """The newest first."""
         query = {"limit": limit} | ({"cursor": cursor} if cursor else {})
-        return parse(Page[Revision], await self._cell.send(Exchange("GET", "/revisions", query)))
+        return await self._cell.call(Page[Revision], "GET", "/revisions", query)
 
     async def diff(
         self, old: int, new: int, *, limit: int = 1000, cursor: str | None = None
     ) -> Page[TreeChange]:
         query = {"from": old, "to": new, "limit": limit, "cursor": cursor or 0}
-        return parse(Page[TreeChange], await self._cell.send(Exchange("GET", "/revisions/diff", query)))
+        return await self._cell.call(Page[TreeChange], "GET", "/revisions/diff", query)
 
     async def restore(self, revision: int, *, if_tree_revision: int | None = None) -> Revision:
         """It becomes the newest, under a new number."""

@@ -128,17 +128,14 @@ class AsyncFiles:
             draft.unlink(missing_ok=True)
 
     async def stat(self, path: str, *, revision: bool = False) -> FileInfo:
-        exchange = Exchange("GET", "/files/stat", _query(path, revision=revision))
-        return parse(FileInfo, await self._cell.send(exchange))
+        return await self._cell.call(FileInfo, "GET", "/files/stat", _query(path, revision=revision))
 
     async def list(self, path: str, *, limit: int | None = None) -> Listing:
-        return parse(
-            Listing, await self._cell.send(Exchange("GET", "/files/list", _query(path, limit=limit)))
-        )
+        return await self._cell.call(Listing, "GET", "/files/list", _query(path, limit=limit))
 
     async def search(self, path: str, pattern: str, **options: Unpack[SearchOptions]) -> SearchReply:
         body = checked(SearchRequest, path=path, pattern=pattern, **options)
-        return parse(SearchReply, await self._cell.send(Exchange("POST", "/files/search", body=body)))
+        return await self._cell.call(SearchReply, "POST", "/files/search", body=body)
 
     async def edit(
         self,
@@ -189,7 +186,7 @@ class AsyncFiles:
             "hash": hash,
             "summary": summary,
         }
-        return parse(Changes, await self._cell.send(Exchange("GET", "/changes", query)))
+        return await self._cell.call(Changes, "GET", "/changes", query)
 
     async def _put(
         self, path: str, content: Callable[[], bytes | AsyncIterator[bytes]], options: WriteOptions
@@ -198,5 +195,4 @@ class AsyncFiles:
         headers = (
             once() | if_match(options.get("if_tree_revision")) | {"Content-Type": "application/octet-stream"}
         )
-        exchange = Exchange("PUT", "/files", query, headers=headers, content=content)
-        return parse(WriteReply, await self._cell.send(exchange))
+        return await self._cell.call(WriteReply, "PUT", "/files", query, headers=headers, content=content)

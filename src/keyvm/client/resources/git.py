@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keyvm.client.connection.cell import Cell
-from keyvm.client.connection.wire import Exchange, checked, milliseconds, once, parse
+from keyvm.client.connection.wire import checked, milliseconds, once
 from keyvm.client.operations import seconds_left
 from keyvm.models.git import CloneRequest, CommitRequest, GitResult, GitStatus
 
@@ -28,12 +28,10 @@ class AsyncGit:
         timeout = min(timeout, max(seconds_left() - _OUTPUT_MARGIN_SECONDS, seconds_left() / 2))
         options = {"branch": branch, "depth": depth, "filter": filter, "parallelism": parallelism}
         body = checked(CloneRequest, url=url, path=path, timeout_ms=milliseconds(timeout), **options)
-        return parse(
-            GitResult, await self._cell.send(Exchange("POST", "/git/clone", body=body, headers=once()))
-        )
+        return await self._cell.call(GitResult, "POST", "/git/clone", body=body, headers=once())
 
     async def status(self, path: str) -> GitStatus:
-        return parse(GitStatus, await self._cell.send(Exchange("GET", "/git/status", {"path": path})))
+        return await self._cell.call(GitStatus, "GET", "/git/status", {"path": path})
 
     async def commit(
         self,
@@ -47,6 +45,4 @@ class AsyncGit:
     ) -> GitResult:
         author = {"author_name": author_name, "author_email": author_email}
         body = checked(CommitRequest, path=path, message=message, all=all, paths=paths, **author)
-        return parse(
-            GitResult, await self._cell.send(Exchange("POST", "/git/commit", body=body, headers=once()))
-        )
+        return await self._cell.call(GitResult, "POST", "/git/commit", body=body, headers=once())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from keyvm.client.connection.cell import Cell
 from keyvm.client.connection.transport import Transport
-from keyvm.client.connection.wire import Exchange, checked, parse
+from keyvm.client.connection.wire import Exchange, checked
 from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
 
 _READ_BYTES = 256 * 1024
@@ -22,10 +22,10 @@ class AsyncPorts:
 
     async def expose(self, port: int) -> Port:
         """Its URL answers only a link's browser session, a token or the callback."""
-        return parse(Port, await self._transport.send(Exchange("PUT", self._path(port))))
+        return await self._transport.call(Port, "PUT", self._path(port))
 
     async def list(self) -> Sequence[Port]:
-        return parse(PortList, await self._transport.send(Exchange("GET", f"{self._cell.path}/ports"))).ports
+        return (await self._transport.call(PortList, "GET", f"{self._cell.path}/ports")).ports
 
     async def close(self, port: int) -> None:
         await self._transport.send(Exchange("DELETE", self._path(port)))
@@ -40,19 +40,15 @@ class AsyncPorts:
     ) -> PortLink:
         embed = None if embed_origins is None else {"origins": embed_origins}
         body = checked(LinkRequest, path=path, ttl_seconds=ttl_seconds, embed=embed)
-        return parse(
-            PortLink, await self._transport.send(Exchange("POST", self._path(port, "/links"), body=body))
-        )
+        return await self._transport.call(PortLink, "POST", self._path(port, "/links"), body=body)
 
     async def token(self, port: int, *, ttl_seconds: int | None = None) -> PortToken:
         body = checked(PortTokenRequest, ttl_seconds=ttl_seconds)
-        return parse(
-            PortToken, await self._transport.send(Exchange("POST", self._path(port, "/tokens"), body=body))
-        )
+        return await self._transport.call(PortToken, "POST", self._path(port, "/tokens"), body=body)
 
     async def create_callback(self, port: int) -> Callback:
         """A URL for webhooks, with its secret in the path. It replaces any earlier one."""
-        return parse(Callback, await self._transport.send(Exchange("POST", self._path(port, "/callback"))))
+        return await self._transport.call(Callback, "POST", self._path(port, "/callback"))
 
     async def revoke_callback(self, port: int) -> None:
         await self._transport.send(Exchange("DELETE", self._path(port, "/callback")))

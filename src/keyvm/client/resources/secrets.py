@@ -27,8 +27,7 @@ class AsyncSecrets:
         """
         body = checked(SecretRequest, name=name, value=value, allowed_hosts=hosts, description=description)
         if not (found := [one for one in await self.list() if one.name == name]):
-            exchange = Exchange("POST", await self._path(), body=body, headers=once())
-            return parse(Secret, await self._transport.send(exchange))
+            return await self._transport.call(Secret, "POST", await self._path(), body=body, headers=once())
         path = f"/v1/secrets/{found[0].id}"
         # The hosts come first, so that no command gets a value that was meant for them alone.
         if change := {field: given for field, given in body.items() if field not in ("name", "value")}:

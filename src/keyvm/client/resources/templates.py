@@ -12,7 +12,7 @@ import httpx
 
 from keyvm.client.connection.transport import Transport
 from keyvm.client.connection.wire import Exchange, checked, once, parse
-from keyvm.client.operations import patience
+from keyvm.client.operations import allowed_wait
 from keyvm.client.tracing import begin_wait
 from keyvm.common.errors import KeyvmError
 from keyvm.models import recipes
@@ -54,22 +54,16 @@ class AsyncTemplates:
         return await self._transport.every(Template, "/v1/templates")
 
     async def get(self, slug: str) -> Template:
-        return parse(Template, await self._transport.send(Exchange("GET", _path(slug))))
+        return await self._transport.call(Template, "GET", _path(slug))
 
     async def recipe(self, slug: str, version: int) -> VersionRecipe:
-        return parse(
-            VersionRecipe, await self._transport.send(Exchange("GET", f"{_path(slug, version)}/recipe"))
-        )
+        return await self._transport.call(VersionRecipe, "GET", f"{_path(slug, version)}/recipe")
 
     async def languages(self, base: str) -> Languages:
-        return parse(
-            Languages, await self._transport.send(Exchange("GET", "/v1/template-languages", {"base": base}))
-        )
+        return await self._transport.call(Languages, "GET", "/v1/template-languages", {"base": base})
 
     async def publish(self, slug: str, version: int) -> Template:
-        return parse(
-            Template, await self._transport.send(Exchange("POST", f"{_path(slug, version)}/publish"))
-        )
+        return await self._transport.call(Template, "POST", f"{_path(slug, version)}/publish")
 
     async def set_computer_use(self, slug: str, enabled: bool) -> Template:
         """For each of its workspaces that has no setting of its own."""
@@ -99,12 +93,11 @@ class AsyncTemplates:
         request = checked(
             BuildRequest, template_slug=slug, recipe={}, auto_publish=publish, no_cache=no_cache, **options
         )
-        file, start = None, Path(within or ".").resolve()
+        file = None
+        start = Path(within or ".").resolve()
         if not isinstance(recipe, Mapping):
-            file, start = (
-                await anyio.to_thread.run_sync(RecipeFile, Path(recipe)),
-                Path(recipe).parent.resolve(),
-            )
+            file = await anyio.to_thread.run_sync(RecipeFile, Path(recipe))
+            start = Path(recipe).parent.resolve()
         limit = (
             Path(within).resolve() if within else Path.cwd() if start.is_relative_to(Path.cwd()) else start
         )
@@ -112,10 +105,7 @@ class AsyncTemplates:
             parsed = recipes.parse(recipes.Recipe, file.document if file else recipe)
             await self._upload_sources(parsed, start, limit)
             body = request | {"recipe": parsed.model_dump(exclude_unset=True, exclude_none=True)}
-            return parse(
-                Build,
-                await self._transport.send(Exchange("POST", await self._builds(), body=body, headers=once())),
-            )
+            return await self._transport.call(Build, "POST", await self._builds(), body=body, headers=once())
         except KeyvmError as error:
             if file and str(field := error.details.get("field")).startswith("recipe"):
                 error.details["file"] = file.place_of(str(field))
@@ -151,12 +141,11 @@ class AsyncTemplates:
                     ) from None
                 except KeyvmError as error:
                     if error.code == "validation_failed":
-                        error.message, error.details["field"] = (
-                            f"{field}.from: {error.message}",
-                            f"{field}.from",
-                        )
+                        error.message = f"{field}.from: {error.message}"
+                        error.details["field"] = f"{field}.from"
                     raise
-            entry.source, entry.upload = None, f"sha256:{sha256}"
+            entry.source = None
+            entry.upload = f"sha256:{sha256}"
 
     async def _upload(self, content: Path, body: dict[str, Any]) -> None:
         async def chunks() -> AsyncIterator[bytes]:
@@ -164,9 +153,7 @@ class AsyncTemplates:
                 while chunk := await file.read(_CHUNK_BYTES):
                     yield chunk
 
-        if put := parse(
-            UploadReply, await self._transport.send(Exchange("POST", "/v1/template-uploads", body=body))
-        ).put:
+        if put := (await self._transport.call(UploadReply, "POST", "/v1/template-uploads", body=body)).put:
             path = "/v1/" + httpx.URL(put.url).path.partition("/v1/")[2]
             await self._transport.send(
                 Exchange("PUT", path, headers={"Accept": "application/json"}, content=chunks)
@@ -175,28 +162,24 @@ class AsyncTemplates:
     async def builds(self, slug: str | None = None, *, limit: int = 20) -> Sequence[Build]:
         """The newest first."""
         query = {"limit": limit} | ({"template": slug} if slug else {})
-        return parse(
-            Page[Build], await self._transport.send(Exchange("GET", await self._builds(), query))
-        ).data
+        return (await self._transport.call(Page[Build], "GET", await self._builds(), query)).data
 
     async def cancel(self, build_id: str) -> Build:
-        return parse(
-            Build, await self._transport.send(Exchange("POST", f"{await self._builds(build_id)}/cancel"))
-        )
+        return await self._transport.call(Build, "POST", f"{await self._builds(build_id)}/cancel")
 
     async def wait(
         self, build_id: str, on_log: OnLog | None = None, *, timeout: float | None = None
     ) -> Build:
         """The build once it has succeeded. `on_log` gets all its log. A `timeout` ends only the wait."""
-        path, offset, progress = f"{await self._builds(build_id)}/log", 0, begin_wait("build", "request")
-        with anyio.move_on_after(patience(timeout)):
+        path = f"{await self._builds(build_id)}/log"
+        offset = 0
+        progress = begin_wait("build", "request")
+        with anyio.move_on_after(allowed_wait(timeout)):
             while True:
                 exchange = Exchange("GET", path, {"offset": offset}, headers={"Prefer": "wait=20"})
                 log = parse(BuildLog, await self._transport.send(exchange))
-                offset, running = (
-                    log.next_offset,
-                    [one.name for one in log.build.steps if one.state == "running"],
-                )
+                offset = log.next_offset
+                running = [one.name for one in log.build.steps if one.state == "running"]
                 progress.enter(f"{log.build.state}({running[0]})" if running else log.build.state)
                 if log.data and on_log:
                     on_log(log.data)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from keyvm.client.connection.cell import Cell, is_not_running
 from keyvm.client.connection.wire import Exchange, RefusedError, checked, once, parse
-from keyvm.client.operations import seconds_left
+from keyvm.client.operations import read_wait_ms
 from keyvm.client.resources.commands import Command, argv_of
 from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import ErrorEvent
@@ -23,7 +23,6 @@ from keyvm.models.terminals import (
     TerminalSize,
 )
 
-_READ_MARGIN_SECONDS = 0.75
 _REATTACH_SECONDS = 0.2
 
 
@@ -49,7 +48,8 @@ class AsyncTerminals:
         user: str | None = None,
     ) -> Terminal:
         """With a login shell, unless a command is given."""
-        argv, launch = argv_of(command) if command else None, {"cwd": cwd, "env": env, "user": user}
+        argv = argv_of(command) if command else None
+        launch = {"cwd": cwd, "env": env, "user": user}
         body = checked(
             TerminalRequest, session_id=uuid.uuid4().hex, argv=argv, rows=rows, cols=cols, **launch
         )
@@ -73,7 +73,7 @@ class AsyncTerminals:
         query = {"offset": offset, "max_bytes": max_bytes}
 
         def fit_wait_into_deadline() -> None:
-            query["wait_ms"] = round(max(0, min(wait, seconds_left() - _READ_MARGIN_SECONDS)) * 1000)
+            query["wait_ms"] = read_wait_ms(wait)
 
         exchange = Exchange("GET", _path(session_id, "/read"), query, before_attempt=fit_wait_into_deadline)
         return parse(TerminalOutput, await self._cell.send(exchange))
@@ -118,7 +118,7 @@ class AsyncProcesses:
         self._cell = cell
 
     async def list(self) -> Sequence[Process]:
-        return parse(ProcessList, await self._cell.send(Exchange("GET", "/processes"))).data
+        return (await self._cell.call(ProcessList, "GET", "/processes")).data
 
     async def signal(self, pid: int, name: str, *, only_leader: bool = False) -> None:
         """If the process leads a group, all of that gets it, unless `only_leader`."""

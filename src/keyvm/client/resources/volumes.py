@@ -28,9 +28,7 @@ class AsyncVolumes:
         """With its use measured now."""
         for shared in (False, True):
             if found := [one for one in await self.list(include_org_shared=shared) if one.name == name]:
-                return parse(
-                    Volume, await self._transport.send(Exchange("GET", f"{await self._path()}/{found[0].id}"))
-                )
+                return await self._transport.call(Volume, "GET", f"{await self._path()}/{found[0].id}")
         raise KeyvmError(
             "not_found", f"There is no volume {name}.", reason="volume_not_found", hint="Open it first."
         )

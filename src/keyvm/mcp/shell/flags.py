@@ -63,7 +63,8 @@ class Flags:
     def as_arguments(self) -> list[str]:
         arguments = []
         for one in fields(self):
-            flag, value = "--" + one.name.replace("_", "-"), getattr(self, one.name)
+            flag = "--" + one.name.replace("_", "-")
+            value = getattr(self, one.name)
             if value is True:
                 arguments.append(flag)
             elif value:
@@ -246,7 +247,8 @@ def _inside(flag: str, paths: Sequence[str], mounts: list[Mount]) -> list[list[s
 def _caps(flags: Flags) -> CapsRequest:
     if flags.cpus is not None and not 1 <= flags.cpus <= 64:
         raise invalid_flag(f"--cpus {flags.cpus} is out of range.", "Give a number from 1 to 64.")
-    memory_mib, disk_gib = _size("--memory", flags.memory, "m"), _size("--disk", flags.disk, "g")
+    memory_mib = _size("--memory", flags.memory, "m")
+    disk_gib = _size("--disk", flags.disk, "g")
     _valid("--memory (in MiB)", CapsRequest, memory_mib=memory_mib)
     _valid("--disk (in GiB)", CapsRequest, disk_gib=disk_gib)
     return CapsRequest(cpu_millis=flags.cpus and flags.cpus * 1000, memory_mib=memory_mib, disk_gib=disk_gib)

@@ -20,7 +20,7 @@ def new_job_id() -> str:
 
 
 @dataclass
-class News:
+class JobOutput:
     """What a job has written since it was last read."""
 
     startup: bytes = b""
@@ -60,16 +60,17 @@ class Job:
         except KeyvmError as error:
             self._note_loss(error)
 
-    async def read(self) -> News:
+    async def read(self) -> JobOutput:
         async with self._reading:
             try:
                 return await self._read()
             except KeyvmError as error:
                 self._note_loss(error)
-                return News(notices=["The sandbox no longer has this job's output."])
+                return JobOutput(notices=["The sandbox no longer has this job's output."])
 
-    async def _read(self) -> News:
-        commands, start = self._workspace.commands, self._stdout_offset
+    async def _read(self) -> JobOutput:
+        commands = self._workspace.commands
+        start = self._stdout_offset
         first = last = await commands.read(
             self.id, stdout_offset=start, stderr_offset=self._stderr_offset, max_bytes=text.BUDGET
         )
@@ -88,7 +89,7 @@ class Job:
         self._stdout_offset = end - (len(tail) - len(whole))
         self._stderr_offset = first.stderr.offset + len(first.stderr.data)
         self._note(last.session)
-        return News(first.stderr.data, Excerpt(head=head, omitted_bytes=omitted, tail=whole), notices)
+        return JobOutput(first.stderr.data, Excerpt(head=head, omitted_bytes=omitted, tail=whole), notices)
 
 
 class Jobs:

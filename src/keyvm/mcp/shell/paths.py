@@ -78,7 +78,8 @@ class PathMap:
 
     def to_guest(self, command: str) -> str:
         """A guest path is quoted as its place in the command needs. Heredocs stay as they are."""
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         code = blank_heredocs(command)
         quoted = (match for match in _QUOTING.finditer(code) if match[0][0] != "\\")
         quote = next(quoted, None)
@@ -98,12 +99,14 @@ class PathMap:
         return "".join(pieces) + command[done:]
 
     def to_host(self, output: str) -> str:
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         for match in self._guest_roots.finditer(output):
             if match.start() < done or not _starts_a_path(match):
                 continue
             host, _ = self._outward[_alternative(match)]
-            root, rest = str(host), _match_at(_GUEST_REST, output, match.end())
+            root = str(host)
+            rest = _match_at(_GUEST_REST, output, match.end())
             separator = "\\" if isinstance(host, PureWindowsPath) else "/"
             root = root.removesuffix(separator) if rest else root
             pieces += [output[done : match.start()], root, rest.replace("/", separator)]

@@ -36,7 +36,7 @@ class Attachment:
         """An OCI image sets its PATH outside the login profile, which would replace it."""
         return self.workspace.view.image is None
 
-    def retreat_from(self, unusable: str) -> None:
+    def fall_back_from(self, unusable: str) -> None:
         later = self._starts[self._starts.index(unusable) + 1 :] if unusable in self._starts else self._starts
         self.directory = next(iter(later), "/")
 
@@ -55,7 +55,8 @@ class Sandbox:
             self._notices[notice] = None
 
     def take_notices(self) -> list[str]:
-        notices, self._notices = list(self._notices), {}
+        notices = list(self._notices)
+        self._notices = {}
         return notices
 
     async def find(self) -> WorkspaceView | None:
@@ -99,7 +100,8 @@ class Sandbox:
             timeout=timeout,
         )
         if existing and egress and workspace.view.egress != existing.egress:
-            before, after = describe_egress(existing.egress), describe_egress(workspace.view.egress)
+            before = describe_egress(existing.egress)
+            after = describe_egress(workspace.view.egress)
             self.notify(f"The server's flags changed the sandbox's network from {before} to {after}.")
         for asked, mount in zip(self.wanted.mounts, wanted.mounts, strict=True):
             if asked != mount:
@@ -135,7 +137,8 @@ class Sandbox:
             if error.reason not in ("workspace_deleted", "workspace_not_found"):
                 raise
             if self._attachment is attachment:
-                self._attachment, self._deleted = None, attachment.workspace.view
+                self._attachment = None
+                self._deleted = attachment.workspace.view
             raise KeyvmError(
                 "conflict",
                 f"The sandbox {self.wanted.name!r} was deleted, with its jobs and all that was installed in "

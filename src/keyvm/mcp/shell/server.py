@@ -60,7 +60,9 @@ def create_server(config: ClientConfig, wanted: Wanted) -> Server[Shell]:
     ) -> types.CallToolResult:
         if params.name not in tools:
             raise MCPError(code=types.INVALID_PARAMS, message=f"Unknown tool: {params.name[:100]!r}")
-        (tool, arguments), state, sent = tools[params.name], context.lifespan_context, params.arguments or {}
+        tool, arguments = tools[params.name]
+        state = context.lifespan_context
+        sent = params.arguments or {}
 
         async def work(_: Trace) -> str:
             # Without the schema's defaults, since the default timeout is not for jobs.

@@ -70,7 +70,8 @@ async def shell(
 
 
 async def _run(attached: Attachment, command: str, timeout_ms: int) -> str:
-    paths, start = attached.paths, attached.directory
+    paths = attached.paths
+    start = attached.directory
     run = script.script_for(paths.to_guest(command), login=attached.uses_login_shell, background=False)
     done = await attached.workspace.commands.run(
         run.argv, env=run.env, cwd=start, timeout=timeout_ms / 1000, max_output_bytes=text.BUDGET
@@ -124,7 +125,7 @@ def _require_started(attached: Attachment, session: Session, directory: str, not
             hint="The sandbox needs bash on its PATH. If it is damaged, the user can run `keyvm ws rm`.",
         )
     # A command that was meant for one directory may do harm in another, so it is not run there.
-    attached.retreat_from(directory)
+    attached.fall_back_from(directory)
     gone, following = (attached.paths.to_host(one) for one in (directory, attached.directory))
     raise KeyvmError(
         "conflict",

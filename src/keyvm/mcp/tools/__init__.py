@@ -105,5 +105,6 @@ FEATURE_TOOLS = [
     logins.agent_accounts_list,
     decisions.decide,
 ]
-TEMPLATE_BUILD, HOSTED_BUILD = templates.template_build, templates.hosted_build
+TEMPLATE_BUILD = templates.template_build
+HOSTED_BUILD = templates.hosted_build
 WORKSPACE_HINT = lifecycle.workspace_hint

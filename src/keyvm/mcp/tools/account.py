@@ -58,7 +58,8 @@ async def send_feedback(
         f"{call.agent.name}/{call.agent.version}"[:256] if call.agent else None if label == "mcp" else label
     )
     context = present(workspace=call.config.pinned_key, client=f"keyvm-mcp/{VERSION}", agent=agent) | given
-    message, context = redact(message), {name: redact(value) for name, value in context.items()}
+    message = redact(message)
+    context = {name: redact(value) for name, value in context.items()}
     if not user_approved:
         note = "Nothing was sent. Show the user this preview, and ask whether to send it."
         preview = {"message": message, "category": category, "context": context}

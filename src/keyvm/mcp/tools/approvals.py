@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from keyvm.client import AsyncWorkspace, KeyvmError
 from keyvm.mcp import text
-from keyvm.mcp.call import Call
+from keyvm.mcp.call import Call, in_workspace
 from keyvm.mcp.schema import Schema, boolean, choice, integer, invalid_arguments, string, text_map
 from keyvm.mcp.tool import ANY_MODE, Fields, tool
 from keyvm.models.approvals import MAX_SUMMARY_LENGTH, MOST_USD, Approval, Decision, Kind, Mode
@@ -87,17 +87,14 @@ async def approval_wait(call: Call, *, request_id: str, wait_ms: int) -> Fields:
     },
     optional=WAIT,
 )
-async def egress_request(call: Call, *, host: str, reason: str, wait_ms: int) -> Fields:
+@in_workspace
+async def egress_request(workspace: AsyncWorkspace, *, host: str, reason: str, wait_ms: int) -> Fields:
     """Ask to have a host opened that the workspace's network policy denies. It is open once a call to this
     returns allowed: true.
     """
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        outcome = await workspace.request_host(host, reason, wait=wait_ms / 1000)
-        asked = _described(outcome.request, "Then call this again.") if outcome.request else {}
-        return {"host": outcome.host, "allowed": outcome.allowed, **asked}
-
-    return await call.inside(work)
+    outcome = await workspace.request_host(host, reason, wait=wait_ms / 1000)
+    asked = _described(outcome.request, "Then call this again.") if outcome.request else {}
+    return {"host": outcome.host, "allowed": outcome.allowed, **asked}
 
 
 @tool("approval_policy_get", "reads", modes=(), feature="approvals")

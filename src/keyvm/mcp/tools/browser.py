@@ -4,7 +4,7 @@ from typing import Any
 
 from keyvm.client import AsyncWorkspace
 from keyvm.client.operations import seconds_left
-from keyvm.mcp.call import Call
+from keyvm.mcp.call import in_workspace
 from keyvm.mcp.results import IMAGES
 from keyvm.mcp.schema import array, choice, integer, record, string
 from keyvm.mcp.tool import Fields, tool
@@ -50,14 +50,13 @@ def _seconds(timeout_ms: int) -> float:
         **_OPTIONS,
     },
 )
-async def browser_screenshot(call: Call, *, url: str, timeout_ms: int, **options: Any) -> Fields:
+@in_workspace
+async def browser_screenshot(
+    workspace: AsyncWorkspace, *, url: str, timeout_ms: int, **options: Any
+) -> Fields:
     """See a web page, opened afresh in the workspace's headless Chromium. To click or type, use computer."""
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        image = await workspace.browser.screenshot(url, timeout=_seconds(timeout_ms), **options)
-        return {"mime_type": "image/png", "bytes": len(image), IMAGES: [("png", image)]}
-
-    return await call.inside(work)
+    image = await workspace.browser.screenshot(url, timeout=_seconds(timeout_ms), **options)
+    return {"mime_type": "image/png", "bytes": len(image), IMAGES: [("png", image)]}
 
 
 @tool(
@@ -68,12 +67,9 @@ async def browser_screenshot(call: Call, *, url: str, timeout_ms: int, **options
     required=_URL,
     optional={"format": choice("What to return.", "text", "html") | {"default": "text"}, **_OPTIONS},
 )
-async def browser_content(call: Call, *, url: str, timeout_ms: int, **options: Any) -> Fields:
+@in_workspace
+async def browser_content(workspace: AsyncWorkspace, *, url: str, timeout_ms: int, **options: Any) -> Fields:
     """Read a web page's text or HTML after its scripts have run, in the workspace's headless Chromium."""
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        page = await workspace.browser.content(url, timeout=_seconds(timeout_ms), **options)
-        is_cut = page.truncated or len(page.content) > _MAX_CHARACTERS
-        return page.model_dump() | {"content": page.content[:_MAX_CHARACTERS], "truncated": is_cut}
-
-    return await call.inside(work)
+    page = await workspace.browser.content(url, timeout=_seconds(timeout_ms), **options)
+    is_cut = page.truncated or len(page.content) > _MAX_CHARACTERS
+    return page.model_dump() | {"content": page.content[:_MAX_CHARACTERS], "truncated": is_cut}

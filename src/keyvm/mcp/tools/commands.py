@@ -6,10 +6,10 @@ from typing import Any
 import anyio
 
 from keyvm.client import AsyncWorkspace
-from keyvm.client.operations import patience
+from keyvm.client.operations import allowed_wait
 from keyvm.common.errors import KeyvmError, not_for_mode
 from keyvm.mcp import output, text
-from keyvm.mcp.call import Call
+from keyvm.mcp.call import Call, in_workspace
 from keyvm.mcp.schema import boolean, choice, integer, invalid_arguments, string
 from keyvm.mcp.tool import ANY_MODE, Fields, tool
 
@@ -103,7 +103,7 @@ async def exec_command(
 
 async def _run(workspace: AsyncWorkspace, command: str, session_id: str, options: Fields) -> Fields:
     """An ordinary command is killed in time for the deadline. A burst goes on past it."""
-    with anyio.move_on_after(patience(None) if options.get("burst") == "always" else None):
+    with anyio.move_on_after(allowed_wait(None) if options.get("burst") == "always" else None):
         done = await workspace.commands.run(
             command, session_id=session_id, max_output_bytes=text.BUDGET, **options
         )
@@ -128,8 +128,9 @@ async def _run(workspace: AsyncWorkspace, command: str, session_id: str, options
         "wait_ms": integer("First wait up to this long for the command to end.", 0, 60_000, default=0),
     },
 )
+@in_workspace
 async def exec_read(
-    call: Call,
+    workspace: AsyncWorkspace,
     *,
     session_id: str,
     wait_ms: int,
@@ -140,18 +141,14 @@ async def exec_read(
     stream. To miss nothing, start at offset 0 and pass next_stdout_offset and next_stderr_offset to the next
     call. exit_code is null while the command runs.
     """
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        reply = await workspace.commands.read(
-            session_id,
-            stdout_offset=stdout_offset,
-            stderr_offset=stderr_offset,
-            max_bytes=text.BUDGET,
-            wait=wait_ms / 1000,
-        )
-        return output.describe_read(reply, stdout_offset, stderr_offset)
-
-    return await call.inside(work)
+    reply = await workspace.commands.read(
+        session_id,
+        stdout_offset=stdout_offset,
+        stderr_offset=stderr_offset,
+        max_bytes=text.BUDGET,
+        wait=wait_ms / 1000,
+    )
+    return output.describe_read(reply, stdout_offset, stderr_offset)
 
 
 @tool(
@@ -162,14 +159,11 @@ async def exec_read(
     required={"session_id": _SESSION_ID},
     optional={"grace_ms": integer("The time between SIGTERM and SIGKILL.", 1, 60_000, default=5000)},
 )
-async def exec_cancel(call: Call, *, session_id: str, grace_ms: int) -> Fields:
+@in_workspace
+async def exec_cancel(workspace: AsyncWorkspace, *, session_id: str, grace_ms: int) -> Fields:
     """Stop a command and every process that it started. Its output can still be read with exec_read."""
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        session = await workspace.commands.cancel(session_id, grace=grace_ms / 1000)
-        return output.describe_state(session, "exit_code", "term_signal", "canceled")
-
-    return await call.inside(work)
+    session = await workspace.commands.cancel(session_id, grace=grace_ms / 1000)
+    return output.describe_state(session, "exit_code", "term_signal", "canceled")
 
 
 @tool(
@@ -185,18 +179,15 @@ async def exec_cancel(call: Call, *, session_id: str, grace_ms: int) -> Fields:
         "resource_hint": _HINT,
     },
 )
+@in_workspace
 async def workspace_exec_start(
-    call: Call, *, command: str, timeout_ms: int | None = None, **options: Any
+    workspace: AsyncWorkspace, *, command: str, timeout_ms: int | None = None, **options: Any
 ) -> Fields:
     """Start a command in the background, like exec's `background`, but able to take input later. Read it with
     exec_read and stop it with exec_cancel.
     """
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        timeout = timeout_ms and timeout_ms / 1000
-        return output.describe_state(await workspace.commands.start(command, timeout=timeout, **options))
-
-    return await call.inside(work)
+    timeout = timeout_ms and timeout_ms / 1000
+    return output.describe_state(await workspace.commands.start(command, timeout=timeout, **options))
 
 
 @tool(

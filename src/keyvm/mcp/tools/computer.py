@@ -3,14 +3,14 @@
 from typing import Any
 
 from keyvm.client import AsyncWorkspace
-from keyvm.mcp.call import Call
+from keyvm.mcp.call import Call, in_workspace
 from keyvm.mcp.results import FAILED, IMAGES, present
 from keyvm.mcp.schema import Schema, array, boolean, choice, integer, invalid_arguments, record, string
 from keyvm.mcp.tool import Fields, tool
 from keyvm.mcp.tools.ports import LINK_OPTIONS
 from keyvm.models.computer import ACTIONS, MAX_ACTIONS, ActionResult, ActionsReply, Picture
 
-_LOOKS = ("screenshot", "zoom")
+_PICTURE_ACTIONS = ("screenshot", "zoom")
 
 
 def _pixels(description: str, count: int) -> Schema:
@@ -38,7 +38,7 @@ _EXPECTED = {
     "region": _pixels("[x0, y0, x1, y1].", 4),
     "sha256": string("Of its rows of RGBA bytes, with the pointer.", 64, 64),
 }
-_LOOKING = {
+_PICTURE_OPTIONS = {
     "screenshot": boolean("Show the screen after the input.", default=True),
     "settle_ms": integer("The wait between input and a picture. Default: 250.", 0, 10_000),
     "format": choice("Default: png. jpeg is smaller.", "png", "jpeg"),
@@ -82,21 +82,18 @@ def _result(result: ActionResult) -> Fields:
     open_world=True,
     permission="computer",
     required=_ACTION,
-    optional=_PARAMETERS | _LOOKING,
+    optional=_PARAMETERS | _PICTURE_OPTIONS,
 )
-async def computer(call: Call, *, screenshot: bool, **given: Any) -> Fields:
+@in_workspace
+async def computer(workspace: AsyncWorkspace, *, screenshot: bool, **given: Any) -> Fields:
     """Use the workspace's desktop: one action with its mouse or keyboard, then a screenshot. Open programs
     with exec in the background, such as `chromium URL` or `xterm`. Needs workspace_set_computer_use.
     """
-    options = {name: given.pop(name) for name in _LOOKING.keys() & given.keys()}
-    screenshot &= given["action"] not in (*_LOOKS, "cursor_position")
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        reply = await workspace.computer.act([given], screenshot=screenshot, **options)
-        picture = _shown(reply.results[0].image or reply.screenshot, reply)
-        return _outcome(reply) | _result(reply.results[0]) | present(screenshot=picture)
-
-    return await call.inside(work)
+    options = {name: given.pop(name) for name in _PICTURE_OPTIONS.keys() & given.keys()}
+    screenshot &= given["action"] not in (*_PICTURE_ACTIONS, "cursor_position")
+    reply = await workspace.computer.act([given], screenshot=screenshot, **options)
+    picture = _shown(reply.results[0].image or reply.screenshot, reply)
+    return _outcome(reply) | _result(reply.results[0]) | present(screenshot=picture)
 
 
 @tool(
@@ -105,25 +102,24 @@ async def computer(call: Call, *, screenshot: bool, **given: Any) -> Fields:
     open_world=True,
     permission="computer",
     required={"actions": array("As for computer.", record(_ACTION, _PARAMETERS), 1, MAX_ACTIONS)},
-    optional=_LOOKING,
+    optional=_PICTURE_OPTIONS,
 )
-async def computer_batch(call: Call, *, actions: list[Fields], screenshot: bool, **options: Any) -> Fields:
+@in_workspace
+async def computer_batch(
+    workspace: AsyncWorkspace, *, actions: list[Fields], screenshot: bool, **options: Any
+) -> Fields:
     """Run several of computer's actions in one call, such as click a field, type and press Return, with one
     screenshot after them. The first that fails stops the rest. Images come in the order of their actions.
     """
-    screenshot &= actions[-1]["action"] not in _LOOKS
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        reply = await workspace.computer.act(actions, screenshot=screenshot, **options)
-        results = [
-            one.model_dump(include={"action", "ok", "skipped", "took_ms"}, exclude_none=True)
-            | _result(one)
-            | present(image=_shown(one.image, reply))
-            for one in reply.results
-        ]
-        return _outcome(reply) | present(results=results, screenshot=_shown(reply.screenshot, reply))
-
-    return await call.inside(work)
+    screenshot &= actions[-1]["action"] not in _PICTURE_ACTIONS
+    reply = await workspace.computer.act(actions, screenshot=screenshot, **options)
+    results = [
+        one.model_dump(include={"action", "ok", "skipped", "took_ms"}, exclude_none=True)
+        | _result(one)
+        | present(image=_shown(one.image, reply))
+        for one in reply.results
+    ]
+    return _outcome(reply) | present(results=results, screenshot=_shown(reply.screenshot, reply))
 
 
 @tool(

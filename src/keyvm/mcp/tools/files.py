@@ -4,7 +4,7 @@ from typing import Any
 
 from keyvm.client import AsyncWorkspace
 from keyvm.mcp import text
-from keyvm.mcp.call import Call
+from keyvm.mcp.call import Call, in_workspace
 from keyvm.mcp.results import present
 from keyvm.mcp.schema import array, boolean, integer, record, string
 from keyvm.mcp.tool import ANY_MODE, Fields, tool
@@ -31,28 +31,25 @@ _ENTRY_FIELDS = {"name", "path", "type", "size", "modified_at"}
         ),
     },
 )
-async def read_file(call: Call, *, path: str, offset: int, length: int) -> Fields:
+@in_workspace
+async def read_file(workspace: AsyncWorkspace, *, path: str, offset: int, length: int) -> Fields:
     """Read a text file. If `truncated` is true, read on from next_offset. A suspended workspace is read
     without waking it.
     """
     length = min(length, _LONGEST_READ)
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        file = await workspace.files.read(path, offset=offset, length=length + text.LONGEST_CHARACTER)
-        data = text.fit_start(_whole_characters(file.data, length), max(length, text.BUDGET))
-        end = offset + len(data)
-        note = "Bytes that are not valid UTF-8 are shown as U+FFFD. Run base64 with exec to get them."
-        return present(
-            path=path,
-            content=text.decode(data),
-            truncated=end < file.size,
-            next_offset=end if end < file.size else None,
-            size=file.size,
-            revision=file.revision,
-            note=None if text.is_utf8(data) else note,
-        )
-
-    return await call.inside(work)
+    file = await workspace.files.read(path, offset=offset, length=length + text.LONGEST_CHARACTER)
+    data = text.fit_start(_whole_characters(file.data, length), max(length, text.BUDGET))
+    end = offset + len(data)
+    note = "Bytes that are not valid UTF-8 are shown as U+FFFD. Run base64 with exec to get them."
+    return present(
+        path=path,
+        content=text.decode(data),
+        truncated=end < file.size,
+        next_offset=end if end < file.size else None,
+        size=file.size,
+        revision=file.revision,
+        note=None if text.is_utf8(data) else note,
+    )
 
 
 def _whole_characters(data: bytes, length: int) -> bytes:
@@ -74,14 +71,13 @@ def _whole_characters(data: bytes, length: int) -> bytes:
         "create_parents": boolean("Make missing folders.", default=True),
     },
 )
-async def write_file(call: Call, *, path: str, content: str, append: bool, create_parents: bool) -> Fields:
+@in_workspace
+async def write_file(
+    workspace: AsyncWorkspace, *, path: str, content: str, append: bool, create_parents: bool
+) -> Fields:
     """Create or replace a file in one step. To change part of a file, use edit_file."""
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        written = await workspace.files.write(path, content, append=append, create_parents=create_parents)
-        return written.model_dump(include={"path", "bytes_written", "sha256", "revision", "durable"})
-
-    return await call.inside(work)
+    written = await workspace.files.write(path, content, append=append, create_parents=create_parents)
+    return written.model_dump(include={"path", "bytes_written", "sha256", "revision", "durable"})
 
 
 @tool(
@@ -95,28 +91,24 @@ async def write_file(call: Call, *, path: str, content: str, append: bool, creat
         "offset": integer(_OFFSET, 0, _MAX_ENTRIES - 1, default=0),
     },
 )
-async def list_files(call: Call, *, path: str, limit: int, offset: int) -> Fields:
+@in_workspace
+async def list_files(workspace: AsyncWorkspace, *, path: str, limit: int, offset: int) -> Fields:
     """List one folder by name, hidden files included. If `truncated` is true, go on from next_offset. A
     suspended workspace is listed without waking it.
     """
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        listing = await workspace.files.list(path, limit=min(offset + limit, _MAX_ENTRIES))
-        found = [entry.model_dump(mode="json", include=_ENTRY_FIELDS) for entry in listing.entries[offset:]]
-        entries = text.fit_items(found)
-        truncated, end = listing.truncated or len(entries) < len(found), offset + len(entries)
-        unreadable = any("\ufffd" in entry["name"] for entry in entries)
-        note = (
-            "U+FFFD and two hex digits stand for a byte that is not UTF-8. File tools take the path as shown."
-        )
-        return present(
-            entries=entries,
-            truncated=truncated,
-            next_offset=end if truncated and end < _MAX_ENTRIES else None,
-            note=note if unreadable else None,
-        )
-
-    return await call.inside(work)
+    listing = await workspace.files.list(path, limit=min(offset + limit, _MAX_ENTRIES))
+    found = [entry.model_dump(mode="json", include=_ENTRY_FIELDS) for entry in listing.entries[offset:]]
+    entries = text.fit_items(found)
+    truncated = listing.truncated or len(entries) < len(found)
+    end = offset + len(entries)
+    unreadable = any("\ufffd" in entry["name"] for entry in entries)
+    note = "U+FFFD and two hex digits stand for a byte that is not UTF-8. File tools take the path as shown."
+    return present(
+        entries=entries,
+        truncated=truncated,
+        next_offset=end if truncated and end < _MAX_ENTRIES else None,
+        note=note if unreadable else None,
+    )
 
 
 @tool(
@@ -135,31 +127,29 @@ async def list_files(call: Call, *, path: str, limit: int, offset: int) -> Field
         "offset": integer(_OFFSET, 0, _MAX_MATCHES - 1, default=0),
     },
 )
+@in_workspace
 async def search_files(
-    call: Call, *, path: str, pattern: str, max_matches: int, offset: int, **options: Any
+    workspace: AsyncWorkspace, *, path: str, pattern: str, max_matches: int, offset: int, **options: Any
 ) -> Fields:
     """Find text in a file, or in all files below a folder. Binary files, links and files over 1 MiB are
     skipped. If `truncated` is true, narrow the search or go on from next_offset. A suspended workspace is
     searched without waking it.
     """
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        wanted = min(offset + max_matches, _MAX_MATCHES)
-        reply = await workspace.files.search(path, pattern, max_matches=wanted, **options)
-        found = [match.model_dump(exclude_none=True) for match in reply.matches[offset:]]
-        matches = text.fit_items(found)
-        omitted, end = len(found) - len(matches), offset + len(matches)
-        has_next = omitted or (reply.stop_reason == "max_matches" and end < _MAX_MATCHES)
-        return present(
-            matches=matches,
-            truncated=reply.truncated or omitted > 0,
-            stop_reason=reply.stop_reason,
-            omitted_matches=omitted,
-            next_offset=end if has_next else None,
-            files_scanned=reply.files_scanned,
-        )
-
-    return await call.inside(work)
+    wanted = min(offset + max_matches, _MAX_MATCHES)
+    reply = await workspace.files.search(path, pattern, max_matches=wanted, **options)
+    found = [match.model_dump(exclude_none=True) for match in reply.matches[offset:]]
+    matches = text.fit_items(found)
+    omitted = len(found) - len(matches)
+    end = offset + len(matches)
+    has_next = omitted or (reply.stop_reason == "max_matches" and end < _MAX_MATCHES)
+    return present(
+        matches=matches,
+        truncated=reply.truncated or omitted > 0,
+        stop_reason=reply.stop_reason,
+        omitted_matches=omitted,
+        next_offset=end if has_next else None,
+        files_scanned=reply.files_scanned,
+    )
 
 
 _EDIT = record(
@@ -186,19 +176,16 @@ _EDIT = record(
         )
     },
 )
+@in_workspace
 async def edit_file(
-    call: Call, *, path: str, edits: list[Fields], expected_revision: str | None = None
+    workspace: AsyncWorkspace, *, path: str, edits: list[Fields], expected_revision: str | None = None
 ) -> Fields:
     """Replace exact text in a file. Either all edits apply or none does, and nothing else changes. Write line
     ends as \\n: a file with CRLF keeps its own.
     """
-
     # The guest reads, edits and replaces the file in one step, so no revision has to be fetched first.
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        edited = await workspace.files.edit(path, edits, expected_revision=expected_revision)
-        return edited.model_dump(exclude={"file", "durable"})
-
-    return await call.inside(work)
+    edited = await workspace.files.edit(path, edits, expected_revision=expected_revision)
+    return edited.model_dump(exclude={"file", "durable"})
 
 
 @tool(
@@ -210,14 +197,11 @@ async def edit_file(
     required={"path": _PATH},
     optional={"recursive": boolean("Delete a folder with all that is in it.")},
 )
-async def delete_file(call: Call, *, path: str, recursive: bool) -> Fields:
+@in_workspace
+async def delete_file(workspace: AsyncWorkspace, *, path: str, recursive: bool) -> Fields:
     """Delete a file, a link or a folder for good."""
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        await workspace.files.remove(path, recursive=recursive)
-        return {"path": path, "removed": True}
-
-    return await call.inside(work)
+    await workspace.files.remove(path, recursive=recursive)
+    return {"path": path, "removed": True}
 
 
 @tool(

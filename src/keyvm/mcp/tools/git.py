@@ -4,7 +4,7 @@ from typing import Any
 
 from keyvm.client import AsyncWorkspace
 from keyvm.mcp import text
-from keyvm.mcp.call import Call
+from keyvm.mcp.call import in_workspace
 from keyvm.mcp.schema import choice, integer, string
 from keyvm.mcp.tool import Fields, tool
 
@@ -27,28 +27,22 @@ _SHOWN = {"exit_code", "commit", "stdout", "stderr"}
         "parallelism": integer("Threads for indexing and checkout.", 1, 16),
     },
 )
-async def git_clone(call: Call, *, url: str, path: str, **options: Any) -> Fields:
+@in_workspace
+async def git_clone(workspace: AsyncWorkspace, *, url: str, path: str, **options: Any) -> Fields:
     """Clone a repository into a new or empty folder. Check exit_code."""
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        return (await workspace.git.clone(url, path, **options)).model_dump(include=_SHOWN, exclude_none=True)
-
-    return await call.inside(work)
+    return (await workspace.git.clone(url, path, **options)).model_dump(include=_SHOWN, exclude_none=True)
 
 
 @tool("git_status", "reads", permission="git", required=_PATH)
-async def git_status(call: Call, *, path: str) -> Fields:
+@in_workspace
+async def git_status(workspace: AsyncWorkspace, *, path: str) -> Fields:
     """Get a repository's branch and its changed files, each with the two letters of `git status --short`."""
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        status = (await workspace.git.status(path)).model_dump(exclude_none=True)
-        entries = text.fit_items(status["entries"])
-        return status | {
-            "entries": entries,
-            "truncated": status["truncated"] or len(entries) < len(status["entries"]),
-        }
-
-    return await call.inside(work)
+    status = (await workspace.git.status(path)).model_dump(exclude_none=True)
+    entries = text.fit_items(status["entries"])
+    return status | {
+        "entries": entries,
+        "truncated": status["truncated"] or len(entries) < len(status["entries"]),
+    }
 
 
 @tool(
@@ -57,10 +51,7 @@ async def git_status(call: Call, *, path: str) -> Fields:
     permission="git",
     required={**_PATH, "message": string("Taken as it is.", longest=65_536)},
 )
-async def git_commit(call: Call, *, path: str, message: str) -> Fields:
+@in_workspace
+async def git_commit(workspace: AsyncWorkspace, *, path: str, message: str) -> Fields:
     """Stage every change in a repository, new files too, and commit it. Check exit_code."""
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        return (await workspace.git.commit(path, message)).model_dump(include=_SHOWN, exclude_none=True)
-
-    return await call.inside(work)
+    return (await workspace.git.commit(path, message)).model_dump(include=_SHOWN, exclude_none=True)

@@ -102,18 +102,16 @@ async def workspace_open(
     if egress:
         await _require_no_wider(call, EgressPolicy(**checked(EgressPolicy, **egress)))
     if "like" in options:
-        _require_fit_model(call, egress)
-    template, mode = (
-        template or (None if image or "like" in options else call.config.template),
-        mode or call.config.mode,
-    )
+        _check_like(call, egress)
+    template = template or (None if image or "like" in options else call.config.template)
+    mode = mode or call.config.mode
     workspace = call.connection.keep(
         await call.client.open(call.key, template=template, image=image, egress=egress, mode=mode, **options)
     )
     return outcome(call, workspace, workspace.operation, timed=True) | {"created": workspace.created}
 
 
-def _require_fit_model(call: Call, egress: Fields | None) -> None:
+def _check_like(call: Call, egress: Fields | None) -> None:
     """Its host folders must not come with a wider network, nor reach an agent that is pinned elsewhere."""
     if call.config.pinned_key:
         raise KeyvmError(

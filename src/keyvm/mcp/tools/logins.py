@@ -5,7 +5,7 @@ from typing import Any, get_args
 from keyvm.client import AsyncWorkspace
 from keyvm.client.operations import seconds_left
 from keyvm.mcp import text
-from keyvm.mcp.call import Call
+from keyvm.mcp.call import Call, in_workspace
 from keyvm.mcp.schema import array, boolean, choice, integer, record, string
 from keyvm.mcp.tool import Fields, tool
 from keyvm.mcp.tools.approvals import TELL_THE_USER, WAIT
@@ -82,18 +82,17 @@ async def site_login_add(call: Call, *, site: str, username: str | None = None) 
         **WAIT,
     },
 )
-async def credential_fill(call: Call, *, site: str, wait_ms: int, timeout_ms: int, **options: Any) -> Fields:
+@in_workspace
+async def credential_fill(
+    workspace: AsyncWorkspace, *, site: str, wait_ms: int, timeout_ms: int, **options: Any
+) -> Fields:
     """Sign in to a site with a saved login, without seeing it. It fills in a username, password or one-time
     code, or uses a passkey, only on the login's own origin and after any approval that the policy wants. If
     no login is saved, a person is asked for one. The browser that it used then has the session.
     """
-
-    async def work(workspace: AsyncWorkspace) -> Fields:
-        seconds = min(timeout_ms / 1000, seconds_left() * 0.9)
-        outcome = await workspace.browser.fill(site, wait=wait_ms / 1000, timeout=seconds, **options)
-        return outcome.model_dump(exclude_none=True) | {"note": _NOTES[outcome.reason]}
-
-    return await call.inside(work)
+    seconds = min(timeout_ms / 1000, seconds_left() * 0.9)
+    outcome = await workspace.browser.fill(site, wait=wait_ms / 1000, timeout=seconds, **options)
+    return outcome.model_dump(exclude_none=True) | {"note": _NOTES[outcome.reason]}
 
 
 @tool("agent_accounts_list", "reads", modes=(), feature="agent_accounts")

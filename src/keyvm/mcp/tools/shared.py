@@ -24,44 +24,21 @@ RETENTION = record({"delete_after_idle_days": integer("Days without use.", 1, 36
 }
 
 
+_SUMMARY_FIELDS = (
+    "id", "workspace_key", "observed_state", "runtime", "isolation", "desired_state", "residency", "mode",
+    "lifetime", "caps", "memory", "purpose", "disk_layout",
+)  # fmt: skip
+_DETAIL_FIELDS = (
+    "forked_from_workspace_id", "failure", "created_at", "deleted_at", "ended_reason", "pending_reason",
+    "idle_timeout_seconds", "retention", "upgrade_available", "upgrade_pending", "tree_revision", "startup",
+)  # fmt: skip
+
+
 def describe(view: WorkspaceView) -> Fields:
     fields = view.model_dump(mode="json", exclude_none=True)
-    shown = (
-        "id",
-        "workspace_key",
-        "observed_state",
-        "runtime",
-        "isolation",
-        "desired_state",
-        "residency",
-        "mode",
-        "lifetime",
-        "caps",
-        "memory",
-        "purpose",
-        "disk_layout",
-    )
-    shown_if_any = (
-        *(
-            "forked_from_workspace_id",
-            "failure",
-            "created_at",
-            "deleted_at",
-            "ended_reason",
-            "pending_reason",
-        ),
-        *(
-            "idle_timeout_seconds",
-            "retention",
-            "upgrade_available",
-            "upgrade_pending",
-            "tree_revision",
-            "startup",
-        ),
-    )
     idle = fields.get("idle", {})
     return present(
-        **{name: fields.get(name) for name in shown},
+        **{name: fields.get(name) for name in _SUMMARY_FIELDS},
         template=view.template.model_dump(
             include={"slug", "version", "immutable_version"}, exclude_none=True
         ),
@@ -74,7 +51,7 @@ def describe(view: WorkspaceView) -> Fields:
         idle_policy=idle.get("policy"),
         suspend_request=idle.get("suspend_request"),
         active_operation=describe_operation(view.active_operation),
-        **{name: fields.get(name) for name in shown_if_any},
+        **{name: fields.get(name) for name in _DETAIL_FIELDS},
     )
 
 
@@ -93,7 +70,7 @@ def outcome(call: Call, workspace: AsyncWorkspace, operation: Operation | None, 
 
 async def require_own_operation(call: Call, operation_id: str) -> None:
     operation = await call.client.get_operation(operation_id)
-    view = call.fitting(await call.client.get_by_id(operation.workspace_id)).view
+    view = call.require_mode(await call.client.get_by_id(operation.workspace_id)).view
     if view.workspace_key == call.key:
         return
     # A fork's operation belongs to the copy, but it is the source that asked for it.

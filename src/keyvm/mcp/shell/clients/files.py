@@ -42,9 +42,10 @@ class ConfigFile:
     """Raises `KeyvmError` with the reason `invalid_config_file`."""
 
     def __init__(self, project: Path, name: str) -> None:
-        self._path, self._name = project / name, name
+        self._path = project / name
+        self._name = name
         self._format = toml if name.endswith(".toml") else jsonc
-        with self._refusing():
+        with self._as_keyvm_error():
             if os.path.realpath(self._path) != os.path.join(os.path.realpath(project), *name.split("/")):
                 raise FormatError(
                     "it is behind a symbolic link, where the sandbox might be able to change it"
@@ -55,7 +56,7 @@ class ConfigFile:
         self._text = body.replace("\r\n", "\n") if self._crlf else body
 
     def value_at(self, keys: Keys) -> object:
-        with self._refusing():
+        with self._as_keyvm_error():
             value = self._format.load(self._text)
         for key in keys:
             value = value.get(key) if isinstance(value, dict) else None
@@ -63,7 +64,7 @@ class ConfigFile:
 
     def change(self, edits: Sequence[Edit]) -> Change | None:
         text = self._text
-        with self._refusing():
+        with self._as_keyvm_error():
             for edit in edits:
                 text = self._format.apply(text, edit)
             if text == self._text:
@@ -77,7 +78,7 @@ class ConfigFile:
         )
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _as_keyvm_error(self) -> Iterator[None]:
         try:
             yield
         except UnicodeDecodeError:

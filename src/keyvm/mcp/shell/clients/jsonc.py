@@ -32,7 +32,8 @@ def _skip(text: str, at: int) -> int:
 
 
 def _expected(what: str, text: str, at: int) -> FormatError:
-    line, column = text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at)
+    line = text.count("\n", 0, at) + 1
+    column = at - text.rfind("\n", 0, at)
     return FormatError(f"expected {what} at line {line}, column {column}")
 
 
@@ -50,15 +51,18 @@ def _parse_value(text: str, at: int, depth: int) -> _Node:
 
 
 def _parse_container(text: str, start: int, depth: int) -> _Node:
-    closing, children = _CLOSING[text[start]], []
+    closing = _CLOSING[text[start]]
+    children = []
     at = _skip(text, start + 1)
     while not text.startswith(closing, at):
-        key, member_start = None, at
+        key = None
+        member_start = at
         if closing == "}":
             if not text.startswith('"', at):
                 raise _expected("a key in double quotes", text, at)
             name = _parse_value(text, at, depth)
-            key, at = str(name.value), _skip(text, name.end)
+            key = str(name.value)
+            at = _skip(text, name.end)
             if not text.startswith(":", at):
                 raise _expected("a colon", text, at)
             at = _skip(text, at + 1)
@@ -133,12 +137,11 @@ def _render(value: object, text: str, indent: str) -> str:
         return json.dumps(value, ensure_ascii=False)
     inner = indent + _step(text)
     if isinstance(value, dict):
-        lines, brackets = (
-            [f"{json.dumps(key)}: {_render(one, text, inner)}" for key, one in value.items()],
-            "{}",
-        )
+        lines = [f"{json.dumps(key)}: {_render(one, text, inner)}" for key, one in value.items()]
+        brackets = "{}"
     else:
-        lines, brackets = [_render(one, text, inner) for one in value], "[]"
+        lines = [_render(one, text, inner) for one in value]
+        brackets = "[]"
     return f"{brackets[0]}\n" + ",\n".join(inner + line for line in lines) + f"\n{indent}{brackets[1]}"
 
 
@@ -155,8 +158,11 @@ def _replace(text: str, node: _Node, value: object) -> str:
 def _append(text: str, container: _Node, label: str, value: object) -> str:
     """After the last member and any comment that follows it."""
     outer = _indent_at(text, container.start)
-    indent, on_one_line = outer + _step(text), "\n" not in text[container.start : container.end]
-    last_end, comma, trailing_comma = container.start + 1, "", ""
+    indent = outer + _step(text)
+    on_one_line = "\n" not in text[container.start : container.end]
+    last_end = container.start + 1
+    comma = ""
+    trailing_comma = ""
     if container.children:
         _, member_start, last = container.children[-1]
         last_end = last.end
