@@ -7,7 +7,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from client.support import examples, kill_machine
+from client.support import examples, kill_machine, refused
 
 from keyvm import Client, KeyvmError, trace
 
@@ -94,6 +94,14 @@ def test_a_call_whose_answer_is_lost_takes_effect_once(relay, relayed):
     relay.cut_answer("DELETE")
     relayed.files.remove("log")
     assert not relay.cuts
+
+
+def test_a_broken_connection_is_retried_by_one_layer(relay, relayed):
+    for _ in range(30):
+        relay.cut_answer("/files/stat")
+    with refused("network_error"):
+        relayed.files.stat("/")
+    assert sum(request.endswith("/files/stat") for request in relay.requests) == 5
 
 
 def test_a_change_is_not_resent_into_a_cold_boot(daemon, relay, relayed):

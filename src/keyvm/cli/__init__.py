@@ -10,7 +10,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main() -> None:
-    # Looking for garbage among the libraries, as they load and at the exit, takes a fifth of a short run.
+    # Collecting garbage while the libraries load, and again at the exit, takes a fifth of a short run.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     # httpx would load its own command line, with Rich and Pygments.

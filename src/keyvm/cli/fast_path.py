@@ -1,4 +1,4 @@
-"""The commands that start without Typer, which takes longer to load than they may."""
+"""The commands that must start quickly, and so do without Typer, which is slow to load."""
 
 import sys
 

@@ -45,7 +45,7 @@ def prepare(user: str | None) -> None:
 
 
 def report(show: Callable[..., None]) -> bool:
-    """Whether the runtime can be tried without building anything first."""
+    """Show the host's checks, and tell whether the runtime can be tried without building anything first."""
     findings = check_host()
     kvm = check_kvm()
     for finding in (*findings, kvm):

@@ -7,9 +7,9 @@ import typer
 Key = Annotated[str, typer.Argument(help="The workspace's key, such as customer-42/main.")]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="May be repeated.")]
 Elastic = Annotated[
-    bool | None, typer.Option("--elastic/--fixed", help="Hold only the memory that is in use.")
+    bool | None, typer.Option("--elastic/--fixed", help="Whether to hold only the memory that is in use.")
 ]
-HeldMib = Annotated[int | None, typer.Option(help="What an elastic workspace has when idle.")]
+HeldMib = Annotated[int | None, typer.Option(help="The memory that an elastic workspace keeps when idle.")]
 LinkSeconds = Annotated[int | None, typer.Option(help="How long the link works. Default: a day.")]
 EmbedOrigins = Annotated[
     list[str] | None, typer.Option(metavar="ORIGIN", help="A site that may embed the page. May be repeated.")

@@ -43,7 +43,7 @@ def errors_reported(as_json: bool = False, exit_code: int = 1) -> Iterator[None]
 
 @contextmanager
 def progress_shown() -> Iterator[None]:
-    """Of the slow steps and cold boots in this block."""
+    """Show the slow steps and cold boots of the calls in this block."""
     from keyvm.client import trace
 
     def show_progress(wait: "Wait") -> None:
@@ -67,7 +67,7 @@ def progress_shown() -> Iterator[None]:
 
 @contextmanager
 def connect(as_json: bool, exit_code: int = 1) -> Iterator["Client"]:
-    """A client whose progress and errors are shown to the user."""
+    """Yield a client whose progress and errors are shown to the user."""
     from keyvm.client import Client, ClientConfig
 
     with (
@@ -93,7 +93,7 @@ def show(workspace: "Workspace", done: str, as_json: bool) -> None:
 
 
 def run_async(work: Callable[["AsyncClient"], Awaitable[int]], exit_code: int = 1) -> NoReturn:
-    """For commands that serve streams. The work returns the exit code."""
+    """Run a command that needs the asynchronous client, and exit with the code that `work` returns."""
     import asyncio
 
     from keyvm.client import AsyncClient, ClientConfig
@@ -107,7 +107,7 @@ def run_async(work: Callable[["AsyncClient"], Awaitable[int]], exit_code: int = 
 
 
 def printable(text: str) -> str:
-    """A guest's text must not steer the user's terminal."""
+    """Replace control characters, so that a guest's text cannot steer the user's terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
@@ -120,7 +120,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_row(*(printable(str(cell)) for cell in row))
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        # One line for each row, for grep.
+        # Keep each row on one line, for grep.
         console.width = 2000
     console.print(table)
 

@@ -1,4 +1,4 @@
-"""What the commands for people share: the client, and which project they mean."""
+"""The signed-in client of the commands that act as a person, and the choice of their project."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 InProject = Annotated[
     str | None,
-    typer.Option("--project", help="Its name or id. By default, the one from `keyvm projects use`."),
+    typer.Option("--project", help="The project's name or id. Default: from `keyvm projects use`."),
 ]
 
 

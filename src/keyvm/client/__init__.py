@@ -1,4 +1,4 @@
-"""The Python client of /v1."""
+"""The Python client of the /v1 API."""
 
 from keyvm.client.api import AsyncClient
 from keyvm.client.blocking import Client, Workspace

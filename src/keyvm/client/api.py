@@ -1,4 +1,4 @@
-"""The client: finding and opening workspaces, and asking about the daemon."""
+"""The asynchronous client, which finds and opens workspaces and manages the daemon."""
 
 import copy
 import json
@@ -59,7 +59,7 @@ class _ListQuery(Request):
 
 
 class AsyncClient:
-    """Settings come from `config` or else the environment, and keywords override them.
+    """A client of one daemon. Keywords override `config`, which by default comes from the environment.
 
     Every method raises `KeyvmError` for a refusal or failure.
     """
@@ -77,7 +77,7 @@ class AsyncClient:
         self.logins = AsyncLogins(self._transport)
 
     def _as(self, config: ClientConfig) -> Self:
-        """Another key's client on the same connections, which only this one closes."""
+        """Return a client with other settings. It shares these connections and need not be closed."""
         other = copy.copy(self)
         other._use(Transport(config, sharing=self._transport))
         return other
@@ -89,7 +89,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Close the connections. Workspaces and the daemon go on."""
+        """Close the connections. The workspaces and the daemon keep running."""
         with anyio.CancelScope(shield=True):
             await self._transport.close()
 
@@ -115,7 +115,7 @@ class AsyncClient:
         timeout: float | None = None,
         **size: Unpack[Size],
     ) -> AsyncWorkspace:
-        """The workspace of this key, running: created if it is new, resumed if need be, never reset.
+        """Return the key's workspace, running. It is created or resumed if need be, and never reset.
 
         Size and policies replace an existing workspace's. Image and mounts must match or be left out.
         """
@@ -144,7 +144,7 @@ class AsyncClient:
         return AsyncWorkspace._from_reply(self._transport, reply, created=bool(reply.created))
 
     async def get(self, key: str) -> AsyncWorkspace:
-        """The workspace of this key as it is, neither created nor woken."""
+        """Return the key's workspace without creating or waking it."""
         found = await self.list_workspaces(key=key, lifetime="any")
         if not found.data:
             raise KeyvmError(
@@ -171,7 +171,7 @@ class AsyncClient:
         limit: int | None = None,
         cursor: str | None = None,
     ) -> Page[WorkspaceView]:
-        """One page, oldest first. Its `next_cursor` leads to the next."""
+        """Return one page of workspaces, oldest first. Pass its `next_cursor` to get the next page."""
         query = checked(
             _ListQuery,
             key=key,
@@ -192,7 +192,7 @@ class AsyncClient:
     async def wait_for_operation(
         self, operation_id: str, *, durable: bool = False, timeout: float | None = None
     ) -> Operation:
-        """The operation once it has succeeded and, with `durable`, once its saved state is on disk."""
+        """Wait until the operation has succeeded and, with `durable`, until its saved state is on disk."""
         return await operations.wait_for(self._transport, operation_id, durable, timeout)
 
     async def suspend_progress(self, operation_id: str) -> SuspendProgress:
@@ -202,7 +202,7 @@ class AsyncClient:
     async def cancel_suspend(
         self, operation_id: str, *, wait: bool = True, timeout: float | None = None
     ) -> Operation:
-        """Possible only while it prepares. With `wait`, the workspace runs again when this returns."""
+        """Cancel a suspend that is still preparing. With `wait`, return once the workspace runs again."""
         exchange = Exchange("POST", f"/v1/operations/{quote(operation_id, safe='')}/cancel")
         operation = parse(CancelReply, await self._transport.send(exchange)).operation
         return await operations.wait_until_ended(self._transport, operation, timeout) if wait else operation
@@ -211,13 +211,13 @@ class AsyncClient:
         return await self._transport.call(Me, "GET", "/v1/me")
 
     async def set_egress_ceiling(self, session_token: str, mode: str, allow: Sequence[str] = ()) -> Project:
-        """Hold every machine of the project to this network, as one of its admins. `internet` lifts that."""
+        """Limit the network of all the project's machines, as an admin. `internet` removes the limit."""
         path = f"/v1/projects/{(await self._transport.me()).api_key.project_id}/egress-ceiling"
         exchange = Exchange("PUT", path, body=checked(EgressPolicy, mode=mode, allow=allow))
         return parse(Project, await self._transport.send(exchange, session_token))
 
     async def usage_summary(self) -> UsageSummary:
-        """The organization's month so far, against its plan."""
+        """Return what the organization has used this month, and what its plan allows."""
         return await self._transport.call(UsageSummary, "GET", "/v1/usage/summary")
 
     async def usage(
@@ -228,7 +228,7 @@ class AsyncClient:
         first_day: date | None = None,
         last_day: date | None = None,
     ) -> UsageReport:
-        """The project's, by default in this month. Grouping by `label` takes the label's name."""
+        """Return the project's usage, by default for this month. To group by label, name it in `label`."""
         given = {"group_by": group_by, "label": label, "from": first_day, "to": last_day}
         query = {name: str(value) for name, value in given.items() if value is not None}
         return await self._transport.call(UsageReport, "GET", "/v1/usage", query)
@@ -240,12 +240,12 @@ class AsyncClient:
     async def send_feedback(
         self, message: str, *, category: str = "other", context: Mapping[str, str] | None = None
     ) -> FeedbackReceipt:
-        """To the operator of the server."""
+        """Send a message to the operator of the server."""
         body = checked(FeedbackRequest, message=message, category=category, context=context)
         return await self._transport.call(FeedbackReceipt, "POST", "/v1/feedback", body=body)
 
     async def features(self) -> Sequence[str]:
-        """Which of approvals, logins, agent_accounts and decide the organization has in use."""
+        """Return which of approvals, logins, agent_accounts and decide the organization uses."""
         return (await self._transport.call(Features, "GET", "/v1/features")).in_use
 
     async def agent_accounts(self) -> Sequence[AgentAccount]:
@@ -254,7 +254,10 @@ class AsyncClient:
     async def decide(
         self, input: str, questions: Sequence[Mapping[str, object]], *, cache_seconds: int | None = None
     ) -> Decisions:
-        """Each question has a `name`, `instructions`, and `choices` with a `value` and a `description`."""
+        """Have a small model answer questions about `input` by choosing among known options.
+
+        Each question has a `name`, `instructions`, and `choices` with a `value` and a `description`.
+        """
         body = checked(DecisionRequest, input=input, questions=questions, cache_seconds=cache_seconds)
         exchange = Exchange(
             "POST", "/v1/decisions", body=body, repeatable=False, waits=_LONGEST_DECISION_SECONDS
@@ -280,7 +283,7 @@ class AsyncClient:
         return await self._move(Written, f"/v1/workspaces/{(await self.get(key)).id}/export", path)
 
     async def import_workspace(self, path: str | os.PathLike[str], *, key: str | None = None) -> Imported:
-        """Make a suspended workspace of an export. Import only what you trust: it brings its own QEMU."""
+        """Import an export as a suspended workspace. Import only what you trust: it has its own QEMU."""
         return await self._move(Imported, "/v1/workspaces/import", path, key=key)
 
     async def backup(self, path: str | os.PathLike[str]) -> Written:

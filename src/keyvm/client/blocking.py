@@ -1,4 +1,4 @@
-"""The client without `await`: each method runs its async twin on one background event loop."""
+"""The blocking client. Each method runs its asynchronous twin on one background event loop."""
 
 import asyncio
 import functools
@@ -34,7 +34,7 @@ _starting = threading.Lock()
 
 
 def _background_loop() -> asyncio.AbstractEventLoop:
-    # By process id, because a forked child inherits the loop without its thread.
+    # Loops are kept by process id, because a forked child inherits the loop without its thread.
     with _starting:
         if os.getpid() not in _loops:
             loop = _loops[os.getpid()] = asyncio.new_event_loop()
@@ -220,7 +220,7 @@ class Logins(_Twin[AsyncLogins]):
 
 
 class Workspace(_Twin[AsyncWorkspace]):
-    """See `AsyncWorkspace`."""
+    """The blocking form of `AsyncWorkspace`."""
 
     def __init__(self, twin: AsyncWorkspace) -> None:
         super().__init__(twin)
@@ -285,7 +285,7 @@ class Workspace(_Twin[AsyncWorkspace]):
 
 
 class Client(_Twin[AsyncClient]):
-    """See `AsyncClient`. Threads may share one."""
+    """The blocking form of `AsyncClient`. Threads may share a client."""
 
     def __init__(self, config: ClientConfig | None = None, **overrides: Unpack[Overrides]) -> None:
         super().__init__(AsyncClient(config, **overrides))

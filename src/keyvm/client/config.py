@@ -1,4 +1,4 @@
-"""Which daemon a client talks to, and how."""
+"""The client's settings: which daemon it talks to, and how."""
 
 import ipaddress
 import re
@@ -32,7 +32,7 @@ class ClientConfig:
     wake: bool = True
     wake_timeout: float = 120
     keepalive: bool = True
-    # A model chooses the calls. It may then bind only the secrets that its key or `given_template` names.
+    # Whether a model chooses the calls. It may then bind only secrets that its key or `given_template` names.
     is_agent: bool = False
     given_template: str | None = None
     daemon_env: Mapping[str, str] = field(default_factory=dict, repr=False)

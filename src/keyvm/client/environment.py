@@ -1,4 +1,4 @@
-"""Reading settings that have a KEYVM_ and a SHARDFLUX_ spelling."""
+"""Reads environment variables, each of which may begin with KEYVM_ or SHARDFLUX_."""
 
 from collections.abc import Mapping
 
@@ -28,7 +28,7 @@ class Environment:
         self._variables = variables
 
     def spelling(self, *names: str) -> str:
-        """The variable that decides this setting."""
+        """Return the name of the variable that decides this setting."""
         spellings = [prefix + name for prefix in PREFIXES for name in names]
         return next((name for name in spellings if self._variables.get(name)), spellings[0])
 
@@ -46,7 +46,7 @@ class Environment:
         return default if value is None else _SWITCH[value]
 
     def seconds(self, name: str, default: float) -> float:
-        """A time that the variable gives in milliseconds."""
+        """Return, in seconds, a time that the variable gives in milliseconds."""
         value = self.text(name)
         if value is None:
             return default

@@ -1,4 +1,4 @@
-"""Finding the daemon of a KEYVM_HOME, and starting it."""
+"""Finds the daemon of a KEYVM_HOME, and starts it."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ def _try_to_take(lock: filelock.BaseFileLock) -> bool:
 
 
 class LocalDaemon:
-    """`env` is laid over this process's environment, both to find the home and for a daemon that starts."""
+    """One home's daemon. `env` overrides the environment, both to find the home and to start a daemon."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         folders = {"KEYVM_HOME": Home.from_environment().root, "KEYVM_CACHE": cache_folder()}
@@ -59,7 +59,7 @@ class LocalDaemon:
             await anyio.sleep(_POLL_SECONDS)
 
     async def find(self) -> DaemonAddress | None:
-        """The address of the daemon, or None if there is none. One that is starting is waited for."""
+        """Return the daemon's address, or None if no daemon runs. Wait for a daemon that is starting."""
         with anyio.move_on_after(_START_SECONDS):
             while self.is_alive():
                 if address := await self._answering():
@@ -99,11 +99,11 @@ class LocalDaemon:
                     await http.get(f"{route.url}/v1/health")
                 except httpx.TransportError:
                     return None
-        # The address may have been the last daemon's. A new one writes its own before it answers.
+        # The address may have been the previous daemon's. A new daemon writes its own before it answers.
         return self._read_address()
 
     def _earlier_release(self) -> "psutil.Process | None":
-        """Return the daemon's process if it is from before the socket, and so can only be told to stop."""
+        """Return the daemon's process if it is of a release without the socket, which can only be stopped."""
         if not (address := self._read_address()) or address.channel or not self.is_alive():
             return None
         import psutil
@@ -117,7 +117,7 @@ class LocalDaemon:
         return None
 
     def stop_earlier_release(self) -> bool:
-        """Tell such a daemon to suspend its workspaces and end, and say whether there is one."""
+        """Signal an earlier release's daemon to suspend its workspaces and exit. Tell whether one ran."""
         if process := self._earlier_release():
             process.terminate()
         return bool(process)
@@ -151,7 +151,7 @@ class LocalDaemon:
             )
         # The daemon may outlive this process. If it does not, it must not stay a zombie.
         threading.Thread(target=process.wait, name="keyvm-reaper", daemon=True).start()
-        # If ours exits while the lock is held, it lost a race with a `keyvm serve`, which does as well.
+        # If our process exits while the lock is held, it lost a race with a `keyvm serve`, which we then use.
         while process.returncode is None or self.is_alive():
             if address := await self._answering():
                 return address

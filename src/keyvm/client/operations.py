@@ -1,4 +1,4 @@
-"""Starting lifecycle operations and waiting for them."""
+"""Starts lifecycle operations and waits for them."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from keyvm.client.tracing import Wait, begin_wait
 from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import LifecycleReply, Operation, OperationReply, WorkspaceView
 
-# Most operations finish within this. Of a slower one, the caller should soon learn the id and the progress.
+# Most operations finish within this time. For a slower one, the caller should soon learn its id and progress.
 _FIRST_HOLD_SECONDS = 2
 _POLL_HOLD_SECONDS = 20
 # Waits end this long before the caller's own deadline, so that their error can name the operation.
@@ -22,7 +22,7 @@ _READ_MARGIN_SECONDS = 0.75
 
 
 def seconds_left() -> float:
-    """Until the nearest anyio deadline around this task."""
+    """Return the time until the nearest anyio deadline around this task."""
     return anyio.current_effective_deadline() - anyio.current_time()
 
 
@@ -66,7 +66,7 @@ async def wait_for(
 
 
 async def wait_until_ended(transport: Transport, operation: Operation, timeout: float | None) -> Operation:
-    """However it ends."""
+    """Wait until the operation has ended, and return it even if it failed."""
     with _waiting("wait", "request", timeout) as progress:
         progress.observe(operation)
         while not operation.done:
@@ -75,7 +75,7 @@ async def wait_until_ended(transport: Transport, operation: Operation, timeout: 
 
 
 async def wait_until_durable(transport: Transport, progress: Wait, timeout: float | None) -> Operation:
-    """Go on with a wait whose operation has succeeded."""
+    """Continue the wait for an operation that has succeeded, until its saved state is on disk."""
     assert progress.operation
     with _bounded(progress, None if timeout is None else timeout - progress.seconds):
         progress.phase = "durability"

@@ -1,4 +1,4 @@
-"""Following a command's output across dropped connections, with no byte lost or repeated."""
+"""Follows a command's output across dropped connections, with no byte lost or repeated."""
 
 from collections.abc import Callable
 from functools import cache
@@ -41,7 +41,10 @@ class Follower:
         self._empty_reconnects = 0
 
     async def follow(self, start: dict[str, Any] | None = None) -> Session:
-        """Starting the command on the same request holds it back from outrunning the kept output."""
+        """Pass on the output until the command ends. With `start`, start the command in the same request.
+
+        That lets the daemon hold the command back, so that it cannot write more output than is kept.
+        """
         if start:
             await self._cell.send(
                 Exchange("POST", "/exec", body=start, headers=_NDJSON, consume=self._consume)
@@ -75,7 +78,7 @@ class Follower:
     async def _handle(self, event: Event) -> None:
         if isinstance(event, ErrorEvent):
             error = RefusedError.from_detail(event.error.error)
-            # The next request meets these again, where they can be dealt with.
+            # The next request gets the same refusal, and `Cell` or `Transport` then handles it.
             if error.retryable or is_not_running(error) or error.code in ("stale_epoch", "workspace_busy"):
                 return
             raise error

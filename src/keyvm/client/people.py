@@ -1,4 +1,4 @@
-"""The command line's client for what takes a person, and the sessions that it keeps."""
+"""The command line's client for requests that need a signed-in person, and its stored sessions."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ _LOCAL = "local"
 class SignIn(Reply):
     token: str = Field(repr=False)
     project_id: str | None = None
-    # It was got with the operator's key, and can be got again.
+    # Whether the session was made with the operator's key, and so can be renewed without asking.
     is_automatic: bool = False
 
 
@@ -42,7 +42,7 @@ def token_of(link: str) -> str:
 
 
 class PersonClient:
-    """Of the server in KEYVM_API_URL, or else the local daemon, where the operator needs no sign-in."""
+    """A client of KEYVM_API_URL, or else of the local daemon, where the operator need not sign in."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         settings = Environment(env)
@@ -101,7 +101,7 @@ class PersonClient:
     def _send(
         self, method: str, path: str, token: str | None, body: object = None, /, **query: object
     ) -> httpx.Response:
-        """The answer is not read yet."""
+        """Send a request, and return a successful answer whose body has not been read yet."""
         headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {token}"} if token else {}
         )

@@ -1,4 +1,4 @@
-"""Reading a recipe as people write one. Every refusal names the file, and the field or line."""
+"""Reads a recipe from a YAML or JSON file. Every error names the file, and the field or line."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
 class _AsText(yaml.SafeLoader):
-    """Each field has its own type, so 0600 stays a mode, 1.20 a version and `no` a word."""
+    """Leaves scalars as text for each field to parse: 0600 stays a mode, 1.20 a version and `no` a word."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [pair for pair in resolvers if pair[0] in _KEPT_TAGS]
@@ -36,7 +36,7 @@ def _too_large(file: Path, limit: str) -> KeyvmError:
 
 
 def _check_nodes(file: Path, root: yaml.Node) -> None:
-    """Aliases count each time that they are used, before anything is expanded."""
+    """Refuse repeated keys and huge documents. An alias counts each time it is used, but is not expanded."""
     pending = [(root, 1)]
     values = 0
     size = 0
@@ -115,7 +115,7 @@ class RecipeFile:
         return None
 
     def place_of(self, field: str) -> str:
-        """The file and, if it is YAML, the line of a field such as `recipe.build.steps[0].run`."""
+        """Return the file's name and, for YAML, the line of a field such as `recipe.build.steps[0].run`."""
         node = self._root
         line = None
         for part in re.findall(r"[^.\[\]]+", field)[1:]:

@@ -1,4 +1,4 @@
-"""The local files and folders of a recipe, checked and made ready for upload. Calls block."""
+"""Checks a recipe's local files and folders, and packs them for upload. These functions block."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ from keyvm.models.recipes import MAX_ARCHIVE_ENTRIES, MAX_UPLOAD_BYTES, FileEntr
 @dataclass(frozen=True)
 class Source:
     path: Path
-    # Of a folder, in order, each with its path from that folder.
+    # A folder's sorted entries, each with its relative path. None for a file.
     entries: list[tuple[str, os.stat_result]] | None
 
 
@@ -62,7 +62,7 @@ def _require_size(size: int, field: str) -> None:
 
 
 def check(entry: FileEntry, field: str, start: Path, within: Path) -> Source:
-    """Reads names and sizes alone."""
+    """Check that an entry's source may be uploaded. This reads only names and sizes."""
     path = Path(os.path.realpath(start / str(entry.source)))
     home = Home.from_environment().root.resolve()
     if entry.upload:
@@ -88,7 +88,7 @@ def check(entry: FileEntry, field: str, start: Path, within: Path) -> Source:
 
 
 def pack(source: Source, target: Path) -> None:
-    """The same content always gives the same bytes."""
+    """Write a folder as a tar archive. The same content always gives the same bytes."""
     with tarfile.open(target, "w") as archive:
         for name, status in source.entries or ():
             header = tarfile.TarInfo(name)

@@ -1,4 +1,4 @@
-"""Seeing what calls wait for: lifecycle operations, and the wakes that other calls cause."""
+"""Records what calls wait for: lifecycle operations, and the wakes that other calls cause."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class Wait:
 
     @property
     def lost_state(self) -> bool:
-        """By a cold boot, or by going back to a checkpoint after its host was lost."""
+        """Tell whether the workspace booted cold, or went back to a checkpoint because its host failed."""
         return self.cold_boot or bool(
             self.operation and self.operation.result and self.operation.result.host_lost
         )
@@ -69,7 +69,7 @@ class Trace:
     on_progress: Callable[[Wait], object]
     waits: list[Wait] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    """What the daemon had to say of starts that these calls did not wait for."""
+    """The daemon's notices about starts that these calls did not wait for."""
 
     @property
     def cold_boot(self) -> Wait | None:
@@ -83,7 +83,7 @@ class Trace:
 
     @property
     def notice(self) -> str | None:
-        """What to tell the user: of that loss, and of anything else that could not be kept."""
+        """The text to show the user about any state that a workspace has lost."""
         results = (wait.operation.result for wait in self.waits if wait.operation)
         notices = [*self.notices, *(result.notice for result in results if result and result.notice)]
         return " ".join(dict.fromkeys(notices)) or None

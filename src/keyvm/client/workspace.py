@@ -1,4 +1,4 @@
-"""One workspace: its lifecycle, and the way to its commands and files."""
+"""The handle on one workspace, with its lifecycle methods and its commands, files and ports."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
@@ -65,9 +65,9 @@ class AsyncWorkspace:
 
     def __init__(self, transport: Transport, view: WorkspaceView) -> None:
         self.view = view
-        """As of the last lifecycle call or `refresh`."""
+        """The workspace as it was at the last lifecycle call or `refresh`."""
         self.operation: Operation | None = None
-        """That of the last lifecycle call, if it needed one."""
+        """The operation of the last lifecycle call, if it needed one."""
         self.created = False
         """Whether the call that returned this handle made the workspace."""
         self._transport = transport
@@ -135,7 +135,7 @@ class AsyncWorkspace:
         self.view = parse(WorkspaceView, await self._transport.send(exchange))
 
     async def resume(self, *, wait: bool = True, timeout: float | None = None) -> Operation | None:
-        """Returns None if the workspace was running already."""
+        """Resume the workspace and return the operation, or return None if it is already running."""
         if resumed := await self._cell.resume("resume", wait=wait, timeout=timeout):
             return self._remember(resumed[0])
         await self.refresh()
@@ -171,7 +171,7 @@ class AsyncWorkspace:
         timeout: float | None = None,
         **size: Unpack[Size],
     ) -> list["AsyncWorkspace"]:
-        """Copies of one instant. `timeout` is for each in turn."""
+        """Fork the workspace to several keys, all from the same instant. `timeout` applies to each fork."""
         body = checked(ForkManyRequest, keys=keys, labels=labels, lifetime=lifetime, caps=caps_of(size))
         exchange = Exchange("POST", f"{self._cell.path}/fork-many", body=body, headers=once())
         replies = parse(ForkManyReply, await self._transport.send(exchange)).forks
@@ -194,13 +194,13 @@ class AsyncWorkspace:
         return await self._perform("delete", Exchange("DELETE", ""), wait, timeout)
 
     async def close(self, *, wait: bool = True, timeout: float | None = None) -> Operation:
-        """End a session, which deletes it."""
+        """End a workspace whose lifetime is `session`, which deletes it."""
         return await self._perform("delete", Exchange("POST", "/close"), wait, timeout)
 
     async def resize(
         self, *, at_least: bool = False, wait: bool = True, timeout: float | None = None, **size: Unpack[Size]
     ) -> Operation:
-        """The operation's result says of `memory`, `cpu` and `disk` what applies and when."""
+        """Resize the workspace. The result says when each of `memory`, `cpu` and `disk` changes."""
         body = checked(ResizeRequest, at_least=at_least, **size)
         exchange = Exchange("PATCH", f"{self._cell.path}/caps", body=body, headers=once())
         answer = (await self._transport.send(exchange)).json()
@@ -220,7 +220,7 @@ class AsyncWorkspace:
         return await self._perform("checkpoint", Exchange("POST", "/snapshot", body=body), wait, timeout)
 
     async def checkpoints(self) -> list[Checkpoint]:
-        """The oldest first."""
+        """Return the workspace's checkpoints, oldest first."""
         return (await self._transport.call(Page[Checkpoint], "GET", f"{self._cell.path}/checkpoints")).data
 
     async def delete_checkpoint(self, name: str) -> None:
@@ -238,7 +238,7 @@ class AsyncWorkspace:
         )
 
     async def upgrade(self, *, at: str = "now", wait: bool = True, timeout: float | None = None) -> Operation:
-        """Boot it with today's agent and any size that waits for a start. Files stay and processes end."""
+        """Reboot with the current guest agent and any pending size. Files stay and processes end."""
         return await self._perform(
             "upgrade", Exchange("POST", "/upgrade", body=checked(UpgradeRequest, at=at)), wait, timeout
         )
@@ -248,51 +248,51 @@ class AsyncWorkspace:
         return self.view
 
     async def set_labels(self, labels: Mapping[str, str]) -> WorkspaceView:
-        """They replace all that it has."""
+        """Replace all of the workspace's labels."""
         return await self._put("/labels", checked(LabelsRequest, labels=labels))
 
     async def set_idle_policy(self, policy: str | None) -> WorkspaceView:
         return await self._put("/idle-policy", checked(IdlePolicyRequest, idle_policy=policy or "adaptive"))
 
     async def set_retention(self, delete_after_idle_days: int | None) -> WorkspaceView:
-        """With None, it follows the project's policy."""
+        """Have the workspace deleted after this many idle days. With None, the project's policy applies."""
         days = delete_after_idle_days
         return await self._put(
             "/retention", None if days is None else checked(RetentionPolicy, delete_after_idle_days=days)
         )
 
     async def set_computer_use(self, enabled: bool | None) -> ComputerUse:
-        """With None, it follows its template."""
+        """Switch the desktop on or off. With None, the template's setting applies."""
         exchange = Exchange("PUT", f"{self._cell.path}/computer-use", body={"enabled": enabled})
         self.view.computer_use = parse(ComputerUse, await self._transport.send(exchange))
         return self.view.computer_use
 
     async def idle(self) -> IdleView:
-        """Asking wakes nothing, and is not activity."""
+        """Return how long the workspace has been idle. Asking neither wakes it nor counts as activity."""
         return parse(IdleView, await self._cell.send(Exchange("GET", "/idle"), wake=False))
 
     async def keepalive(self, seconds: int) -> Keepalive:
-        """Keep it awake for at least this long. A suspended one refuses."""
+        """Keep the workspace awake for at least this long. A suspended workspace refuses."""
         exchange = Exchange("POST", "/keepalive", body=checked(KeepaliveRequest, seconds=seconds))
         return parse(Keepalive, await self._cell.send(exchange, wake=False))
 
     async def wake_hint(self) -> Residency:
-        """Have a parked workspace start waking, ahead of a call. A suspended one refuses."""
+        """Start waking a parked workspace ahead of a call. A suspended workspace refuses."""
         return parse(WakeHint, await self._cell.send(Exchange("POST", "/wake-hint"), wake=False)).residency
 
     async def egress(self) -> EgressView:
-        """What it may connect to, and what it was denied lately."""
+        """Return what the workspace may connect to, and what it was recently denied."""
         return await self._transport.call(EgressView, "GET", f"{self._cell.path}/egress")
 
     async def set_egress(self, mode: str, allow: Sequence[str] = ()) -> EgressView:
-        """Takes effect at once, and cuts the connections that it denies."""
+        """Replace the network policy at once, and cut the open connections that it denies."""
         exchange = Exchange(
             "PUT", f"{self._cell.path}/egress", body=checked(EgressPolicy, mode=mode, allow=allow)
         )
         return parse(EgressView, await self._transport.send(exchange))
 
     async def request_host(self, host: str, reason: str, *, wait: float = 0) -> EgressOutcome:
-        """Ask to have a denied host opened. Call again while its request is pending: that call opens it."""
+        """Ask for a denied host. Call again while the request is pending: only a call opens the host."""
         body = checked(EgressAsk, host=host, reason=reason)
         exchange = Exchange("POST", f"{self._cell.path}/egress/requests", body=body)
 
@@ -305,12 +305,12 @@ class AsyncWorkspace:
         return await self._transport.call(Binding, "GET", f"{self._cell.path}/secrets")
 
     async def set_secrets(self, names: Sequence[str]) -> Binding:
-        """They replace those that it has, for the commands that start from now on."""
+        """Replace the workspace's secrets, for the commands that start from now on."""
         exchange = Exchange("PUT", f"{self._cell.path}/secrets", body=checked(BindingRequest, names=names))
         return parse(Binding, await self._transport.send(exchange))
 
     async def attach(self, volume: str, mount_path: str, *, mode: str = "rw") -> Attachment:
-        """A first volume boots the workspace, and is therefore refused while processes run in it."""
+        """Mount a volume. The first volume needs a reboot, so it is refused while processes run."""
         volume_id = (await AsyncVolumes(self._transport).get(volume)).id
         body = checked(AttachRequest, volume_id=volume_id, mount_path=mount_path, mode=mode)
         reply = await self._transport.call(AttachmentReply, "POST", f"{self._cell.path}/volumes", body=body)
@@ -333,19 +333,19 @@ class AsyncWorkspace:
         settings: Mapping[str, Any] | None = None,
         **options: Unpack[VersionOptions],
     ) -> Build:
-        """Queue a build of its files as they are now. Follow it with the client's `templates.wait`."""
+        """Queue a template build from the workspace's files. Follow it with the client's `templates.wait`."""
         given = {"auto_publish": publish, "checkpoint_id": checkpoint, "settings": settings, **options}
         body = checked(SaveRequest, template_slug=slug, **given)
         exchange = Exchange("POST", f"{self._cell.path}/save-as-template", body=body, headers=once())
         return parse(SaveReply, await self._transport.send(exchange)).build
 
     async def operations(self, *, limit: int = 20) -> list[Operation]:
-        """The newest first."""
+        """Return the workspace's latest operations, newest first."""
         exchange = Exchange("GET", f"{self._cell.path}/operations", {"limit": limit})
         return parse(Page[Operation], await self._transport.send(exchange)).data
 
     async def agent_sessions(self) -> list[AgentSession]:
-        """One for each agent label that has been given a tool token."""
+        """Return one session for each agent label that has been given a tool token."""
         exchange = Exchange("GET", f"{self._cell.path}/agent-sessions")
         return parse(Page[AgentSession], await self._transport.send(exchange)).data
 

@@ -1,4 +1,4 @@
-"""The two MCP servers, which are clients of /v1: that of the workspace tools, and in `shell` the other."""
+"""The MCP server of the workspace tools, and in `shell` the shell server. Both are clients of /v1."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -18,13 +18,13 @@ _MAX_HANDLES = 1024
 
 @dataclass
 class Connection:
-    """What outlives a call. Handles are kept by key so that their tool tokens are reused."""
+    """The state that calls share. Handles are kept by key so that their tool tokens are reused."""
 
     config: Config
     client: AsyncClient
     handles: OrderedDict[str, AsyncWorkspace] = field(default_factory=OrderedDict)
 
-    # That of the pinned workspace when the tools were last listed.
+    # The pinned workspace's mode when the tools were last listed.
     listed_mode: str | None = None
 
     def keep(self, workspace: AsyncWorkspace) -> AsyncWorkspace:
@@ -64,7 +64,7 @@ class Call:
         return workspace
 
     async def look_up(self) -> AsyncWorkspace:
-        """The key's workspace, with a fresh view."""
+        """Return the key's workspace, with a fresh view."""
         try:
             found = await self.client.get(self.key)
         except KeyvmError as error:
@@ -97,7 +97,7 @@ class Call:
         return await work(workspace)
 
     async def _was_gone_already(self, workspace: AsyncWorkspace, error: KeyvmError) -> bool:
-        """Work that a delete interrupted must not run again in the key's next workspace."""
+        """Tell whether the delete came before this call. Work that it interrupted must not run again."""
         if error.reason not in ("workspace_deleted", "workspace_not_found"):
             return False
         self.connection.handles.pop(self.key, None)

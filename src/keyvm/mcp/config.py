@@ -21,14 +21,14 @@ class Config:
     log_level: str = "info"
     check_for_updates: bool = True
     list_all: bool = False
-    # A person's, with which the agent may answer requests in their name.
+    # A person's session, with which the agent may answer requests in their name.
     session_token: str | None = field(default=None, repr=False)
-    # It runs in the daemon, whose files are not the caller's.
+    # Whether the server runs inside the daemon, whose files are not the caller's.
     is_hosted: bool = False
 
 
 def load_config(env: Mapping[str, str]) -> Config:
-    """Raises `KeyvmError` with the code `invalid_configuration`."""
+    """Read the settings, or raise `KeyvmError` with the code `invalid_configuration`."""
     settings = Environment(env)
     client = ClientConfig.from_env(env, default_label="mcp")
     tool_timeout = settings.seconds("MCP_TOOL_TIMEOUT_MS", Config.tool_timeout)

@@ -1,4 +1,4 @@
-"""What surrounds every tool call: its deadline, progress, log line, and errors as results."""
+"""Runs a tool call with a deadline, progress reports and a log line, and turns errors into results."""
 
 import asyncio
 import contextlib
@@ -61,7 +61,7 @@ async def answer(
 async def attempt(
     context: ServerRequestContext[Any], name: str, work: Callable[[Trace], Awaitable[R]]
 ) -> tuple[R | KeyvmError, Trace]:
-    """The work's result or its error, and what it waited for."""
+    """Run the work. Return its result or its error, and what it waited for."""
     started = time.monotonic()
     outcome: R | KeyvmError
     with _reporting_progress(context, name) as on_progress, trace(on_progress) as waited:

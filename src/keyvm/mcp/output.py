@@ -59,7 +59,7 @@ def describe_execution(execution: Execution) -> Fields:
 
 
 def describe_read(reply: ReadReply, stdout_offset: int | None, stderr_offset: int | None) -> Fields:
-    """The reply must have been asked for with `max_bytes=text.BUDGET`."""
+    """Describe a read, which must have been made with `max_bytes=text.BUDGET`."""
     session = reply.session
     fields = session.model_dump(
         include={"session_id", "state", "exit_code", "term_signal", "timed_out", "canceled"}
@@ -94,7 +94,7 @@ def describe_state(session: Session, *names: str) -> Fields:
 
 
 def shorten(excerpt: Excerpt, budget: int) -> tuple[bytes, int, bytes]:
-    """The start, the number of bytes left out, and the end."""
+    """Fit an excerpt into the budget. Return its start, the number of bytes left out, and its end."""
     size = len(excerpt.head) + excerpt.omitted_bytes + len(excerpt.tail)
     if excerpt.omitted_bytes:
         head = text.fit_start(text.without_cut_end(excerpt.head), budget // 2)

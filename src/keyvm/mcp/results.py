@@ -12,7 +12,7 @@ from keyvm.common.logs import redact
 from keyvm.mcp.tool import Fields
 from keyvm.models.workspaces import Operation
 
-# Among a handler's fields: pairs of a format and bytes, and whether the result is an error.
+# A handler may return these special fields: pairs of image format and bytes, and whether the call failed.
 IMAGES = "_images"
 FAILED = "_failed"
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -56,7 +56,7 @@ def tool_result(fields: Fields, *, is_error: bool = False) -> types.CallToolResu
 
 
 def text_result(text: str, *, is_error: bool = False) -> types.CallToolResult:
-    """Without a structure, which some clients would show in place of the text."""
+    """Return a result with no structured content, which some clients would show in place of the text."""
     content = types.TextContent(type="text", text=_SURROGATE.sub("\ufffd", text))
     return types.CallToolResult(content=[content], is_error=is_error)
 
@@ -76,7 +76,7 @@ def describe_error(error: KeyvmError) -> Fields:
 
 
 def describe_waits(waited: Trace) -> Fields:
-    """The timing of the call's wait, and a warning if a workspace lost its memory in it."""
+    """Return the timing of the call's wait, and a warning if a workspace lost its memory in it."""
     if not waited.waits:
         return present(notice=waited.notice)
     wait = waited.loss or waited.waits[-1]

@@ -56,7 +56,7 @@ def record(required: dict[str, Schema], optional: dict[str, Schema]) -> Schema:
 
 
 def invalid_arguments(*issues: tuple[str, str]) -> KeyvmError:
-    """Each issue is a path such as `/edits/0/old_text`, and what is wrong there."""
+    """Build the error. Each issue is a path such as `/edits/0/old_text`, and what is wrong there."""
     return KeyvmError(
         "invalid_arguments",
         "; ".join(f"{path[1:]} {message}" for path, message in issues) + ".",
@@ -73,7 +73,7 @@ class Arguments:
         self._validator = Draft202012Validator(schema)
 
     def check(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The arguments with their defaults filled in. An optional object that is null is left out."""
+        """Validate the arguments and fill in their defaults. An optional object that is null is left out."""
         optional = self.schema["properties"].keys() - set(self.schema.get("required", ()))
         objects = {name for name in optional if self.schema["properties"][name]["type"] == "object"}
         given = {name: value for name, value in given.items() if value is not None or name not in objects}

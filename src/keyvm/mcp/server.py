@@ -42,13 +42,13 @@ class _Server(Server[T]):
     def create_initialization_options(
         self, notification_options: NotificationOptions | None = None, *more: Any, **named: Any
     ) -> InitializationOptions:
-        """Transports call this without options, and would then say that the list of tools never changes."""
+        """Say that the list of tools can change. Transports pass no options, which would say the opposite."""
         options = notification_options or NotificationOptions(tools_changed=True)
         return super().create_initialization_options(options, *more, **named)
 
 
 def create_server(config: Config) -> Server[Connection]:
-    """An MCP SDK server for any transport, on asyncio. It does not reach the daemon before it runs."""
+    """Return an MCP SDK server for any transport, on asyncio. It reaches the daemon only once it runs."""
 
     @asynccontextmanager
     async def lifespan(_: Server[Connection]) -> AsyncIterator[Connection]:
@@ -137,7 +137,7 @@ def _choose_key(named: str | None, config: Config) -> str | None:
 
 
 def _take_seconds(tool: Tool[Fields], given: Fields, config: Config) -> float:
-    """The call's deadline. A tool that declares `timeout_ms` itself gives it another meaning."""
+    """Return the call's time limit. A tool that declares `timeout_ms` itself gives it another meaning."""
     if "timeout_ms" in tool.optional or "timeout_ms" not in given:
         return config.tool_timeout
     return min(int(given.pop("timeout_ms")) / 1000, config.tool_timeout)

@@ -1,4 +1,4 @@
-"""Running a server as a program: stdout is the protocol, and stderr has JSON logs."""
+"""Runs a server as a program, with the protocol on stdout and JSON logs on stderr."""
 
 import asyncio
 import logging

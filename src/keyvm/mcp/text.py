@@ -1,4 +1,4 @@
-"""Fitting bytes into a result: cut between characters, and measured as the JSON that they become."""
+"""Fits bytes into a result. They are cut between characters, and measured as the JSON that they become."""
 
 import codecs
 from collections.abc import Sequence
@@ -27,12 +27,12 @@ def cost(data: bytes) -> int:
 
 
 def without_cut_end(data: bytes) -> bytes:
-    """Without the first bytes of a character whose rest comes later."""
+    """Drop the first bytes of a last character whose rest comes later."""
     return data[: codecs.utf_8_decode(data, "replace", False)[1]]
 
 
 def without_cut_start(data: bytes) -> bytes:
-    """Without the last bytes of a character that began earlier."""
+    """Drop the last bytes of a first character that began earlier."""
     start = 0
     while start < min(len(data), LONGEST_CHARACTER - 1) and data[start] & 0xC0 == 0x80:
         start += 1
@@ -52,12 +52,12 @@ def fit_end(data: bytes, budget: int) -> bytes:
 
 
 def share(first: int, second: int) -> tuple[int, int]:
-    """Budgets for two texts of these costs: half each, plus what the other leaves."""
+    """Split the budget between two texts of these costs: half each, plus what the other leaves."""
     return BUDGET - min(second, BUDGET // 2), BUDGET - min(first, BUDGET // 2)
 
 
 def fit_items(items: Sequence[Fields]) -> list[Fields]:
-    """The leading items that fit, and at least one, so that paging moves on."""
+    """Return the leading items that fit, and at least one, so that paging moves on."""
     spent = 0
     for count, item in enumerate(items):
         spent += len(as_json(item).encode()) + 1

@@ -1,4 +1,4 @@
-"""A tool: everything about it, declared above its handler."""
+"""The `tool` decorator, which declares everything about a tool above its handler."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ Effect = Literal["reads", "changes", "destroys"]
 
 @dataclass(frozen=True)
 class Tool(Generic[R]):
-    """The handler gets its server's call object, then the checked arguments as keywords."""
+    """A tool. Its handler gets its server's call object, then the checked arguments as keywords."""
 
     name: str
     description: str
@@ -32,11 +32,11 @@ class Tool(Generic[R]):
     open_world: bool = False
     # The modes of workspace that it applies to. With none, it is about the project, and takes no key.
     modes: tuple[str, ...] = ("processful",)
-    # It is listed only while this is in use: one of /v1/features, or `person` for a server with a session.
+    # The tool is listed only while this is in use: one of /v1/features, or `person` if there is a session.
     feature: str | None = None
 
     def schema(self, required: dict[str, Schema], optional: dict[str, Schema]) -> Schema:
-        """With the arguments that a server adds to all of its tools. The tool's own take precedence."""
+        """Return the schema with the arguments that a server adds to all tools. The tool's own win."""
         added = {name: one for name, one in optional.items() if name not in self.optional}
         return record(required | self.required, self.optional | added)
 
@@ -64,7 +64,7 @@ class Traits(TypedDict, total=False):
 
 
 def tool(name: str, effect: Effect, **traits: Unpack[Traits]) -> Callable[[Handler[R]], Tool[R]]:
-    """The handler's docstring is the description that the model reads."""
+    """Declare a tool. The handler's docstring is the description that the model reads."""
 
     def declare(handler: Handler[R]) -> Tool[R]:
         return Tool(name, " ".join((handler.__doc__ or "").split()), handler, effect, **traits)

@@ -1,4 +1,4 @@
-"""Which tools are listed, and telling the client when a pinned workspace's mode changes that."""
+"""Chooses the tools to list, and tells the client when a pinned workspace's mode changes them."""
 
 import logging
 from typing import Any
@@ -40,7 +40,10 @@ def _known_mode(connection: Connection) -> str:
 
 
 async def listed_tools(connection: Connection) -> list[Tool[Fields]]:
-    """If the daemon cannot be asked, permissions hide none: a call can then explain what is wrong."""
+    """Return the tools to list. If the daemon is silent, none is hidden for lack of a permission.
+
+    A call can then explain what is wrong.
+    """
     config = connection.config
     allowed = list[str | None](PERMISSIONS)
     # Whoever gives a server their session means to answer requests and to save logins.
@@ -75,6 +78,6 @@ async def announce_change(
 ) -> None:
     if connection.listed_mode not in (None, _known_mode(connection)):
         connection.listed_mode = None
-        # Newer clients subscribe to it, and older ones get it on their session.
+        # Newer clients subscribe to the change, and older ones are told on their session.
         await bus.publish(ToolsListChanged())
         await context.session.send_tool_list_changed()

@@ -1,4 +1,4 @@
-"""Noticing that the daemon is newer than this server. Nobody else is asked."""
+"""Warns when the daemon is newer than this server. Only the daemon is asked."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ def _release(version: str) -> list[int]:
 
 async def check_for_update(client: AsyncClient) -> None:
     try:
-        # Starting a local daemon takes longer, and is not to be left halfway.
+        # Starting a local daemon takes longer than the deadline, and must not be interrupted.
         await client._transport.endpoint()
         with deadline(_ANSWER_SECONDS):
             versions = await client.client_versions()

@@ -82,7 +82,7 @@ class DaemonAddress(Reply):
     format: Literal[1] = 1
     pid: int
     url: str
-    # Where workspaces' ports are served. The next daemon takes it too, so that links stay good.
+    # The port on which workspaces' ports are served. The next daemon takes it too, so that links stay good.
     ports_port: int | None = None
     # How local clients reach it. A daemon of an earlier keyvm has neither way.
     channel: Literal["socket", "tls"] | None = None
@@ -100,7 +100,7 @@ class DaemonStatus(Reply):
     pid: int
     url: str
     version: str
-    runtime: str = Field(description="That of new workspaces; `auto` until the first has needed one")
+    runtime: str = Field(description="The runtime of new workspaces; `auto` until one is chosen")
     isolation: str | None = None
     accelerator: str | None = Field(
         description="Such as `kvm`, `tcg` (emulated) or `systrap` (gVisor); null until a runtime is chosen"

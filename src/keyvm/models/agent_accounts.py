@@ -1,4 +1,4 @@
-"""An organization's named sets of credentials. No reply has a value."""
+"""An organization's named sets of credentials. No reply contains their values."""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -22,7 +22,7 @@ class AccountRequest(Request):
 
 class AccountChange(Request):
     label: Name | None = None
-    variables: Variables | None = Field(None, repr=False, description="They replace all that it has")
+    variables: Variables | None = Field(None, repr=False, description="These replace all of its variables")
 
 
 class Activation(Request):

@@ -16,7 +16,7 @@ Mode = Literal["ask", "routine", "trusted", "autonomous"]
 Kind = Literal[
     "routine", "project_work", "deploy", "publish", "push_main", "infrastructure", "credential", "spend"
 ]
-# keyvm does these itself, once they are allowed. `login` asks for one that is not saved yet.
+# keyvm does these itself, once they are allowed. `login` asks for a login that is not saved yet.
 EnforcedKind = Literal["egress", "sign_in", "create_account"]
 Action = Literal[Kind, EnforcedKind, "login"]
 Decision = Literal["allow_once", "allow_always", "deny", "create_account"]
@@ -135,8 +135,8 @@ class NeedsYouItem(Reply):
 
 class Answer(Request):
     decision: Decision | None = None
-    scope: Literal["project", "everywhere"] | None = Field(None, description="Of the rule of allow_always")
-    text: Summary | None = Field(None, description="For the agent")
+    scope: Literal["project", "everywhere"] | None = Field(None, description="Where allow_always applies")
+    text: Summary | None = Field(None, description="A message for the agent")
     credential: Credential | None = Field(None, description="Saves the login that was asked for")
     organization_id: Id | None = None
 
@@ -183,7 +183,7 @@ class Policy(Reply):
     projects: dict[str, Mode]
     rules: list[Rule]
     spend_limit_usd: float | None
-    spent_usd: float = Field(description="By agents on their own, in this calendar month of UTC")
+    spent_usd: float = Field(description="What agents spent without asking, in this calendar month (UTC)")
 
 
 class Event(Reply):
@@ -198,4 +198,4 @@ class Event(Reply):
 
 
 class Features(Reply):
-    in_use: list[str] = Field(description="Of approvals, logins, agent_accounts and decide")
+    in_use: list[str] = Field(description="Any of approvals, logins, agent_accounts and decide")

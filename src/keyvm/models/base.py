@@ -34,7 +34,7 @@ def _decode_text(value: object) -> object:
     return base64.b64decode(value, validate=True) if isinstance(value, str) else value
 
 
-# Bytes in Python, base64 in JSON.
+# A field of this type is bytes in Python and base64 in JSON.
 Binary = Annotated[
     bytes,
     BeforeValidator(_decode_text),

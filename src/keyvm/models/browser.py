@@ -1,4 +1,4 @@
-"""Visits of the workspace's headless browser."""
+"""Requests to the workspace's headless browser."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""Exec sessions."""
+"""Commands, their sessions and their output."""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -38,7 +38,7 @@ class ExecRequest(Launch):
     timeout_ms: Annotated[int, Field(ge=1, le=86_400_000)] | None = None
     kill_grace_ms: Annotated[int, Field(ge=0, le=600_000)] | None = None
     resource_hint: Literal["auto", "light", "heavy"] | None = Field(
-        None, description="With elastic memory, whether it gets all of that before it starts"
+        None, description="With elastic memory, whether it grows to its maximum before the command starts"
     )
     burst: Literal["never", "always", "auto"] | None = Field(
         None, description="`always` runs it on a larger copy, and applies its changes back"
@@ -51,7 +51,7 @@ class RunRequest(ExecRequest):
     """Start a command, or find it by its id, and wait for it. Send it again to wait longer."""
 
     wait_ms: int = Field(MAX_WAIT_MS, ge=0, le=MAX_WAIT_MS)
-    max_output_bytes: int = Field(65_536, ge=2, le=MAX_READ_BYTES, description="For each stream")
+    max_output_bytes: int = Field(65_536, ge=2, le=MAX_READ_BYTES, description="The limit for each stream")
 
 
 class StdinRequest(Request):
@@ -110,7 +110,7 @@ class Session(Reply):
     out_of_memory: bool = Field(False, description="It failed, and the kernel killed a process for memory")
     stdout_size: int = 0
     stderr_size: int = 0
-    error: str | None = Field(None, description="Also why a command that was killed has not ended")
+    error: str | None = Field(None, description="What went wrong, or why a killed command has not ended")
     memory_grow: MemoryGrow | None = None
     burst: Burst | None = None
     created_at: datetime | None = None
@@ -134,7 +134,7 @@ class RunReply(Reply):
     session: Session
     stdout: Excerpt
     stderr: Excerpt
-    notices: list[str] = Field(default_factory=list, description="From the daemon, each given once")
+    notices: list[str] = Field(default_factory=list, description="The daemon's notices, each given once")
 
 
 class Slice(Reply):
@@ -148,7 +148,7 @@ class ReadReply(Reply):
     session: Session
     stdout: Slice
     stderr: Slice
-    notices: list[str] = Field(default_factory=list, description="From the daemon, each given once")
+    notices: list[str] = Field(default_factory=list, description="The daemon's notices, each given once")
 
 
 class OutputEvent(Reply):

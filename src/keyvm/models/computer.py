@@ -75,7 +75,7 @@ class Action(Request):
 
 class ExpectedRegion(Request):
     region: Region
-    sha256: str = Field(pattern="^[0-9a-f]{64}$", description="Of its rows of RGBA bytes, with the pointer")
+    sha256: str = Field(pattern="^[0-9a-f]{64}$", description="Hash of its RGBA rows, with the pointer")
 
 
 class PixelPredicate(Request):
@@ -87,9 +87,9 @@ class PixelPredicate(Request):
 class ActionsRequest(Request):
     actions: list[Action] = Field(max_length=MAX_ACTIONS)
     screenshot: bool = False
-    settle_ms: int = Field(250, ge=0, le=10_000, description="Between input and the next picture")
+    settle_ms: int = Field(250, ge=0, le=10_000, description="The wait between input and a picture")
     format: Format = "png"
-    quality: int = Field(80, ge=1, le=100, description="Of a JPEG")
+    quality: int = Field(80, ge=1, le=100, description="The quality of a JPEG")
     pixel_predicate: PixelPredicate | None = None
 
     @property
@@ -99,7 +99,7 @@ class ActionsRequest(Request):
 
     @property
     def longest_seconds(self) -> float:
-        """Typing is slow where keys have to be lent."""
+        """The longest that the batch may take. Typing is slow for characters that need a key remapped."""
         return (
             self.waiting_seconds
             + sum(len(one.text or "") for one in self.actions if one.action == "type") / 25

@@ -1,4 +1,4 @@
-"""Choosing between known options."""
+"""Questions that a model answers by choosing between known options."""
 
 from typing import Annotated, Self
 

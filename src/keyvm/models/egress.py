@@ -22,7 +22,7 @@ MAX_ALLOWED = 1000
 
 
 def normal_domain(text: str) -> str:
-    """In lower case and ASCII, without a final dot. Raises ValueError."""
+    """Return a domain in lower case and ASCII, without a final dot, or raise ValueError."""
     name = (text if text.isascii() else idna.encode(text, uts46=True).decode()).lower().removesuffix(".")
     if len(name) > _MAX_DOMAIN_LENGTH or not _DOMAIN.fullmatch(name):
         raise ValueError("not a domain")
@@ -83,5 +83,5 @@ class EgressView(Reply):
     mode: Mode
     allow: list[str]
     registries: list[str] = Field(description="The hosts that the mode registries adds; empty in other modes")
-    ceiling: EgressPolicy | None = Field(None, description="The project's, which mode and allow are within")
-    denials: list[Denial] = Field(description="The latest first, since the daemon started")
+    ceiling: EgressPolicy | None = Field(None, description="The project's limit on mode and allow")
+    denials: list[Denial] = Field(description="Denials since the daemon started, latest first")

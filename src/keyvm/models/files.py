@@ -10,7 +10,7 @@ from keyvm.models.base import Binary, Page, Reply, Request
 
 
 def spell_bytes(text: str) -> str:
-    """Python holds a byte that is not UTF-8 as a lone surrogate. /v1 writes it as U+FFFD and two digits."""
+    """Write each byte that is not UTF-8, which Python holds as a surrogate, as U+FFFD and two digits."""
     return re.sub("[\udc80-\udcff]", lambda found: f"\ufffd{ord(found[0]) & 0xFF:02X}", text)
 
 
@@ -52,8 +52,8 @@ class Listing(Reply):
 class WriteReply(Reply):
     path: str
     bytes_written: int
-    sha256: str = Field(description="Of the bytes sent")
-    revision: str | None = Field(description="Of the whole file; null after an append to one over 256 MiB")
+    sha256: str = Field(description="The hash of the bytes sent")
+    revision: str | None = Field(description="The whole file's hash; null after an append past 256 MiB")
     durable: bool
     file: FileInfo
 
@@ -141,7 +141,7 @@ class SealedReply(Reply):
 
 
 class Change(Reply):
-    """What is there now; for a deleted path, what was there."""
+    """A changed path as it is now or, if it was deleted, as it was."""
 
     path: str
     change: Literal["added", "modified", "metadata", "deleted", "replaced"]

@@ -1,4 +1,4 @@
-"""Saved logins. Only `Revealed` has a value."""
+"""Saved logins. `Revealed` is the only reply that contains their values."""
 
 import ipaddress
 from datetime import datetime
@@ -19,7 +19,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def origin_of(text: str) -> str:
-    """As browsers write it. Without a scheme it is https. Raises ValueError."""
+    """Return a site's origin as browsers write it, with https by default, or raise ValueError."""
     try:
         parts = urlsplit(text.strip() if "://" in text else f"https://{text.strip()}")
         # A browser ends the host at a backslash, and a name before an @ is there to mislead.
@@ -81,12 +81,12 @@ class NewLogin(Credential):
     site: Origin
     related_origins: list[Origin] = Field([], max_length=10, description="Where else it may be filled in")
     scope: Scope = "agents"
-    project_id: Id | None = Field(None, description="With the scope `project`")
+    project_id: Id | None = Field(None, description="The project, for the scope `project`")
     organization_id: Id | None = None
 
 
 class LoginChange(Values):
-    """Only the fields that are given. A null password or totp removes it."""
+    """Only the fields that are given change. A null password or totp removes it."""
 
     site: Origin | None = None
     username: Username | None = None
@@ -113,7 +113,7 @@ class SiteLogin(Reply):
     has_totp: bool
     passkey_count: int
     created_by: Creator
-    is_taken_over: bool = Field(False, description="From a person who left. Nobody can reveal or change it")
+    is_taken_over: bool = Field(False, description="Its owner left, so nobody can reveal or change it")
     version: int
     created_at: datetime
     updated_at: datetime
@@ -154,7 +154,7 @@ class EntrySubmission(Request):
 class FillRequest(Request):
     site: Origin
     fields: list[LoginField] = Field(["username", "password"], min_length=1, max_length=3)
-    account: Username | None = Field(None, description="Which of the site's logins")
+    account: Username | None = Field(None, description="The username, if the site has several logins")
     url: Address | None = Field(None, description="For the headless browser. Without it, the desktop's page")
     selectors: dict[LoginField, Selector] = Field({}, description="For a passkey, the button to press")
     submit: bool = True
@@ -180,7 +180,9 @@ class FillRequest(Request):
 
 class FillOutcome(Reply):
     filled: bool
-    reason: Literal["waiting", "denied", "create_account"] | None = Field(None, description="Why not")
+    reason: Literal["waiting", "denied", "create_account"] | None = Field(
+        None, description="The reason, if not"
+    )
     request_id: str | None = None
     text: str | None = Field(None, description="What the person added")
     login_id: str | None = None

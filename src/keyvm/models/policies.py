@@ -39,6 +39,6 @@ class IdleView(Reply):
     idle_since: datetime | None = Field(description="Null while a call is under way")
     last_tool_at: datetime | None = Field(description="Null if there has been none since the daemon started")
     keepalive_until: datetime | None
-    suspend_at: datetime | None = Field(description="If nothing happens meanwhile")
+    suspend_at: datetime | None = Field(description="When it will be suspended, if it stays idle")
     suspend_request: SuspendRequest | None
     policy: PolicyView

@@ -13,5 +13,5 @@ class Proof(Reply):
 
 
 def sign_challenge(secret_sha256: str, nonce: str, port: int) -> str:
-    """The port is the one that the client dialled, so a program on another cannot relay the question."""
+    """Sign a nonce and the port that the client dialled, so that a program on another cannot relay it."""
     return hmac.digest(secret_sha256.encode(), f"keyvm {nonce} {port}".encode(), "sha256").hex()

@@ -22,7 +22,7 @@ def _lower(value: object) -> object:
 
 
 def _as_text(value: object) -> object:
-    """A YAML parser takes 8000 and true for other things than text."""
+    """Turn numbers and booleans back into text, since a YAML parser converts 8000 and true."""
     return str(value).lower() if isinstance(value, int) else value
 
 
@@ -118,18 +118,18 @@ class FileEntry(Part):
     to: Path
     owner: User | None = Field(None, description="Default: root")
     mode: Annotated[str, Field(pattern=r"^[0-7]{3,4}$"), BeforeValidator(_octal)] | None = Field(
-        None, description="Of a file, or of a folder itself"
+        None, description="The mode of a file, or of a folder itself"
     )
 
 
 class Command(Part):
-    run: Script = Field(description="For bash, which stops at the first command that fails")
+    run: Script = Field(description="A script for bash, which stops at the first command that fails")
     user: User | None = None
     cwd: Path | None = None
 
 
 class BuildStep(Command):
-    """It runs as root unless it names a user."""
+    """A step of the build. It runs as root unless it names a user."""
 
     name: Name
     timeout_seconds: Seconds = 3600
@@ -192,7 +192,7 @@ class Ready(Part):
 class Initialized(Part):
     compatibility: Annotated[Literal["cpu-service-v1", "cpu-service-fresh-inputs-v1"], Lower]
     reset: Script = Field(description="Runs in each new workspace, with its id in KEYVM_CLONE_ID")
-    timeout_seconds: Seconds = Field(description="For the reset")
+    timeout_seconds: Seconds = Field(description="How long the reset may take")
     fresh_env_names: list[Variable] = Field([], max_length=64, description="Inputs that the reset takes up")
 
     @model_validator(mode="after")
@@ -216,7 +216,7 @@ class Service(Command):
 
 class Defaults(Part):
     lifetime: Annotated[Literal["persistent", "session"], Lower] | None = None
-    idle_timeout_seconds: Seconds | None = Field(None, description="After which a session is deleted")
+    idle_timeout_seconds: Seconds | None = Field(None, description="Idle time before a session is deleted")
     limits: CapsRequest | None = Field(None, description="The size of a workspace that asks for none")
 
 
@@ -276,7 +276,7 @@ def refuse(field: str, reason: str, problem: str, fix: str, **details: object) -
 
 
 def parse(kind: type[P], document: object, root: str = "recipe") -> P:
-    """Raises KeyvmError about the first field that is wrong."""
+    """Validate a document, or raise KeyvmError about the first field that is wrong."""
     try:
         return kind.model_validate(document)
     except ValidationError as error:
@@ -316,7 +316,7 @@ def _reason_for(field: str) -> str:
 
 
 def json_schema() -> dict[str, Any]:
-    """With the short forms of languages and pip packages."""
+    """Return the recipe's JSON Schema, with the short forms of languages and pip packages."""
     schema = Recipe.model_json_schema()
     for name, short in (
         ("Language", {"type": "string"}),

@@ -1,4 +1,4 @@
-"""Secrets. No reply has a value."""
+"""Secrets. No reply contains their values."""
 
 import re
 from datetime import datetime

@@ -30,11 +30,13 @@ class Pruned(Reply):
 
 
 class PathRequest(Request):
-    path: str = Field(pattern=r"^[^\x00]+$", max_length=4096, description="Absolute, on the daemon's host")
+    path: str = Field(
+        pattern=r"^[^\x00]+$", max_length=4096, description="An absolute path on the daemon's host"
+    )
 
 
 class ImportRequest(PathRequest):
-    key: Key | None = Field(None, description="In place of the one that it had")
+    key: Key | None = Field(None, description="A key to use in place of the exported one")
 
 
 class Written(Reply):

@@ -152,7 +152,7 @@ class ApiKey(KeyLimits):
 
 class NewKey(Reply):
     api_key: ApiKey
-    secret: str = Field(repr=False, description="It is shown this once")
+    secret: str = Field(repr=False, description="Shown only this once")
 
 
 class SignedIn(Reply):
@@ -160,7 +160,7 @@ class SignedIn(Reply):
     user: Person
     session_token: str = Field(repr=False)
     session_expires_at: datetime
-    first_key: NewKey | None = Field(None, description="Of the project that a sign-up made")
+    first_key: NewKey | None = Field(None, description="The key of the project that a sign-up made")
 
 
 class SessionInfo(Reply):

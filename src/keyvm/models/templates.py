@@ -147,8 +147,8 @@ class Template(Reply):
     name: str
     owner: Owner
     computer_use: bool = False
-    open_version: Version | None = Field(description="The newest that is published")
-    versions: list[Version] = Field(description="The newest first")
+    open_version: Version | None = Field(description="The newest published version")
+    versions: list[Version] = Field(description="All versions, newest first")
 
 
 class VersionRecipe(Reply):
@@ -162,7 +162,7 @@ class OfferedLanguage(Reply):
     id: str
     name: str
     version: str | None = Field(description="Null on an image, where it is the distribution's own")
-    default: bool = Field(description="What the id alone means")
+    default: bool = Field(description="Whether the id without a version means this one")
     included: bool
     apt: list[str]
 

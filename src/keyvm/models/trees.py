@@ -19,7 +19,7 @@ class ExecutionRequest(CommandContext):
     stdin: Binary | None = None
     timeout_ms: int = Field(600_000, ge=1, le=86_400_000)
     kill_grace_ms: Annotated[int, Field(ge=0, le=600_000)] | None = None
-    output_limit_bytes: int = Field(1 << 20, ge=0, le=16 << 20, description="For each stream")
+    output_limit_bytes: int = Field(1 << 20, ge=0, le=16 << 20, description="The limit for each stream")
 
 
 class TreeChange(Reply):

@@ -14,9 +14,9 @@ _Cents = Annotated[int, Field(ge=0, le=10**11)]
 
 
 class Meters(Reply):
-    cpu_hours: float = Field(0, description="What the machines' processes took on the host")
+    cpu_hours: float = Field(0, description="The host CPU time that machines used")
     memory_gib_hours: float = Field(0, description="The memory that machines held, in use or not")
-    resident_gib_hours: float = Field(0, description="What they had in the host's RAM")
+    resident_gib_hours: float = Field(0, description="The host RAM that machines occupied")
     storage_gib_hours: float = 0
     egress_gib: float = 0
 
@@ -28,7 +28,7 @@ class UsageRow(Meters):
     name: str | None = Field(
         description="The day, project, key or label's value. Null for what lacks the label"
     )
-    id: str | None = Field(None, description="Of the project, workspace or volume")
+    id: str | None = Field(None, description="The id of the project, workspace or volume")
 
 
 class UsageReport(Reply):
@@ -53,7 +53,7 @@ class OverageLine(Reply):
 
 
 class SpendCap(Reply):
-    """Money is in US cents."""
+    """The limit on overage charges, and the charges so far. Money is in US cents."""
 
     overage_state: Literal["unavailable", "off", "on", "paused"]
     spend_cap_minor: int | None
@@ -64,7 +64,7 @@ class SpendCap(Reply):
 
 
 class UsageSummary(Reply):
-    """Of the whole organization, in this calendar month (UTC)."""
+    """The whole organization's usage in this calendar month (UTC)."""
 
     organization_id: str
     plan_key: str

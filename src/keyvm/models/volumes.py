@@ -30,7 +30,7 @@ class NamedVolume(Request):
     mode: Access = "rw"
 
 
-# By the path at which each is mounted.
+# Volumes are keyed by the path at which each is mounted.
 Volumes = Annotated[dict[MountPath, VolumeName | NamedVolume], Field(max_length=MAX_VOLUMES)]
 
 
@@ -60,7 +60,7 @@ class Volume(Reply):
 
 class VolumeReply(Reply):
     volume: Volume
-    operation: None = Field(None, description="Nothing is left to wait for")
+    operation: None = Field(None, description="Always null: a volume is ready at once")
 
 
 class Attachment(Reply):

@@ -70,7 +70,7 @@ class OpenRequest(TokenRequest):
     image: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(printable)] | None = None
     mounts: Annotated[list[Mount], Field(max_length=MAX_MOUNTS)] | None = None
     egress: EgressPolicy | None = None
-    volumes: Volumes | None = Field(None, description="They are attached besides those that it has")
+    volumes: Volumes | None = Field(None, description="Volumes to attach besides those that it has")
     secrets: SecretNames | None = None
     inputs: Inputs | None = None
     computer_use: bool | None = None
@@ -109,7 +109,7 @@ class HostLost(Reply):
 
     detected_at: datetime
     restored_from: Literal["disk", "checkpoint"] | None = None
-    state_as_of: datetime | None = Field(None, description="Of a checkpoint: later changes are gone")
+    state_as_of: datetime | None = Field(None, description="The checkpoint's time; later changes are gone")
 
 
 class OperationResult(Resized):
@@ -124,7 +124,7 @@ class OperationResult(Resized):
     durable: bool | None = None
     durability: Durability | None = None
     checkpoint_id: str | None = None
-    recovery_checkpoint_id: str | None = Field(None, description="Has the state that was replaced")
+    recovery_checkpoint_id: str | None = Field(None, description="The checkpoint of the replaced state")
     upgrade: Literal["scheduled", "applied"] | None = None
 
 
@@ -219,7 +219,7 @@ class WorkspaceView(Reply):
     lifetime: str = "persistent"
     purpose: str = "standard"
     disk_layout: str = "layered"
-    tree_revision: int | None = Field(None, description="Of a file-first workspace")
+    tree_revision: int | None = Field(None, description="A file-first workspace's newest revision")
     template: TemplateRef
     startup: Startup | None = None
     volumes: list[Attachment] = Field(default_factory=list)
@@ -238,7 +238,7 @@ class WorkspaceView(Reply):
     memory: MemoryView | None = None
     pending_reason: str | None = None
     idle: Idle | None = Field(None, description="Null for a session")
-    idle_timeout_seconds: int | None = Field(None, description="After which a session is deleted")
+    idle_timeout_seconds: int | None = Field(None, description="Idle time before a session is deleted")
     ended_reason: str | None = None
     retention: Retention | None = None
     computer_use: ComputerUse = Field(default_factory=ComputerUse)

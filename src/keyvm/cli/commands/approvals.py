@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from keyvm.models.approvals import NeedsYouItem, Policy
 
 app = typer.Typer(no_args_is_help=True, help="Answer what agents ask, and say what they may do unasked.")
-Which = Annotated[str, typer.Argument(metavar="ID", help="From `keyvm approvals ls`. Its end is enough.")]
-Note = Annotated[str | None, typer.Option(help="Words for the agent.")]
+Which = Annotated[
+    str, typer.Argument(metavar="ID", help="An id from `keyvm approvals ls`, or the end of one.")
+]
+Note = Annotated[str | None, typer.Option(help="A message for the agent.")]
 _SHORT = 8
 
 
@@ -49,7 +51,7 @@ def _answer(ending: str, decision: str, **more: str | None) -> None:
 
 @app.command("ls")
 def list_waiting(as_json: Json = False) -> None:
-    """List what needs you, oldest first."""
+    """List the requests that wait for your answer, oldest first."""
     with as_person(as_json) as client:
         found = _waiting(client)
     if as_json:
@@ -79,7 +81,7 @@ def allow(
     ] = False,
     note: Note = None,
 ) -> None:
-    """Allow a request. One for a login that is not saved takes `keyvm logins add`, or `create-account`."""
+    """Allow a request. If it asks for an unsaved login, use `keyvm logins add` or `create-account`."""
     _answer(which, "allow_always" if always else "allow_once", text=note)
 
 
@@ -91,7 +93,7 @@ def deny(which: Which, note: Note = None) -> None:
 
 @app.command()
 def create_account(which: Which, note: Note = None) -> None:
-    """Have the agent that lacks a login make an account, whose password keyvm generates and saves."""
+    """Let an agent that lacks a login create an account. keyvm generates and saves the password."""
     _answer(which, "create_account", text=note)
 
 
@@ -118,7 +120,7 @@ def _budget(text: str) -> float | None:
 @app.command()
 def policy(
     mode: Annotated[
-        str | None, typer.Option(help="The project's: ask, routine, trusted, autonomous, or default.")
+        str | None, typer.Option(help="The project's mode: ask, routine, trusted, autonomous or default.")
     ] = None,
     default: Annotated[
         str | None, typer.Option(help="The mode of projects that have none of their own.")

@@ -14,7 +14,7 @@ app = typer.Typer(no_args_is_help=True, help="Sign in to a team's server, which 
 
 
 def read_secret(prompt: str, *, twice: bool = False) -> str:
-    """Never from an argument, which the shell's history and every process would see."""
+    """Read a secret from a prompt or stdin. An argument would show in the shell's history and in `ps`."""
     if not sys.stdin.isatty():
         return sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n")
     secret = getpass.getpass(f"{prompt}: ")
@@ -26,7 +26,7 @@ def read_secret(prompt: str, *, twice: bool = False) -> str:
 @app.command()
 def signup(
     email: Annotated[str, typer.Option(prompt=True)],
-    name: Annotated[str | None, typer.Option(help="What others see.")] = None,
+    name: Annotated[str | None, typer.Option(help="The name that others see.")] = None,
     invitation: Annotated[str | None, typer.Option(metavar="LINK", help="Join that organization.")] = None,
 ) -> None:
     """Make an account. The password is asked for, or read from standard input."""
@@ -89,7 +89,7 @@ def status(as_json: Json = False) -> None:
 
 @app.command()
 def token() -> None:
-    """Print a new session of yours, for KEYVM_SESSION_TOKEN. Whatever has it can do all that you can."""
+    """Print a new session token, for KEYVM_SESSION_TOKEN. Whoever has it can do all that you can."""
     from keyvm.client.people import token_of
     from keyvm.models.teams import Link, SignedIn
 
@@ -103,7 +103,7 @@ def token() -> None:
 
 
 @app.command()
-def reset(email: Annotated[str, typer.Argument(help="Whose.")]) -> None:
+def reset(email: Annotated[str, typer.Argument(help="The person's address.")]) -> None:
     """As the operator, print a link with which a person sets a new password."""
     from keyvm.models.teams import Link
 

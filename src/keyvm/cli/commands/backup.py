@@ -19,11 +19,11 @@ def export(
 
 
 def import_workspace(
-    file: Annotated[Path, typer.Argument(help="From `keyvm export`, and from someone whom you trust.")],
-    key: Annotated[str | None, typer.Option(help="In place of the key that it had.")] = None,
+    file: Annotated[Path, typer.Argument(help="A file from `keyvm export`, made by someone you trust.")],
+    key: Annotated[str | None, typer.Option(help="Use this key in place of the exported one.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Make a workspace of an exported one. Its processes go on at the first call."""
+    """Create a workspace from an export. Its processes resume at the first call."""
     with connect(as_json) as client:
         imported = client.import_workspace(file, key=key)
     if as_json:

@@ -27,7 +27,7 @@ def _require_cluster_extra(as_json: bool = False) -> Iterator[None]:
 
 @app.command()
 def migrate() -> None:
-    """Make a cluster of this home: its workspaces, accounts, templates and all else. It may be empty."""
+    """Create a cluster from this home, with its workspaces, accounts and templates. It may be empty."""
     with _require_cluster_extra():
         from keyvm.server.cluster.bootstrap import migrate as move
 

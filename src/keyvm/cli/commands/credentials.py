@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 logins = typer.Typer(no_args_is_help=True, help="Logins that agents sign in with, without being told them.")
 accounts = typer.Typer(
-    no_args_is_help=True, help="Sets of credentials, of which every command gets the active one."
+    no_args_is_help=True, help="Named sets of credentials. Every command gets the active set."
 )
 Site = Annotated[str, typer.Argument(help="Such as https://example.com.")]
-Whose = Annotated[str | None, typer.Argument(help="If the site has several logins. An id does too.")]
-Label = Annotated[str, typer.Argument(help="Its label or id.")]
+Whose = Annotated[str | None, typer.Argument(help="The username or id, if the site has several logins.")]
+Label = Annotated[str, typer.Argument(help="The account's label or id.")]
 
 
 def _logins(client: "PersonClient", project: str | None, site: str | None = None) -> list["SiteLogin"]:
@@ -84,7 +84,7 @@ def add_login(
 
 @logins.command("rm")
 def remove_login(site: Site, username: Whose = None, project: InProject = None) -> None:
-    """Delete a login. A browser that is signed in with it stays so."""
+    """Delete a login. A browser that has signed in with it stays signed in."""
     with as_person() as client:
         login = _login(client, project, site, username)
         client.request("DELETE", f"/v1/site-logins/{login.id}").close()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def _find() -> tuple["LocalDaemon", "Client | None"]:
-    """The client is bound to the daemon's address, so that it will not start another."""
+    """Find the local daemon. The client is bound to its address, so that it will not start another."""
     import anyio
 
     from keyvm.client import Client, ClientConfig

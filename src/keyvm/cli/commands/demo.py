@@ -1,4 +1,4 @@
-"""`keyvm demo`: the main job, through a real MCP client and `keyvm mcp`."""
+"""`keyvm demo`, which opens, suspends, wakes and forks a workspace through a real MCP client."""
 
 import asyncio
 import os
@@ -54,7 +54,7 @@ class _Demo:
         print(f"{step:<10}{self._milliseconds:>7.0f} ms  {remark}", flush=True)
 
     async def count(self, key: str, above: int = -1) -> int:
-        """The counter's latest number, once it is above the given one."""
+        """Return the counter's latest number, once it is above the given one."""
         give_up_at = time.monotonic() + _COUNT_SECONDS
         wait_ms = 0
         while time.monotonic() < give_up_at:

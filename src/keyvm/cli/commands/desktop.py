@@ -12,7 +12,9 @@ from keyvm.common.errors import KeyvmError
 
 def view(
     key: Key,
-    interactive: Annotated[bool, typer.Option("--interactive", help="With mouse and keyboard.")] = False,
+    interactive: Annotated[
+        bool, typer.Option("--interactive", help="Also allow mouse and keyboard input.")
+    ] = False,
     ttl_seconds: LinkSeconds = None,
     embed: EmbedOrigins = None,
     stop: Annotated[bool, typer.Option("--stop", help="End every link and view instead.")] = False,
@@ -34,9 +36,9 @@ def view(
 def screenshot(
     key: Key,
     file: Annotated[Path, typer.Argument(help="The PNG to write.")],
-    url: Annotated[str | None, typer.Option(help="Of this page, in place of the desktop.")] = None,
+    url: Annotated[str | None, typer.Option(help="Capture this web page instead of the desktop.")] = None,
 ) -> None:
-    """Save a picture of the desktop, or of a web page as the workspace gets it."""
+    """Save a picture of the desktop, or of a web page that the workspace's browser loads."""
     with connect(as_json=False) as client:
         workspace = client.get(key)
         image = workspace.browser.screenshot(url) if url else workspace.computer.screenshot().data

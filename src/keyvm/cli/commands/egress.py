@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="See and change what a workspace may connect to.")
 
-# From the present policy to a new mode and list, or to None for no change.
+# A change takes the present policy, and returns a new mode and list of hosts, or None to keep them.
 Change = Callable[["EgressView"], tuple[str, list[str]] | None]
 
 

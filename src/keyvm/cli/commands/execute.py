@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from keyvm.models.commands import OutputEvent, Session
     from keyvm.models.trees import Execution
 
-# As timeout(1) and env(1) have them.
+# These exit codes are those of timeout(1) and env(1).
 _TIMED_OUT = 124
 _OWN_FAILURE = 125
 _NOT_STARTED = 127
@@ -40,7 +40,7 @@ class _Output:
         if self._collect:
             self.collected[event.stream] += event.data
             return
-        # Unbuffered, so that a write which Ctrl-C abandons holds no lock when the interpreter exits.
+        # Write unbuffered, so that a write which Ctrl-C abandons holds no lock when the interpreter exits.
         unwritten = memoryview(event.data)
         while unwritten:
             unwritten = unwritten[os.write(_DESCRIPTORS[event.stream], unwritten) :]
@@ -74,7 +74,7 @@ def execute(
     burst_vcpus: Annotated[int | None, typer.Option(help="Default: up to 8.")] = None,
     burst_memory_mib: Annotated[int | None, typer.Option(help="Default: up to 8192.")] = None,
     session_id: Annotated[
-        str | None, typer.Option(help="That of a burst whose apply is to be finished.")
+        str | None, typer.Option(help="The session of an interrupted burst, to finish applying its changes.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -144,7 +144,7 @@ def cancel(
 
 
 def _execute_in_tree(workspace: "Workspace", text: str, options: dict[str, Any], as_json: bool) -> int:
-    """Its input is read first, and its output comes at its end."""
+    """Run a command in a file-first workspace. Its input is read first, and its output comes at the end."""
     stdin = b"".join(_piped_input() or ()) or None
     execution = workspace.executions.run(text, stdin=stdin, output_limit_bytes=16 << 20, **options)
     if as_json:

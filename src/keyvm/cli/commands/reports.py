@@ -39,10 +39,12 @@ def _print_plan(summary: "UsageSummary") -> None:
 def usage(
     by: Annotated[str, typer.Option(help="workspace, project, day or label:NAME.")] = "workspace",
     first_day: Annotated[
-        datetime | None, typer.Option("--from", formats=_DAY, help="In UTC. By default, the 1st.")
+        datetime | None, typer.Option("--from", formats=_DAY, help="The first day, in UTC. Default: the 1st.")
     ] = None,
-    last_day: Annotated[datetime | None, typer.Option("--to", formats=_DAY, help="It is included.")] = None,
-    project: Annotated[str | None, typer.Option(help="Only this one, not its whole organization.")] = None,
+    last_day: Annotated[
+        datetime | None, typer.Option("--to", formats=_DAY, help="The last day to include.")
+    ] = None,
+    project: Annotated[str | None, typer.Option(help="Show only this project, not its organization.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -75,10 +77,14 @@ def usage(
 
 
 def audit(
-    action: Annotated[str | None, typer.Option(help="Only those that begin so, such as create_.")] = None,
+    action: Annotated[
+        str | None, typer.Option(help="Only actions with this prefix, such as create_.")
+    ] = None,
     since: Annotated[datetime | None, typer.Option(help="In local time.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="How many to show. By default, 50.")] = None,
-    export: Annotated[str | None, typer.Option(metavar="csv|ndjson", help="Print all that fit.")] = None,
+    export: Annotated[
+        str | None, typer.Option(metavar="csv|ndjson", help="Print every matching event.")
+    ] = None,
     project: InProject = None,
     as_json: Json = False,
 ) -> None:
@@ -103,4 +109,4 @@ def audit(
         )
         for one in events
     )
-    print_list(events, as_json, ("TIME", "WHO", "ACTION", "TARGET", "OUTCOME"), rows)
+    return print_list(events, as_json, ("TIME", "WHO", "ACTION", "TARGET", "OUTCOME"), rows)

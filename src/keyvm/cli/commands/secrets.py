@@ -14,7 +14,7 @@ Name = Annotated[str, typer.Argument(help="The variable's name, such as API_TOKE
 
 
 def _read_value() -> str:
-    """Never from an argument, which the shell's history and every process would see."""
+    """Read the value from a prompt or stdin. An argument would show in the shell's history and in `ps`."""
     if sys.stdin.isatty():
         return getpass.getpass("Value: ")
     try:
@@ -29,7 +29,7 @@ def set_secret(
     host: Annotated[
         list[str] | None,
         typer.Option(
-            help="Give commands a placeholder, which only HTTPS headers to this host lose. May be repeated."
+            help="Commands get a placeholder, replaced only in HTTPS headers to this host. May be repeated."
         ),
     ] = None,
     description: Annotated[str | None, typer.Option(help="What it is for.")] = None,
@@ -64,8 +64,10 @@ def remove(name: Name) -> None:
 
 def bind(
     key: Key,
-    names: Annotated[list[str] | None, typer.Argument(help="They replace those that it has.")] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Take all away.")] = False,
+    names: Annotated[
+        list[str] | None, typer.Argument(help="The secrets, which replace its present ones.")
+    ] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all of its secrets.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show or set the secrets that a workspace's commands get."""

@@ -22,7 +22,7 @@ def _option(name: str, metavar: str | None, meaning: str) -> Any:
 
 
 def _repeatable(name: str, metavar: str, meaning: str) -> Any:
-    """Typer would split the variable at spaces, which paths have."""
+    """Declare a repeatable option. Typer would split its variable at spaces, which paths can have."""
     variable = f"KEYVM_SHELL_{name.upper()}"
 
     def or_from_environment(given: list[str] | None) -> list[str]:

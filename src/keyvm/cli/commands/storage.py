@@ -25,10 +25,10 @@ def prune(
     everything: Annotated[
         bool,
         typer.Option(
-            "--all", help="Also cached build steps, templates' snapshots and the last day's uploads."
+            "--all", help="Also remove cached build steps, templates' snapshots and the last day's uploads."
         ),
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be removed.")] = False,
     as_json: Json = False,
 ) -> None:
     """Remove the images, blobs, uploads and checkpoints that nothing needs, also while work runs."""

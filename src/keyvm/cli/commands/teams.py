@@ -77,7 +77,7 @@ def list_keys(project: InProject = None, as_json: Json = False) -> None:
 def create_key(
     name: str,
     tools: Annotated[str | None, typer.Option(help="Such as exec,files. By default, all.")] = None,
-    days: Annotated[int | None, typer.Option(min=1, max=3650, help="After which it expires.")] = None,
+    days: Annotated[int | None, typer.Option(min=1, max=3650, help="Days until it expires.")] = None,
     network: Network = None,
     allow: Allow = None,
     secrets: Annotated[
@@ -90,7 +90,7 @@ def create_key(
     project: InProject = None,
     as_json: Json = False,
 ) -> None:
-    """Make a key and print its secret, this once."""
+    """Create a key and print its secret, which is shown only this once."""
     from keyvm.mcp.shell.flags import parse_egress
     from keyvm.models.accounts import PERMISSIONS
     from keyvm.models.teams import NewKey
@@ -116,7 +116,7 @@ def create_key(
 def revoke_key(
     key: Annotated[str, typer.Argument(help="Its name or id.")], project: InProject = None
 ) -> None:
-    """End a key at once, with its tool tokens and its open streams."""
+    """Revoke a key at once, with its tool tokens and its open streams."""
     from keyvm.models.teams import ApiKey
 
     with as_person() as client:

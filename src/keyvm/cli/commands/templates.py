@@ -39,7 +39,7 @@ def _split(name: str) -> tuple[str, int | None]:
 
 
 def _follow(client: "Client", build: "Build", as_json: bool, *, is_ours: bool = True) -> None:
-    """Ctrl-C cancels a build that this command began."""
+    """Show a build's log until it ends. Ctrl-C cancels the build if this command began it."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def show_log(data: bytes) -> None:
@@ -58,13 +58,8 @@ def _follow(client: "Client", build: "Build", as_json: bool, *, is_ours: bool = 
             tell("The build is canceled.")
         raise
     name = f"{build.template_slug}@{build.target_version}"
-    print_result(
-        build,
-        as_json,
-        f"Published {name}"
-        if build.auto_publish
-        else f"Built {name}. Publish it with `keyvm template publish {name}`.",
-    )
+    unpublished = f"Built {name}. Publish it with `keyvm template publish {name}`."
+    print_result(build, as_json, f"Published {name}" if build.auto_publish else unpublished)
 
 
 @app.command()

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from keyvm.client import AsyncClient
     from keyvm.client.resources.terminals import AsyncTerminals
 
-# As ssh has it.
+# ssh uses the same exit code for its own failures.
 _OWN_FAILURE = 255
 _SIZE_POLL_SECONDS = 0.1
-# Debian's base system describes these. An image may know no other.
+# Debian's base system has terminfo for these types. An image may know no other.
 _KNOWN_TERMINALS = (
     "xterm",
     "xterm-256color",
@@ -42,7 +42,7 @@ def _raw_mode() -> Iterator[None]:
         console = ctypes.windll.kernel32
         mode = ctypes.c_ulong()
         with contextlib.ExitStack() as undo:
-            # Keys arrive as escape sequences and nothing else; output is taken for them.
+            # Input arrives only as escape sequences, and those in the output are interpreted.
             for stream, raw in ((-10, 0x200), (-11, 0xF)):
                 console.GetConsoleMode(handle := console.GetStdHandle(stream), ctypes.byref(mode))
                 undo.callback(console.SetConsoleMode, handle, mode.value)
@@ -72,7 +72,7 @@ def _show(data: bytes) -> None:
 
 
 async def _pass_keys(terminals: "AsyncTerminals", session_id: str) -> None:
-    """A key wakes a suspended workspace. A thread reads them, since Windows cannot poll its console."""
+    """Send keystrokes, which wake the workspace. A thread reads them, as Windows cannot poll its console."""
     import asyncio
 
     loop = asyncio.get_running_loop()

@@ -54,7 +54,8 @@ def list_volumes(as_json: Json = False) -> None:
 
 @app.command("rm")
 def remove(
-    name: Name, force: Annotated[bool, typer.Option("--force", help="Also while workspaces have it.")] = False
+    name: Name,
+    force: Annotated[bool, typer.Option("--force", help="Delete it even while it is attached.")] = False,
 ) -> None:
     """Delete a volume and its files for good."""
     with connect(as_json=False) as client:

@@ -50,10 +50,12 @@ def reset(key: Key, as_json: Json = False) -> None:
 
 def upgrade(
     key: Key,
-    later: Annotated[bool, typer.Option("--at-next-resume", help="Instead of now.")] = False,
+    later: Annotated[
+        bool, typer.Option("--at-next-resume", help="Upgrade at the next resume, not now.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Boot with today's agent and any size that waits for a boot. Files stay, and processes end."""
+    """Reboot with the current guest agent and any pending size. Files stay, and processes end."""
     with connect(as_json) as client:
         (workspace := client.get(key)).upgrade(at="next_resume" if later else "now")
         show(workspace, "Its next resume will upgrade" if later else "Upgraded", as_json)
@@ -118,10 +120,10 @@ def set_policies(
     labels: Labels = None,
     idle_policy: Annotated[str | None, typer.Option(help="adaptive, never or fixed:SECONDS.")] = None,
     delete_after_idle_days: Annotated[
-        int | None, typer.Option(min=0, max=3650, help="With 0, it follows the project.")
+        int | None, typer.Option(min=0, max=3650, help="With 0, the project's policy applies.")
     ] = None,
     computer_use: Annotated[
-        Switch | None, typer.Option(help="With inherit, it follows its template.")
+        Switch | None, typer.Option(help="With inherit, the template's setting applies.")
     ] = None,
     as_json: Json = False,
 ) -> None:

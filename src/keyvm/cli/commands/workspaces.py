@@ -1,4 +1,4 @@
-"""`keyvm ws`: workspaces for people."""
+"""`keyvm ws`: the lifecycle commands, and the table of all its subcommands."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -65,7 +65,7 @@ def open_workspace(
     secret: Annotated[list[str] | None, typer.Option(metavar="NAME", help="May be repeated.")] = None,
     inputs: Annotated[
         list[str] | None,
-        typer.Option("--input", metavar="NAME=VALUE", help="For its template. May be repeated."),
+        typer.Option("--input", metavar="NAME=VALUE", help="A template input. May be repeated."),
     ] = None,
     computer_use: Annotated[bool, typer.Option("--computer-use", help="Switch its desktop on.")] = False,
     labels: Labels = None,
@@ -192,7 +192,7 @@ def resume(key: Key, as_json: Json = False) -> None:
 def fork(
     key: Key,
     new_keys: Annotated[
-        list[str], typer.Argument(help="The copy's key, or several for copies of one instant.")
+        list[str], typer.Argument(help="The copy's key. Several keys get copies of the same instant.")
     ],
     labels: Labels = None,
     as_json: Json = False,

@@ -22,7 +22,7 @@ _TOKEN_MARGIN_SECONDS = 60
 _MAX_WAKES = 5
 _MAX_NEW_TOKENS = 5
 _BUSY_SECONDS = 0.25
-# A pause, and the time for which the daemon holds a call while it makes room.
+# One attempt takes a pause, plus the time for which the daemon holds a call while it frees memory.
 _ROOM_ATTEMPT_SECONDS = 5
 
 
@@ -48,7 +48,7 @@ class Cell(Sender):
 
     def keep_token(self, token: ToolToken | None) -> None:
         if token:
-            # By its lifetime rather than its expiry, since the daemon's clock may differ from ours.
+            # Use the token's lifetime rather than its expiry, since the daemon's clock may differ from ours.
             lifetime = (token.expires_at - token.issued_at).total_seconds()
             self._token = token.token
             self._token_good_until = time.time() + lifetime - _TOKEN_MARGIN_SECONDS
@@ -56,7 +56,7 @@ class Cell(Sender):
     async def resume(
         self, action: str, *, wait: bool, timeout: float | None
     ) -> tuple[LifecycleReply, Wait] | None:
-        """Resume the workspace, or join the start under way. None if it was running and nothing was held."""
+        """Resume the workspace, or join the start under way. Return None if it is already running."""
         exchange = Exchange("POST", f"{self.path}/resume", body=self._attribution)
         try:
             reply, progress = await operations.perform(
@@ -71,7 +71,7 @@ class Cell(Sender):
         return reply, progress
 
     async def send(self, exchange: Exchange, *, wake: bool = True) -> httpx.Response:
-        """`exchange.path` starts below the workspace. A refused attempt had no effect, so it is resent."""
+        """Send a call, with a path relative to the workspace. A refused call did nothing and is resent."""
         config = self._transport.config
         exchange = replace(exchange, path=self.path + exchange.path)
         wakes_left = _MAX_WAKES if wake and config.wake else 0

@@ -1,4 +1,4 @@
-"""Checking that a server on plain HTTP knows our credential, before the credential is sent to it.
+"""Checks that a server on plain HTTP knows our credential, before the credential is sent to it.
 
 Any local user can take a loopback port once its daemon has ended. The check is made on each new connection,
 so nothing can change between it and the requests that follow.
@@ -25,7 +25,7 @@ _CONNECTED = "connection.connect_tcp.complete"
 
 
 class Challenge:
-    """One question and its answer. It does no I/O itself."""
+    """One request for a proof, and the check of its answer. This class does no I/O."""
 
     def __init__(self, url: str, credential: str) -> None:
         self._url = url
@@ -85,7 +85,7 @@ class Challenge:
 
 @contextlib.contextmanager
 def _as_failed_connection() -> Iterator[None]:
-    """Nothing of the request has been sent yet, so it is safe to send again."""
+    """Report a failure as a failed connection. The real request is not sent yet, so it can be retried."""
     try:
         yield
     except (h11.ProtocolError, httpcore.NetworkError, httpcore.TimeoutException) as error:

@@ -1,4 +1,4 @@
-"""The ways to a daemon, and how each shows that it is the daemon that answers."""
+"""The routes to a daemon, and how the client knows on each that it is the daemon that answers."""
 
 import contextlib
 import ssl
@@ -17,7 +17,7 @@ from keyvm.models.accounts import DaemonAddress
 @dataclass(frozen=True)
 class Route:
     url: str
-    # With one of these, it is the local daemon's own channel.
+    # One of these is set for the local daemon's own channel: a Unix socket, or TLS with a pinned authority.
     socket: str | None = None
     pinned: ssl.SSLContext | None = None
 

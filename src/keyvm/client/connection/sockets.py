@@ -1,4 +1,4 @@
-"""WebSockets, opened so that their refusals and failures are those of any request."""
+"""Opens WebSockets, and reports their refusals and failures like those of any other request."""
 
 import asyncio
 import socket
@@ -41,7 +41,7 @@ async def _connect_options(route: Route, api_key: str) -> dict[str, Any]:
 
 
 async def open_socket(route: Route, url: httpx.URL, api_key: str, credential: str) -> httpx.Response:
-    """The server must know `api_key`, and then gets `credential`."""
+    """Open a WebSocket with `credential`. On plain HTTP, the server first proves that it knows `api_key`."""
     try:
         opened = await connect(
             str(url.copy_with(scheme=url.scheme.replace("http", "ws"))),

@@ -26,7 +26,7 @@ from keyvm.models.base import NOTICE_HEADER, Page
 _RESEND_DELAYS = (0, 0.1, 0.5, 1)
 _LONGEST_RETRY_AFTER = 5
 _TRANSIENT_STATUSES = (429, 502, 503, 504)
-# Reads outlast the longest hold, which is a wait of 60 s for a command, after a wake.
+# This outlasts the longest held request, which is a wake followed by a wait of 60 s for a command.
 _ANSWER_SECONDS = 180
 _CONNECT_SECONDS = 10
 
@@ -38,7 +38,7 @@ class Endpoint(NamedTuple):
 
 
 class _Pools:
-    """The connections to each daemon that has been met. Requests to an earlier one may still be under way."""
+    """The connections to each daemon so far. Old pools stay open, as their requests may be under way."""
 
     def __init__(self, keepalive: bool) -> None:
         self._headers = {"User-Agent": f"keyvm/{VERSION}"} | ({} if keepalive else {"Connection": "close"})
@@ -144,12 +144,12 @@ class Transport(Sender):
         return response
 
     async def me(self) -> Me:
-        """A key's project and organization never change."""
+        """Describe the key. The answer is cached, since a key's project and organization never change."""
         self._me = self._me or await self.call(Me, "GET", "/v1/me")
         return self._me
 
     async def every(self, kind: type[M], path: str, **query: object) -> list[M]:
-        """The items of all of a list's pages."""
+        """Return the items of all of a list's pages."""
         items: list[M] = []
         while True:
             page = await self.call(Page[kind], "GET", path, query | {"limit": 200})  # type: ignore[valid-type]

@@ -1,4 +1,4 @@
-"""Requests to send, and what their answers mean."""
+"""Builds requests and parses their answers."""
 
 import json
 import uuid
@@ -30,12 +30,12 @@ class Exchange:
     consume: Callable[[httpx.Response], Awaitable[None]] | None = None
     """Reads a successful answer as it arrives. It starts over if the request is resent."""
     is_socket: bool = False
-    """The answer's `extensions["socket"]` is then an open WebSocket."""
+    """Whether to open a WebSocket, which is then the answer's `extensions["socket"]`."""
     before_attempt: Callable[[], None] | None = None
     repeatable: bool = True
     """Whether it may be sent again when it may have arrived already."""
     waits: float = 0
-    """How many seconds the daemon was asked to take, besides those that any answer may."""
+    """How many seconds the daemon was asked to wait. They are added to the usual timeout."""
     may_have_arrived: bool = False
     resends: int = 0
 
@@ -97,7 +97,7 @@ def parse(model: type[M], response: httpx.Response) -> M:
 
 
 def checked(model: type[BaseModel], /, **fields: object) -> dict[str, Any]:
-    """The fields that are not None, as JSON values, refused as the daemon would refuse them."""
+    """Validate the fields as the daemon would, and return those that are not None as JSON values."""
     try:
         request = model.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
@@ -106,7 +106,7 @@ def checked(model: type[BaseModel], /, **fields: object) -> dict[str, Any]:
             for issue in error.errors()
         ]
         summary = "; ".join(f"{issue['path'][1:]}: {issue['message']}" for issue in issues)
-        # Not chained, because pydantic's text quotes the input.
+        # The error is not chained, because pydantic's text quotes the input.
         raise KeyvmError(
             "validation_failed", f"{summary}.", hint="Correct it and try again.", details={"issues": issues}
         ) from None
@@ -114,7 +114,7 @@ def checked(model: type[BaseModel], /, **fields: object) -> dict[str, Any]:
 
 
 def once() -> dict[str, str]:
-    """The header that makes a change safe to resend."""
+    """Return a header with a new idempotency key, which makes a change safe to resend."""
     return {"Idempotency-Key": f"keyvm-{uuid.uuid4()}"}
 
 

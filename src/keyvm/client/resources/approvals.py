@@ -1,4 +1,4 @@
-"""Asking people for leave, and what they have lent: logins and agent accounts."""
+"""Approval requests, and the logins that people have saved for agents."""
 
 import math
 import time
@@ -30,7 +30,7 @@ async def wait_for_person(
     seconds: float,
     reserve: float = 0,
 ) -> M:
-    """Repeats a held request until a person answers, or only `reserve` is left of the deadline."""
+    """Repeat a held request until a person answers, `seconds` pass, or the deadline is `reserve` away."""
     give_up_at = time.monotonic() + min(seconds, operations.allowed_wait(None) - 1 - reserve)
     while True:
         hold = max(0, min(_HOLD_SECONDS, math.ceil(give_up_at - time.monotonic())))
@@ -41,7 +41,7 @@ async def wait_for_person(
 
 
 class AsyncApprovals:
-    """A key asks and reads. Answering, and changing the policy, take a person's session."""
+    """An API key can ask and read. Answering a request or changing the policy needs a person's session."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -55,7 +55,7 @@ class AsyncApprovals:
         ttl_seconds: int | None = None,
         wait: float = 0,
     ) -> Approval:
-        """Go ahead only if its state is `allowed`. It waits `wait` seconds for a person."""
+        """Ask for approval, and wait `wait` seconds for a person. Go ahead only if the state is `allowed`."""
         body = checked(
             ApprovalAsk, kind=kind, summary=summary, amount_usd=amount_usd, ttl_seconds=ttl_seconds
         )
@@ -77,7 +77,7 @@ class AsyncApprovals:
         return await self._transport.call(Policy, "GET", "/v1/approval-policy")
 
     async def activity(self, *, limit: int = 50, cursor: str | None = None) -> Page[Event]:
-        """What agents did on their own, newest first."""
+        """Return one page of what agents did without asking, newest first."""
         query: dict[str, Any] = {"limit": limit} | ({"cursor": cursor} if cursor else {})
         return await self._transport.call(Page[Event], "GET", "/v1/approval-policy/activity", query)
 
@@ -96,7 +96,7 @@ class AsyncApprovals:
         return parse(Answered, await self._transport.send(exchange, session_token))
 
     async def set_policy(self, session_token: str, change: Mapping[str, object]) -> Policy:
-        """Of the key's organization. `change` has any of `default`, `projects` and `spend_limit_usd`."""
+        """Change the organization's policy. `change` has any of `default`, `projects`, `spend_limit_usd`."""
         body = {**change, "organization_id": (await self._transport.me()).api_key.organization_id}
         return parse(
             Policy,
@@ -105,7 +105,7 @@ class AsyncApprovals:
 
 
 class AsyncLogins:
-    """No value can be read. A workspace's `browser.fill` uses them."""
+    """The saved logins. Their values cannot be read, but a workspace's `browser.fill` signs in with them."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -117,6 +117,6 @@ class AsyncLogins:
     async def entry_link(
         self, site: str, *, username: str | None = None, ttl_seconds: int | None = None
     ) -> Link:
-        """To the page where a person of the organization saves the login. It works once."""
+        """Return a single-use link to the page where a member of the organization saves the login."""
         body = checked(EntryRequest, site=site, username=username, ttl_seconds=ttl_seconds)
         return await self._transport.call(Link, "POST", "/v1/site-logins/links", body=body)

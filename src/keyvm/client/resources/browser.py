@@ -10,7 +10,7 @@ from keyvm.models.logins import FillOutcome, FillRequest
 
 
 class AsyncBrowser:
-    """Without `readiness`, each waits for the page's load, for up to `timeout` seconds."""
+    """Each method waits up to `timeout` seconds for `readiness`, or else for the page to load."""
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
@@ -24,7 +24,7 @@ class AsyncBrowser:
         readiness: Mapping[str, object] | None = None,
         timeout: float = 30,
     ) -> bytes:
-        """A PNG."""
+        """Return a PNG of the page."""
         options = {"width": width, "height": height, "readiness": readiness}
         body = checked(ScreenshotRequest, url=url, timeout_ms=milliseconds(timeout), **options)
         exchange = Exchange("POST", "/browser/screenshot", body=body, repeatable=False, waits=timeout)

@@ -31,7 +31,7 @@ from keyvm.models.commands import (
 
 _STDIN_FRAME_BYTES = 65_536
 _FULL_STDIN_SECONDS = 0.05
-# What a command leaves of the caller's deadline, to be killed and to get its output back.
+# A command is killed this long before the caller's deadline, so that its output can still come back.
 _OUTPUT_MARGIN_SECONDS = 2
 _ABANDON_SECONDS = 3
 _ABANDON_GRACE_MS = 500
@@ -60,11 +60,11 @@ class Completed:
     stdout_excerpt: Excerpt
     stderr_excerpt: Excerpt
     notices: list[str] = field(default_factory=list)
-    """From the daemon, such as that a host was denied. Each is given once."""
+    """The daemon's notices, such as that a host was denied. Each is given once."""
 
     @property
     def exit_code(self) -> int | None:
-        """-1 after a signal. None if the command did not start or was lost: `session.error` says why."""
+        """The exit code: -1 after a signal, or None if it never started or was lost (`session.error`)."""
         return self.session.exit_code
 
     @property
@@ -165,7 +165,7 @@ class AsyncCommands:
         session_id: str | None = None,
         **options: Unpack[CommandOptions],
     ) -> Session:
-        """Run a command to its end, passing on its output as it comes. If the call is cancelled, so is it.
+        """Run a command to its end and pass on its output as it comes. Cancelling the call ends the command.
 
         `on_output` and `stdin` may block: they are used from worker threads.
         """
@@ -216,7 +216,7 @@ class AsyncCommands:
         max_bytes: int = 65_536,
         wait: float = 0,
     ) -> ReadReply:
-        """Output from each offset, or its end. Waits up to `wait` seconds (at most 60) for the exit."""
+        """Read output from each offset, or else its end. Wait up to `wait` s (at most 60) for the exit."""
         offsets = {"stdout_offset": stdout_offset, "stderr_offset": stderr_offset}
         query = {"max_bytes": max_bytes} | {
             name: value for name, value in offsets.items() if value is not None
@@ -240,7 +240,7 @@ class AsyncCommands:
         return await Follower(self._cell, _path(session_id), on_output, stdout_offset, stderr_offset).follow()
 
     async def write_stdin(self, session_id: str, data: bytes, *, offset: int, close: bool = False) -> int:
-        """Give input to a command started with `stdin_open`. Returns the offset for the next write."""
+        """Write input to a command started with `stdin_open`, and return the offset for the next write."""
         start = offset
         end = offset + len(data)
         while True:

@@ -24,7 +24,7 @@ class AsyncComputer:
     def __init__(self, cell: Cell, ports: AsyncPorts) -> None:
         self._cell = cell
         self._ports = ports
-        # By the port's own URL, which changes when it has been closed, and by the kind of link.
+        # Links are cached by their options and by the port's URL, which changes when the port is closed.
         self._links: dict[tuple[object, ...], ViewerLink] = {}
 
     async def act(
@@ -37,7 +37,7 @@ class AsyncComputer:
         quality: int | None = None,
         pixel_predicate: Mapping[str, object] | None = None,
     ) -> ActionsReply:
-        """An action that fails raises nothing, and the rest are skipped: see the reply's `ok`."""
+        """Perform the actions. A failure raises nothing, but skips the rest: check the reply's `ok`."""
         options = {
             "settle_ms": settle_ms,
             "format": format,
@@ -58,12 +58,12 @@ class AsyncComputer:
         return await self._cell.call(DesktopStatus, "GET", "/computer")
 
     async def start(self, *, width: int | None = None, height: int | None = None) -> DesktopStatus:
-        """One that runs keeps its size."""
+        """Start the desktop. A desktop that is already running keeps its size."""
         body = checked(StartRequest, width=width, height=height)
         return await self._cell.call(DesktopStatus, "POST", "/computer", body=body)
 
     async def stop(self) -> None:
-        """Its windows close, and its views end."""
+        """Stop the desktop, which closes its windows and ends its live views."""
         await self._cell.send(Exchange("DELETE", "/computer"))
 
     async def stream(
@@ -74,7 +74,7 @@ class AsyncComputer:
         embed_origins: Sequence[str] | None = None,
         fresh: bool = False,
     ) -> ViewerLink:
-        """A link to watch it in a browser. The last of its kind is given again while it has a minute left."""
+        """Return a link to watch the desktop. An equal link is reused while it has a minute left."""
         viewer = await self._cell.call(Viewer, "POST", "/computer/stream", body={"interactive": interactive})
         exposed = await self._ports.expose(viewer.port)
         known = self._links.get(kind := (exposed.url, ttl_seconds, *(embed_origins or ())))
@@ -92,6 +92,6 @@ class AsyncComputer:
         return self._links[kind]
 
     async def stop_stream(self) -> None:
-        """End every link, and the pages that are open."""
+        """Revoke every link to the desktop, and disconnect the pages that are open."""
         self._links.clear()
         await self._cell.send(Exchange("DELETE", "/computer/stream"))

@@ -70,7 +70,7 @@ class AsyncRevisions:
         self._cell = cell
 
     async def list(self, *, limit: int = 50, cursor: str | None = None) -> Page[Revision]:
-        """The newest first."""
+        """Return one page of revisions, newest first."""
         query = {"limit": limit} | ({"cursor": cursor} if cursor else {})
         return await self._cell.call(Page[Revision], "GET", "/revisions", query)
 
@@ -81,7 +81,7 @@ class AsyncRevisions:
         return await self._cell.call(Page[TreeChange], "GET", "/revisions/diff", query)
 
     async def restore(self, revision: int, *, if_tree_revision: int | None = None) -> Revision:
-        """It becomes the newest, under a new number."""
+        """Make a new revision that has the files of an earlier one."""
         headers = once() | if_match(if_tree_revision)
         exchange = Exchange("POST", "/revisions/restore", body={"revision": revision}, headers=headers)
         return parse(Revision, await self._cell.send(exchange))

@@ -53,7 +53,7 @@ class SearchOptions(TypedDict, total=False):
 class FileContent:
     data: bytes
     size: int
-    """Of the whole file."""
+    """The size of the whole file, even if only a part was read."""
     revision: str | None
     """The SHA-256 of the whole file, if it has at most 16 MiB."""
 
@@ -85,7 +85,7 @@ class AsyncFiles:
     async def upload(
         self, source: str | os.PathLike[str], path: str, **options: Unpack[WriteOptions]
     ) -> WriteReply:
-        """Like `write`, from a local file of any size."""
+        """Copy a local file of any size into the workspace, with the options of `write`."""
         async with await anyio.open_file(source, "rb") as file:
             if not file.wrapped.seekable():
                 raise KeyvmError(
@@ -103,7 +103,7 @@ class AsyncFiles:
             return await self._put(path, chunks, options)
 
     async def download(self, path: str, target: str | os.PathLike[str]) -> int:
-        """Copy a file of any size to a local file, which appears only when whole. Returns its size."""
+        """Copy a file of any size to a local file, which appears only when whole. Return its size."""
         destination = Path(target).resolve()
         if destination.exists() and not destination.is_file():
             raise KeyvmError(
@@ -145,7 +145,7 @@ class AsyncFiles:
         expected_revision: str | None = None,
         if_tree_revision: int | None = None,
     ) -> PatchReply:
-        """Replace exact text: all of the edits in order, or none."""
+        """Replace exact text in a file. Either all of the edits apply, in order, or none does."""
         body = checked(PatchRequest, path=path, edits=edits, expected_revision=expected_revision)
         exchange = Exchange("POST", "/files/patch", body=body, headers=once() | if_match(if_tree_revision))
         return parse(PatchReply, await self._cell.send(exchange))
@@ -163,7 +163,7 @@ class AsyncFiles:
         )
 
     async def read_sealed(self, paths: Sequence[str], *, generation: str | None = None) -> SealedReply:
-        """Up to eight whole files and 1 MiB, all from one state of a suspended workspace. It never wakes."""
+        """Read up to 8 files (1 MiB in all) from one state of a suspended workspace, without waking it."""
         body = checked(SealedRequest, paths=paths, generation=generation)
         return parse(
             SealedReply, await self._cell.send(Exchange("POST", "/files/read-many", body=body), wake=False)
@@ -178,7 +178,7 @@ class AsyncFiles:
         hash: bool = False,
         summary: bool = False,
     ) -> Changes:
-        """One page of what differs from the workspace's template or image."""
+        """Return one page of the paths that differ from the workspace's template or image."""
         query = {
             "path_prefix": path_prefix,
             "limit": limit,

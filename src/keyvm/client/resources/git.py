@@ -1,4 +1,4 @@
-"""Git in a workspace. A git that fails raises nothing: see the result's `exit_code`."""
+"""Git in a workspace. A git command that fails raises nothing: check the result's `exit_code`."""
 
 from collections.abc import Sequence
 

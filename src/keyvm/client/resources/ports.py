@@ -21,7 +21,7 @@ class AsyncPorts:
         return f"{self._cell.path}/ports/{int(port)}{rest}"
 
     async def expose(self, port: int) -> Port:
-        """Its URL answers only a link's browser session, a token or the callback."""
+        """Give a port a private URL, which can be used only with a link, a token or the callback."""
         return await self._transport.call(Port, "PUT", self._path(port))
 
     async def list(self) -> Sequence[Port]:
@@ -47,7 +47,7 @@ class AsyncPorts:
         return await self._transport.call(PortToken, "POST", self._path(port, "/tokens"), body=body)
 
     async def create_callback(self, port: int) -> Callback:
-        """A URL for webhooks, with its secret in the path. It replaces any earlier one."""
+        """Create a URL for webhooks, with its secret in the path. It replaces the port's earlier callback."""
         return await self._transport.call(Callback, "POST", self._path(port, "/callback"))
 
     async def revoke_callback(self, port: int) -> None:

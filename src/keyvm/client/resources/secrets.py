@@ -21,7 +21,7 @@ class AsyncSecrets:
     async def set(
         self, name: str, value: str, *, hosts: Sequence[str] | None = None, description: str | None = None
     ) -> Secret:
-        """Create it, or give it a new version. What is left out stays as it is.
+        """Create a secret, or give it a new version. Options that are left out stay as they are.
 
         With `hosts`, commands get a placeholder, which is replaced in HTTPS request headers to those alone.
         """
@@ -36,7 +36,7 @@ class AsyncSecrets:
         return parse(Rotation, await self._transport.send(exchange)).secret
 
     async def delete(self, name: str) -> None:
-        """It is also taken from every workspace."""
+        """Delete a secret, and remove it from every workspace."""
         if not (found := [one for one in await self.list() if one.name == name]):
             raise KeyvmError(
                 "not_found", f"There is no secret {name}.", reason="secret_not_found", hint="List them."

@@ -66,12 +66,12 @@ class AsyncTemplates:
         return await self._transport.call(Template, "POST", f"{_path(slug, version)}/publish")
 
     async def set_computer_use(self, slug: str, enabled: bool) -> Template:
-        """For each of its workspaces that has no setting of its own."""
+        """Switch the desktop on or off for the template's workspaces that have no setting of their own."""
         exchange = Exchange("PUT", f"{_path(slug, None)}/computer-use", body={"enabled": enabled})
         return parse(Template, await self._transport.send(exchange))
 
     async def delete(self, slug: str, version: int | None = None) -> None:
-        """One version, or all. Refused while a workspace that was made from one exists."""
+        """Delete one version, or all. This is refused while a workspace that was made from one exists."""
         await self._transport.send(Exchange("DELETE", _path(slug, version), repeatable=False))
 
     async def build(
@@ -84,7 +84,7 @@ class AsyncTemplates:
         within: str | os.PathLike[str] | None = None,
         **options: Unpack[VersionOptions],
     ) -> Build:
-        """Upload what the recipe, or the YAML or JSON file, names and queue its build. Follow it with `wait`.
+        """Upload the files that a recipe names, and queue its build. Follow the build with `wait`.
 
         No `from` may lead out of `within`: the working directory, or the folder of a file that is elsewhere.
         """
@@ -114,7 +114,7 @@ class AsyncTemplates:
             raise
 
     async def _upload_sources(self, recipe: recipes.Recipe, start: Path, within: Path) -> None:
-        """All are checked before the first is sent."""
+        """Upload the recipe's local files. All of them are checked before the first is sent."""
         from keyvm.client import recipe_uploads
 
         local = {
@@ -160,7 +160,7 @@ class AsyncTemplates:
             )
 
     async def builds(self, slug: str | None = None, *, limit: int = 20) -> Sequence[Build]:
-        """The newest first."""
+        """Return the latest builds, newest first."""
         query = {"limit": limit} | ({"template": slug} if slug else {})
         return (await self._transport.call(Page[Build], "GET", await self._builds(), query)).data
 
@@ -170,7 +170,7 @@ class AsyncTemplates:
     async def wait(
         self, build_id: str, on_log: OnLog | None = None, *, timeout: float | None = None
     ) -> Build:
-        """The build once it has succeeded. `on_log` gets all its log. A `timeout` ends only the wait."""
+        """Wait until a build succeeds, and pass its whole log to `on_log`. A `timeout` ends only the wait."""
         path = f"{await self._builds(build_id)}/log"
         offset = 0
         progress = begin_wait("build", "request")

@@ -47,7 +47,7 @@ class AsyncTerminals:
         env: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> Terminal:
-        """With a login shell, unless a command is given."""
+        """Open a terminal that runs the command, or else a login shell."""
         argv = argv_of(command) if command else None
         launch = {"cwd": cwd, "env": env, "user": user}
         body = checked(
@@ -69,7 +69,7 @@ class AsyncTerminals:
     async def read(
         self, session_id: str, *, offset: int = 0, max_bytes: int = 65_536, wait: float = 3
     ) -> TerminalOutput:
-        """Waits up to `wait` seconds (at most 60) for output to come and to pause."""
+        """Read output from an offset. Wait up to `wait` seconds (at most 60) for it to come and to pause."""
         query = {"offset": offset, "max_bytes": max_bytes}
 
         def fit_wait_into_deadline() -> None:
@@ -81,7 +81,7 @@ class AsyncTerminals:
     async def follow(
         self, session_id: str, on_output: Callable[[bytes], object], *, offset: int = 0
     ) -> Terminal:
-        """Pass on its output until it ends. It waits out a suspend, and wakes nothing."""
+        """Pass on a terminal's output until it ends. A suspended workspace is waited for, not woken."""
         from websockets.exceptions import ConnectionClosed
 
         while True:
@@ -109,7 +109,7 @@ class AsyncTerminals:
             await asyncio.sleep(_REATTACH_SECONDS)
 
     async def close(self, session_id: str) -> Terminal:
-        """SIGHUP to all that it started, and a second later SIGKILL."""
+        """Close a terminal. All that it started gets SIGHUP, and SIGKILL a second later."""
         return await self._send(Exchange("DELETE", _path(session_id)))
 
 
@@ -121,6 +121,6 @@ class AsyncProcesses:
         return (await self._cell.call(ProcessList, "GET", "/processes")).data
 
     async def signal(self, pid: int, name: str, *, only_leader: bool = False) -> None:
-        """If the process leads a group, all of that gets it, unless `only_leader`."""
+        """Send a signal to a process and, unless `only_leader` is set, to the process group that it leads."""
         body = checked(ProcessSignal, signal=name, only_leader=only_leader)
         await self._cell.send(Exchange("POST", f"/processes/{int(pid)}/signal", body=body, repeatable=False))

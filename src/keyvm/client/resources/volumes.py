@@ -16,7 +16,7 @@ class AsyncVolumes:
         return f"/v1/projects/{(await self._transport.me()).api_key.project_id}/volumes"
 
     async def open(self, name: str, *, quota_gib: int | None = None) -> Volume:
-        """Create it, or find it. A quota replaces the one that it has."""
+        """Create a volume, or return the one of this name. `quota_gib` replaces an existing quota."""
         body = checked(VolumeOpenRequest, name=name, quota_gib=quota_gib)
         exchange = Exchange("POST", f"{await self._path()}/open", body=body)
         return parse(VolumeReply, await self._transport.send(exchange)).volume
@@ -25,7 +25,7 @@ class AsyncVolumes:
         return await self._transport.every(Volume, await self._path(), include_org_shared=include_org_shared)
 
     async def get(self, name: str) -> Volume:
-        """With its use measured now."""
+        """Return a volume, with its usage measured now."""
         for shared in (False, True):
             if found := [one for one in await self.list(include_org_shared=shared) if one.name == name]:
                 return await self._transport.call(Volume, "GET", f"{await self._path()}/{found[0].id}")
@@ -34,6 +34,6 @@ class AsyncVolumes:
         )
 
     async def delete(self, name: str, *, force: bool = False) -> None:
-        """Its files are gone for good. Without `force`, no workspace may have it."""
+        """Delete a volume and its files for good. Without `force`, this is refused while it is attached."""
         path = f"{await self._path()}/{(await self.get(name)).id}"
         await self._transport.send(Exchange("DELETE", path, {"force": force, "confirm_name": name}))

@@ -1,4 +1,4 @@
-"""Comparing the flags with a sandbox that exists."""
+"""Compares the flags with a sandbox that exists."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from keyvm.models.workspaces import WorkspaceView
 
 
 def placed_as_in(wanted: Wanted, view: WorkspaceView) -> Wanted:
-    """A `--mount` that names no other path takes its folder wherever the sandbox already has it."""
+    """Move each mount that names no guest path to wherever the sandbox already has that folder."""
     # A folder that is mounted twice counts as being at its own path, if either mount is.
     places = {host_path(one.host_path): one.guest_path for one in sorted(view.mounts, key=is_at_own_path)}
     moves = {

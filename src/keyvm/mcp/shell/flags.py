@@ -44,7 +44,7 @@ _MIB_OF = {"m": 1, "g": 1 << 10, "t": 1 << 20}
 
 @dataclass(frozen=True)
 class Flags:
-    """Each field is the flag of its name."""
+    """The flags as they were typed. Each field holds the flag of the same name."""
 
     sandbox: str | None = None
     image: str | None = None
@@ -125,7 +125,7 @@ def _valid(flag: str, model: type[M], **values: object) -> M:
 
 
 def check_flags(flags: Flags) -> Wanted:
-    """Raises `KeyvmError` with the code `invalid_configuration`."""
+    """Validate the flags, or raise `KeyvmError` with the code `invalid_configuration`."""
     if not flags.sandbox:
         raise invalid_flag("The sandbox has no name.", "Pass --sandbox NAME, or set KEYVM_SHELL_SANDBOX.")
     image = flags.image and absolute_image(flags.image)
@@ -151,7 +151,7 @@ def parse_egress(network: str | None, allow: Sequence[str]) -> EgressPolicy | No
 
 
 def absolute_image(image: str) -> str:
-    """The daemon has another working directory."""
+    """Make a local image's path absolute, since the daemon has another working directory."""
     kind, colon, path = image.partition(":")
     return f"{kind}:{_absolute(path)}" if colon and path and kind in ("oci", "docker-archive") else image
 
@@ -175,7 +175,7 @@ def parse_mount(text: str) -> Mount:
 
 
 def _names_one_folder(text: str) -> bool:
-    """A colon is taken for a mistyped HOST:GUEST unless it follows a drive or is in a folder's name."""
+    """Tell a folder from a mistyped HOST:GUEST. A colon must follow a drive or be in a real folder."""
     return ":" not in text[2 if is_windows_form(text) else 0 :] or os.path.isdir(_absolute(text))
 
 
@@ -230,7 +230,7 @@ def _platform_folders(mount: Mount, taken: Sequence[str], shared: Sequence[str])
 
 
 def _inside(flag: str, paths: Sequence[str], mounts: list[Mount]) -> list[list[str]]:
-    """For each mount, those of the paths that lie in it."""
+    """Return, for each mount, those of the paths that lie in it."""
     found: list[set[str]] = [set() for _ in mounts]
     for path in paths:
         if re.search(r"[*?]", path):

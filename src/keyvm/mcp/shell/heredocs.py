@@ -1,4 +1,4 @@
-"""Finding the bodies of a bash command's heredocs, which are data and not part of the command."""
+"""Finds the bodies of a bash command's heredocs, which are data and not part of the command."""
 
 import re
 from bisect import bisect_left

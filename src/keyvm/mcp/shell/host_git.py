@@ -1,4 +1,4 @@
-"""Asking the host's git about a project."""
+"""Asks the host's git about a project."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ _NO_PROGRAMS = ("-c", "core.fsmonitor=false")
 
 
 def ask_git(folder: Path | str, *arguments: str) -> str | None:
-    """Return its output, or None if it fails, as it does outside a repository."""
+    """Return git's output, or None if it fails, as it does outside a repository."""
     try:
         done = subprocess.run(
             ["git", *_NO_PROGRAMS, *arguments],

@@ -15,7 +15,7 @@ _GRACE_SECONDS = 3
 
 
 def new_job_id() -> str:
-    """Also its session's id, so that a later server can find it."""
+    """Return a new job id. It is also the session's id, so that a later server can find the job."""
     return f"job-{secrets.token_hex(4)}"
 
 
@@ -38,7 +38,7 @@ class Job:
         self._reading = anyio.Lock()
 
     def _note(self, session: Session) -> None:
-        """How a job ended stays known after its machine is gone."""
+        """Update the session unless it has ended, so that its end stays known after its machine is gone."""
         if self.session.active:
             self.session = session
 
@@ -83,7 +83,8 @@ class Job:
         end = last.stdout.offset + len(last.stdout.data)
         omitted = max(0, end - start - len(head) - len(tail))
         if not omitted:
-            head, tail = b"", head + tail
+            tail = head + tail
+            head = b""
         # The rest of a character may be still to come.
         whole = text.without_cut_end(tail) if last.session.active else tail
         self._stdout_offset = end - (len(tail) - len(whole))
@@ -103,7 +104,7 @@ class Jobs:
         return list(self._jobs.values())
 
     async def find(self, job_id: str, workspace: AsyncWorkspace) -> Job:
-        """Jobs outlive the server that started them, so an id that is new here is asked for."""
+        """Return a job. Jobs outlive their server, so the sandbox is asked about unknown ids."""
         if known := self._jobs.get(job_id):
             return known
         if _JOB_ID.fullmatch(job_id):

@@ -1,4 +1,4 @@
-"""Translating between host and guest paths. Nothing here looks at a disk or at the platform."""
+"""Translates between host and guest paths. Nothing here looks at a disk or at the platform."""
 
 import re
 import shlex
@@ -29,12 +29,15 @@ def is_windows_form(path: str) -> bool:
 
 
 def host_path(path: str) -> PurePath:
-    """Windows paths compare without regard to letter case and the kind of slash."""
+    """Parse a host path. Windows paths then compare without regard to letter case or the kind of slash."""
     return PureWindowsPath(path) if is_windows_form(path) else PurePosixPath(path)
 
 
 def locate(path: str, mounts: Sequence[Mount]) -> tuple[int, str] | None:
-    """The mount that holds a host path, a guest path or one relative to the first mount, and the rest."""
+    """Return the index of the mount that holds a path, and the path inside that mount.
+
+    The path may be the host's, the guest's, or relative to the first mount.
+    """
     given = host_path(path)
     if not given.is_absolute():
         rest = type(host_path(mounts[0].host_path))(path)
@@ -77,7 +80,7 @@ class PathMap:
         self._guest_roots = _any_of([re.escape(str(guest)) for _, guest in self._outward])
 
     def to_guest(self, command: str) -> str:
-        """A guest path is quoted as its place in the command needs. Heredocs stay as they are."""
+        """Replace a command's host paths with guest paths, quoted as needed. Heredocs stay as they are."""
         pieces = []
         done = 0
         code = blank_heredocs(command)
@@ -141,7 +144,7 @@ def _host_pattern(root: PurePath) -> str:
 
 
 def _name_pattern(name: str) -> str:
-    """In a command, a space or bracket may have a backslash before it."""
+    """Return a pattern for a name. In a command, a space or bracket may have a backslash before it."""
     return "".join(one if one.isalnum() else rf"\\?{re.escape(one)}" for one in name)
 
 

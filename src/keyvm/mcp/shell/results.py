@@ -18,7 +18,7 @@ def compose(output: str, remarks: Iterable[str]) -> str:
 
 
 def show_output(startup: bytes, excerpt: Excerpt, paths: PathMap) -> tuple[str, list[str]]:
-    """The output within the budget, with host paths, and remarks on what it leaves out."""
+    """Return the output, cut to the budget and with host paths, and remarks on what was left out."""
     budget = text.BUDGET
     while True:
         head, omitted, tail = shorten(excerpt, budget)

@@ -22,7 +22,7 @@ _NAMED_FOLDERS = 10
 
 
 class Attachment:
-    """A workspace in use. If it is deleted, all of this goes with it."""
+    """The workspace in use, with its paths and working directory. These are dropped if it is deleted."""
 
     def __init__(self, workspace: AsyncWorkspace, mounts: list[Mount]) -> None:
         self.workspace = workspace
@@ -33,7 +33,7 @@ class Attachment:
 
     @property
     def uses_login_shell(self) -> bool:
-        """An OCI image sets its PATH outside the login profile, which would replace it."""
+        """False for an OCI image, whose PATH the login profile would replace."""
         return self.workspace.view.image is None
 
     def fall_back_from(self, unusable: str) -> None:
@@ -50,7 +50,7 @@ class Sandbox:
         self._notices: dict[str, None] = {}
 
     def notify(self, notice: str | None) -> None:
-        """Tell the agent, with the next result."""
+        """Queue a notice, which the agent gets with the next result."""
         if notice:
             self._notices[notice] = None
 
@@ -60,7 +60,7 @@ class Sandbox:
         return notices
 
     async def find(self) -> WorkspaceView | None:
-        """The sandbox as it is, unless it has yet to be made or its making failed."""
+        """Return the sandbox's workspace, or None if it has not been made or failed to start."""
         found = await self._client.list_workspaces(key=self.wanted.name)
         usable = (
             one for one in found.data if one.observed_state != "failed" and one.desired_state != "deleted"
@@ -68,14 +68,14 @@ class Sandbox:
         return next(usable, None)
 
     async def attach(self, timeout: float | None = None) -> Attachment:
-        """Calls that race here join the same operation in the daemon."""
+        """Open the sandbox if it is not open yet. Calls that race here join one operation in the daemon."""
         if not self._attachment:
             workspace = await self._open(timeout)
             self._attachment = self._attachment or Attachment(workspace, self.in_flag_order(workspace.view))
         return self._attachment
 
     def in_flag_order(self, view: WorkspaceView) -> list[Mount]:
-        """Commands start in the mount that the flags name first."""
+        """Return the mounts with the one that the flags name first in front, since commands start there."""
         first = next((mount.guest_path for mount in placed_as_in(self.wanted, view).mounts), None)
         return sorted(view.mounts, key=lambda mount: mount.guest_path != first)
 

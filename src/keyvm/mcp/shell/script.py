@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from keyvm.models.commands import Excerpt
 
-# With four bytes a character, this stays within the kernel's limit for all variables together.
+# At four bytes a character, a command this long is within the kernel's limit for all variables together.
 MAX_COMMAND_CHARACTERS = 400_000
-# And this within its limit for one.
+# A piece this long is within the kernel's limit for one variable.
 _PIECE_CHARACTERS = 30_000
 _MAX_PATH_BYTES = 4095
 
@@ -36,7 +36,7 @@ class Script:
 
 
 def script_for(command: str, *, login: bool, background: bool) -> Script:
-    """The command travels in variables. In bash's arguments, its own `pkill -f` would match it."""
+    """Wrap a command. It travels in variables, since its own `pkill -f` would match bash's arguments."""
     pieces = {
         f"KEYVM_COMMAND_{number}": command[start : start + _PIECE_CHARACTERS]
         for number, start in enumerate(range(0, len(command), _PIECE_CHARACTERS))
@@ -51,7 +51,7 @@ def script_for(command: str, *, login: bool, background: bool) -> Script:
 
 
 def startup_messages(stderr: Excerpt) -> bytes:
-    """What bash and the login profile complained of before the command began."""
+    """Return what bash and the login profile wrote to stderr before the command began."""
     return stderr.head.partition(b"\0")[0]
 
 

@@ -1,4 +1,4 @@
-"""The MCP server around the four tools."""
+"""The MCP server that offers the four shell tools."""
 
 import logging
 import posixpath
@@ -65,7 +65,7 @@ def create_server(config: ClientConfig, wanted: Wanted) -> Server[Shell]:
         sent = params.arguments or {}
 
         async def work(_: Trace) -> str:
-            # Without the schema's defaults, since the default timeout is not for jobs.
+            # Leave out the schema's defaults, since the default timeout does not apply to background jobs.
             given = {name: value for name, value in arguments.check(sent).items() if name in sent}
             return await tool.handler(state, **given)
 
@@ -89,7 +89,7 @@ def create_server(config: ClientConfig, wanted: Wanted) -> Server[Shell]:
 
 
 async def _prepare(state: Shell) -> None:
-    """A head start for the first call, which tries again and reports what fails."""
+    """Open the sandbox ahead of the first call. If that fails, the call opens it and reports the error."""
     try:
         with trace() as waited:
             attached = await state.sandbox.attach()

@@ -1,4 +1,4 @@
-"""The four tools."""
+"""The shell server's four tools."""
 
 from dataclasses import dataclass, field
 
@@ -20,7 +20,7 @@ _JOB_ID = {"job_id": string("The id that shell returned for a background job.", 
 
 @dataclass
 class Shell:
-    """What outlives a call."""
+    """The state that calls share."""
 
     sandbox: Sandbox
     jobs: Jobs = field(default_factory=Jobs)

@@ -63,7 +63,7 @@ TOOLS = [
     account.usage_summary,
     account.send_feedback,
 ]
-# For the program around an agent, or what an agent can do another way.
+# These are for the program around an agent, or do what an agent can do another way.
 # They can always be called, but are listed only on request.
 UNLISTED_TOOLS = [
     lifecycle.workspace_get,
@@ -87,9 +87,9 @@ UNLISTED_TOOLS = [
     commands.workspace_exec_start,
     lifecycle.workspace_resume,
 ]
-# Listed on request too, or when the server's mode is file_first.
+# These are listed on request, or when the server's mode is file_first.
 FILE_FIRST_TOOLS = [revisions.workspace_revisions, revisions.workspace_diff, revisions.workspace_restore]
-# Listed on request too, or while their feature is in use.
+# These are listed on request, or while their feature is in use.
 FEATURE_TOOLS = [
     approvals.approval_request,
     approvals.approval_wait,

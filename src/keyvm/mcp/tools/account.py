@@ -34,10 +34,10 @@ async def seats_get(call: Call) -> Fields:
     modes=(),
     required={
         "message": string(
-            "Without secrets, private data or code that the user did not mean to share.",
+            "The feedback, without secrets, private data or code that the user did not mean to share.",
             longest=MAX_MESSAGE_LENGTH,
         ),
-        "category": choice("What kind it is.", *get_args(Category)),
+        "category": choice("The kind of feedback.", *get_args(Category)),
     },
     optional={
         "user_approved": boolean("True only once the user has seen the preview and said to send it."),

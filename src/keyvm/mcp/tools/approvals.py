@@ -32,7 +32,7 @@ def _described(approval: Approval, when_pending: str) -> Fields:
 
 
 def _session(call: Call) -> str:
-    """Never one that the command line has kept: the agent would then approve its own requests."""
+    """Return the configured session. With the CLI's stored one, the agent could approve its own requests."""
     if not call.config.session_token:
         raise KeyvmError(
             "forbidden",
@@ -59,7 +59,7 @@ def _session(call: Call) -> str:
     optional={"amount_usd": _usd("What it costs. The kind spend needs it."), **WAIT},
 )
 async def approval_request(call: Call, *, kind: str, summary: str, wait_ms: int, **more: Any) -> Fields:
-    """Ask leave before you deploy, publish, push to main, spend money, change infrastructure or use a
+    """Ask for approval before you deploy, publish, push to main, spend money, change infrastructure or use a
     credential. The project's policy allows it at once or puts it to a person. Go ahead only if state is
     allowed.
     """
@@ -69,7 +69,7 @@ async def approval_request(call: Call, *, kind: str, summary: str, wait_ms: int,
 
 @tool("approval_wait", "reads", modes=(), feature="approvals", required=_ID, optional=WAIT)
 async def approval_wait(call: Call, *, request_id: str, wait_ms: int) -> Fields:
-    """Go on waiting for the answer to an approval_request."""
+    """Keep waiting for the answer to an approval_request."""
     return _described(
         await call.client.approvals.get(request_id, wait=wait_ms / 1000), "Then call this again."
     )
@@ -143,10 +143,10 @@ async def needs_you_list(call: Call) -> Fields:
     "changes",
     modes=(),
     feature="person",
-    required={**_ID, "decision": choice("The one that the user chose.", *get_args(Decision))},
+    required={**_ID, "decision": choice("The decision that the user made.", *get_args(Decision))},
     optional={
         "scope": choice("Where allow_always holds. Default: project.", "project", "everywhere"),
-        "text": string("For the agent that asked. Never a password.", 1, MAX_SUMMARY_LENGTH),
+        "text": string("A message for the agent that asked. Never a password.", 1, MAX_SUMMARY_LENGTH),
     },
 )
 async def needs_you_answer(call: Call, *, request_id: str, decision: str, **more: str) -> Fields:
@@ -167,7 +167,7 @@ async def needs_you_answer(call: Call, *, request_id: str, decision: str, **more
         "default": choice("The mode of projects that have none of their own.", *get_args(Mode)),
         "projects": text_map("A mode for each project id, or `default` to follow that."),
         "spend_limit_usd": _usd("What autonomous agents may spend in a calendar month."),
-        "remove_spend_limit": boolean("Then they ask before every payment."),
+        "remove_spend_limit": boolean("Remove the limit, so that agents ask before every payment."),
     },
 )
 async def approval_policy_set(call: Call, *, remove_spend_limit: bool, **change: Any) -> Fields:

@@ -13,11 +13,12 @@ _MAX_CHARACTERS = 50_000
 _URL = {"url": string("An http or https address. localhost is the workspace itself.", 8, 8192)}
 _SELECTOR = string("A CSS selector.", longest=1024)
 _DOM = record(
-    {"selector": _SELECTOR, "equals": string("Exactly.", 0, 8192)},
+    {"selector": _SELECTOR, "equals": string("The exact text or value to wait for.", 0, 8192)},
     {"property": choice("Default: text.", "text", "value")},
 )
 _FONT = record(
-    {"css": string("Such as 16px Inter.", longest=256)}, {"text": string("What it must cover.", 0, 8192)}
+    {"css": string("Such as 16px Inter.", longest=256)},
+    {"text": string("Text that the font must cover.", 0, 8192)},
 )
 _OPTIONS = {
     "readiness": record(
@@ -34,7 +35,7 @@ _OPTIONS = {
 
 
 def _seconds(timeout_ms: int) -> float:
-    """Within the call's own limit, so that the error can say what the page lacked."""
+    """Return a time for the page within the call's own limit, so that the error can say what it lacked."""
     return min(timeout_ms / 1000, seconds_left() * 0.9)
 
 

@@ -14,11 +14,11 @@ from keyvm.mcp.schema import boolean, choice, integer, invalid_arguments, string
 from keyvm.mcp.tool import ANY_MODE, Fields, tool
 
 _FRAME_BYTES = 65_536
-_SESSION_ID = string("From exec.", longest=64, pattern="^[A-Za-z0-9][A-Za-z0-9._:-]*$")
+_SESSION_ID = string("The session_id from exec.", longest=64, pattern="^[A-Za-z0-9][A-Za-z0-9._:-]*$")
 _COMMAND = {"command": string("Any text that bash accepts, also over several lines.", longest=1_000_000)}
 _CWD = string("An absolute path. Default: /home/user.")
 _HINT = choice(
-    "With elastic memory: heavy gets all of it before the command starts. Default: auto.",
+    "With elastic memory, heavy grows it to its maximum before the command starts. Default: auto.",
     "auto",
     "light",
     "heavy",
@@ -50,7 +50,8 @@ _HINT = choice(
         ),
         "burst_vcpus": integer("For a burst. Default: up to 8.", 1, 32),
         "burst_memory_mib": integer("For a burst. Default: up to 8192.", 512, 65_536),
-        "session_id": _SESSION_ID | {"description": "From an error: repeat that burst's call to finish it."},
+        "session_id": _SESSION_ID
+        | {"description": "The id in a burst's error: repeat the call to finish it."},
         "execution_id": string("From a file-first timeout: repeat that call for its result.", 8, 128),
     },
 )
@@ -102,7 +103,7 @@ async def exec_command(
 
 
 async def _run(workspace: AsyncWorkspace, command: str, session_id: str, options: Fields) -> Fields:
-    """An ordinary command is killed in time for the deadline. A burst goes on past it."""
+    """Run a command in the foreground. An ordinary one is killed before the deadline; a burst goes on."""
     with anyio.move_on_after(allowed_wait(None) if options.get("burst") == "always" else None):
         done = await workspace.commands.run(
             command, session_id=session_id, max_output_bytes=text.BUDGET, **options

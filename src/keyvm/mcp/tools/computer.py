@@ -36,13 +36,13 @@ _PARAMETERS = {
 }
 _EXPECTED = {
     "region": _pixels("[x0, y0, x1, y1].", 4),
-    "sha256": string("Of its rows of RGBA bytes, with the pointer.", 64, 64),
+    "sha256": string("The hash of its rows of RGBA bytes, with the pointer.", 64, 64),
 }
 _PICTURE_OPTIONS = {
     "screenshot": boolean("Show the screen after the input.", default=True),
     "settle_ms": integer("The wait between input and a picture. Default: 250.", 0, 10_000),
     "format": choice("Default: png. jpeg is smaller.", "png", "jpeg"),
-    "quality": integer("Of a jpeg. Default: 80.", 1, 100),
+    "quality": integer("The quality of a jpeg. Default: 80.", 1, 100),
     "pixel_predicate": record(
         {
             "timeout_ms": integer("How long to wait.", 1, 10_000),
@@ -101,7 +101,9 @@ async def computer(workspace: AsyncWorkspace, *, screenshot: bool, **given: Any)
     "destroys",
     open_world=True,
     permission="computer",
-    required={"actions": array("As for computer.", record(_ACTION, _PARAMETERS), 1, MAX_ACTIONS)},
+    required={
+        "actions": array("Actions, each as for computer.", record(_ACTION, _PARAMETERS), 1, MAX_ACTIONS)
+    },
     optional=_PICTURE_OPTIONS,
 )
 @in_workspace
@@ -126,7 +128,7 @@ async def computer_batch(
     "workspace_set_computer_use",
     "changes",
     idempotent=True,
-    required={"state": choice("With inherit, it follows its template.", "on", "off", "inherit")},
+    required={"state": choice("With inherit, the template's setting applies.", "on", "off", "inherit")},
 )
 async def workspace_set_computer_use(call: Call, *, state: str) -> Fields:
     """Switch on the desktop of a workspace with the template python-node-browser, before you open a program
@@ -148,7 +150,7 @@ async def workspace_set_computer_use(call: Call, *, state: str) -> Fields:
     },
 )
 async def workspace_computer_desktop(call: Call, *, action: str, **size: int) -> Fields:
-    """Report on the desktop, start it with a screen size, or stop it. One that runs keeps its size."""
+    """Report on the desktop, start it with a screen size, or stop it. A running desktop keeps its size."""
     if size and action != "start":
         raise invalid_arguments(*((f"/{name}", "is only for start") for name in size))
     desktop = (await call.look_up()).computer

@@ -15,7 +15,7 @@ _CHOICE = record(
 )
 _QUESTION = record(
     {
-        "name": string("Of its answer.", 1, 64, pattern="^[a-z][a-z0-9_]*$"),
+        "name": string("The name of its answer.", 1, 64, pattern="^[a-z][a-z0-9_]*$"),
         "instructions": string("What to decide.", 1, 2000),
         "choices": array("The options.", _CHOICE, 2, 60),
     },

@@ -208,7 +208,7 @@ async def delete_file(workspace: AsyncWorkspace, *, path: str, recursive: bool) 
     "read_sealed_files",
     "reads",
     permission="files",
-    required={"paths": array("Together they may have 1 MiB.", string("Absolute."), 1, 8)},
+    required={"paths": array("The files to read, up to 1 MiB in all.", string("Absolute."), 1, 8)},
     optional={
         "generation": string("From an earlier read: refuse if the workspace has run since.", longest=128)
     },

@@ -49,7 +49,7 @@ async def git_status(workspace: AsyncWorkspace, *, path: str) -> Fields:
     "git_commit",
     "changes",
     permission="git",
-    required={**_PATH, "message": string("Taken as it is.", longest=65_536)},
+    required={**_PATH, "message": string("The commit message.", longest=65_536)},
 )
 @in_workspace
 async def git_commit(workspace: AsyncWorkspace, *, path: str, message: str) -> Fields:

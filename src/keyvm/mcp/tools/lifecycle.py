@@ -112,7 +112,7 @@ async def workspace_open(
 
 
 def _check_like(call: Call, egress: Fields | None) -> None:
-    """Its host folders must not come with a wider network, nor reach an agent that is pinned elsewhere."""
+    """Refuse `like` where it would give host folders a wider network, or give them to a pinned agent."""
     if call.config.pinned_key:
         raise KeyvmError(
             "workspace_pinned", "This server cannot use another workspace.", hint="Leave out like."
@@ -122,7 +122,7 @@ def _check_like(call: Call, egress: Fields | None) -> None:
 
 
 async def _require_no_wider(call: Call, asked: EgressPolicy) -> None:
-    """An agent that is denied a host must not be able to allow it for itself."""
+    """Refuse a wider network policy, so that an agent cannot allow itself a host that it was denied."""
     for view in (await call.client.list_workspaces(key=call.key, lifetime="any")).data:
         has = view.egress or EgressPolicy()
         fewer_hosts = asked.mode in (has.mode, "allowlist", "none") and set(asked.allow) <= set(has.allow)

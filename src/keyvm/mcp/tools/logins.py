@@ -41,7 +41,7 @@ async def site_logins_list(call: Call, *, offset: int, site: str | None = None) 
     modes=(),
     feature="logins",
     required={"site": _SITE},
-    optional={"username": string("To suggest on the page.", longest=256)},
+    optional={"username": string("A username to suggest on the page.", longest=256)},
 )
 async def site_login_add(call: Call, *, site: str, username: str | None = None) -> Fields:
     """Get a link to a page where the user saves a login. Never ask for a password in the conversation."""

@@ -44,7 +44,11 @@ async def workspace_idle(call: Call) -> Fields:
     return (await (await call.look_up()).idle()).model_dump(mode="json")
 
 
-@tool("workspace_keepalive", "changes", required={"seconds": integer("From now.", 1, 86_400)})
+@tool(
+    "workspace_keepalive",
+    "changes",
+    required={"seconds": integer("How long to stay awake, from now.", 1, 86_400)},
+)
 async def workspace_keepalive(call: Call, *, seconds: int) -> Fields:
     """Keep a workspace awake for a while, for work that it cannot see, such as a timer in a background
     process. It never shortens an earlier keepalive.

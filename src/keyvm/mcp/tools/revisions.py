@@ -54,7 +54,7 @@ async def workspace_diff(
     "changes",
     modes=_MODES,
     permission="files",
-    required={"revision": integer("The one to go back to.", 0, 1 << 30)},
+    required={"revision": integer("The revision to go back to.", 0, 1 << 30)},
 )
 async def workspace_restore(call: Call, *, revision: int) -> Fields:
     """Bring a file-first workspace's files back to an earlier revision. That makes a new revision, so it can

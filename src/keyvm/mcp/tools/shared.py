@@ -13,9 +13,11 @@ SIZE = {
     "memory_mib": integer("Memory in MiB.", 256, 1 << 20),
     "disk_gib": integer("Disk size in GiB.", 1, 4096),
     "allocation_mode": choice("elastic holds only what commands use, up to memory_mib.", "fixed", "elastic"),
-    "memory_mib_held": integer("What an elastic workspace has when idle. Default: 1024.", 512, 1 << 20),
+    "memory_mib_held": integer(
+        "The memory that an elastic workspace keeps when idle. Default: 1024.", 512, 1 << 20
+    ),
 }
-# These would let an agent read files of the host.
+# Images with these prefixes would let an agent read files of the host.
 LOCAL_IMAGES = ("oci:", "oci-archive:", "docker-archive:")
 WAIT = boolean("Return when it is done, rather than at once with an operation for operation_wait.")
 OPERATION_ID = string("From a result or a timeout error.", longest=64, pattern="^[A-Za-z0-9-]+$")

@@ -18,7 +18,7 @@ _SESSION = {"session_id": string("From terminal_open.", longest=64, pattern="^[A
     open_world=True,
     permission="pty",
     optional={
-        "command": string("For bash. Default: a login shell.", 0, 10_000),
+        "command": string("A command for bash. Default: a login shell.", 0, 10_000),
         "rows": integer("Default: 24.", 1, 1000),
         "cols": integer("Default: 80.", 1, 1000),
     },
@@ -111,6 +111,6 @@ async def list_processes(workspace: AsyncWorkspace, *, offset: int) -> Fields:
 )
 @in_workspace
 async def signal_process(workspace: AsyncWorkspace, *, pid: int, signal: str) -> Fields:
-    """Send a signal to a process and, if it leads a process group, to all of that."""
+    """Send a signal to a process and, if it leads a process group, to the whole group."""
     await workspace.processes.signal(pid, signal)
     return {"signalled": True}

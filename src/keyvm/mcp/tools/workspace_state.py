@@ -50,7 +50,9 @@ async def workspace_upgrade(call: Call, *, at: str = "now") -> Fields:
     "workspace_checkpoint",
     "changes",
     required={
-        "name": string("An earlier one of this name stays for 7 days, renamed.", longest=MAX_KEY_LENGTH)
+        "name": string(
+            "An earlier checkpoint of this name is renamed and kept for 7 days.", longest=MAX_KEY_LENGTH
+        )
     },
 )
 async def workspace_checkpoint(call: Call, *, name: str) -> Fields:

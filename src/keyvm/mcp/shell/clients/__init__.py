@@ -1,1 +1,1 @@
-"""Setting up coding agents to use the shell server in place of their own shell."""
+"""Sets up coding agents to use the shell server in place of their own shell."""

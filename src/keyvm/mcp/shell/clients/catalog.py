@@ -14,7 +14,7 @@ from keyvm.mcp.shell.clients.hook import (
     powershell_command,
 )
 
-# The longest command, after the longest wait for a sandbox, with time to spare.
+# This covers the longest wait for a sandbox and then the longest command, with time to spare.
 _CALL_SECONDS = 900
 _HOOK_SECONDS = 30
 
@@ -26,7 +26,7 @@ class Client:
     server_settings: dict[str, object]
     shell_file: str
     shell_off: Callable[[list[str]], list[Edit]]
-    """It takes the words that start keyvm."""
+    """Returns the edits that turn off the client's own shell, given the command that starts keyvm."""
     next_step: str
 
 
@@ -44,7 +44,7 @@ def _claude_code(_: list[str]) -> list[Edit]:
 
 
 def _vscode(program: list[str]) -> list[Edit]:
-    """On Windows, VS Code's own agent reads `windows`, and its Copilot harness reads `powershell`."""
+    """Add the hook. On Windows, VS Code's own agent reads `windows`, and Copilot's reads `powershell`."""
     on_windows = dict.fromkeys(("windows", "powershell"), powershell_command(program))
     entry = {"type": "command", "command": posix_command(program), **on_windows, "timeout": _HOOK_SECONDS}
     return [Put(("version",), 1), _hook("PreToolUse", entry)]
@@ -65,7 +65,7 @@ def _codex(_: list[str]) -> list[Edit]:
 
 
 def _cursor(program: list[str]) -> list[Edit]:
-    """Cursor has one command for all systems."""
+    """Add the hook for this system, since Cursor has one command for all systems."""
     hook = (powershell_command if sys.platform == "win32" else posix_command)(program)
     return [Put(("version",), 1), _hook("beforeShellExecution", {"command": hook, "failClosed": True})]
 

@@ -16,7 +16,7 @@ class Put:
 
 @dataclass(frozen=True)
 class Include:
-    """Have this item in a list, in place of an earlier form of it if there is one."""
+    """Add an item to a list, in place of an earlier form of the item if there is one."""
 
     keys: Keys
     item: object

@@ -39,7 +39,7 @@ class Change:
 
 
 class ConfigFile:
-    """Raises `KeyvmError` with the reason `invalid_config_file`."""
+    """A file to edit. Every failure raises `KeyvmError` with the reason `invalid_config_file`."""
 
     def __init__(self, project: Path, name: str) -> None:
         self._path = project / name

@@ -23,7 +23,7 @@ class UnclearQuestionError(ValueError):
 
 
 def _plain(name: str) -> str:
-    """VS Code writes the same tool as `run_in_terminal` and as `runInTerminal`."""
+    """Normalize a tool's name. VS Code writes the same tool as `run_in_terminal` and `runInTerminal`."""
     return name.replace("_", "").lower()
 
 
@@ -51,12 +51,12 @@ def decide(question: bytes) -> dict[str, object]:
 
 
 def posix_command(program: Sequence[str]) -> str:
-    """The command also refuses when keyvm has been moved or cannot start."""
+    """Return the hook's command line, which also refuses when keyvm has been moved or cannot start."""
     return f"{shlex.join([*program, HOOK_COMMAND])} || exit {REFUSAL_EXIT_CODE}"
 
 
 def powershell_command(program: Sequence[str]) -> str:
-    """The same for PowerShell, which would turn every failure into the exit code 1."""
+    """Return the hook's command line for PowerShell, which would turn every failure into exit code 1."""
     # PowerShell takes typographic apostrophes for quotes too.
     words = " ".join("'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'" for word in program)
     attempt = f"& {words} {HOOK_COMMAND}; if ($LASTEXITCODE -eq 0) {{ exit 0 }}"

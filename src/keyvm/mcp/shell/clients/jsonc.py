@@ -1,4 +1,4 @@
-"""Editing JSON with comments in place: every character outside an edit stays as it was."""
+"""Edits JSON with comments in place. Every character outside an edit stays as it was."""
 
 import json
 import re
@@ -18,10 +18,10 @@ class _Node:
     end: int
     value: object
     children: list[tuple[str | None, int, "_Node"]] = field(default_factory=list)
-    """Each with its key, if it is in an object, and where that member starts."""
+    """Each child's key (None in a list), the offset at which that member starts, and its node."""
 
     def member(self, key: str) -> "_Node | None":
-        """Of repeated keys, readers take the last."""
+        """Return the member with this key. Of repeated keys the last counts, as it does for readers."""
         return next((node for name, _, node in reversed(self.children) if name == key), None)
 
 
@@ -156,7 +156,7 @@ def _replace(text: str, node: _Node, value: object) -> str:
 
 
 def _append(text: str, container: _Node, label: str, value: object) -> str:
-    """After the last member and any comment that follows it."""
+    """Add a member after the container's last one, and after any comment that follows that."""
     outer = _indent_at(text, container.start)
     indent = outer + _step(text)
     on_one_line = "\n" not in text[container.start : container.end]

@@ -1,4 +1,4 @@
-"""Adding the flags of a later `keyvm init` to those that an earlier one wrote."""
+"""Adds the flags of a later `keyvm init` to those that an earlier one wrote."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from keyvm.models.mounts import Mount
 
 
 def add_flags(earlier: Flags, given: Flags) -> Flags:
-    """Lists grow and single values are replaced, so nothing is loosened unless a given flag says so."""
+    """Merge flags. Lists grow and single values are replaced, so only a given flag loosens anything."""
     single = {
         one.name: getattr(given, one.name)
         for one in fields(Flags)
@@ -40,7 +40,7 @@ def add_flags(earlier: Flags, given: Flags) -> Flags:
 
 
 def _add_mounts(earlier: Sequence[str], given: Sequence[str]) -> list[Mount]:
-    """A folder that is named again keeps its place in the list, and stays read-only unless `:rw` is said."""
+    """Merge mounts. A folder that is named again keeps its place, and stays read-only without `:rw`."""
     mounts = [parse_mount(text) for text in earlier]
     replaceable = {host_path(mount.host_path): at for at, mount in enumerate(mounts)}
     for text in given:

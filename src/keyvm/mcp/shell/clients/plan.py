@@ -53,7 +53,7 @@ class Plan:
 
 
 def plan_for(name: str, project: Path, given: Flags, command: str | None, *, reset: bool = False) -> Plan:
-    """Every file is read and checked before any is written."""
+    """Plan a client's set-up without writing, so that every file is checked before any is changed."""
     if name not in CLIENTS:
         raise invalid_flag(f"There is no client {name!r}.", f"Use one of: {', '.join(CLIENTS)}.")
     client = CLIENTS[name]

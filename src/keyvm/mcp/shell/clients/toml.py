@@ -1,4 +1,4 @@
-"""Editing TOML with its comments and order kept."""
+"""Edits TOML, and keeps its comments and order."""
 
 import tomllib
 from typing import Any
