@@ -15,7 +15,8 @@ from keyvm.runtimes.gvisor import patches
 from keyvm.runtimes.gvisor.command import OPTIONS
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.trees import Trees
-from keyvm.runtimes.host.jail import jail_command, run_program
+from keyvm.runtimes.host.jail import jail_command
+from keyvm.runtimes.host.programs import run_program
 from keyvm.runtimes.images.store import Build, ImageStore, Recipe, Report
 
 _PROBE_SECONDS = 30

@@ -15,7 +15,8 @@ from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Blueprint, MachineError
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.gvisor.ids import Namespaces, Owner
-from keyvm.runtimes.host.jail import jail_command, run_program
+from keyvm.runtimes.host.jail import jail_command
+from keyvm.runtimes.host.programs import run_program
 from keyvm.runtimes.host.usage import REPEATABLE_TAR
 from keyvm.runtimes.images.bases import ARCHIVE
 

@@ -1,13 +1,9 @@
 """Running a program from an unpacked Debian tree, with no network and only the files that it is given."""
 
-import asyncio
-import contextlib
-import os
-import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from keyvm.common.errors import KeyvmError
+from keyvm.runtimes.host.programs import run_program
 
 
 def jail_command(
@@ -37,43 +33,6 @@ def jail_command(
     for device in devices:
         command += ["--dev-bind", device, device]
     return command
-
-
-async def run_program(
-    command: Sequence[str],
-    *,
-    name: str,
-    env: Mapping[str, str] | None = None,
-    on_line: Callable[[str], object] = lambda _: None,
-) -> None:
-    """Run a program to its end. If the call is cancelled, interrupt it and wait while it cleans up."""
-    process = await asyncio.create_subprocess_exec(
-        *command,
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        env=env,
-        start_new_session=True,
-        limit=1 << 20,
-    )
-    assert process.stdout
-    lines: list[str] = []
-    try:
-        async for line in process.stdout:
-            lines = [*lines[-14:], line.decode(errors="replace").rstrip()]
-            on_line(lines[-1])
-    except asyncio.CancelledError:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGTERM)
-        await process.communicate()
-        raise
-    if await process.wait():
-        raise KeyvmError(
-            "dependency_unavailable",
-            f"{name} failed:\n" + "\n".join(lines),
-            reason="tool_failed",
-            hint="Run `keyvm doctor`, then try again.",
-        )
 
 
 async def run_jailed(

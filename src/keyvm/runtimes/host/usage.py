@@ -8,7 +8,7 @@ from subprocess import DEVNULL, PIPE
 
 from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.host.files import remove_tree
-from keyvm.runtimes.host.jail import run_program
+from keyvm.runtimes.host.programs import run_program
 
 # Files that have not changed give the same bytes, so a cluster does not upload them again.
 REPEATABLE_TAR = ["--format=posix", "--sort=name", "--sparse", "--pax-option=delete=atime,delete=ctime"]

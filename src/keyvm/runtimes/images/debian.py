@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from keyvm.runtimes.host.jail import run_program
+from keyvm.runtimes.host.programs import run_program
 from keyvm.runtimes.host.requirements import DEBIAN_KEYRING, require_host
 from keyvm.runtimes.images.bases import SUITE
 from keyvm.runtimes.images.store import Build

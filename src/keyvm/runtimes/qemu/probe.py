@@ -8,7 +8,8 @@ from pathlib import Path
 from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import Accelerator
 from keyvm.runtimes.host.files import boot_id, write_atomically
-from keyvm.runtimes.host.jail import jail_command, run_program
+from keyvm.runtimes.host.jail import jail_command
+from keyvm.runtimes.host.programs import run_program
 from keyvm.runtimes.host.requirements import check_kvm
 from keyvm.runtimes.qemu.command import base_command, devices_for
 

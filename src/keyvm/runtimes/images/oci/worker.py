@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keyvm.common.errors import KeyvmError
-from keyvm.runtimes.host.jail import run_program
+from keyvm.runtimes.host.programs import run_program
 from keyvm.runtimes.images.oci import refusals
 from keyvm.runtimes.images.oci.limits import MAX_MEMORY_BYTES
 from keyvm.runtimes.images.store import Report
