@@ -13,7 +13,7 @@ from harness import Daemon, kill_and_wait
 from runtimes.images.systems import UNPACKED_PACKAGES
 
 from keyvm.common.home import cache_folder
-from keyvm.resources.templates.builtin import PACKAGES
+from keyvm.resources.templates.builtin import SOFTWARE
 from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.archives import write_docker_archive
@@ -92,7 +92,7 @@ async def _make_system(build):
 
 async def _make_base(build):
     """Stands in for Debian's public image. It has the template's packages already, to save the lab time."""
-    layer = await debian.bootstrap(build, [*PACKAGES["minimal"], "ripgrep"], "--variant=minbase")
+    layer = await debian.bootstrap(build, [*SOFTWARE["minimal"].apt, "ripgrep"], "--variant=minbase")
     write_docker_archive(layer, build.output / "debian.tar")
 
 
@@ -100,7 +100,7 @@ class Lab:
     def __init__(self, daemon, scratch):
         shelf = ImageStore(scratch / "shelf", cache_folder())
         system = Recipe("lab", repr((_SYSTEM, _INSTALL, _LOCK.read_text())), _make_system)
-        base = Recipe("lab-base", repr(PACKAGES["minimal"]), _make_base)
+        base = Recipe("lab-base", repr(SOFTWARE["minimal"].apt), _make_base)
         system, base = (asyncio.run(shelf.get(recipe, print)) for recipe in (system, base))
         # This daemon's own images spare the lab from building them. A mount never shows the cache itself.
         daemon.open("seed")

@@ -111,7 +111,7 @@ class _Images:
     def __init__(self, folder):
         self._folder = folder
 
-    async def template(self, name, packages, report):
+    async def template(self, name, software, report):
         return Base(self._folder / name, TEMPLATE_DEFAULTS)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from keyvm.runtimes.host.cgroups import Limits
-from keyvm.runtimes.images.bases import Base, Layers
+from keyvm.runtimes.images.bases import Base, Layers, Software
 from keyvm.runtimes.images.store import Report
 
 
@@ -210,7 +210,7 @@ class Unprioritized(Protocol):
 class Images(Protocol):
     """A runtime's source of bases builds or pulls each one at its first use."""
 
-    async def template(self, name: str, packages: Sequence[str], report: Report) -> Base: ...
+    async def template(self, name: str, software: Software, report: Report) -> Base: ...
 
     async def image(self, reference: str, report: Report) -> Base: ...
 

@@ -51,7 +51,7 @@ _RECENT_OPERATIONS = 5
     idempotent=True,
     optional={
         "template": string(
-            "What a new workspace starts from: minimal, python-node-browser, or one of template_build.",
+            "What a new workspace starts from: minimal, python-node, python-node-browser, or one you built.",
             longest=128,
         ),
         "image": string("In place of a template: an OCI image with bash, such as ubuntu:24.04."),

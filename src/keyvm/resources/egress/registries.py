@@ -60,12 +60,12 @@ class Registries:
             return self._configuration
 
     async def variables(self) -> dict[str, str]:
-        """Return the environment variables that point a guest's pip and npm at the host's indexes."""
+        """Return the environment variables that point a guest's pip, uv and npm at the host's indexes."""
         configuration = await self._configured()
         variables = dict(zip(["NPM_CONFIG_REGISTRY"], map(_for_guest, configuration.npm), strict=False))
         if indexes := [_for_guest(url) for url in configuration.pip]:
             plain = (urlsplit(url).netloc for url in indexes if url.startswith("http:"))
-            variables["PIP_INDEX_URL"] = indexes[0]
+            variables["PIP_INDEX_URL"] = variables["UV_DEFAULT_INDEX"] = indexes[0]
             variables["PIP_EXTRA_INDEX_URL"] = " ".join(indexes[1:])
             variables["PIP_TRUSTED_HOST"] = " ".join(plain)
         return {name: value for name, value in variables.items() if value}

@@ -9,8 +9,12 @@ from typing import Any
 from keyvm.common.errors import KeyvmError
 from keyvm.models.recipes import SCHEMA
 from keyvm.resources.templates.languages import OFFERS, Offer
-from keyvm.runtimes.images.bases import SUITE, customizing_script
+from keyvm.runtimes.images.bases import SUITE, Software, customizing_script
 
+_TOOLS = [
+    *("build-essential", "pkgconf", "python-is-python3", "openssh-client", "gh", "ripgrep", "jq", "less"),
+    *("patch", "unzip", "zip", "xz-utils", "file", "wget", "iproute2", "lsof", "psmisc"),
+]
 _FONTS = ["fonts-liberation", "fonts-dejavu-core", "fonts-noto-cjk", "fonts-noto-color-emoji"]
 _DESKTOP = [
     *("tigervnc-standalone-server", "openbox", "xterm", "novnc"),
@@ -25,33 +29,45 @@ RECIPES: dict[str, dict[str, Any]] = {
             "steps": [{"name": "user", "run": customizing_script()}],
         },
     },
-    "python-node-browser": {
+    "python-node": {
         "schema": SCHEMA,
         "base": "minimal@1",
         "build": {
             "languages": [{"id": "python"}, {"id": "node"}],
-            "packages": {"apt": ["build-essential", "chromium", *_FONTS, *_DESKTOP]},
+            "packages": {"apt": _TOOLS, "pip": ["uv"]},
         },
+    },
+    "python-node-browser": {
+        "schema": SCHEMA,
+        "base": "python-node@1",
+        "build": {"packages": {"apt": ["chromium", *_FONTS, *_DESKTOP]}},
     },
 }
 # A workspace that was made from an OCI image shows this as its template.
 IMAGE_SLUG = "image"
 ALIASES = {"default": "python-node-browser"}
+WITHOUT_DESKTOP = ("minimal", "python-node")
+
+
+def _builds(slug: str) -> list[dict[str, Any]]:
+    """Return the `build` of the template's recipe, after those of its bases."""
+    recipe = RECIPES[slug]
+    return [*(_builds(recipe["base"].partition("@")[0]) if "base" in recipe else ()), recipe["build"]]
 
 
 def languages_of(slug: str) -> list[Offer]:
-    ids = [language["id"] for language in RECIPES[slug]["build"].get("languages", ())]
+    ids = [language["id"] for build in _builds(slug) for language in build.get("languages", ())]
     return [offer for offer in OFFERS if offer.id in ids and offer.is_default]
 
 
-def _packages(slug: str) -> list[str]:
-    recipe = RECIPES[slug]
-    below = _packages(recipe["base"].partition("@")[0]) if "base" in recipe else []
-    of_languages = [name for offer in languages_of(slug) for name in offer.apt]
-    return list(dict.fromkeys([*below, *of_languages, *recipe["build"]["packages"]["apt"]]))
+def _software(slug: str) -> Software:
+    lists = [build["packages"] for build in _builds(slug)]
+    apt = [name for one in lists for name in one["apt"]]
+    apt += [name for offer in languages_of(slug) for name in offer.apt]
+    return Software(tuple(dict.fromkeys(apt)), has_uv=any("uv" in one.get("pip", ()) for one in lists))
 
 
-PACKAGES = {slug: _packages(slug) for slug in RECIPES}
+SOFTWARE = {slug: _software(slug) for slug in RECIPES}
 
 
 def no_template(name: str | None, known: list[str]) -> KeyvmError:

@@ -107,14 +107,15 @@ class Catalog:
             for one in self.by_id.values()
             if one.template and one.template.organization_id == organization_id
         )
-        return [*_OWN, *sorted({one.slug for one in ours})]
+        return [*_OWN, *sorted({one.slug for one in ours} - set(_OWN))]
 
     def versions(self, organization_id: str, slug: str) -> list[Version]:
         """Return the template's versions, the newest first."""
-        if own := _OWN.get(builtin.ALIASES.get(slug, slug)):
-            return [own]
         found = (one for one in self.by_id.values() if one.slug == slug)
         ours = [one for one in found if one.template and one.template.organization_id == organization_id]
+        # An organization keeps a name that it had before keyvm gave it to a built-in template.
+        if not ours and (own := _OWN.get(builtin.ALIASES.get(slug, slug))):
+            return [own]
         return sorted(ours, key=lambda one: -one.number)
 
     def require_versions(self, organization_id: str, slug: str) -> list[Version]:

@@ -13,7 +13,7 @@ from keyvm.protocol import methods
 from keyvm.protocol.link import LinkDownError
 from keyvm.protocol.messages import AnyRequest, Message, Request
 from keyvm.resources.templates import services
-from keyvm.resources.templates.builtin import PACKAGES
+from keyvm.resources.templates.builtin import SOFTWARE
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import Blueprint, Machine, MachineError, Runtime
 from keyvm.runtimes.host.files import use
@@ -41,7 +41,7 @@ class Templates:
 
     async def base(self, slug: str, image: str | None, report: Report) -> Base:
         images = self._runtime.images
-        return await (images.image(image, report) if image else images.template(slug, PACKAGES[slug], report))
+        return await (images.image(image, report) if image else images.template(slug, SOFTWARE[slug], report))
 
     async def snapshot(self, blueprint: Blueprint, report: Report, warm_up: WarmUp = _COLD) -> Path:
         """Return a saved machine to clone. A clone does not refer to it afterwards."""

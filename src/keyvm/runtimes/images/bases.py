@@ -21,6 +21,14 @@ class Base:
 
 
 @dataclass(frozen=True)
+class Software:
+    """This is what a built-in template has besides a bare Debian."""
+
+    apt: tuple[str, ...]
+    has_uv: bool = False
+
+
+@dataclass(frozen=True)
 class Layers:
     # These tar files come from a guest, and each is named by its content.
     archives: tuple[Path, ...]

@@ -1,7 +1,7 @@
 """The images of a Linux host, which its runtimes share."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from keyvm.runtimes.images import debian
@@ -12,6 +12,7 @@ from keyvm.runtimes.images.bases import (
     TEMPLATE_DEFAULTS,
     Base,
     Layers,
+    Software,
     customizing_script,
     read_base,
     write_defaults,
@@ -33,8 +34,8 @@ class LinuxImages:
         interpreter = await self._store.get(interpreter_recipe(), report)
         return await self._store.get(agent_recipe(interpreter), report)
 
-    async def template(self, name: str, packages: Sequence[str], report: Report) -> Base:
-        return read_base(await self._store.get(debian_base_recipe(name, packages), report))
+    async def template(self, name: str, software: Software, report: Report) -> Base:
+        return read_base(await self._store.get(debian_base_recipe(name, software), report))
 
     async def image(self, reference: str, report: Report) -> Base:
         return await import_image(self._store, await self.tools(report), reference, report)
@@ -43,14 +44,28 @@ class LinuxImages:
         return read_base(await self._store.get(stack_recipe(base, layers), report))
 
 
-def debian_base_recipe(name: str, packages: Sequence[str]) -> Recipe:
+def _hooks_that_add_uv() -> Iterator[str]:
+    """Copy the uv that was installed with keyvm, so that the build needs no index besides Debian's."""
+    from uv import find_uv_bin
+
+    for name in ("uv", "uvx"):
+        target = f"/usr/local/bin/{name}"
+        yield shlex.join(["upload", str(Path(find_uv_bin()).with_name(name)), target])
+        yield f'chmod 755 "$1"{target}'
+
+
+def debian_base_recipe(name: str, software: Software) -> Recipe:
     script = customizing_script()
 
     async def make(build: Build) -> None:
-        hook = f'--customize-hook=chroot "$1" sh -c {shlex.quote(script)}'
-        no_manuals = ["--dpkgopt=path-exclude=/usr/share/man/*", "--dpkgopt=path-exclude=/usr/share/locale/*"]
-        archive = await debian.bootstrap(build, packages, "--variant=minbase", hook, *no_manuals)
+        hooks = [
+            f'chroot "$1" sh -c {shlex.quote(script)}',
+            *(_hooks_that_add_uv() if software.has_uv else ()),
+        ]
+        options = [f"--customize-hook={hook}" for hook in hooks]
+        options += ["--dpkgopt=path-exclude=/usr/share/man/*", "--dpkgopt=path-exclude=/usr/share/locale/*"]
+        archive = await debian.bootstrap(build, software.apt, "--variant=minbase", *options)
         archive.rename(build.output / ARCHIVE)
         write_defaults(build.output, TEMPLATE_DEFAULTS)
 
-    return Recipe(name, repr((SUITE, packages, script, ARCHIVE)), make)
+    return Recipe(name, repr((SUITE, software, script, ARCHIVE)), make)

@@ -23,6 +23,7 @@ from keyvm.runtimes.images.bases import (
     TEMPLATE_DEFAULTS,
     Base,
     Layers,
+    Software,
     customizing_script,
     read_base,
     write_defaults,
@@ -132,8 +133,9 @@ class SandboxImages:
             Recipe("sandbox-agent", interpreter.name + agent_digest(), add_sources), report
         )
 
-    async def template(self, name: str, packages: Sequence[str], report: Report) -> Base:
-        script = "\n".join((_install(packages), customizing_script(), _PACK_ROOT))
+    async def template(self, name: str, software: Software, report: Report) -> Base:
+        with_uv = ["pip install --no-cache-dir uv"] if software.has_uv else []
+        script = "\n".join((_install(software.apt), customizing_script(), *with_uv, _PACK_ROOT))
 
         async def make(build: Build) -> None:
             out = build.scratch / "out"

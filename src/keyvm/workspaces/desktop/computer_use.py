@@ -2,16 +2,17 @@
 
 from keyvm.common.errors import KeyvmError, not_for_mode
 from keyvm.models.computer import ComputerUse
+from keyvm.resources.templates.builtin import WITHOUT_DESKTOP
 from keyvm.resources.templates.catalog import Catalog
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.controller import WorkspaceController
 
 
 def of(record: WorkspaceRecord, catalog: Catalog) -> ComputerUse:
-    """Return the switch's state. Only the guest knows whether a template other than minimal has a desktop."""
+    """Return the switch's state. Only the guest knows whether a user's template has a desktop."""
     version = catalog.by_id.get(record.template_version.get("version_id", ""))
     inherited = bool(version and version.template and version.template.computer_use)
-    available = record.mode == "processful" and record.template != "minimal"
+    available = record.mode == "processful" and (bool(version) or record.template not in WITHOUT_DESKTOP)
     wanted = inherited if record.computer_use is None else record.computer_use
     return ComputerUse(
         enabled=wanted and available, workspace=record.computer_use, template=inherited, available=available
