@@ -100,6 +100,7 @@ class AsyncClient:
         template: str | None = None,
         image: str | None = None,
         mounts: Sequence[Mount | Mapping[str, object]] | None = None,
+        replace_mounts: bool = False,
         egress: EgressPolicy | Mapping[str, object] | None = None,
         labels: Mapping[str, str] | None = None,
         idle_policy: str | None = None,
@@ -117,7 +118,8 @@ class AsyncClient:
     ) -> AsyncWorkspace:
         """Return the key's workspace, running. It is created or resumed if need be, and never reset.
 
-        Size and policies replace an existing workspace's. Image and mounts must match or be left out.
+        Size and policies replace an existing workspace's. The image must match or be left out, and so must
+        the mounts unless `replace_mounts` is set.
         """
         body = checked(
             OpenRequest,
@@ -125,6 +127,7 @@ class AsyncClient:
             template=template,
             image=image,
             mounts=mounts,
+            replace_mounts=replace_mounts or None,
             egress=egress,
             labels=labels,
             idle_policy=idle_policy,

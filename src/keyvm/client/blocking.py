@@ -157,6 +157,7 @@ class Computer(_Twin[AsyncComputer]):
 
 
 class Ports(_Twin[AsyncPorts]):
+    listening = _blocking(AsyncPorts.listening)
     expose = _blocking(AsyncPorts.expose)
     list = _blocking(AsyncPorts.list)
     close = _blocking(AsyncPorts.close)

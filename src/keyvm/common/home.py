@@ -15,6 +15,11 @@ def cache_folder() -> Path:
     return _folder("KEYVM_CACHE", platformdirs.user_cache_path("keyvm"))
 
 
+def settings_folder() -> Path:
+    """No variable moves this folder, since a client may start a server without the user's variables."""
+    return Path.home() / ".config" / "keyvm"
+
+
 @dataclass(frozen=True)
 class Home:
     root: Path

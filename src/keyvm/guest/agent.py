@@ -58,6 +58,7 @@ class Agent:
             methods.RESIZE_CHECK.to(self._memory.make_room),
             methods.RESIZE.to(self._resize),
             methods.CONNECT.to(inbound.connect),
+            methods.LISTENING.to(self._network.list_listening),
             methods.PROCESSES_LIST.to(process_table.list_processes),
             methods.PROCESSES_SIGNAL.to(process_table.signal_process),
             methods.PROCESSES_END_CROWDS.to(self._end_crowds),

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.memory import Memory, is_heavy
+from keyvm.guest.output_file import OutputFile
 from keyvm.guest.process_groups import CommandGroup, total_memory
 from keyvm.guest.process_table import signal_named
 from keyvm.guest.session import STREAMS, Session
@@ -95,6 +96,8 @@ class Commands:
         group = self._supervisor.take_group()
         session = self._sessions[session_id] = kind(session_id, self._supervisor, self._limit_output)
         session.remark(rows=fields.get("rows"), cols=fields.get("cols"))
+        if "save_stdout_over" in fields:
+            session.stdout_file = OutputFile(session_id, fields["save_stdout_over"])
         self._running.add(session)
         self._memory.heavy_commands += heavy
 

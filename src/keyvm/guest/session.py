@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from keyvm.guest.output_file import OutputFile
 from keyvm.guest.process_groups import CommandGroup, Supervisor
 from keyvm.guest.processes import Processes
 from keyvm.guest.users import User
@@ -33,6 +34,7 @@ class Session:
         self, session_id: str, supervisor: Supervisor, on_output: Callable[["Session", int], object]
     ) -> None:
         self.outputs = {name: Output() for name in STREAMS}
+        self.stdout_file: OutputFile | None = None
         self.followers: list[dict[str, int]] = []
         self.ended = asyncio.Event()
         self.changed = asyncio.Event()
@@ -56,6 +58,8 @@ class Session:
         fields = self._fields | {f"{name}_size": output.size for name, output in self.outputs.items()}
         if self._killed_at and not self.ended.is_set() and (held := time.monotonic() - self._killed_at) > 1:
             fields["error"] = _UNVERIFIED if held > _UNVERIFIED_SECONDS else _PENDING
+        if self.stdout_file and self.stdout_file.size:
+            fields["stdout_file"] = {"path": self.stdout_file.path, "size": self.stdout_file.size}
         return fields
 
     def start(
@@ -135,6 +139,8 @@ class Session:
         if output.size < _READ_BYTES <= output.size + len(data):
             self._widen(name)
         output.append(data)
+        if self.stdout_file and name == "stdout":
+            self.stdout_file.append(data)
         self._on_output(self, len(data))
         self.changed.set()
         if self._is_follower_behind(name):

@@ -40,6 +40,9 @@ class ExecRequest(Launch):
     resource_hint: Literal["auto", "light", "heavy"] | None = Field(
         None, description="With elastic memory, whether it grows to its maximum before the command starts"
     )
+    save_stdout_over: Annotated[int, Field(ge=0, le=MAX_READ_BYTES)] | None = Field(
+        None, description="If stdout has more bytes than this, it is also written to `stdout_file`"
+    )
     burst: Literal["never", "always", "auto"] | None = Field(
         None, description="`always` runs it on a larger copy, and applies its changes back"
     )
@@ -98,6 +101,11 @@ class Burst(Reply):
     error: ErrorDetail | None = None
 
 
+class OutputFile(Reply):
+    path: str = Field(max_length=200, description="In the workspace")
+    size: int = Field(description="Less than the output if that passed 256 MiB, or the disk was full")
+
+
 class Session(Reply):
     session_id: str
     state: Literal["starting", "running", "exited", "failed_to_start", "lost"]
@@ -110,6 +118,7 @@ class Session(Reply):
     out_of_memory: bool = Field(False, description="It failed, and the kernel killed a process for memory")
     stdout_size: int = 0
     stderr_size: int = 0
+    stdout_file: OutputFile | None = None
     error: str | None = Field(None, description="What went wrong, or why a killed command has not ended")
     memory_grow: MemoryGrow | None = None
     burst: Burst | None = None

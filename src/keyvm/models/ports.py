@@ -8,6 +8,8 @@ from pydantic import AfterValidator, Field
 from keyvm.models.base import Reply, Request
 
 MAX_PORTS = 32
+# A forwarded SSH agent answers at this socket in the workspace.
+SSH_AGENT_PATH = "/run/keyvm/ssh-agent"
 
 
 def _own_path(path: str) -> str:
@@ -59,3 +61,7 @@ class PortLink(Reply):
 
 class PortToken(PortLink):
     token: str = Field(repr=False)
+
+
+class ListeningPorts(Reply):
+    ports: list[Annotated[int, Field(ge=1, le=65535)]]

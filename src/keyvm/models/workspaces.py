@@ -69,6 +69,9 @@ class OpenRequest(TokenRequest):
     project_id: str | None = None
     image: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(printable)] | None = None
     mounts: Annotated[list[Mount], Field(max_length=MAX_MOUNTS)] | None = None
+    replace_mounts: bool = Field(
+        False, description="Give an existing workspace these mounts, keeping its disk"
+    )
     egress: EgressPolicy | None = None
     volumes: Volumes | None = Field(None, description="Volumes to attach besides those that it has")
     secrets: SecretNames | None = None

@@ -82,6 +82,7 @@ MEMORY_WANTED = Method[Nothing]("memory.wanted")
 RESIZE_CHECK = Method[MemorySize]("resize.check")
 RESIZE = Method[Resize]("resize")
 CONNECT = Method[Port]("connect")
+LISTENING = Method[Nothing]("listening")
 
 
 class Session(TypedDict):
@@ -99,6 +100,7 @@ class Command(Session):
     timeout_ms: NotRequired[int]
     kill_grace_ms: NotRequired[int]
     resource_hint: NotRequired[str]
+    save_stdout_over: NotRequired[int]
     rows: NotRequired[int]
     cols: NotRequired[int]
 
@@ -355,3 +357,5 @@ LOOKUP = Method[Lookup]("lookup")
 DIAL = Method[Dial]("connect")
 TRUST = Method[Nothing]("trust")
 MIRRORS = Method[Nothing]("mirrors")
+# After this call, the stream carries one connection to the socket of the guest's SSH agent.
+SSH_AGENT = Method[Nothing]("ssh_agent")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from keyvm.common.events import Events
-from keyvm.common.home import Home, cache_folder
+from keyvm.common.home import Home, cache_folder, settings_folder
 from keyvm.common.settings import DaemonSettings
 from keyvm.resources.egress.authority import Authority
 from keyvm.resources.secrets.catalog import Secrets
@@ -108,7 +108,7 @@ class Workspaces:
         self.catalog = catalog = Catalog(store)
         self.sources = Sources(home.root, runtimes.images_folder, cache_folder(), backend.download_images)
         self.egress = egress = Egress(tasks, secrets, Authority(home.authority), tenancy.projects)
-        private = [home.root, cache_folder()]
+        private = [home.root, cache_folder(), settings_folder()]
         host = Host(store, runtimes, backend, admission, egress, events, tasks, home.machines, private)
         self.registry = registry = deployment.make_registry(host)
         self.checkpoints = checkpoints = Checkpoints(store, home.checkpoints)
@@ -144,6 +144,7 @@ class Workspaces:
             runtimes,
             pool,
             host_mib,
+            private,
         )
         self.forks = ForkRequests(
             registry, dispatcher, lifecycle, limits, index, runner, checkpoints, tasks, host_mib

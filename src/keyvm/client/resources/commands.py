@@ -46,6 +46,7 @@ class CommandOptions(TypedDict, total=False):
     user: str | None
     timeout: float | None
     resource_hint: str | None
+    save_stdout_over: int | None
     secret_refs: Sequence[str] | None
     burst: str | None
     burst_vcpus: int | None

@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from keyvm.client.connection.cell import Cell
 from keyvm.client.connection.transport import Transport
 from keyvm.client.connection.wire import Exchange, checked
-from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
+from keyvm.client.resources import ssh_agent
+from keyvm.models.ports import (
+    Callback,
+    LinkRequest,
+    ListeningPorts,
+    Port,
+    PortLink,
+    PortList,
+    PortToken,
+    PortTokenRequest,
+)
 
 _READ_BYTES = 256 * 1024
 
@@ -52,6 +62,17 @@ class AsyncPorts:
 
     async def revoke_callback(self, port: int) -> None:
         await self._transport.send(Exchange("DELETE", self._path(port, "/callback")))
+
+    async def listening(self) -> Sequence[int]:
+        """Return the TCP ports on which programs in the workspace listen, exposed or not."""
+        return (await self._cell.call(ListeningPorts, "GET", "/listening-ports")).ports
+
+    async def forward_ssh_agent(self, path: str) -> None:
+        """Answer at /run/keyvm/ssh-agent in the workspace with the agent at `path`, until cancelled.
+
+        The workspace can list the agent's keys and sign with them. This returns when the daemon stops.
+        """
+        await ssh_agent.forward(self._cell, path)
 
     async def carry(self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Join a local connection to any port, exposed or not, until both directions have ended."""

@@ -89,6 +89,10 @@ class Keys:
         self._unrevoked: dict[str, tuple[ApiKeyRecord, Caller]] = {}
         self._internal_secret = internal_secret
 
+    async def has_ever_issued(self, project_id: str) -> bool:
+        """Tell whether the project has had any key besides the operator's."""
+        return bool(await self._store.find_one(ApiKeyRecord, project_id=project_id, is_operator=False))
+
     async def load(self, operators_file: Path | None) -> None:
         """Load the keys. Make a new operator's key if its file is missing or holds no valid key."""
         for record in await self._store.find(ApiKeyRecord, revoked_at=None):

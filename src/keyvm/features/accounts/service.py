@@ -58,6 +58,11 @@ class Accounts:
             await part.load()
         await self.keys.load(operators_key_file)
 
+    async def is_operator_alone(self, project_id: str) -> bool:
+        """Tell whether nobody else can ever have worked in the project."""
+        has_others = any(not person.is_operator for person in self.people.by_id.values())
+        return not has_others and not await self.keys.has_ever_issued(project_id)
+
     def secret_hash_of(self, name: str) -> str | None:
         """Return the stored hash of the living key or session that has this public name."""
         credential = self.keys.living(name) or self.sessions.named(name)

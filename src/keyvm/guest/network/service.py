@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable, Coroutine
 from typing import cast
 
-from keyvm.guest.network import capture, etc, names
-from keyvm.protocol import methods
+from keyvm.guest.network import capture, etc, inbound, names
+from keyvm.protocol import desktop, methods
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError, relay, reset_on_close
 from keyvm.protocol.messages import AnyRequest, Message, receive, send
 
 _RESOLVER = "127.0.0.53"
+_SSH_AGENT = "/run/keyvm/ssh-agent"
 # While no daemon runs, nothing tells the guest so.
 _ANSWER_SECONDS = 90
 _WAKE_ANSWER_SECONDS = 30
@@ -35,7 +37,12 @@ class Network:
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._listener.setblocking(False)
         self.capture()
-        self._spawn(self._accept_connections())
+        self._spawn(self._accept_connections(self._listener, self._carry))
+        ssh_agent = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        ssh_agent.bind(_SSH_AGENT)
+        os.chmod(_SSH_AGENT, 0o666)
+        ssh_agent.listen()
+        self._spawn(self._accept_connections(ssh_agent, self._carry_to_ssh_agent))
         self._resolver = socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._resolver.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         self._resolver.bind((_RESOLVER, 53))
@@ -93,14 +100,26 @@ class Network:
         with contextlib.suppress(OSError):
             self._resolver.sendto(packet, asker)
 
-    async def _accept_connections(self) -> None:
+    async def list_listening(self, _: object, __: Stream) -> Message:
+        """List the ports on which the user's programs listen."""
+        own = {self._listener.getsockname()[1], *desktop.VIEWER_PORTS.values(), desktop.DEVTOOLS_PORT}
+        return Message({"ports": sorted({one.port for one in inbound.listeners()} - own)})
+
+    async def _accept_connections(
+        self, listener: socket.socket, carry: Callable[[socket.socket], Coroutine[None, None, None]]
+    ) -> None:
         while True:
             try:
-                connection, _ = await self._loop.sock_accept(self._listener)
+                connection, _ = await self._loop.sock_accept(listener)
             except OSError:
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
-                self._spawn(self._carry(connection))
+                self._spawn(carry(connection))
+
+    async def _carry_to_ssh_agent(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(*_NO_ANSWER), contextlib.closing(self._open_stream()) as stream:
+            await send(stream, *methods.SSH_AGENT({}))
+            await relay(stream, connection, stream.read)
 
     async def _carry(self, connection: socket.socket) -> None:
         task = asyncio.current_task()

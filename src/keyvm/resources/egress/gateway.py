@@ -25,6 +25,7 @@ from keyvm.resources.egress.interception import intercept
 from keyvm.resources.egress.policy import Address, Allowed, Host, parse_host
 from keyvm.resources.egress.refusals import DeniedError, UnreachableError
 from keyvm.resources.egress.registries import Registries
+from keyvm.resources.egress.ssh_agent import SshAgentOffers
 from keyvm.runtimes.host.files import most_open_files
 
 MAX_STREAMS = 256
@@ -40,7 +41,7 @@ OnFailure = Callable[[Host, int | None, DeniedError | UnreachableError], object]
 
 
 class _Request(BaseModel):
-    method: Literal["lookup", "connect", "trust", "mirrors"]
+    method: Literal["lookup", "connect", "trust", "mirrors", "ssh_agent"]
     host: str = ""
     port: int | None = Field(None, ge=1, le=65535)
 
@@ -76,6 +77,7 @@ class Gateway:
         self._uplink = uplink
         self._secrets_for = secrets_for
         self.allowed = Allowed(policy)
+        self.ssh_agents = SshAgentOffers()
         self._streams = 0
         self._connections: dict[asyncio.Task[None], tuple[Host, int, OnFailure]] = {}
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
@@ -131,6 +133,8 @@ class Gateway:
     async def _answer(self, request: _Request, stream: Stream, on_failure: OnFailure) -> None:
         if request.method == "trust":
             return await send(stream, {}, self._uplink.certificates)
+        if request.method == "ssh_agent":
+            return await self.ssh_agents.hand_over(stream)
         if request.method == "mirrors":
             applies = self.allowed.mode == "registries"
             return await send(stream, await self._uplink.registries.variables() if applies else {})

@@ -1,16 +1,13 @@
-"""Routes for exposed ports, and for raw connections to any port."""
+"""Routes for exposed ports."""
 
-import contextlib
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Response, WebSocket
+from fastapi import APIRouter, Path, Response
 
 from keyvm.features.ports.exposures import Exposure
 from keyvm.models.ports import Callback, LinkRequest, Port, PortLink, PortList, PortToken, PortTokenRequest
-from keyvm.protocol.concurrency import until_first_ends
 from keyvm.protocol.desktop import DEVTOOLS_PORT, VIEWER_PORTS
-from keyvm.protocol.link import EndOfStreamError, LinkDownError, Stream, StreamClosedError
-from keyvm.server.api.context import Control, InProject, services_of, workspace_for_tool
+from keyvm.server.api.context import Control, InProject
 
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/ports", tags=["ports"])
 Number = Annotated[int, Path(ge=1, le=65535)]
@@ -68,37 +65,3 @@ async def renew_callback(workspace_id: str, port: Number, control: InProject) ->
 @router.delete("/{port}/callback", status_code=204)
 async def revoke_callback(workspace_id: str, port: Number, control: InProject) -> None:
     await control.services.exposures.revoke_callback(await _exposure(control, workspace_id, port))
-
-
-async def _pass_in(socket: WebSocket, stream: Stream) -> None:
-    while (message := await socket.receive())["type"] == "websocket.receive":
-        # What the guest sent before it closed is still to be passed out.
-        with contextlib.suppress(StreamClosedError):
-            if data := message.get("bytes"):
-                await stream.write(data)
-            else:
-                stream.finish_writing()
-
-
-async def _pass_out(socket: WebSocket, stream: Stream) -> None:
-    try:
-        while True:
-            await socket.send_bytes(await stream.read())
-    except EndOfStreamError:
-        await socket.send_bytes(b"")
-        await stream.wait_closed()
-        await socket.close()
-    except StreamClosedError:
-        await socket.close(1011)
-
-
-@router.websocket("/{port}/tunnel")
-async def tunnel(workspace_id: str, port: Number, socket: WebSocket) -> None:
-    """Carry one TCP connection in binary messages. An empty message ends its direction."""
-    workspace = await workspace_for_tool(socket, workspace_id, "exec")
-    async with services_of(socket).workspaces.tunnels.connect(workspace, port) as stream:
-        await socket.accept()
-        try:
-            await until_first_ends(_pass_in(socket, stream), _pass_out(socket, stream))
-        except LinkDownError:
-            await socket.close(1012)

@@ -50,7 +50,9 @@ async def open_workspace(body: OpenRequest, control: InProject, submit: Submit) 
     if body.image:
         control.clearance.require_may_pull()
     granted_tools(control.caller, body)
-    return await submit(lambda attempt: opens.open(Opener(control.clearance), body, model, attempt), body)
+    is_alone = body.replace_mounts and await control.services.accounts.is_operator_alone(project_id)
+    opener = Opener(control.clearance, is_alone=is_alone)
+    return await submit(lambda attempt: opens.open(opener, body, model, attempt), body)
 
 
 @router.get("/workspaces", response_model=Page[WorkspaceView])

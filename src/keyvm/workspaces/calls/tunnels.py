@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from keyvm.common.errors import KeyvmError
+from keyvm.models.ports import ListeningPorts
 from keyvm.protocol import methods
 from keyvm.protocol.desktop import VIEWER_PORTS
 from keyvm.protocol.link import LinkDownError, Stream
@@ -25,6 +26,9 @@ class Tunnels:
         self._desktop = desktop
         self._access = access
         self._lifecycle = lifecycle
+
+    async def listening(self, workspace: WorkspaceController) -> ListeningPorts:
+        return await self._access.call(workspace, methods.LISTENING({}), ListeningPorts)
 
     @contextlib.asynccontextmanager
     async def connect(

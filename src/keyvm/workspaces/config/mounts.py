@@ -117,9 +117,37 @@ def to_store(mounts: list[Mount], found: FoundFolders) -> list[dict[str, Any]]:
 
 
 def mounts_of(record: WorkspaceRecord) -> list[Mount]:
-    return [
-        Mount(**{name: value for name, value in one.items() if name != "real_path"}) for one in record.mounts
-    ]
+    return [Mount(**{name: one[name] for name in Mount.model_fields if name in one}) for one in record.mounts]
+
+
+def generation_of(record: WorkspaceRecord) -> int:
+    """Return a number that rises with each change to the mounts which a machine's memory cannot follow."""
+    return max((one.get("generation", 0) for one in record.mounts), default=0)
+
+
+def need_boot(record: WorkspaceRecord) -> bool:
+    return bool(record.applied) and record.applied.get("mounts", 0) != generation_of(record)
+
+
+def replaced(record: WorkspaceRecord, wanted: list[Mount], found: FoundFolders) -> WorkspaceRecord:
+    """Return the record with these mounts in place of its own. Those that it has keep their places."""
+    present = [one.model_dump(exclude=_CHANGEABLE) for one in mounts_of(record)]
+    # Links are followed when a mount is added and never again, since the guest may have replaced one.
+    kept = {one["host_path"]: one["real_path"] for one in record.mounts}
+
+    def place(mount: Mount) -> int:
+        fixed = mount.model_dump(exclude=_CHANGEABLE)
+        return present.index(fixed) if fixed in present else len(present)
+
+    wanted = sorted(wanted, key=place)
+    # A machine knows each folder by its place in the list, where the attachments follow the mounts.
+    keeps_places = present and list(map(place, wanted[: len(present)])) == list(range(len(present)))
+    moves_attachments = record.attachments and len(wanted) > len(present)
+    generation = generation_of(record) + bool(moves_attachments or not keeps_places)
+    stored = to_store(wanted, found | kept)
+    return dataclasses.replace(
+        record, mounts=[one | {"generation": generation} for one in stored] if generation else stored
+    )
 
 
 def reopened(record: WorkspaceRecord, wanted: list[Mount] | None, found: FoundFolders) -> WorkspaceRecord:
@@ -135,7 +163,7 @@ def reopened(record: WorkspaceRecord, wanted: list[Mount] | None, found: FoundFo
             "conflict",
             f"The workspace has other mounts, or other options for them than hide and private: {listed}.",
             reason="mount_mismatch",
-            hint="Leave the mounts out, or open a new key with them.",
+            hint="Leave the mounts out, or set replace_mounts.",
         )
     for mount in wanted:
         _check_inside(mount, found)

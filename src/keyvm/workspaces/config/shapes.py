@@ -32,6 +32,9 @@ def key_in_use(key: str) -> KeyvmError:
 
 
 def check_request(request: OpenRequest) -> None:
+    # Without mounts, others could see the workspace, with what it has read of the host's folders.
+    if request.replace_mounts and not request.mounts:
+        raise invalid("mounts", "invalid_mount", "replace_mounts needs at least one mount.", "Add `mounts`.")
     if request.image and request.template:
         raise invalid("image", "image_and_template", "A workspace has one base.", "Leave out one of them.")
 

@@ -21,7 +21,7 @@ from keyvm.protocol.link import Stream
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Machine, MachineError, Shares
 from keyvm.runtimes.host.files import most_open_files
-from keyvm.store.records import now
+from keyvm.store.records import WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.config import attachments, mounts
@@ -143,6 +143,8 @@ class MachineDriver:
         """Continue from the memory image. Raises CannotRestoreError."""
         workspace = self._workspace
         await self.close_reader()
+        if mounts.need_boot(workspace.record):
+            raise CannotRestoreError("mounts_changed")
         if (
             shares_folders(workspace.record)
             and not workspace.runtime.blueprint_of(workspace.folder).shares_folders
@@ -176,7 +178,10 @@ class MachineDriver:
             workspace.sessions.lose_all()
             await workspace.runtime.reshape(workspace.folder, shape_of(workspace.record))
             sizing.note_start_size(workspace)
-            await workspace.update(lambda record: replace(record, attachments=attachments.attached(record)))
+            # A crash must not leave an image with the old mounts beside a record that no longer says so.
+            if mounts.need_boot(workspace.record):
+                await asyncio.to_thread(workspace.runtime.drop_memory, workspace.folder, "mounts_changed")
+            await workspace.update(_as_booted)
             shares = await mounts.shares_of(workspace, self._host.private_folders)
             machine = await workspace.runtime.boot(workspace.folder, shares)
         except BaseException:
@@ -439,6 +444,11 @@ class MachineDriver:
             self._set(Stopped(now()))
             state.copys_agent.close()
             await state.copy.kill()
+
+
+def _as_booted(record: WorkspaceRecord) -> WorkspaceRecord:
+    applied = record.applied | {"mounts": mounts.generation_of(record)}
+    return replace(record, attachments=attachments.attached(record), applied=applied)
 
 
 async def _watch_for_exit(workspace: WorkspaceController, machine: Machine) -> None:

@@ -69,6 +69,9 @@ class Egress:
     def has_connections(self, workspace: WorkspaceController) -> bool:
         return self._gateway(workspace).is_in_use
 
+    async def next_ssh_agent_connection(self, workspace: WorkspaceController) -> Stream:
+        return await self._gateway(workspace).ssh_agents.next_connection()
+
     def accept(self, workspace: WorkspaceController, stream: Stream) -> None:
         """Serve a stream that the guest has opened."""
         gateway = self._gateway(workspace)

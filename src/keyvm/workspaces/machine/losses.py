@@ -14,6 +14,7 @@ _CAUSES = {
     "deleted_files_open": "a process held a deleted file that could not be saved with it",
     "upgraded": "it was upgraded",
     "volume_attached": "it got its first volume, which needs another device",
+    "mounts_changed": "its mounts have changed",
     "copied": "it is a copy of another's disk",
     "open_files_gone": "a file that a process held open was deleted on the host",
 }

@@ -8,7 +8,7 @@ from keyvm.resources.templates.sources import Sources
 from keyvm.runtimes.contract import Blueprint
 from keyvm.runtimes.images.store import Report
 from keyvm.store.records import WorkspaceRecord
-from keyvm.workspaces.config import attachments
+from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import require_abilities, shape_of
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.machine.drafts import fill_folder
@@ -38,6 +38,7 @@ class TemplateMachines:
             "memory_mib": shape.memory_mib,
             "disk_gib": shape.disk_gib,
             "agent": todays_agent(),
+            "mounts": mounts.generation_of(record),
         }
         await workspace.update(
             lambda record: replace(

@@ -9,7 +9,7 @@ from keyvm.models.workspaces import OperationResult
 from keyvm.runtimes.contract import CannotRestoreError, MemoryLoss
 from keyvm.store.records import now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.config import attachments
+from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import shape_of
 from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.machine import losses, sizing
@@ -22,6 +22,9 @@ START_KINDS = ("open", "resume", "fork")
 async def start(turn: Turn, handle: OperationHandle, tools: Toolbox) -> OperationResult:
     """Bring the workspace to `running` from any state, making its machine first if it has none."""
     workspace = turn.workspace
+    if workspace.state == "running" and mounts.need_boot(workspace.record):
+        await turn.machine.save(force=True)
+        turn.enter("suspended")
     if workspace.state == "running":
         await _catch_up_on_size(turn)
         return OperationResult()

@@ -7,6 +7,7 @@ from keyvm.models.sizes import ResizeRequest
 from keyvm.store.records import WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.checkpoints import Checkpoints
+from keyvm.workspaces.config.mounts import need_boot
 from keyvm.workspaces.config.shapes import Size
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.machine.sizing import needs_resizing, upgrade_target
@@ -80,7 +81,7 @@ class Lifecycle:
             workspace.require_living()
             record = without_suspend_request(edit(before))
             has_new_size = Size.of(record) != Size.of(before) or needs_resizing(workspace)
-            has_work = has_new_size or (kind is Open and is_unfinished(record))
+            has_work = has_new_size or need_boot(record) or (kind is Open and is_unfinished(record))
             if workspace.state == "running" and not workspace.operations and not has_work:
                 return Decision(record, on_stored=workspace.note_use)
             if not workspace.is_file_first:

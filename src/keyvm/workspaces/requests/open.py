@@ -1,8 +1,10 @@
 """Opening a key: making its record, or bringing that up to date with the request."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from keyvm.common.errors import KeyvmError, not_for_mode
+from keyvm.models.mounts import Mount
 from keyvm.models.trees import ROOT
 from keyvm.models.workspaces import OpenRequest
 from keyvm.resources.egress import ceilings
@@ -34,6 +36,8 @@ class Opener:
     clearance: Clearance
     # `template_test` may open a version that is not published.
     purpose: str = "standard"
+    # Nobody but the operator has ever been able to use the project's workspaces.
+    is_alone: bool = False
 
     @property
     def organization_id(self) -> str:
@@ -57,6 +61,7 @@ class OpenRequests:
     runtimes: Runtimes
     pool: Pool
     host_mib: int
+    private_folders: list[Path]
 
     async def find_model(self, project_id: str, id_or_key: str) -> WorkspaceController:
         return await self.registry.look_at_key(project_id, id_or_key) or await self.registry.look_at(
@@ -85,9 +90,7 @@ class OpenRequests:
                     raise shapes.key_in_use(request.key)
                 if workspace.state != "running" and not workspace.is_file_first:
                     self.limits.require_slot(workspace)
-                return await self._reopen(
-                    opener.clearance, workspace, request, version, volumes, found, attempt
-                )
+                return await self._reopen(opener, workspace, request, version, volumes, found, attempt)
             record = self._new(opener, request, model, version, volumes, found)
             if record.mode == "processful":
                 self.limits.require_slots(opener.project_id)
@@ -176,7 +179,7 @@ class OpenRequests:
 
     async def _reopen(
         self,
-        clearance: Clearance,
+        opener: Opener,
         workspace: WorkspaceController,
         request: OpenRequest,
         version: Version,
@@ -185,8 +188,10 @@ class OpenRequests:
         attempt: Attempt | None,
     ) -> Outcome:
         def edit(record: WorkspaceRecord) -> WorkspaceRecord:
+            if request.replace_mounts and request.mounts is not None:
+                record = self._with_other_mounts(opener, record, request.mounts, found)
             record = self._reopened(workspace, record, request, version, found)
-            return self.environment.chosen(record, request.inputs, request.secrets, clearance)
+            return self.environment.chosen(record, request.inputs, request.secrets, opener.clearance)
 
         # Every refusal comes before the volumes are attached.
         edit(workspace.record)
@@ -196,6 +201,19 @@ class OpenRequests:
         if request.egress:
             self.egress.on_policy_change(workspace)
         return outcome
+
+    def _with_other_mounts(
+        self, opener: Opener, record: WorkspaceRecord, wanted: list[Mount], found: mounts.FoundFolders
+    ) -> WorkspaceRecord:
+        if not record.mounts and not opener.is_alone:
+            raise host_folders_refusal(
+                "Others in the project may have set this workspace up, so it cannot gain the host's folders.",
+                "Open a new key with them.",
+            )
+        record = mounts.replaced(record, wanted, found)
+        if record.runtime in PROFILES:
+            shapes.require_abilities(record, self.private_folders)
+        return record
 
     def _reopened(
         self,
@@ -209,6 +227,8 @@ class OpenRequests:
             if getattr(request, name) not in (None, getattr(record, name)):
                 message = f"The workspace's {name} is {getattr(record, name)}, and never changes."
                 raise KeyvmError("conflict", message, reason=f"{name}_mismatch", hint=f"Leave {name} out.")
+        if request.replace_mounts and request.mounts:
+            request = request.model_copy(update={"mounts": mounts.mounts_of(record)})
         if workspace.is_file_first:
             self._require_file_first(record, request)
         elif workspace.state == "failed" and not workspace.has_disk:
