@@ -4,6 +4,7 @@ import uuid
 import pytest
 from harness import Daemon
 from hypothesis import settings
+from mcp_servers.shell.driver import User
 
 from keyvm import Client
 from keyvm.runtimes.abilities import PROFILES, runtime_with
@@ -53,6 +54,11 @@ def new_daemon(request, tmp_path):
         return daemon.start() if start else daemon
 
     return make
+
+
+@pytest.fixture
+def user(daemon, tmp_path_factory):
+    return User(daemon.env, tmp_path_factory.mktemp("user"))
 
 
 @pytest.fixture

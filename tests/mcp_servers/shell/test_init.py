@@ -1,24 +1,21 @@
 """`keyvm init`, and the examples that it makes."""
 
 import json
-import os
 import shlex
 import subprocess
-from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from client.support import KEYVM, ROOT, examples
 from hypothesis import given
 from hypothesis import strategies as st
-from mcp_servers.shell.driver import Shell
-from mcp_servers.workspaces.driver import connect
 
 from keyvm.mcp.shell.clients import jsonc
 from keyvm.mcp.shell.clients.catalog import CLIENTS
 from keyvm.mcp.shell.clients.edits import Put
 from keyvm.mcp.shell.flags import Flags, check_flags
 
-ENV = {name: value for name, value in os.environ.items() if not name.startswith("KEYVM_")}
+ENV = {"PATH": "/usr/bin:/bin"}
 SETTINGS = """{
     // Keep me.
     "permissions": {"deny": ["WebFetch"], /* and me */},
@@ -26,8 +23,13 @@ SETTINGS = """{
 """
 
 
-def init(folder, *arguments, env=ENV, status=0):
-    result = subprocess.run([*KEYVM, "init", *arguments], cwd=folder, env=env, capture_output=True, text=True)
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    monkeypatch.setitem(ENV, "HOME", str(tmp_path_factory.mktemp("user")))
+
+
+def init(folder, *arguments, status=0):
+    result = subprocess.run([*KEYVM, "init", *arguments], cwd=folder, env=ENV, capture_output=True, text=True)
     assert result.returncode == status, result.stderr
     return result
 
@@ -38,8 +40,7 @@ def files(folder):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_it_writes_the_example_and_then_nothing(client, tmp_path):
-    flags = ["--sandbox", "myproj", "--mount", "/path/to/myproj", "--command", "keyvm"]
-    assert "+++ b/" in init(tmp_path, client, *flags).stdout
+    assert "+++ b/" in init(tmp_path, client, "--command", "keyvm").stdout
     assert init(tmp_path, client).stdout == ""
     assert files(tmp_path) == files(ROOT / "examples" / client)
 
@@ -89,51 +90,65 @@ def test_an_edit_changes_only_its_key(document, value, indent):
 
 
 @pytest.mark.heavy
-def test_the_written_commands_work_and_the_sandbox_cannot_change_them(daemon, tmp_path):
+def test_the_written_commands_work_and_the_sandbox_cannot_change_them(user, tmp_path):
     for client in CLIENTS:
-        init(tmp_path, client, env=daemon.env)
+        user.init(tmp_path, "--template", "minimal", client=client)
     written = files(tmp_path)
-    entry = json.loads(written[".mcp.json"])["mcpServers"]["keyvm-shell"]
-    with connect(ENV | entry["env"], [entry["command"], *entry["args"]]) as driver:
+    with user.agent(tmp_path) as shell:
         for name in written:
-            assert "Read-only" in Shell(driver)(f"sudo tee -a {name}; sudo rm {name}")
+            assert "Read-only" in shell(f"sudo tee -a {name}; sudo rm {name}")
     assert files(tmp_path) == written
 
 
 def arguments(folder, name=".mcp.json"):
+    """Returns the project's flags and the user's own."""
     words = json.loads((folder / name).read_text())["mcpServers"]["keyvm-shell"]["args"]
-    return " ".join(words[words.index("shell-mcp") + 3 :]).replace(str(folder), "P")
+    own = [json.loads(file.read_text())["flags"] for file in Path(ENV["HOME"]).rglob("*.json")]
+    both = words[words.index("shell-mcp") + 3 :], own[0] if own else []
+    return tuple(" ".join(one).replace(str(folder), "P") for one in both)
 
 
 def test_flags_add_up_and_only_a_flag_loosens(tmp_path):
     init(tmp_path, "claude-code", "--network", "none", "--hide", ".env", "--mount", ".", "--mount", "d:/d:ro")
     init(tmp_path, "claude-code", "--private", "node_modules", "--mount", "d:/d", "--hide", "./.env")
-    strict = "--mount P --mount P/d:/d:ro --hide .env --private node_modules --auto-private --network none"
+    strict = (
+        "--mount . --hide .env --private node_modules --auto-private --network none",
+        "--mount P --mount P/d:/d:ro --hide P/.env --network none",
+    )
     assert arguments(tmp_path) == strict
     assert "no effect" in init(tmp_path, "claude-code", "--allow", "a.test", status=2).stderr
     # The project's clients share its sandbox, so they share the flags.
     init(tmp_path, "cursor")
     assert arguments(tmp_path, ".cursor/mcp.json") == strict
     init(tmp_path, "cursor", "--share", ".env", "--network", "registries", "--allow", "a.test")
-    assert "keyvm ws rm" in init(tmp_path, "cursor", "--allow", "b.test", "--mount", "d:/d:rw").stderr
+    init(tmp_path, "cursor", "--allow", "b.test", "--mount", "d:/d:rw", "--memory", "4G", "--secret", "A")
+    network = "--network registries --allow a.test --allow b.test"
     assert arguments(tmp_path) == (
-        "--mount P --mount P/d:/d --private node_modules --auto-private --share .env "
-        "--network registries --allow a.test --allow b.test"
+        f"--mount . --private node_modules --auto-private --memory 4G {network}",
+        f"--mount P --mount P/d:/d --share P/.env {network} --secret A",
     )
     init(tmp_path, "claude-code", "--reset")
-    assert arguments(tmp_path, ".cursor/mcp.json") == "--mount P --auto-private"
+    assert arguments(tmp_path, ".cursor/mcp.json") == ("--mount . --auto-private", "")
 
 
 def test_a_repository_outside_the_mounts_is_pointed_out(tmp_path):
     main = tmp_path / "main"
-    script = """git init -q main; cd main; mkdir part
+    script = """git init -q main; cd main; mkdir part ../borrowed
         git -c user.name=a -c user.email=a@b.test commit -q --allow-empty -m one
-        git worktree add -q ../side"""
+        git worktree add -q ../side; cp ../side/.git ../borrowed"""
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
-    assert "git will not work" not in init(main, "codex").stderr
+    assert "git will not work" not in init(tmp_path / "side", "codex").stderr
     assert f"set up {main} instead" in init(main / "part", "codex").stderr
-    assert f"again with --mount {main}." in init(tmp_path / "side", "codex").stderr
-    assert "git will not work" not in init(tmp_path / "side", "codex", "--mount", main).stderr
+    # The repository does not know this folder, whose `.git` file could have come in a download.
+    assert f"again with --mount {main}." in init(tmp_path / "borrowed", "codex").stderr
+    assert "git will not work" not in init(tmp_path / "borrowed", "codex", "--mount", main).stderr
+
+
+def test_files_that_name_this_computer_stay_out_of_git(tmp_path):
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    assert "work only on this computer" in init(tmp_path, "claude-code").stderr
+    assert subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path) == b""
+    assert "all of your files" in init(ENV["HOME"], "claude-code", status=2).stderr
 
 
 def test_the_files_of_the_first_release_are_brought_up_to_date(tmp_path):
@@ -145,10 +160,11 @@ def test_the_files_of_the_first_release_are_brought_up_to_date(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(json.dumps(content))
-    assert "ws rm" not in init(tmp_path, "vscode").stderr
+    assert "left out" not in init(tmp_path, "vscode").stderr
     written = {name: json.loads(content) for name, content in files(tmp_path).items()}
     assert written[".vscode/mcp.json"]["servers"]["keyvm-shell"]["args"] == [
-        *("shell-mcp", "--sandbox", "old", "--mount", f"{tmp_path}:/workspace", "--auto-private")
+        *("shell-mcp", "--project", "${workspaceFolder}", "--sandbox", "old"),
+        *("--mount", ".:/workspace", "--auto-private"),
     ]
     hooks = written[".github/hooks/keyvm-vscode.json"]["hooks"]["PreToolUse"]
     assert [one["command"] for one in hooks] == ["keyvm shell-hook || exit 2"]
@@ -186,17 +202,14 @@ def test_platform_folders_of_tracked_packages_are_found_at_any_depth(tmp_path):
 
 @pytest.mark.contract
 @pytest.mark.slow_when_emulated
-def test_the_defaults_translate_nothing_and_spare_the_hosts_packages(daemon, tmp_path, needs):
+def test_the_defaults_translate_nothing_and_spare_the_hosts_packages(user, tmp_path, needs):
     needs("guarded_mounts")
     script = "git init -q; echo 'WORKDIR /workspace' >Dockerfile; mkdir .venv; echo host >.venv/pyvenv.cfg"
     subprocess.run(script, shell=True, cwd=tmp_path, check=True)
 
-    @contextmanager
     def started(*flags):
-        init(tmp_path, "claude-code", *flags, env=daemon.env)
-        entry = json.loads((tmp_path / ".mcp.json").read_text())["mcpServers"]["keyvm-shell"]
-        with connect(daemon.env, [entry["command"], *entry["args"]]) as driver:
-            yield Shell(driver)
+        user.init(tmp_path, "--template", "minimal", *flags)
+        return user.agent(tmp_path)
 
     with started("--network", "none") as shell:
         assert shell.ok("cat Dockerfile; pwd") == f"WORKDIR /workspace\n{tmp_path}"
@@ -210,7 +223,7 @@ def test_the_defaults_translate_nothing_and_spare_the_hosts_packages(daemon, tmp
         ("pyvenv.cfg", b"host\n")
     ]
     status = subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path, text=True)
-    assert status.split()[1::2] == [".venv/", "Dockerfile", "said"]
+    assert status.split()[1::2] == [".claude/", ".mcp.json", ".venv/", "Dockerfile", "said"]
 
     (tmp_path / "Cargo.toml").touch()
     with started("--hide", "said") as shell:
@@ -260,9 +273,9 @@ def test_the_hook_denies_the_hosts_shell_and_whatever_it_cannot_decide(tmp_path)
 
 
 @pytest.mark.parametrize("page", ["shell.md", "setups.md"])
-def test_the_manuals_commands_are_accepted(daemon, tmp_path, page):
+def test_the_manuals_commands_are_accepted(user, tmp_path, page):
     for folder in ("myproj", "shared-lib", "datasets"):
         (tmp_path / folder).mkdir()
-    script = "\n".join([f'keyvm() {{ {" ".join(KEYVM)} "$@"; }}', *examples(page, "sh")])
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path / "myproj", env=daemon.env, check=True)
+    smallest = 'keyvm() { [ $1 = init ] || local -x KEYVM_SHELL_TEMPLATE=minimal; command keyvm "$@"; }'
+    user.sh(tmp_path / "myproj", "\n".join([smallest, "GITHUB_TOKEN=token", *examples(page, "sh")]))
     assert "shell-mcp" in (tmp_path / "myproj/.mcp.json").read_text()

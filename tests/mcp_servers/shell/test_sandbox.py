@@ -31,7 +31,7 @@ def test_a_sandbox_outlives_its_server_and_other_flags_destroy_nothing(daemon, t
         "--mount",
         f"{tmp_path}/docs:/docs:ro",
     ]
-    flags += ["--hide", ".env", "--private", "node_modules", "--network", "none"]
+    flags += ["--hide", ".env", "--private", "node_modules", "--network", "none", "--template", "minimal"]
     assert "not made yet" in run(daemon.env, *flags, "--check").stdout
     assert daemon.api.get("/v1/workspaces", params={"key": "kept"}).json()["data"] == []
     assert "ready" in run(daemon.env, *flags, "--prepare").stdout
@@ -41,11 +41,10 @@ def test_a_sandbox_outlives_its_server_and_other_flags_destroy_nothing(daemon, t
     assert list((tmp_path / "app/node_modules").iterdir()) == []
 
     checked = run(daemon.env, *flags, "--memory", "1G", "--check")
-    assert checked.returncode == 1
-    assert "--memory: it has 2048 MiB, and the flags ask for 1024 MiB" in checked.stderr
-    with shell_server(daemon.env, *flags[:4], "--image", "other") as shell:
+    assert "change its memory from 2048 MiB to 1024 MiB" in checked.stdout
+    with shell_server(daemon.env, *flags[:2], "--mount", tmp_path, "--image", "other", "--disk", 1) as shell:
         message = shell("true", is_error=True)
-    assert all(f"- --{flag}:" in message for flag in ("image", "mount", "hide", "private"))
+    assert all(f"- --{flag}:" in message for flag in ("image", "mount", "disk"))
 
     with shell_server(daemon.env | {"KEYVM_SHELL_SANDBOX": "kept"}) as shell:
         assert f"{tmp_path}/app is at /workspace" in shell.driver.tools()["shell"].description
@@ -55,6 +54,35 @@ def test_a_sandbox_outlives_its_server_and_other_flags_destroy_nothing(daemon, t
         assert "sandbox_deleted" in shell("true", is_error=True)
         assert shell.ok("! cat ~/note .env 2>/dev/null; pwd") == f"{tmp_path}/app"
     assert daemon.open("kept").view()["egress"]["mode"] == "none"
+
+
+@pytest.mark.contract
+@pytest.mark.slow_when_emulated
+def test_settings_change_and_the_disk_stays(user, tmp_path, needs):
+    needs("guarded_mounts")
+    project = tmp_path / "project"
+    user.sh(tmp_path, "mkdir project data; echo secret >project/.env; echo rows >data/table")
+
+    def after(*flags):
+        user.init(project, "--template", "minimal", *flags)
+        return user.agent(project)
+
+    with after() as shell:
+        shell.ok("echo kept | tee ~/note node_modules/note")
+        job = shell.start("sleep 999")
+    with after("--mount", "../data:/data", "--hide", ".env", "--private", "cache", "--memory", "1G") as shell:
+        assert "changed the sandbox's memory from 2048 MiB to 1024 MiB, and its mounts" in shell("true")
+        assert shell.ok("! cat .env 2>/dev/null && touch /data/new cache/new && cat /data/table") == "rows"
+        assert "1024 MiB memory" in user.sh(project, "keyvm shell-mcp --check")
+        assert "running" in shell.call("shell_output", job_id=job)
+    assert user.sh(tmp_path, "ls data project/cache").split() == ["data:", "new", "table", "project/cache:"]
+    with after("--mount", "../data:/data:ro", "--cpus", "1") as shell:
+        assert "its mounts have changed" in shell("true")
+        assert shell.ok("! touch /data/more 2>/dev/null && nproc") == "1"
+        assert "lost" in shell.call("shell_output", job_id=job)
+    with after("--reset") as shell:
+        assert f"have hidden {project}/.env" in shell("true")
+        assert shell.ok("! cat /data/table .env 2>/dev/null && cat ~/note node_modules/note") == "kept\nkept"
 
 
 @pytest.mark.contract
@@ -111,6 +139,9 @@ def test_a_full_disk_is_explained_and_the_next_call_works(emulated):
         (["--mount", "/a", "--hide", "x", "--share", "x"], "undoes"),
         (["--network", "none", "--allow", "a.test"], "no effect"),
         (["--allow", "https://a.test"], "no scheme"),
+        (["--image", "a", "--template", "b"], "one of them"),
+        (["--secret", "lower"], "--secret"),
+        (["--project", "/"], "not set up"),
         (["--memory", "lots"], "--memory 4G"),
     ],
 )

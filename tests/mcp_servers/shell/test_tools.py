@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import socket
 
+import httpx
 import pytest
 from mcp_servers.shell.driver import shell_server
 
@@ -35,7 +37,7 @@ def test_there_are_four_tools_with_the_references_arguments(shell, project):
     tools = shell.driver.tools()
     assert {name: set(tool.input_schema["properties"]) for name, tool in tools.items()} == {
         "shell": {"command", "timeout_ms", "description", "run_in_background"},
-        "shell_output": {"job_id"},
+        "shell_output": {"job_id", "wait_for", "timeout_ms"},
         "shell_kill": {"job_id"},
         "shell_list": set(),
     }
@@ -136,3 +138,37 @@ def test_a_command_does_not_run_when_its_directory_is_gone(shell, project):
 
 def test_a_denied_host_is_named_with_the_output(shell):
     assert "[Network access to host.keyvm.internal was denied" in shell("curl -s host.keyvm.internal")
+
+
+def test_the_middle_of_long_output_is_in_the_file_that_the_remark_names(shell):
+    assert "whole output" not in shell("seq 2000")
+    job = shell.start("seq 1500000")
+    for result in (shell("seq 1500000"), shell.call("shell_output", job_id=job, wait_for="end")):
+        assert "\n750000\n" not in result
+        path = re.search(r"whole output is in (\S+)", result)[1]
+        assert shell.ok(f"seq 1500000 | cmp - {path} && sed -n 750000p {path}") == "750000"
+
+
+def test_output_can_be_waited_for(shell):
+    job = shell.start("mkfifo ~/go; echo ready; read <~/go; echo one; read <~/go; echo two; exit 3")
+    assert shell.call("shell_output", job_id=job, wait_for="output") == f"ready\n[{job}: running]"
+    assert "running; no new output" in shell.call("shell_output", job_id=job, wait_for="end", timeout_ms=50)
+    for wait_for, result in (("output", f"one\n[{job}: running]"), ("end", f"two\n[{job}: exit code 3]")):
+        waiting = shell.driver.begin("shell_output", job_id=job, wait_for=wait_for)
+        shell.ok("echo >~/go")
+        assert waiting.result().content[0].text == result
+
+
+def test_a_server_gets_a_url_on_the_hosts_loopback(shell, project):
+    (project / "page").write_text("hello")
+    job = shell.start("python3 -m http.server --bind 127.0.0.1 5432 &>/dev/null")
+    result = shell.call("shell_output", job_id=job, wait_for="output")
+    port = int(re.search(r"Port 5432 is listening.* http://localhost:(\d+)/", result)[1])
+    # A program on the host that looks for its database must not find the sandbox.
+    assert port != 5432
+    assert httpx.get(f"http://localhost:{port}/page", trust_env=False, timeout=60).text == "hello"
+    assert shell("true") == "[exit code 0]"
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.2", port))
+    shell.call("shell_kill", job_id=job)
+    socket.create_server(("127.0.0.1", port)).close()

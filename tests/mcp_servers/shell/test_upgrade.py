@@ -10,6 +10,8 @@ from mcp_servers.shell.driver import Shell, shell_server
 from mcp_servers.workspaces.driver import connect
 from releases.history import RELEASES, check_out, short
 
+from keyvm.common.home import cache_folder
+
 HISTORY = """
 git init -qb main; git config user.name a; git config user.email a@b.test; git commit -q --allow-empty -m one
 git remote add origin https://example.test/a; git update-ref refs/remotes/origin/theirs HEAD
@@ -25,12 +27,18 @@ def test_a_releases_sandbox_keeps_its_files_and_jobs(new_daemon, tmp_path_factor
     project = tmp_path_factory.mktemp("project")
     subprocess.run(["bash", "-ec", HISTORY], cwd=project, check=True)
 
+    library = tmp_path_factory.mktemp("library")
+    home = {"HOME": str(tmp_path_factory.mktemp("user")), "KEYVM_CACHE": str(cache_folder())}
+
     def init(*flags):
-        subprocess.run([*KEYVM, "init", "claude-code", *flags], cwd=project, env=daemon.env, check=True)
+        command = [*KEYVM, "init", "claude-code", *flags]
+        subprocess.run(command, cwd=project, env=home | daemon.env | {"HOME": home["HOME"]}, check=True)
         entry = json.loads((project / ".mcp.json").read_text())["mcpServers"]["keyvm-shell"]
         return [entry["command"], *entry["args"]]
 
-    command = init("--sandbox", "old", "--private", "cache")
+    command = init(
+        "--sandbox", "old", "--private", "cache", "--mount", ".:/workspace", "--mount", f"{library}:/library"
+    )
     with connect(daemon.env, command) as driver:
         Shell(driver).ok("echo kept | tee ~/note cache/note")
         job = Shell(driver).start("echo started; sleep 999")
@@ -38,9 +46,11 @@ def test_a_releases_sandbox_keeps_its_files_and_jobs(new_daemon, tmp_path_factor
     del daemon.env["PYTHONPATH"]
     daemon.start()
 
-    for arguments in (command, init()):
-        with connect(daemon.env, arguments) as driver:
+    for arguments in (lambda: command, init):
+        with connect(daemon.env, arguments(), cwd=project) as driver:
             shell = Shell(driver)
+            assert "keyvm ws upgrade old" in shell("touch /library/file")
+            (library / "file").unlink()
             assert shell.ok(f"cat ~/note {project}/cache/note; git switch -q theirs") == "kept\nkept"
             assert "Read-only" in shell("echo x >.envrc")
             assert f"[{job}: running]" in shell.call("shell_output", job_id=job)

@@ -65,8 +65,8 @@ class OnKey:
 
 
 @contextmanager
-def connect(env, command=(*KEYVM, "mcp"), mode="legacy"):
-    server = mcp.StdioServerParameters(command=command[0], args=list(command[1:]), env=env)
+def connect(env, command=(*KEYVM, "mcp"), mode="legacy", cwd=None):
+    server = mcp.StdioServerParameters(command=command[0], args=list(command[1:]), env=env, cwd=cwd)
     with tempfile.NamedTemporaryFile("a") as log_file, start_blocking_portal() as portal:
         client = mcp.Client(stdio_client(server, errlog=log_file), mode=mode, cache=None)
         managed = portal.wrap_async_context_manager(client)

@@ -36,7 +36,8 @@ def _repeatable(name: str, metavar: str, meaning: str) -> Any:
 
 Many = list[str] | None
 Name = Annotated[str | None, _option("sandbox", "NAME", "The sandbox's name, which is its workspace key.")]
-Image = Annotated[str | None, _option("image", "REF", "An OCI image with bash. Default: template minimal.")]
+Image = Annotated[str | None, _option("image", "REF", "An OCI image with bash, in place of a template.")]
+Template = Annotated[str | None, _option("template", "NAME", "What it starts from. Default: python-node.")]
 Mounts = Annotated[
     Many, _repeatable("mount", "HOST[:GUEST][:ro]", "Share a host folder, by default at its own path.")
 ]
@@ -54,6 +55,8 @@ Memory = Annotated[str | None, _option("memory", "SIZE", "Such as 4G. A plain nu
 Disk = Annotated[str | None, _option("disk", "SIZE", "Such as 40G. A plain number is GiB.")]
 Network = Annotated[str | None, _option("network", "MODE", "none, registries, allowlist or internet.")]
 Allowed = Annotated[Many, _repeatable("allow", "HOST", "A domain, *.domain, address or range to allow.")]
+Secrets = Annotated[Many, _repeatable("secret", "NAME", "Bind a secret that `keyvm secret set` has stored.")]
+SshAgent = Annotated[bool, _option("ssh-agent", None, "Let the sandbox sign with the host's SSH agent.")]
 
 
 def _flags(context: typer.Context) -> "Flags":
@@ -69,6 +72,7 @@ def shell_mcp(
     context: typer.Context,
     sandbox: Name = None,
     image: Image = None,
+    template: Template = None,
     mount: Mounts = None,
     hide: Hidden = None,
     private: Private = None,
@@ -80,14 +84,21 @@ def shell_mcp(
     disk: Disk = None,
     network: Network = None,
     allow: Allowed = None,
+    secret: Secrets = None,
+    ssh_agent: SshAgent = False,
+    project: Annotated[
+        Path | None, _option("project", "FOLDER", "The project whose files these flags come from.")
+    ] = None,
     prepare: Annotated[bool, _option("prepare", None, "Make the sandbox, with progress, and exit.")] = False,
     check: Annotated[bool, _option("check", None, "Check the flags, change nothing, and exit.")] = False,
 ) -> None:
     """Serve a sandboxed shell to a coding agent on stdin and stdout."""
-    from keyvm.mcp.shell.flags import check_flags, invalid_flag
+    from keyvm.mcp.shell.consent import settings_for
+    from keyvm.mcp.shell.flags import invalid_flag
 
     with errors_reported(exit_code=_BAD_FLAGS):
-        wanted = check_flags(_flags(context))
+        settings = settings_for(_flags(context), project, serves=not prepare and not check)
+        wanted = settings.wanted()
         if prepare and check:
             raise invalid_flag(
                 "--check changes nothing, and --prepare makes the sandbox.", "Pass one of them."
@@ -96,7 +107,7 @@ def shell_mcp(
         from keyvm.mcp.shell.server import create_server
         from keyvm.mcp.stdio import serve
 
-        serve("keyvm-shell", lambda config: create_server(config.client, wanted))
+        serve("keyvm-shell", lambda config: create_server(config.client, settings, wanted))
         return
 
     import asyncio
@@ -106,7 +117,7 @@ def shell_mcp(
 
     config = ClientConfig.from_env(os.environ, default_label="cli")
     with progress_shown():
-        summary = asyncio.run((preflight.prepare if prepare else preflight.check)(config, wanted))
+        summary = asyncio.run((preflight.prepare if prepare else preflight.check)(config, settings, wanted))
     for name, value in summary.items():
         print(f"{name:<15}{value}")
 
@@ -116,6 +127,7 @@ def init(
     client: Annotated[str, typer.Argument(help="claude-code, vscode, copilot-cli, codex or cursor.")],
     sandbox: Name = None,
     image: Image = None,
+    template: Template = None,
     mount: Mounts = None,
     hide: Hidden = None,
     private: Private = None,
@@ -126,8 +138,10 @@ def init(
     disk: Disk = None,
     network: Network = None,
     allow: Allowed = None,
+    secret: Secrets = None,
+    ssh_agent: SshAgent = False,
     command: Annotated[
-        str | None, typer.Option(metavar="PROGRAM", help="How to start keyvm. Default: this installation.")
+        str | None, typer.Option(metavar="PROGRAM", help="How to start keyvm. Default: from PATH.")
     ] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Forget the flags of earlier runs.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes and write nothing.")] = False,
@@ -153,4 +167,5 @@ def init(
     elif dry_run:
         tell("Nothing was written.")
     else:
+        tell("To make or update the sandbox now, run `keyvm shell-mcp --prepare`.")
         tell(f"{plan.next_step} Then ask the agent to run `uname -n`, which prints the sandbox's host name.")

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from keyvm.client.connection.wire import checked
 from keyvm.common.errors import KeyvmError
+from keyvm.mcp.shell.host_git import is_git_folder
 from keyvm.mcp.shell.paths import host_path, is_windows_form, locate
 from keyvm.mcp.shell.platform_folders import find_platform_folders
 from keyvm.models.egress import EgressPolicy
@@ -48,6 +49,7 @@ class Flags:
 
     sandbox: str | None = None
     image: str | None = None
+    template: str | None = None
     mount: Sequence[str] = ()
     hide: Sequence[str] = ()
     private: Sequence[str] = ()
@@ -59,6 +61,19 @@ class Flags:
     disk: str | None = None
     network: str | None = None
     allow: Sequence[str] = ()
+    secret: Sequence[str] = ()
+    ssh_agent: bool = False
+
+    def without(self, others: "Flags") -> "Flags":
+        """Leave out the items of the others' lists, and each single flag that they have too."""
+        left: dict[str, Any] = {}
+        for one in fields(self):
+            mine, theirs = getattr(self, one.name), getattr(others, one.name)
+            if one.default == ():
+                left[one.name] = [item for item in mine if item not in theirs] or ()
+            elif not theirs:
+                left[one.name] = mine
+        return Flags(**left)
 
     def as_arguments(self) -> list[str]:
         arguments = []
@@ -105,6 +120,9 @@ class Wanted:
     # For each mount, the relative paths that are to be neither hidden nor private.
     shared: Sequence[Sequence[str]] = ()
     auto_private: bool = False
+    template: str | None = None
+    secrets: Sequence[str] = ()
+    ssh_agent: bool = False
 
     @property
     def shared_paths(self) -> list[str]:
@@ -131,11 +149,28 @@ def check_flags(flags: Flags) -> Wanted:
     image = flags.image and absolute_image(flags.image)
     _valid("--sandbox", OpenRequest, key=flags.sandbox)
     _valid("--image", OpenRequest, key=flags.sandbox, image=image)
+    _valid("--template", OpenRequest, key=flags.sandbox, template=flags.template)
+    _valid("--secret", OpenRequest, key=flags.sandbox, secrets=list(flags.secret))
+    if image and flags.template:
+        raise invalid_flag("A sandbox starts from an image or from a template.", "Leave one of them out.")
+    if flags.ssh_agent and os.name == "nt":
+        raise invalid_flag("Windows has no agent's socket to forward.", "Push over HTTPS, with --secret.")
     mounts = _mounts(flags)
     _valid("--mount", OpenRequest, key=flags.sandbox, mounts=mounts)
     shared = _inside("--share", flags.share, mounts)
     egress = parse_egress(flags.network, flags.allow)
-    return Wanted(flags.sandbox, image, mounts, _caps(flags), egress, shared, flags.auto_private)
+    return Wanted(
+        flags.sandbox,
+        image,
+        mounts,
+        _caps(flags),
+        egress,
+        shared,
+        flags.auto_private,
+        flags.template,
+        flags.secret,
+        flags.ssh_agent,
+    )
 
 
 def parse_egress(network: str | None, allow: Sequence[str]) -> EgressPolicy | None:
@@ -150,10 +185,15 @@ def parse_egress(network: str | None, allow: Sequence[str]) -> EgressPolicy | No
     return _valid("--allow", EgressPolicy, mode=mode, allow=list(allow))
 
 
+def is_local_image(image: str | None) -> bool:
+    kind, _, path = (image or "").partition(":")
+    return bool(path) and kind in ("oci", "docker-archive")
+
+
 def absolute_image(image: str) -> str:
     """Make a local image's path absolute, since the daemon has another working directory."""
-    kind, colon, path = image.partition(":")
-    return f"{kind}:{_absolute(path)}" if colon and path and kind in ("oci", "docker-archive") else image
+    kind, _, path = image.partition(":")
+    return f"{kind}:{_absolute(path)}" if is_local_image(image) else image
 
 
 def _absolute(path: str) -> str:
@@ -209,8 +249,9 @@ def _mounts(flags: Flags) -> list[Mount]:
     ):
         if both := set(shared) & {*hide, *own}:
             raise invalid_flag(f"--share {min(both)} undoes a --hide or --private.", "Leave one of them out.")
-        if flags.auto_private and not mount.read_only:
-            own += _platform_folders(mount, [*hide, *own], shared)[: max(0, MAX_PATHS - len(own))]
+        if flags.auto_private and not mount.read_only and not is_git_folder(mount.host_path):
+            found = find_platform_folders(mount.host_path, shared, is_project=mount is mounts[0])
+            own += _outside(found, [*hide, *own])[: max(0, MAX_PATHS - len(own))]
     return [
         _valid(
             "--hide or --private",
@@ -221,12 +262,8 @@ def _mounts(flags: Flags) -> list[Mount]:
     ]
 
 
-def _platform_folders(mount: Mount, taken: Sequence[str], shared: Sequence[str]) -> list[str]:
-    return [
-        path
-        for path in find_platform_folders(mount.host_path, shared)
-        if not any(PurePosixPath(path).is_relative_to(other) for other in taken)
-    ]
+def _outside(paths: Sequence[str], folders: Sequence[str]) -> list[str]:
+    return [path for path in paths if not any(map(PurePosixPath(path).is_relative_to, folders))]
 
 
 def _inside(flag: str, paths: Sequence[str], mounts: list[Mount]) -> list[list[str]]:

@@ -36,6 +36,11 @@ class Job:
         self._workspace = workspace
         self._stdout_offset = self._stderr_offset = 0
         self._reading = anyio.Lock()
+        self._notices: list[str] = []
+
+    @property
+    def has_unread_output(self) -> bool:
+        return self.session.stdout_size > self._stdout_offset
 
     def _note(self, session: Session) -> None:
         """Update the session unless it has ended, so that its end stays known after its machine is gone."""
@@ -53,6 +58,17 @@ class Job:
                 self._note(await self._workspace.commands.get(self.id))
             except KeyvmError as error:
                 self._note_loss(error)
+
+    async def wait_for_end(self, seconds: float) -> None:
+        give_up_at = anyio.current_time() + seconds
+        while self.session.active and (left := give_up_at - anyio.current_time()) > 0:
+            try:
+                reply = await self._workspace.commands.read(self.id, max_bytes=1, wait=left)
+            except KeyvmError as error:
+                self._note_loss(error)
+            else:
+                self._note(reply.session)
+                self._notices += reply.notices
 
     async def stop(self) -> None:
         try:
@@ -75,7 +91,8 @@ class Job:
             self.id, stdout_offset=start, stderr_offset=self._stderr_offset, max_bytes=text.BUDGET
         )
         head = first.stdout.data if first.stdout.offset == start else b""
-        notices = first.notices
+        notices = self._notices + first.notices
+        self._notices = []
         if first.stdout.offset + len(first.stdout.data) < first.session.stdout_size:
             last = await commands.read(self.id, max_bytes=text.BUDGET)
             notices = notices + last.notices

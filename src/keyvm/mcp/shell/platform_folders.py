@@ -48,12 +48,12 @@ _KINDS = (
 )
 
 
-def find_platform_folders(root: str, shared: Sequence[str] = ()) -> list[str]:
+def find_platform_folders(root: str, shared: Sequence[str], *, is_project: bool) -> list[str]:
     """Return paths relative to `root`, nearest first, whether or not the folders exist yet."""
     walks = [_walk(root, [""], _MAX_DEPTH), _walk(root, _tracked_packages(root), 1)]
     found = [
         path
-        for path in _outermost(chain(_AT_THE_TOP, *walks))
+        for path in _outermost(chain(_AT_THE_TOP if is_project else (), *walks))
         if path not in shared and _can_be_covered(os.path.join(root, path))
     ][:MAX_PATHS]
     tracked = _tracked_files(root, found)

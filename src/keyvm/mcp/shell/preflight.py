@@ -3,16 +3,17 @@
 import os
 
 from keyvm.client import AsyncClient, ClientConfig, KeyvmError
-from keyvm.mcp.shell.differences import describe_egress, placed_as_in, require_agreement
+from keyvm.mcp.shell.consent import Settings
+from keyvm.mcp.shell.differences import changes, describe_egress, placed_as_in, require_agreement
 from keyvm.mcp.shell.flags import Wanted
 from keyvm.mcp.shell.sandbox import DEFAULT_TEMPLATE, Sandbox
 from keyvm.mcp.shell.summary import summarize, summarize_mounts
 
 
-async def prepare(config: ClientConfig, wanted: Wanted) -> dict[str, str]:
+async def prepare(config: ClientConfig, settings: Settings, wanted: Wanted) -> dict[str, str]:
     """Make or wake the sandbox, and see that bash runs where the first command will."""
     async with AsyncClient(config) as client:
-        sandbox = Sandbox(client, wanted)
+        sandbox = Sandbox(client, settings, wanted)
         attached = await sandbox.attach()
         done = await attached.workspace.commands.run(["bash", "-c", ":"], cwd=attached.directory, timeout=60)
     if done.exit_code != 0:
@@ -28,13 +29,16 @@ async def prepare(config: ClientConfig, wanted: Wanted) -> dict[str, str]:
     return summary | {"note": notices} if notices else summary
 
 
-async def check(config: ClientConfig, wanted: Wanted) -> dict[str, str]:
+async def check(config: ClientConfig, settings: Settings, wanted: Wanted) -> dict[str, str]:
     """Compare the flags with the host and the sandbox, which is neither made, woken nor changed."""
     async with AsyncClient(config) as client:
-        view = await Sandbox(client, wanted).find()
+        sandbox = Sandbox(client, settings, wanted)
+        view = await sandbox.find()
+    wanted = placed_as_in(sandbox.wanted, view) if view else sandbox.wanted
     if view:
-        require_agreement(placed_as_in(wanted, view), view)
-    mounts = view.mounts if view else wanted.mounts
+        require_agreement(wanted, view)
+    mounts = wanted.mounts or (view.mounts if view else [])
+    notes = [*sandbox.take_notices(), *filter(None, [sandbox.withheld])]
     if config.on_loopback and (
         missing := [one.host_path for one in mounts if not os.path.isdir(one.host_path)]
     ):
@@ -44,17 +48,15 @@ async def check(config: ClientConfig, wanted: Wanted) -> dict[str, str]:
             reason="mount_not_found",
             hint="Create it, or correct --mount.",
         )
-    if not view:
-        return {
+    if view:
+        summary = summarize(view)
+        notes += [f"These flags change its {change}." for change in changes(wanted, view)]
+    else:
+        summary = {
             "sandbox": wanted.name,
             "state": "not made yet: --prepare or the server will make it",
-            "image": wanted.image or DEFAULT_TEMPLATE,
+            "image": wanted.image or wanted.template or DEFAULT_TEMPLATE,
             **summarize_mounts(mounts),
             "network": describe_egress(wanted.egress),
         }
-    summary = summarize(view)
-    if wanted.egress and wanted.egress != view.egress:
-        summary["network"] += (
-            f"; these flags change it to {describe_egress(wanted.egress)} when the server starts"
-        )
-    return summary
+    return summary | {"note": " ".join(notes)} if notes else summary

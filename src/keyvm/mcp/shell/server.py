@@ -1,9 +1,8 @@
 """The MCP server that offers the four shell tools."""
 
 import logging
-import posixpath
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 
 import anyio
@@ -16,40 +15,40 @@ from keyvm.mcp.invocation import attempt, deadline
 from keyvm.mcp.results import text_result
 from keyvm.mcp.schema import Arguments
 from keyvm.mcp.shell import results
-from keyvm.mcp.shell.differences import guest_paths
-from keyvm.mcp.shell.flags import Wanted, is_at_own_path
-from keyvm.mcp.shell.sandbox import Sandbox
+from keyvm.mcp.shell.consent import Settings
+from keyvm.mcp.shell.description import describe_folders, describe_software
+from keyvm.mcp.shell.differences import placed_as_in
+from keyvm.mcp.shell.flags import Wanted
+from keyvm.mcp.shell.sandbox import DEFAULT_TEMPLATE, Sandbox
 from keyvm.mcp.shell.summary import summarize
 from keyvm.mcp.shell.tools import TOOLS, Shell, shell
-from keyvm.models.mounts import Mount
 
 log = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 5
-# Claude Code cuts a description at 2 KB.
-_FOLDERS_BYTES = 1000
 _INSTRUCTIONS = """\
 Run every command with the shell tool, which works in a Linux sandbox that shares the project's folder with \
 the host. Keep using your own file tools, with host paths. What you install in the sandbox stays there \
 between conversations."""
 
 
-def create_server(config: ClientConfig, wanted: Wanted) -> Server[Shell]:
+def create_server(config: ClientConfig, settings: Settings, wanted: Wanted) -> Server[Shell]:
     tools = {tool.name: (tool, Arguments(tool.schema({}, {}))) for tool in TOOLS}
 
     @asynccontextmanager
     async def lifespan(_: Server[Shell]) -> AsyncIterator[Shell]:
         async with AsyncClient(config) as client, anyio.create_task_group() as tasks:
-            state = Shell(Sandbox(client, wanted))
-            tasks.start_soon(_prepare, state)
-            yield state
+            with closing(Sandbox(client, settings, wanted)) as sandbox:
+                state = Shell(sandbox)
+                tasks.start_soon(_prepare, state)
+                yield state
             tasks.cancel_scope.cancel()
 
     async def list_tools(
         context: ServerRequestContext[Shell], _: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        folders = _describe_folders(wanted.mounts or await _existing_mounts(context.lifespan_context.sandbox))
-        described = replace(shell, description=f"{shell.description} {folders}".strip())
+        facts = await _describe(context.lifespan_context.sandbox)
+        described = replace(shell, description=f"{shell.description} {facts}".strip())
         listed = [
             (described if tool is shell else tool).listing(args.schema) for tool, args in tools.values()
         ]
@@ -102,30 +101,16 @@ async def _prepare(state: Shell) -> None:
     log.info("the sandbox is ready", extra={"fields": summarize(attached.workspace.view)})
 
 
-async def _existing_mounts(sandbox: Sandbox) -> list[Mount]:
+async def _describe(sandbox: Sandbox) -> str:
+    view = None
     try:
         with deadline(_LOOKUP_SECONDS):
             view = await sandbox.find()
     except KeyvmError as error:
-        log.warning("describing the tools without the sandbox's folders: %s", error.message)
-        return []
-    return view.mounts if view else []
-
-
-def _describe_folders(mounts: Sequence[Mount]) -> str:
-    if not mounts:
-        return ""
-    facts = [
-        f"The host's {mount.host_path} is at {'the same path' if is_at_own_path(mount) else mount.guest_path}"
-        f"{', read-only' * mount.read_only}."
-        for mount in mounts
-    ]
-    facts.insert(1, "Commands start there.")
-    if names := sorted({posixpath.basename(path) for path in guest_paths(mounts, "private")}):
-        facts.append(f"The sandbox has its own {', '.join(names)}, which your file tools do not see.")
-    while len(" ".join(facts).encode()) > _FOLDERS_BYTES:
-        facts.pop()
-    facts.append("Only mounted folders are shared.")
-    if not all(map(is_at_own_path, mounts)):
-        facts.append("Their host paths work in commands, but not in heredocs, and output shows host paths.")
-    return f"{' '.join(facts)} To read and edit files, prefer your file tools, with host paths."
+        log.warning("describing the tools from the flags alone: %s", error.message)
+    wanted = sandbox.wanted
+    if not view:
+        software = describe_software(wanted.template or DEFAULT_TEMPLATE, wanted.image)
+        return f"{software} {describe_folders(wanted.mounts)}"
+    mounts = placed_as_in(wanted, view).mounts or view.mounts
+    return f"{describe_software(view.template.slug, view.image)} {describe_folders(mounts)}"

@@ -1,6 +1,7 @@
 """What kind of path a guest is about to change in a protected mount."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,10 @@ from keyvm.runtimes.sharing.git.work_trees import (
     work_tree_of,
 )
 from keyvm.runtimes.sharing.rules import Paths, fold, is_within
+
+_STATE_OF_A_TREE = re.compile(
+    r"head|index|config\.worktree|(rebase-merge|rebase-apply|sequencer)/.+", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,15 @@ class Places:
                 break
         return None
 
+    def _steers_unmounted_tree(self, git: GitPath) -> bool:
+        """Tell whether the file says what the host's git checks out in a folder that is not mounted."""
+        if not _STATE_OF_A_TREE.fullmatch(git.inside):
+            return False
+        if not (tree := self.work_tree_of(git.folder)):
+            # Without its HEAD, a mounted bare repository would no longer be judged as one.
+            return git.inside == "head" and git.folder in self.roots
+        return not self.root_of(tree) and git_folder_of(tree) == git.folder
+
     def holds_root(self, path: str) -> bool:
         return self._at_the_top.lie_below(path) and not self.root_of(os.path.dirname(path))
 
@@ -116,7 +130,7 @@ class Places:
         programs = self._programs_around(git.folder) if git and role is not Role.LOCK else None
         if programs and role is Role.DATA:
             role = role_beside_programs(fold(path[len(programs.repository) + 1 :]))
-        if name.startswith(host_files.DRAFT_PREFIX):
+        if name.startswith(host_files.DRAFT_PREFIX) or (git and self._steers_unmounted_tree(git)):
             role = Role.SEALED
         trees = self.work_trees.around(path)
         outer = [self._at_the_top, *(tree.protected for tree in trees if is_within(root, tree.path))]

@@ -261,7 +261,9 @@ class Protection:
             # The host's `git submodule update` would put the file back, and run the hooks that it then finds.
             if folder == place.root or ("/modules/" in target and work_trees.runs_files_of_its_tree(target)):
                 raise RefusedError(f"{place.path} ties its folder to a repository. {ON_THE_HOST}")
-        elif place.path == f"{place.root}/.git/config":
+        elif place.path == f"{place.root}/.git/config" or (
+            place.git and place.path == f"{place.root}/config"
+        ):
             raise RefusedError(
                 f"{place.path} holds the host's settings, and cannot be deleted. {ON_THE_HOST}"
             )

@@ -28,6 +28,8 @@ class Client:
     shell_off: Callable[[list[str]], list[Edit]]
     """Returns the edits that turn off the client's own shell, given the command that starts keyvm."""
     next_step: str
+    project: str = "."
+    """How the entry names the project, for a client that may start the server in another folder."""
 
 
 def _hook(event: str, entry: dict[str, object]) -> Include:
@@ -86,6 +88,7 @@ CLIENTS = {
         ".github/hooks/keyvm-vscode.json",
         _vscode,
         f"Reload VS Code and trust the {SERVER_NAME} server. Its terminal stays on if hooks are disabled.",
+        "${workspaceFolder}",
     ),
     "copilot-cli": Client(
         ".github/mcp.json",
@@ -110,5 +113,6 @@ CLIENTS = {
         ".cursor/hooks.json",
         _cursor,
         f"Restart Cursor and enable the {SERVER_NAME} server in its settings.",
+        "${workspaceFolder}",
     ),
 }

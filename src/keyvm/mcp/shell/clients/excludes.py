@@ -1,8 +1,4 @@
-"""Keeps one user's set-up out of git, through the repository's own list of ignored files.
-
-The files hold this computer's paths. If `git add -A` put them on one branch, leaving that branch would take
-the set-up away, and `git clean` and `git stash -u` would try to remove them.
-"""
+"""Keeps a set-up that names this computer's paths out of git, through the repository's own ignore list."""
 
 import re
 from collections.abc import Sequence

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from typing import Any
 
 from keyvm.mcp.shell.flags import Flags, format_mount, parse_mount
 from keyvm.mcp.shell.paths import host_path, locate
@@ -11,18 +12,21 @@ from keyvm.models.mounts import Mount
 
 def add_flags(earlier: Flags, given: Flags) -> Flags:
     """Merge flags. Lists grow and single values are replaced, so only a given flag loosens anything."""
-    single = {
+    single: dict[str, Any] = {
         one.name: getattr(given, one.name)
         for one in fields(Flags)
         if isinstance(getattr(given, one.name), str | int) and getattr(given, one.name) is not False
     }
+    if given.image or given.template:
+        single |= {"image": given.image, "template": given.template}
     mounts = _add_mounts(earlier.mount, given.mount)
 
+    def place(path: str) -> object:
+        return (mounts and locate(path, mounts)) or path
+
     def without(paths: Sequence[str], others: Sequence[str]) -> list[str]:
-        if not mounts:
-            return list(paths)
-        dropped = {locate(path, mounts) or path for path in others}
-        return [path for path in paths if (locate(path, mounts) or path) not in dropped]
+        dropped = set(map(place, others))
+        return [path for path in paths if place(path) not in dropped]
 
     def joined(old: Sequence[str], new: Sequence[str]) -> list[str]:
         return [*old, *without(list(dict.fromkeys(new)), old)]
@@ -31,6 +35,7 @@ def add_flags(earlier: Flags, given: Flags) -> Flags:
     return replace(
         earlier,
         **single,
+        secret=list(dict.fromkeys([*earlier.secret, *given.secret])),
         mount=[format_mount(mount) for mount in mounts],
         hide=joined(without(earlier.hide, given.share), given.hide),
         private=joined(without(earlier.private, given.share), given.private),

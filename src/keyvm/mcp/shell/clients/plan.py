@@ -1,48 +1,29 @@
 """What `keyvm init` would write in a project."""
 
-import hashlib
 import os
 import shlex
+import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from keyvm.common.errors import KeyvmError
 from keyvm.mcp.shell.clients.catalog import CLIENTS, Client
 from keyvm.mcp.shell.clients.edits import Edit, Put
+from keyvm.mcp.shell.clients.entries import PROJECT_FLAG, SERVER_COMMAND, Entry, all_entries, own_entry
 from keyvm.mcp.shell.clients.excludes import exclude_untracked
 from keyvm.mcp.shell.clients.files import Change, ConfigFile
 from keyvm.mcp.shell.clients.hook import SERVER_NAME
-from keyvm.mcp.shell.clients.merge import add_flags
-from keyvm.mcp.shell.flags import Flags, Wanted, check_flags, format_mount, invalid_flag, parse_mount
+from keyvm.mcp.shell.clients.split import with_flags
+from keyvm.mcp.shell.consent import Settings, absolute
+from keyvm.mcp.shell.flags import Flags, invalid_flag
 from keyvm.mcp.shell.host_git import ask_git
+from keyvm.mcp.shell.personal import KEPT_VARIABLES, Personal
 from keyvm.models.mounts import Mount
 
-_SERVER_COMMAND = "shell-mcp"
-# Clients start servers with few of the user's variables.
-_PASSED_ON = ("KEYVM_HOME", "KEYVM_CACHE")
-
-
-@dataclass(frozen=True)
-class _Entry:
-    """The server's entry in a client's file: the words before the subcommand, and those after it."""
-
-    program: list[str]
-    arguments: list[str]
-    file: str
-
-    def flags(self) -> Flags:
-        try:
-            return Flags.from_arguments(self.arguments)
-        except ValueError as error:
-            raise KeyvmError(
-                "validation_failed",
-                f"The server's arguments in {self.file} cannot be read: {error}. No file was changed.",
-                reason="invalid_config_file",
-                hint="Correct them, or pass --reset to replace them.",
-            ) from None
+# Without -P, Python would import modules from the project, where the sandbox can write.
+_THIS_INSTALLATION = [sys.executable, "-P", "-m", "keyvm"]
 
 
 @dataclass(frozen=True)
@@ -56,88 +37,69 @@ def plan_for(name: str, project: Path, given: Flags, command: str | None, *, res
     """Plan a client's set-up without writing, so that every file is checked before any is changed."""
     if name not in CLIENTS:
         raise invalid_flag(f"There is no client {name!r}.", f"Use one of: {', '.join(CLIENTS)}.")
+    project = project.resolve()
+    if Path.home().resolve().is_relative_to(project):
+        raise invalid_flag(f"{project} holds all of your files and keys.", "Run this in a project's folder.")
     client = CLIENTS[name]
-    own = _read_entry(project, client)
-    others = dict(_other_entries(project, name))
-    # The clients of a project share its sandbox, so a new one starts from the flags of the others.
-    earlier = None if reset else own.flags() if own else next(iter(others.values()), None)
-    flags, wanted = _complete(add_flags(earlier or Flags(), given), project)
-    program = _program(command, None if reset else own)
+    # The clients of a project share its sandbox, so they all get the same flags.
+    others = {other for other, _ in all_entries(project)} - {name}
+    found = {one: own_entry(project, CLIENTS[one]) for one in (name, *sorted(others))}
+    entries = {one: entry for one, entry in found.items() if entry}
+    earlier = None if reset else next(iter(entries.values()), None)
+    personal = Personal() if reset else Personal.read(project)
+    shared, own = with_flags(earlier.flags() if earlier else None, personal.flags, given, project)
+    settings = Settings(own, absolute(shared, project), project, name)
+    wanted = settings.wanted()
+    program = _program(command, earlier, project)
 
     edits: defaultdict[str, list[Edit]] = defaultdict(list)
-    edits[client.server_file] += _server_edits(client, program, flags)
+    launch = {"command": program[0], "args": _arguments(client, program, shared), **client.server_settings}
+    edits[client.server_file] += [
+        Put((client.servers_key, SERVER_NAME, key), value) for key, value in launch.items()
+    ]
     edits[client.shell_file] += client.shell_off(program)
     own_files = list(edits)
-    for other, its_flags in others.items():
-        entry = _read_entry(project, CLIENTS[other])
-        if entry and its_flags.sandbox == flags.sandbox:
-            merged = flags if reset else _complete(add_flags(its_flags, given), project)[0]
-            keys = (CLIENTS[other].servers_key, SERVER_NAME, "args")
-            edits[entry.file].append(Put(keys, [*entry.program[1:], _SERVER_COMMAND, *merged.as_arguments()]))
+    for other, entry in entries.items():
+        keys = (CLIENTS[other].servers_key, SERVER_NAME)
+        if other != name:
+            edits[entry.file].append(Put((*keys, "args"), _arguments(CLIENTS[other], entry.program, shared)))
+        if entry.env.keys() & _variables(own).keys():
+            left = {key: value for key, value in entry.env.items() if key not in _variables(own)}
+            edits[entry.file].append(Put((*keys, "env"), left))
     changes = [ConfigFile(project, file).change(some) for file, some in edits.items()]
-    changes.append(exclude_untracked(project, own_files))
+    changes.append(Personal(own, personal.env | _variables(own)).change(project))
     warnings = [*_warnings(project, wanted.mounts), *_unmounted_repository(project, wanted.mounts)]
-    if earlier and earlier.sandbox == flags.sandbox and _fixed_part(earlier) != _fixed_part(flags):
+    warnings += filter(None, [settings.describe(settings.withheld(None))])
+    if os.path.isabs(program[0]):
+        changes.append(exclude_untracked(project, own_files))
         warnings.append(
-            f"If the sandbox exists already, these flags need a new one: run `keyvm ws rm {flags.sandbox}`."
+            f"These files start keyvm as {program[0]}, so they work only on this computer. To share them, "
+            "put keyvm on your PATH and run this again."
         )
     return Plan([change for change in changes if change], warnings, client.next_step)
 
 
-def _read_entry(project: Path, client: Client) -> _Entry | None:
-    entry = ConfigFile(project, client.server_file).value_at((client.servers_key, SERVER_NAME))
-    arguments = entry.get("args") if isinstance(entry, dict) else None
-    if not isinstance(entry, dict) or not isinstance(arguments, list) or _SERVER_COMMAND not in arguments:
-        return None
-    words = [str(word) for word in (entry.get("command", ""), *arguments)]
-    at = words.index(_SERVER_COMMAND, 1)
-    return _Entry(words[:at], words[at + 1 :], client.server_file)
+def _variables(own: Flags) -> dict[str, str]:
+    names = [*KEPT_VARIABLES, *["SSH_AUTH_SOCK"] * own.ssh_agent]
+    return {
+        name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in names if os.environ.get(name)
+    }
 
 
-def _other_entries(project: Path, name: str) -> Iterator[tuple[str, Flags]]:
-    for other, client in CLIENTS.items():
-        # A broken file of a client that has no set-up here is none of keyvm's business.
-        path = project / client.server_file
-        is_set_up = other != name and path.is_file() and SERVER_NAME.encode() in path.read_bytes()
-        if is_set_up and (entry := _read_entry(project, client)):
-            yield other, entry.flags()
+def _arguments(client: Client, program: list[str], flags: Flags) -> list[str]:
+    return [*program[1:], SERVER_COMMAND, PROJECT_FLAG, client.project, *flags.as_arguments()]
 
 
-def _complete(flags: Flags, project: Path) -> tuple[Flags, Wanted]:
-    """Fill in the defaults, and make paths absolute, since clients start servers in different folders."""
-    # Projects in different places may have the same name.
-    name = f"{project.name}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:6]}"
-    mounts = flags.mount or [format_mount(parse_mount(str(project)))]
-    flags = replace(flags, sandbox=flags.sandbox or name, mount=mounts, auto_private=True)
-    wanted = check_flags(flags)
-    return replace(flags, image=wanted.image), wanted
-
-
-def _fixed_part(flags: Flags) -> object:
-    mounts = {format_mount(parse_mount(text)) for text in flags.mount}
-    return mounts, flags.image, flags.allow_config_writes, flags.cpus, flags.memory, flags.disk
-
-
-def _program(command: str | None, earlier: _Entry | None) -> list[str]:
+def _program(command: str | None, earlier: Entry | None, project: Path) -> list[str]:
     if command:
         return [command]
-    # Without -P, Python would import modules from the project, where the sandbox can write.
-    this_installation = [sys.executable, "-P", "-m", "keyvm"]
-    was_chosen = earlier and earlier.program[0] and earlier.program[1:] != this_installation[1:]
-    return earlier.program if earlier and was_chosen else this_installation
-
-
-def _server_edits(client: Client, program: list[str], flags: Flags) -> list[Edit]:
-    entry = (client.servers_key, SERVER_NAME)
-    launch = {"command": program[0], "args": [*program[1:], _SERVER_COMMAND, *flags.as_arguments()]}
-    return [
-        *(Put((*entry, key), value) for key, value in (launch | client.server_settings).items()),
-        *(
-            Put((*entry, "env", name), os.path.abspath(os.path.expanduser(os.environ[name])))
-            for name in _PASSED_ON
-            if os.environ.get(name)
-        ),
-    ]
+    if earlier and earlier.program[0] and earlier.program[1:] != _THIS_INSTALLATION[1:]:
+        return earlier.program
+    # A client does not inherit a virtual environment that is active here, and must not run the project's.
+    passing = [project, *map(Path, filter(None, [os.environ.get("VIRTUAL_ENV")]))]
+    found = shutil.which("keyvm")
+    is_on_path = found and not any(Path(found).absolute().is_relative_to(folder) for folder in passing)
+    return ["keyvm"] if is_on_path else _THIS_INSTALLATION
 
 
 def _warnings(project: Path, mounts: list[Mount]) -> Iterator[str]:
@@ -160,7 +122,7 @@ def _warnings(project: Path, mounts: list[Mount]) -> Iterator[str]:
 
 
 def _unmounted_repository(project: Path, mounts: list[Mount]) -> Iterator[str]:
-    """The repository of a linked worktree, a submodule or a subfolder lies outside the project's folder."""
+    """The repository of a subfolder, or one that does not know its worktree, is not mounted by itself."""
     roots = [Path(mount.host_path).resolve() for mount in mounts]
 
     def is_mounted(path: Path) -> bool:
