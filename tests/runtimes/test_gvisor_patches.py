@@ -10,6 +10,7 @@ from harness import HELD, Counter
 from keyvm.common.home import Home, cache_folder
 from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, HeldFile, MemoryLoss, Share, Shares
 from keyvm.runtimes.gvisor import patches
+from keyvm.runtimes.gvisor.executable import UnexpectedCodeError
 from keyvm.runtimes.gvisor.runtime import GvisorRuntime
 from keyvm.runtimes.images.store import ImageStore
 
@@ -52,7 +53,7 @@ def test_the_patches_fit_only_the_build_that_they_were_written_for(gvisor):
         (runsc.replace(b"(*dentry).beforeSave", b"(*dentry).beforeSafe"), "no function"),
         (runsc.replace(bytes.fromhex("83b84c020000"), bytes.fromhex("83b854020000")), "other instructions"),
     ):
-        with pytest.raises(patches.UnexpectedCodeError, match=reason):
+        with pytest.raises(UnexpectedCodeError, match=reason):
             patches.patch(other)
 
 

@@ -13,6 +13,7 @@ from keyvm.guest.commands import Commands
 from keyvm.guest.defaults import Defaults
 from keyvm.guest.files import Files
 from keyvm.guest.helper_processes import Helpers
+from keyvm.guest.host_changes import HostChanges
 from keyvm.guest.memory import Memory
 from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
@@ -44,6 +45,7 @@ class Agent:
         self._commands = commands = Commands(system, self._defaults, self._memory)
         self._activity = Activity(system.supervisor, commands, self._network, self._memory)
         commands.on_end = self._activity.watch
+        self._host_changes = HostChanges(system.file_events, system.supervisor, commands.may_start)
         terminals = Terminals(commands)
         services = Services(commands, system.supervisor)
         self._helpers = Helpers(commands, self._defaults)
@@ -88,6 +90,8 @@ class Agent:
             methods.SERVICES_OTHERS.to(services.end_others),
             methods.VOLUMES_IN_USE.to(volumes.in_use),
             methods.VOLUMES_STOP_WRITERS.to(volumes.stop_writers),
+            methods.MOUNTS_AWAIT_WATCHER.to(self._host_changes.await_watcher),
+            methods.MOUNTS_REPLAY.to(self._host_changes.replay),
             methods.LAYERS.to(self._layers),
             methods.PIPES_FIND.to(pipes.find),
             methods.PIPES_MAKE.to(pipes.make),
@@ -195,7 +199,8 @@ class Agent:
 
     async def _pause(self, _: object, __: Stream) -> Message:
         """Freeze the user's processes and sync. The disk then holds every file, unchanged until a wake."""
-        self._commands.may_start.clear()
+        async with self._host_changes.stopped():
+            self._commands.may_start.clear()
         await self._system.supervisor.freeze()
         await self._files.wait_for_changes()
         await asyncio.to_thread(os.sync)

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from keyvm.guest.file_events import FileEvents
 from keyvm.guest.mounts import Mounts
 from keyvm.guest.network.service import Network
 from keyvm.guest.process_groups import Supervisor
@@ -16,6 +17,7 @@ class System(Protocol):
     supervisor: Supervisor
     processes: Processes
     mounts: Mounts
+    file_events: FileEvents
     terminal: type[Terminal]
 
     def wake(self, time_ns: int, entropy: bytes, network: Network) -> None:

@@ -5,7 +5,7 @@ against a pydantic model beside the call. Saved machines keep their agent, so no
 """
 
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict, TypeGuard
+from typing import Literal, NotRequired, TypedDict, TypeGuard
 
 from keyvm.protocol.messages import Fields, Method
 
@@ -275,6 +275,30 @@ FILES_REMOVE = Method[RemoveFile]("files.remove")
 FILES_WALK = Method[Walk]("files.walk")
 VOLUMES_IN_USE = Method[Volume]("volumes.in_use")
 VOLUMES_STOP_WRITERS = Method[Volume]("volumes.stop_writers")
+
+
+Kind = Literal["created", "modified", "replaced", "deleted"]
+
+
+class HostChange(TypedDict):
+    """The host has changed this path of a mount. `inode` is the number that the file had before."""
+
+    kind: Kind
+    path: str
+    is_folder: bool
+    inode: int
+
+
+class HostChanges(TypedDict):
+    """With these, the guest has been told of every change before `known_ns`."""
+
+    changes: list[HostChange]
+    known_ns: int
+
+
+# This is answered once a process watches files, with the time from which it may have missed changes.
+MOUNTS_AWAIT_WATCHER = Method[Nothing]("mounts.await_watcher")
+MOUNTS_REPLAY = Method[HostChanges]("mounts.replay")
 
 
 class Pipe(TypedDict):

@@ -38,6 +38,7 @@ from keyvm.workspaces.monitors.disk_guard import DiskGuard
 from keyvm.workspaces.monitors.expiry import Expiry
 from keyvm.workspaces.monitors.fork_bombs import ForkBombMonitor
 from keyvm.workspaces.monitors.gauges import Gauges
+from keyvm.workspaces.monitors.host_changes import HostChanges
 from keyvm.workspaces.monitors.idle import IdleMonitor
 from keyvm.workspaces.monitors.quotas import Quotas
 from keyvm.workspaces.operations.base import Toolbox
@@ -170,10 +171,11 @@ class Workspaces:
             tasks,
         )
         self.gauges = Gauges(store, registry, admission)
-        # These three subscribe to events, and nothing else refers to them.
+        # These four subscribe to events, and nothing else refers to them.
         Quotas(volumes, events, supervisor)
         DiskGuard(settings.disk_reserve_mib, home.root, lifecycle, events, tasks, supervisor)
         ForkBombMonitor(events, supervisor)
+        HostChanges(events, supervisor, private)
         self.loops = {
             "expiry": self.expiry.keep_sweeping,
             "compression": lambda: keep_compressing(store, registry, settings.compress_after_seconds),

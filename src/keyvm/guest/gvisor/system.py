@@ -4,7 +4,9 @@ import asyncio
 import os
 import signal
 
+from keyvm.guest.file_events import FileEvents
 from keyvm.guest.gvisor import held, stand_ins, tmp
+from keyvm.guest.gvisor.file_events import GvisorEvents
 from keyvm.guest.gvisor.sudo import Sudo
 from keyvm.guest.gvisor.sudo_client import SIGNALS
 from keyvm.guest.gvisor.supervisor import SignalSupervisor
@@ -40,6 +42,7 @@ class Gvisor:
         self.supervisor: Supervisor = SignalSupervisor()
         self.processes: Processes = _ExposedProcesses()
         self.mounts = Mounts()
+        self.file_events: FileEvents = GvisorEvents()
         self._sudo = Sudo(self.processes, self.supervisor)
         stand_ins.install("xterm", "xterm")
         os.makedirs("/run/lock", exist_ok=True)

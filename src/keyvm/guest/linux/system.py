@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 
 from keyvm.guest import libc
+from keyvm.guest.file_events import FileEvents
 from keyvm.guest.linux.boot import grow_root_disk
 from keyvm.guest.linux.cgroups import KernelSupervisor
+from keyvm.guest.linux.file_events import VirtiofsEvents
 from keyvm.guest.linux.virtiofs import VirtiofsMounts
 from keyvm.guest.mounts import Mounts
 from keyvm.guest.network.service import Network
@@ -34,6 +36,7 @@ class Linux:
         self.supervisor: Supervisor = KernelSupervisor()
         self.processes = Processes()
         self.mounts: Mounts = VirtiofsMounts(self.supervisor, shares)
+        self.file_events: FileEvents = VirtiofsEvents(self.mounts)
 
     def wake(self, time_ns: int, entropy: bytes, network: Network) -> None:
         time.clock_settime_ns(time.CLOCK_REALTIME, time_ns)

@@ -52,7 +52,7 @@ class VirtiofsMounts(Mounts):
         held = [*(paths_in_use() if self._supervisor.any_user_process() else ()), *self.private_folders]
         names = {above for path in held for above in _with_parents(path) if above.startswith(self.roots)}
         for name in (*sorted(names), *(mount["source"] for mount in self._mounts)):
-            _look_up_again(name)
+            look_up_again(name)
         super().refresh()
         if not self._watch:
             self._watch = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._limit_cached_names)
@@ -77,7 +77,7 @@ class VirtiofsMounts(Mounts):
             self._watch = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._limit_cached_names)
 
 
-def _look_up_again(path: str) -> None:
+def look_up_again(path: str) -> None:
     """Make the kernel ask the host about a name, as it does before any link. The link then fails."""
     with contextlib.suppress(OSError):
         os.link(_UNLINKABLE, path)

@@ -13,6 +13,7 @@ from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.contract import MachineError
 from keyvm.runtimes.gvisor import patches
 from keyvm.runtimes.gvisor.command import OPTIONS
+from keyvm.runtimes.gvisor.executable import UnexpectedCodeError
 from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.trees import Trees
 from keyvm.runtimes.host.jail import jail_command
@@ -57,7 +58,7 @@ async def patched_runsc(store: ImageStore, original: Path, report: Report = lamb
         misfit = ""
         try:
             content = patches.patch(content)
-        except patches.UnexpectedCodeError as error:
+        except UnexpectedCodeError as error:
             misfit = str(error)
         (folder / "runsc").write_bytes(content)
         (folder / "runsc").chmod(0o755)

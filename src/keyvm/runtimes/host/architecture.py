@@ -49,7 +49,7 @@ ARCHITECTURES = {
             "seccomp": 317, "syncfs": 306, "openat": 257, "openat2": 437, "mkdirat": 258, "mknodat": 259,
             "unlinkat": 263, "renameat": 264, "renameat2": 316, "linkat": 265, "symlinkat": 266, "fchmod": 91,
             "fchmodat": 268, "setgroups": 116, "fchownat": 260, "pwrite64": 18, "pwritev": 296,
-            "pwritev2": 328, "ftruncate": 77, "copy_file_range": 326,
+            "pwritev2": 328, "ftruncate": 77, "copy_file_range": 326, "utimensat": 280,
         },
         disk_calls={
             "fallocate": 285, "fstatfs": 138, "statx": 332,
@@ -72,7 +72,7 @@ ARCHITECTURES = {
             "seccomp": 277, "syncfs": 267, "openat": 56, "openat2": 437, "mkdirat": 34, "mknodat": 33,
             "unlinkat": 35, "renameat": 38, "renameat2": 276, "linkat": 37, "symlinkat": 36, "fchmod": 52,
             "fchmodat": 53, "setgroups": 159, "fchownat": 54, "pwrite64": 68, "pwritev": 70, "pwritev2": 287,
-            "ftruncate": 46, "copy_file_range": 285,
+            "ftruncate": 46, "copy_file_range": 285, "utimensat": 88,
         },
         disk_calls={
             "fallocate": 47, "fstatfs": 44, "statx": 291,

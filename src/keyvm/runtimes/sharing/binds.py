@@ -15,7 +15,7 @@ _RULES_IN_JAIL = "/rules"
 # The system calls that a guard judges.
 _ON_PATHS = "openat openat2 mkdirat mknodat unlinkat renameat renameat2 linkat symlinkat fchmod fchmodat"
 _WRITES = "pwrite64 pwritev pwritev2 ftruncate copy_file_range"
-_BESIDES = {"virtiofsd": "setgroups syncfs", "runsc": "fchownat"}
+_BESIDES = {"virtiofsd": "setgroups syncfs utimensat", "runsc": "fchownat"}
 
 
 def bind_shares(shares: Shares) -> list[str]:

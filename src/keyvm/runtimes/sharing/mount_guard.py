@@ -19,11 +19,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from keyvm.protocol.replay import ANNOUNCEMENT
 from keyvm.runtimes.sharing import host_files, seccomp
 from keyvm.runtimes.sharing.caller import Caller
 from keyvm.runtimes.sharing.host_files import Creator
 from keyvm.runtimes.sharing.refusals import RefusedError
 from keyvm.runtimes.sharing.remarks import Remarks
+from keyvm.runtimes.sharing.replays import TIMES, Replays, is_replayed_write
 from keyvm.runtimes.sharing.rules import Rules
 from keyvm.runtimes.sharing.seccomp import PRETEND, Returned, Verdict
 
@@ -50,6 +52,7 @@ class MountGuard:
         self._rules = Rules(settings["hidden"], private)
         creator = Creator(self._owner)
         self._remarks = Remarks(settings["remarks"], creator)
+        self._replays = Replays(looks_up_first=settings["server"] == "virtiofsd")
         self._protection: Protection | None = None
         if protected := {folder["guest_path"]: folder["path"] for folder in folders if folder["protect"]}:
             # A machine with volumes alone starts sooner without it.
@@ -128,6 +131,8 @@ class MountGuard:
                 return errno.ENOENT
             if not flags & os.O_PATH:
                 self._rules.check_read(path)
+            elif verdict := self._replays.look_up(path):
+                return verdict
         return 0
 
     def _write(self, name: str, caller: Caller) -> Verdict:
@@ -199,7 +204,23 @@ class MountGuard:
             traceback.print_exc()
             raise OSError(errno.EIO, os.strerror(errno.EIO)) from error
 
+    def _replayed(self, name: str, caller: Caller) -> Verdict | None:
+        """Answer a call that only raises an event in the guest. These work in read-only mounts too."""
+        match name:
+            case "utimensat":
+                return PRETEND if caller.arguments[2] and is_replayed_write(caller.read(2, TIMES.size)) else 0
+            case "symlinkat" if caller.name(2) == ANNOUNCEMENT:
+                path = self._on_host(caller.path(1), changes=False)
+                return self._replays.announce(os.path.dirname(path), caller.name(0)) if path else None
+            case "mkdirat" | "mknodat" if self._replays.is_announced:
+                return self._replays.create(self._on_host(caller.path(0), changes=False))
+            case "unlinkat" if self._replays.is_announced:
+                return self._replays.delete(self._on_host(caller.path(0), changes=False))
+        return None
+
     def _verdict(self, name: str, caller: Caller) -> Verdict:
+        if (verdict := self._replayed(name, caller)) is not None:
+            return verdict
         arguments = caller.arguments
         match name:
             case "openat":

@@ -1,0 +1,55 @@
+"""What programs expect of any Linux, and gVisor lacks by itself."""
+
+import pytest
+
+pytestmark = pytest.mark.contract
+
+TERMINALS = """
+import errno, getpass, os, pty, subprocess
+try:
+    open("/dev/tty")
+except OSError as error:
+    print(errno.errorcode[error.errno])
+# The terminal's number has one digit, and then two.
+for others in (0, 10):
+    held = [os.openpty() for _ in range(others)]
+    pid, master = pty.fork()
+    if not pid:
+        subprocess.run("echo hi >/dev/tty", shell=True, stdout=subprocess.DEVNULL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.write(1, f"got {getpass.getpass()[::-1]}.".encode())
+        os._exit(0)
+    seen = b""
+    while not seen.endswith(b"Password: "):
+        seen += os.read(master, 100)
+    os.write(master, b"secret\\n")
+    while not seen.endswith(b"."):
+        seen += os.read(master, 100)
+    print(*seen.decode().split())
+"""
+PEER = """
+import os, socket, struct
+server = socket.socket(socket.AF_UNIX)
+server.bind("\\0peer")
+server.listen()
+if not (pid := os.fork()):
+    os.setgid(4321)
+    os.setuid(1234)
+    socket.socket(socket.AF_UNIX).connect("\\0peer")
+    os._exit(0)
+for one, expected in ((server.accept()[0], pid), (socket.socketpair()[0], os.getpid())):
+    peer, uid, gid = struct.unpack("3i", one.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    print(peer == expected, uid, gid)
+"""
+
+
+def python(ws, program, sudo=""):
+    return ws.sh(f"{sudo} timeout 60 python3 - <<'END'\n{program}\nEND").splitlines()
+
+
+def test_the_controlling_terminal_opens_and_takes_a_password(ws):
+    assert python(ws, TERMINALS) == ["ENXIO", *["hi Password: got terces."] * 2]
+
+
+def test_a_server_learns_who_has_connected(ws):
+    assert python(ws, PEER, "sudo") == ["True 1234 4321", "True 0 0"]
