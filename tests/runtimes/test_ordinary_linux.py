@@ -53,3 +53,13 @@ def test_the_controlling_terminal_opens_and_takes_a_password(ws):
 
 def test_a_server_learns_who_has_connected(ws):
     assert python(ws, PEER, "sudo") == ["True 1234 4321", "True 0 0"]
+
+
+def test_extended_attributes_work_or_the_result_says_why_not(ws, client, runtime):
+    run = client.get(ws.key).commands.run
+    done = run("""touch file; python3 -c 'import os; os.setxattr("file", "user.a", b"b")'""")
+    if runtime == "gvisor":
+        assert "cannot set a file's extended attributes" in " ".join(done.notices)
+    else:
+        assert (done.exit_code, done.notices) == (0, [])
+    assert run("echo this option is not supported; false").notices == []

@@ -21,6 +21,7 @@ Ability = Literal[
     "layers",
     "volumes",
     "pipes_on_disk",
+    "extended_attributes",
 ]
 
 
@@ -51,7 +52,8 @@ PROFILES = {
         ),
     ),
     "microsandbox": Profile(
-        "virtual_machine", frozenset({"large_ids", "saving_open_files", "pipes_on_disk"})
+        "virtual_machine",
+        frozenset({"large_ids", "saving_open_files", "pipes_on_disk", "extended_attributes"}),
     ),
 }
 # Each ability has a description, and advice on how to do without it.
@@ -71,6 +73,10 @@ _MEANINGS: dict[Ability, tuple[str, str]] = {
     "layers": ("build templates or run a burst", "Open a workspace from an image, or resize it"),
     "volumes": ("mount volumes or run a file-first workspace's commands", "Mount a host folder"),
     "pipes_on_disk": ("keep named pipes through a cold boot", "Make them again"),
+    "extended_attributes": (
+        "set a file's extended attributes, ACLs or capabilities",
+        "Turn them off in the program, as with tar's --no-xattrs",
+    ),
     "changes": ("compare a workspace with its template", "Use git"),
     "any_folder_name": ("mount a folder whose path has a comma, colon or semicolon", "Rename the folder"),
     "guarded_mounts": (

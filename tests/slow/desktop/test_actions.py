@@ -151,3 +151,16 @@ def test_a_crash_is_reported_once_and_the_next_call_works(machine, computer, vic
             holding.result()
     computer.start()
     assert computer.screenshot().width == 1280
+
+
+def test_the_menu_starts_a_terminal_that_asks_for_a_password_and_ends_with_its_shell(machine, computer):
+    machine.run("pkill xterm; pkill chromium; while pgrep 'xterm|chromium'; do sleep .1; done")
+    menu = [do("right_click", coordinate=[300, 200]), do("wait", duration=1), do("key", "Down Return")]
+    assert computer.act(menu).ok
+    eventually(lambda: machine.run("pgrep -P $(pgrep -x xterm) bash").exit_code == 0)
+    ask = """python3 -c 'import getpass; print(getpass.getpass())' </dev/null >/tmp/typed; exit"""
+    assert computer.act([do("wait", duration=1), do("type", f"{ask}\n")]).ok
+    eventually(lambda: machine.run("pgrep -f 'import getpas[s]'").exit_code == 0)
+    assert computer.act([do("wait", duration=1), do("type", "secret\n")]).ok
+    eventually(lambda: machine.run("pgrep -x xterm").exit_code == 1)
+    assert machine.read("/tmp/typed") == b"secret\n"

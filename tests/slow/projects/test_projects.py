@@ -44,7 +44,6 @@ def test_install_test_serve_and_kill(new_daemon, tmp_path):
     flags = ["--sandbox", "dev", "--mount", f"{project}:/workspace", "--network", "registries"]
     with shell_server(new_daemon().env, *flags, "--private", ".venv", "--private", "node_modules") as shell:
         for command in (
-            "sudo apt-get update",
             "sudo apt-get install -y --no-install-recommends python3-venv npm",
             "python3 -m venv .venv && .venv/bin/pip install -e .",
             "npm install",

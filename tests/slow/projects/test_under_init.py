@@ -4,9 +4,7 @@ import json
 import subprocess
 
 import pytest
-from client.support import KEYVM
-from mcp_servers.shell.driver import Shell
-from mcp_servers.workspaces.driver import connect
+from mcp_servers.shell.driver import User
 
 FILES = {
     "pyproject.toml": '[project]\nname = "app"\nversion = "1"\ndependencies = ["pytest"]\n',
@@ -33,15 +31,13 @@ git push -q origin theme; git switch -q main; git branch -qD theme; rm .checks
 HOSTS_PACKAGES = "find .venv node_modules -printf '%p %s %T@\\n' | sort"
 # Each command, with a part of what it must print.
 STEPS = [
-    ("sudo apt-get update -qq; sudo apt-get install -qqy --no-install-recommends python3-venv npm", ""),
-    ("python3 -m venv ~/tools && ~/tools/bin/pip install -q uv", ""),
     ("cat Dockerfile; git status --porcelain", "WORKDIR /workspace\n[exit"),
     ("git switch theme && cat .vscode/settings.json && git status --porcelain", '{"a": 1}\n[exit'),
     ("git switch -c work main && git branch -m feature", ""),
     ("rm -rf node_modules && npm ci && npm test", "1000"),
     ("rm -rf node_modules && npm ci && npm install is-odd && npm test", "1000"),
-    ("~/tools/bin/uv run pytest -q", "1 passed"),
-    ("~/tools/bin/uv venv --clear && ~/tools/bin/uv sync", "pytest"),
+    ("uv run pytest -q", "1 passed"),
+    ("uv venv --clear && uv sync", "pytest"),
     ("rm -rf .venv && python3 -m venv .venv && .venv/bin/pip --version", ".venv"),
     ("printf '#!/bin/sh\\necho ran\\n' >script; chmod +x script", ""),
     ("git stash -u && test ! -e script && git stash pop", "script"),
@@ -68,12 +64,12 @@ def test_an_agent_installs_tests_commits_and_pushes(new_daemon, tmp_path):
 
     host(ON_THE_HOST)
     packages = host(HOSTS_PACKAGES)
-    env = new_daemon().env
-    flags = ["--mount", ".", "--mount", "../origin.git", "--network", "registries"]
-    subprocess.run([*KEYVM, "init", "claude-code", *flags], cwd=project, env=env, check=True)
-    entry = json.loads((project / ".mcp.json").read_text())["mcpServers"]["keyvm-shell"]
-    with connect(env, [entry["command"], *entry["args"]]) as driver:
-        outputs = [Shell(driver)(command, timeout_ms=600_000) for command, _ in STEPS]
+    user = User(new_daemon().env, tmp_path / "user")
+    user.init(project, "--mount", ".", "--mount", "../origin.git", "--network", "registries")
+    # The set-up stays uncommitted, as it does until a team decides on it.
+    user.sh(project, "printf '.mcp.json\\n.claude\\n' >>.git/info/exclude; keyvm shell-mcp --prepare")
+    with user.agent(project) as shell:
+        outputs = [shell(command, timeout_ms=600_000) for command, _ in STEPS]
         script = subprocess.run("./script", shell=True, cwd=project, capture_output=True, text=True)
     failures = [
         f"$ {command}\n{output[-1500:]}"

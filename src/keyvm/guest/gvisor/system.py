@@ -44,7 +44,7 @@ class Gvisor:
         self.mounts = Mounts()
         self.file_events: FileEvents = GvisorEvents()
         self._sudo = Sudo(self.processes, self.supervisor)
-        stand_ins.install("xterm", "xterm")
+        stand_ins.install_ss()
         os.makedirs("/run/lock", exist_ok=True)
         os.chmod("/run/lock", 0o1777)
         tmp.move_to_disk()

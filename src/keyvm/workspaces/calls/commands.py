@@ -34,6 +34,7 @@ from keyvm.protocol.messages import Message, Request
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access, seconds_waited
+from keyvm.workspaces.calls.explanations import explain_failure
 from keyvm.workspaces.config import mounts
 from keyvm.workspaces.config.environment import Environment
 from keyvm.workspaces.controller import WorkspaceController
@@ -181,9 +182,8 @@ class Commands:
                     parts[::2], parts[1::2], (session.stdout_size, session.stderr_size), strict=True
                 )
             )
-            return RunReply(
-                session=session, stdout=stdout, stderr=stderr, notices=mounts.take_notices(workspace)
-            )
+            notices = mounts.take_notices(workspace) + explain_failure(workspace, session, answer.data)
+            return RunReply(session=session, stdout=stdout, stderr=stderr, notices=notices)
 
         def if_lost(lost: Session) -> RunReply:
             return RunReply(session=lost, stdout=Excerpt(), stderr=Excerpt())
@@ -208,9 +208,8 @@ class Commands:
                 Slice(offset=offset, data=data)
                 for offset, data in zip(output.offsets, output.split(answer.data, 2), strict=True)
             )
-            return ReadReply(
-                session=output.session, stdout=stdout, stderr=stderr, notices=mounts.take_notices(workspace)
-            )
+            notices = mounts.take_notices(workspace) + explain_failure(workspace, output.session, answer.data)
+            return ReadReply(session=output.session, stdout=stdout, stderr=stderr, notices=notices)
 
         def if_lost(lost: Session) -> ReadReply:
             stdout, stderr = (Slice(offset=offset or 0, data=b"") for offset in offsets)
