@@ -55,6 +55,15 @@ def test_a_server_learns_who_has_connected(ws):
     assert python(ws, PEER, "sudo") == ["True 1234 4321", "True 0 0"]
 
 
+def test_all_descriptors_from_one_on_can_be_closed(ws):
+    program = """
+import ctypes, os
+os.dup2(1, 99)
+print(ctypes.CDLL(None).close_range(3, ctypes.c_uint(-1), 0), os.path.exists("/proc/self/fd/99"))
+"""
+    assert python(ws, program) == ["0 False"]
+
+
 def test_extended_attributes_work_or_the_result_says_why_not(ws, client, runtime):
     run = client.get(ws.key).commands.run
     done = run("""touch file; python3 -c 'import os; os.setxattr("file", "user.a", b"b")'""")

@@ -4,6 +4,7 @@ The only flag that the day needs here is --network, since a test may reach nothi
 """
 
 import re
+import resource
 import ssl
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from websockets.sync.client import connect
 pytestmark = pytest.mark.timeout(3000)
 
 COMMIT = "git init -qb main; git add -A; git commit -qm first"
-HOSTS_PACKAGES = "find .venv node_modules -printf '%p %s %T@\\n' 2>/dev/null | sort | cksum"
+HOSTS_PACKAGES = "find .venv node_modules -mindepth 1 -printf '%p %s %T@\\n' 2>/dev/null | sort | cksum"
 PRE_COMMIT = """repos:
 - repo: local
   hooks: [{id: ruff, name: ruff, entry: ruff format, language: python, additional_dependencies: [ruff], types: [python]}]
@@ -142,6 +143,11 @@ def test_node(new_daemon, tmp_path, runtime, files):
     project = tmp_path / "app"
     fetch(tmp_path, "npm pack --silent create-vite@7; tar xf *.tgz; mv package/template-vanilla-ts app")
     fetch(project, "mv _gitignore .gitignore; echo .keep >>.gitignore; npm install --silent")
+    # Vite would take one of the host's descriptors for each file. keyvm watches the whole tree in any case.
+    if files > resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2:
+        (project / "vite.config.js").write_text(
+            "export default {server: {watch: {ignored: ['**/.keep/**']}}}"
+        )
     user.init(project, "--network", "registries")
     user.sh(project, COMMIT)
     for number in range(files):

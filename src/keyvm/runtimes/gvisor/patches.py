@@ -17,7 +17,7 @@ _FIXED_X86_64 = struct.pack("<HH", 2, 62)
 _HEADER_BYTES = 4096
 EPOCHS = 1 << 20
 # Raise it with any change to this file, so that the copy is made again.
-REVISION = 4
+REVISION = 5
 _RELEASE = b"20240729"
 
 
@@ -195,6 +195,13 @@ def _name_the_peer(program: Executable) -> None:
     program.replace(place, bytes.fromhex(f"{has_peer} {own} 8b5910 0f459a84000000"))
 
 
+def _close_any_range(program: Executable) -> None:
+    """gVisor refuses the usual end of a close_range, ~0, and GLib then cannot start any program."""
+    place = program.find("syscalls/linux.CloseRange", "39fe 0f82........", "81fe ffffff7f 0f87........")
+    # Lower the first descriptor, in edi, and the last, in esi, to the largest that there can be.
+    program.replace(place, bytes.fromhex("85ff 7905 bfffffff7f 85f6 7905 beffffff7f"))
+
+
 def patch(content: bytes) -> bytes:
     """Return the changed executable, or raise UnexpectedCodeError.
 
@@ -213,6 +220,7 @@ def patch(content: bytes) -> bytes:
     _raise_file_events(program)
     _open_controlling_terminal(program)
     _name_the_peer(program)
+    _close_any_range(program)
     return bytes(program.content)
 
 
