@@ -124,7 +124,9 @@ def shell_mcp(
 
 def init(
     context: typer.Context,
-    client: Annotated[str, typer.Argument(help="claude-code, vscode, copilot-cli, codex or cursor.")],
+    client: Annotated[
+        str, typer.Argument(help="claude-code, vscode, copilot-cli, codex, cursor, gemini or opencode.")
+    ],
     sandbox: Name = None,
     image: Image = None,
     template: Template = None,

@@ -26,6 +26,8 @@ from keyvm.mcp.shell.tools import TOOLS, Shell, shell
 log = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 5
+# A client may begin its first turn without a server that is slow to list its tools.
+_BRIEF_LOOKUP_SECONDS = 0.7
 _INSTRUCTIONS = """\
 Run every command with the shell tool, which works in a Linux sandbox that shares the project's folder with \
 the host. Keep using your own file tools, with host paths. What you install in the sandbox stays there \
@@ -104,7 +106,7 @@ async def _prepare(state: Shell) -> None:
 async def _describe(sandbox: Sandbox) -> str:
     view = None
     try:
-        with deadline(_LOOKUP_SECONDS):
+        with deadline(_BRIEF_LOOKUP_SECONDS if sandbox.wanted.mounts else _LOOKUP_SECONDS):
             view = await sandbox.find()
     except KeyvmError as error:
         log.warning("describing the tools from the flags alone: %s", error.message)

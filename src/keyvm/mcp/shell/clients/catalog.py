@@ -30,6 +30,11 @@ class Client:
     next_step: str
     project: str = "."
     """How the entry names the project, for a client that may start the server in another folder."""
+    has_args: bool = True
+    """False if the entry's `command` is a list that has the arguments too."""
+
+    def launch(self, words: list[str]) -> dict[str, object]:
+        return {"command": words[0], "args": words[1:]} if self.has_args else {"command": words}
 
 
 def _hook(event: str, entry: dict[str, object]) -> Include:
@@ -63,7 +68,15 @@ def _copilot_cli(program: list[str]) -> list[Edit]:
 
 
 def _codex(_: list[str]) -> list[Edit]:
-    return [Put(("features", feature), False) for feature in ("shell_tool", "unified_exec")]
+    return [Put(("features", "shell_tool"), False)]
+
+
+def _gemini(_: list[str]) -> list[Edit]:
+    return [Include(("tools", "exclude"), "run_shell_command")]
+
+
+def _opencode(_: list[str]) -> list[Edit]:
+    return [Put(("permission", "bash"), "deny")]
 
 
 def _cursor(program: list[str]) -> list[Edit]:
@@ -76,7 +89,8 @@ CLIENTS = {
     "claude-code": Client(
         ".mcp.json",
         "mcpServers",
-        {"type": "stdio", "timeout": _CALL_SECONDS * 1000},
+        # Without alwaysLoad, the first turn does not wait for the server, and later ones must search for it.
+        {"type": "stdio", "alwaysLoad": True, "timeout": _CALL_SECONDS * 1000},
         ".claude/settings.json",
         _claude_code,
         f"Start Claude Code here and approve the {SERVER_NAME} server.",
@@ -101,7 +115,13 @@ CLIENTS = {
     "codex": Client(
         ".codex/config.toml",
         "mcp_servers",
-        {"startup_timeout_sec": 30, "tool_timeout_sec": _CALL_SECONDS},
+        # Codex waits only a second for a server that is not required, and cancels calls that nobody approves.
+        {
+            "required": True,
+            "default_tools_approval_mode": "approve",
+            "startup_timeout_sec": 30,
+            "tool_timeout_sec": _CALL_SECONDS,
+        },
         ".codex/config.toml",
         _codex,
         "Start Codex here and trust the project, or it will not read this file.",
@@ -114,5 +134,22 @@ CLIENTS = {
         _cursor,
         f"Restart Cursor and enable the {SERVER_NAME} server in its settings.",
         "${workspaceFolder}",
+    ),
+    "gemini": Client(
+        ".gemini/settings.json",
+        "mcpServers",
+        {"timeout": _CALL_SECONDS * 1000},
+        ".gemini/settings.json",
+        _gemini,
+        "Start Gemini CLI here and trust the folder, or it will not read this file.",
+    ),
+    "opencode": Client(
+        "opencode.json",
+        "mcp",
+        {"type": "local", "timeout": _CALL_SECONDS * 1000},
+        "opencode.json",
+        _opencode,
+        "Start opencode here.",
+        has_args=False,
     ),
 }

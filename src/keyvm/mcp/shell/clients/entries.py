@@ -37,12 +37,18 @@ class Entry:
 
 
 def _entry(written: object, client: Client) -> Entry | None:
-    arguments = written.get("args") if isinstance(written, dict) else None
-    if not isinstance(written, dict) or not isinstance(arguments, list) or SERVER_COMMAND not in arguments:
+    if not isinstance(written, dict):
         return None
-    words = [str(word) for word in (written.get("command", ""), *arguments)]
+    command = written.get("command", "")
+    arguments = written.get("args")
+    given = [
+        *(command if isinstance(command, list) else [command]),
+        *(arguments if isinstance(arguments, list) else ()),
+    ]
+    if SERVER_COMMAND not in (words := list(map(str, given)))[1:]:
+        return None
     at = words.index(SERVER_COMMAND, 1)
-    env = written.get("env")
+    env = written.get("env") or written.get("environment")
     return Entry(words[:at], words[at + 1 :], client.server_file, env if isinstance(env, dict) else {})
 
 

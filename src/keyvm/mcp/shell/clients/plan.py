@@ -53,7 +53,7 @@ def plan_for(name: str, project: Path, given: Flags, command: str | None, *, res
     program = _program(command, earlier, project)
 
     edits: defaultdict[str, list[Edit]] = defaultdict(list)
-    launch = {"command": program[0], "args": _arguments(client, program, shared), **client.server_settings}
+    launch = _launch(client, program, shared) | client.server_settings
     edits[client.server_file] += [
         Put((client.servers_key, SERVER_NAME, key), value) for key, value in launch.items()
     ]
@@ -62,8 +62,9 @@ def plan_for(name: str, project: Path, given: Flags, command: str | None, *, res
     for other, entry in entries.items():
         keys = (CLIENTS[other].servers_key, SERVER_NAME)
         if other != name:
-            edits[entry.file].append(Put((*keys, "args"), _arguments(CLIENTS[other], entry.program, shared)))
-        if entry.env.keys() & _variables(own).keys():
+            launch = _launch(CLIENTS[other], entry.program, shared)
+            edits[entry.file] += [Put((*keys, key), value) for key, value in launch.items()]
+        if CLIENTS[other].has_args and entry.env.keys() & _variables(own).keys():
             left = {key: value for key, value in entry.env.items() if key not in _variables(own)}
             edits[entry.file].append(Put((*keys, "env"), left))
     changes = [ConfigFile(project, file).change(some) for file, some in edits.items()]
@@ -86,8 +87,8 @@ def _variables(own: Flags) -> dict[str, str]:
     }
 
 
-def _arguments(client: Client, program: list[str], flags: Flags) -> list[str]:
-    return [*program[1:], SERVER_COMMAND, PROJECT_FLAG, client.project, *flags.as_arguments()]
+def _launch(client: Client, program: list[str], flags: Flags) -> dict[str, object]:
+    return client.launch([*program, SERVER_COMMAND, PROJECT_FLAG, client.project, *flags.as_arguments()])
 
 
 def _program(command: str | None, earlier: Entry | None, project: Path) -> list[str]:
