@@ -43,3 +43,12 @@ def test_each_block_on_the_host_has_its_own_fix(tmp_path):
     assert "There is no" in check_kvm(tmp_path / "absent").problem
     (tmp_path / "subuid").write_text("other:100000:65536\n\n")
     assert "--add-subuids 165536-231071" in check_subordinate_ids(getpass.getuser(), tmp_path).fix
+
+
+def test_doctor_names_the_options_that_a_container_with_a_covered_proc_needs(tmp_path):
+    container = ["bwrap", "--unshare-user", "--dev-bind", "/", "/", "--ro-bind", "/dev/null", "/proc/loadavg"]
+    env = os.environ | {"KEYVM_HOME": str(tmp_path)}
+    done = subprocess.run([*container, *KEYVM, "doctor"], env=env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Parts of /proc are covered" in done.stdout
+    assert "systempaths=unconfined" in done.stdout

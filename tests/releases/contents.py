@@ -34,14 +34,14 @@ def finish_build(daemon, build):
     return build
 
 
-def build_template(daemon, scripts):
+def build_template(daemon, scripts, slug="earlier", base="ground@1"):
     recipe = {
-        "base": "minimal",
+        "base": base,
         "build": {"steps": [{"name": f"step{at}", "run": script} for at, script in enumerate(scripts)]},
         "settings": {"services": {"clock": {"run": "echo $$ >/tmp/service; exec sleep 99999"}}},
     }
     path = f"/v1/organizations/{_own(daemon, 'organization')}/template-builds"
-    queued = succeeded(daemon.api.post(path, json={"template_slug": "earlier", "recipe": recipe}))
+    queued = succeeded(daemon.api.post(path, json={"template_slug": slug, "recipe": recipe}))
     return finish_build(daemon, queued)
 
 
@@ -126,6 +126,8 @@ def check_port_and_secret(workspace, written):
 
 def write_lodger(daemon):
     """A workspace of a template with a service. One of its processes has a volume's file open."""
+    # Cached steps belong to their base, and a built-in one differs from release to release.
+    build_template(daemon, ["true"], "ground", "minimal")
     build_template(daemon, STEPS)
     succeeded(
         daemon.api.post(f"/v1/projects/{_own(daemon, 'project')}/volumes/open", json={"name": "earlier"})

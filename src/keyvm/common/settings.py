@@ -36,6 +36,7 @@ class DaemonSettings(BaseSettings):
     )
     oidc_client_id: str | None = None
     oidc_client_secret: SecretStr | None = None
+    oidc_domains: str = ""
     oidc_name: str = "single sign-on"
     plans_file: FilePath | None = None
     ports_listen: _Address | None = None

@@ -59,9 +59,8 @@ class Runtimes:
     def _load(self, name: str) -> Runtime:
         if name == "microsandbox":
             if not importlib.util.find_spec("microsandbox"):
-                raise _unavailable(
-                    "The microsandbox package is not installed.", "Install keyvm[microsandbox]."
-                )
+                hint = "Install keyvm[microsandbox]. An Intel Mac cannot, so set KEYVM_API_URL to a server."
+                raise _unavailable("The microsandbox package is not installed.", hint)
             from keyvm.runtimes.microsandbox.runtime import MicrosandboxRuntime
 
             return MicrosandboxRuntime(self._store, self._home.microsandbox)

@@ -31,6 +31,8 @@ class _Provider(http.server.BaseHTTPRequestHandler):
             self._answer(
                 302, Location=f"{asked['redirect_uri']}?{urlencode({'code': 'a', 'state': asked['state']})}"
             )
+        elif path == "/me":
+            self._answer(200, {"sub": provider.claims["sub"]} | provider.user_info)
         elif path == "/keys":
             self._answer(200, {"keys": [provider.published.as_dict(private=False)]})
         else:
@@ -39,6 +41,7 @@ class _Provider(http.server.BaseHTTPRequestHandler):
                 "authorization_endpoint": "/authorize",
                 "token_endpoint": "/token",
                 "jwks_uri": "/keys",
+                "userinfo_endpoint": "/me",
             }
             self._answer(200, {name: provider.url + place for name, place in places.items()})
 
@@ -52,6 +55,7 @@ class _Provider(http.server.BaseHTTPRequestHandler):
         assert self.headers["Authorization"] == f"Basic {base64.b64encode(b'keyvm:secret').decode()}"
         claims = {"iss": provider.url, "aud": "keyvm", "iat": int(time.time()), "exp": int(time.time()) + 60}
         claims |= {"nonce": provider.asked["nonce"], "email_verified": True} | provider.claims
+        claims = {name: value for name, value in claims.items() if value is not None}
         self._answer(
             200,
             {
@@ -67,6 +71,7 @@ def openid_provider():
     with serving(_Provider) as provider:
         provider.url = f"http://127.0.0.1:{provider.port}"
         provider.key = provider.published = RSAKey.generate_key(2048)
+        provider.user_info = {}
         provider.settings = {
             "KEYVM_OIDC_ISSUER": provider.url,
             "KEYVM_OIDC_CLIENT_ID": "keyvm",

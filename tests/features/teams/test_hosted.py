@@ -2,14 +2,19 @@
 
 import base64
 import hashlib
+import json
+import ssl
 
 import httpx
 import pytest
+import trustme
 from features.teams.people import hosted, succeeded
 from harness import refusal
+from resources.egress.servers import HOST, Pages, serving
 
 VERIFIER = "v" * 43
 CALLBACK = "http://127.0.0.1:1/back?own=1"
+METADATA = "/.well-known/oauth-authorization-server"
 HANDSHAKE = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "a", "version": "1"}}
 
 
@@ -47,6 +52,7 @@ class Connector:
         }
         back = httpx.URL(person.json("POST", "/v1/connections/approve", json=consent)["redirect_url"]).params
         assert (back["own"], back["state"]) == ("1", "a&b")
+        assert back["iss"] == self.server.send("GET", METADATA).json()["issuer"]
         assert person.send("POST", "/v1/connections/approve", json=consent).status_code == 404
         return back["code"]
 
@@ -123,6 +129,60 @@ def test_what_oauth_refuses(server, owner):
     assert "error=access_denied" in owner.json("POST", "/v1/connections/deny", json=request)["redirect_url"]
     session = {"Mcp-Session-Id": on_mcp(server, owner.key.secret).headers["mcp-session-id"]}
     assert on_mcp(server, owner.new_key().secret, "ping", **session).status_code == 404
+
+
+def test_a_native_client_may_choose_its_port_and_ask_for_offline_access(server):
+    connector = Connector(server)
+    asked = connector.authorize(
+        redirect_uri=CALLBACK.replace(":1/", ":54321/"), scope="workspaces offline_access"
+    )
+    assert "/console/connect#" in asked.headers["location"]
+    for other in (
+        "http://127.0.0.1:2/other?own=1",
+        "http://localhost:2/back?own=1",
+        "http://a@127.0.0.1/back?own=1",
+    ):
+        assert connector.authorize(redirect_uri=other).status_code == 400
+    refused = httpx.URL(connector.authorize(scope="admin").headers["location"]).params
+    assert (refused["error"], refused["iss"]) == (
+        "invalid_scope",
+        server.send("GET", METADATA).json()["issuer"],
+    )
+    assert 'scope="workspaces"' in on_mcp(server, "none").headers["www-authenticate"]
+
+
+@pytest.mark.parametrize("is_permitted", [True, False])
+def test_a_client_can_be_known_by_the_url_of_its_document(new_server, tmp_path, is_permitted):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert(HOST).configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    permit = {"KEYVM_EGRESS_PERMIT": "127.0.0.1"} if is_permitted else {}
+    server = new_server(REQUESTS_CA_BUNDLE=tmp_path / "ca.pem", **permit).start()
+    assert server.send("GET", METADATA).json()["client_id_metadata_document_supported"]
+    connector = Connector(server)
+    with serving(Pages, tls=tls) as site:
+        url = f"https://{HOST}:{site.port}"
+        good = {"client_name": "Editor", "redirect_uris": [CALLBACK]}
+        documents = {
+            "/good": good,
+            "/anothers": good | {"client_id": f"{url}/good"},
+            "/script": good | {"redirect_uris": ["javascript:alert(1)"]},
+            "/secret": good | {"token_endpoint_auth_method": "client_secret_post"},
+            "/large": good | {"more": "a" * 20_000},
+        }
+        site.pages = {
+            path: json.dumps({"client_id": url + path} | one).encode() for path, one in documents.items()
+        }
+        statuses = [connector.authorize(client_id=url + path).status_code for path in (*documents, "/text")]
+        assert statuses == [302 if is_permitted else 400, *[400] * len(documents)]
+        assert bool(site.seen) == is_permitted
+        if is_permitted:
+            connector.identity = {"client_id": f"{url}/good"}
+            person = server.sign_up()
+            tokens = succeeded(connector.refresh(succeeded(connector.exchange(connector.code(person)))))
+            assert on_mcp(server, tokens["access_token"]).status_code == 200
+            key = person.json("GET", f"/v1/projects/{person.project}/api-keys")["data"][0]
+            assert key["name"] == f"{HOST}: Editor (MCP connector)"
 
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])

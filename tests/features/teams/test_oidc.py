@@ -43,3 +43,28 @@ def test_a_provider_signs_in_the_invited_and_nobody_else(new_server):
         with_password = operator.colleague().user["email"]
         operator.invite(email=with_password)
         assert refusal(sign_in(sub="2", email=with_password))[2] == "email_taken"
+
+
+def test_an_address_counts_wherever_the_provider_vouches_for_it(new_server):
+    with openid_provider() as provider:
+        server = new_server(KEYVM_OIDC_DOMAINS="Ours.example, b.example", **provider.settings).start()
+        verified = {"email": "a@example.com", "email_verified": True}
+        for number, (in_token, user_info, outcome) in enumerate(
+            [
+                ({}, verified, "a@example.com"),
+                ({"email": "b@example.com"}, verified | {"email": "b@example.com"}, "b@example.com"),
+                ({"email": "other@example.com"}, {"email_verified": True}, "email_unverified"),
+                ({"email": "other@example.com"}, verified | {"email": "c@example.com"}, "c@example.com"),
+                ({}, verified | {"sub": "another"}, "oidc_failed"),
+                ({"email": "d@example.com", "xms_edov": True}, {"email": "d@example.com"}, "d@example.com"),
+                ({"email": "e@ours.example"}, {}, "e@ours.example"),
+                ({"email": "f@ours.example", "email_verified": False}, {}, "email_unverified"),
+                ({"email": "g@theirs.example"}, {}, "email_unverified"),
+            ]
+        ):
+            provider.claims = {"sub": str(number), "email_verified": None} | in_token
+            provider.user_info = user_info
+            begun = succeeded(server.send("POST", "/v1/auth/oidc/start"))
+            back = httpx.URL(server.http.get(begun["url"]).headers["location"]).params
+            answer = server.send("POST", "/v1/auth/oidc/finish", json={"token": begun["token"], **back})
+            assert (answer.json()["user"]["email"] if answer.is_success else refusal(answer)[2]) == outcome

@@ -70,7 +70,7 @@ class Registry:
 
 
 class Relay(http.server.ThreadingHTTPServer):
-    """`fault` is None, "offline", "busy", or what happens to large blobs: "cut", "stall" or "corrupt"."""
+    """`fault` is None, "offline", "busy", "limited", or for large blobs: "cut", "stall" or "corrupt"."""
 
     daemon_threads = False
 
@@ -109,6 +109,15 @@ class _Relaying(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         relay = self.server
         relay.requests.append(f"GET {self.path}")
+        if relay.fault == "limited" and "/manifests/" in self.path:
+            body = b'{"errors": [{"code": "TOOMANYREQUESTS", "message": "pull rate limit"}]}'
+            self.send_response(429)
+            self.send_header("Retry-After", "0")
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+            return
         if relay.fault == "busy" or not self.path.startswith("/"):
             self.send_error(503)
             return

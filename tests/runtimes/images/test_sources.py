@@ -105,15 +105,22 @@ def test_opens_at_once_share_one_pull(importer, registry, relay):
     assert sum(digest(image.blobs[1]) in line for line in relay.requests) == 1
 
 
-@pytest.mark.parametrize("fault", ["offline", "busy"])
-def test_without_its_registry_a_cached_image_opens(importer, registry, relay, fault):
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("offline", "registry_unreachable"),
+        ("busy", "registry_unreachable"),
+        ("limited", "registry_rate_limited"),
+    ],
+)
+def test_without_its_registry_a_cached_image_opens(importer, registry, relay, fault, reason):
     registry.push("kept", version("1"))
     first = importer(f"{relay.host}/kept")
     relay.fault = fault
     shutil.rmtree(importer.home)
     assert importer(f"{relay.host}/kept:latest") == first
-    assert "cannot be reached" in importer.steps[-1]
-    assert importer.refusal(f"{relay.host}/kept:other").reason == "registry_unreachable"
+    assert "as it was last pulled" in importer.steps[-1]
+    assert importer.refusal(f"{relay.host}/kept:other").reason == reason
 
 
 def test_a_known_digest_needs_no_request(importer, registry, relay):

@@ -31,10 +31,13 @@ class Asked:
     names_redirect_uri: bool
     state: str | None
     code_challenge: str
+    issuer: str
 
     def answer(self, **fields: str) -> str:
         parts = urlsplit(self.redirect_uri)
-        added = urlencode(fields | ({"state": self.state} if self.state is not None else {}))
+        added = urlencode(
+            fields | {"iss": self.issuer} | ({"state": self.state} if self.state is not None else {})
+        )
         return parts._replace(query=f"{parts.query}&{added}".lstrip("&")).geturl()
 
 
@@ -64,6 +67,9 @@ class Connectors:
 
     async def register(self, client_id: str, registration: dict[str, Any]) -> None:
         """Register a client. Anyone can, so the oldest that no person has approved are dropped."""
+        if known := await self.client(client_id):
+            await self._store.save(replace(known, registration=registration))
+            return
         unused = await self._store.find(OauthClientRecord, is_used=False)
         oldest = sorted(unused, key=lambda one: one.created_at)[:-_MOST_UNUSED_CLIENTS]
         await self._store.save(OauthClientRecord(id=client_id, registration=registration), deleting=oldest)

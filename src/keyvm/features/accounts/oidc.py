@@ -44,6 +44,7 @@ class Oidc:
         assert settings.oidc_issuer
         self.name = settings.oidc_name
         self._issuer = settings.oidc_issuer
+        self._domains = settings.oidc_domains.lower().replace(",", " ").split()
         self._pending = Tickets[dict[str, Any]](minutes=10)
         self._client: Any = OAuth().register(
             "provider",
@@ -68,8 +69,31 @@ class Oidc:
                 begun["redirect_uri"], code=request.code, code_verifier=begun["code_verifier"]
             )
             claims = await self._client.parse_id_token(tokens, begun["nonce"])
-            is_verified = claims.get("email_verified") in (True, "true")
-            email = TypeAdapter(Email).validate_python(claims["email"]) if is_verified else None
+            if not {"email", "email_verified"} <= claims.keys():
+                more = await self._user_info(tokens, claims["sub"])
+                # An address and the word that it is verified must come from the same answer.
+                if "email" in more and more["email"] != claims.get("email"):
+                    claims = {"iss": claims["iss"], "sub": claims["sub"]}
+                claims = more | claims if "email" in more else claims
+            email = TypeAdapter(Email).validate_python(claims["email"]) if self._vouches(claims) else None
             return Identity(
                 f"{claims['iss']} {claims['sub']}", email, str(claims.get("name", ""))[:100] or None
             )
+
+    async def _user_info(self, tokens: dict[str, Any], subject: str) -> dict[str, Any]:
+        """Ask for the claims that some providers, such as Okta and Authelia, leave out of the ID token."""
+        if "userinfo_endpoint" not in await self._client.load_server_metadata():
+            return {}
+        claims = dict(await self._client.userinfo(token=tokens))
+        if claims["sub"] != subject:
+            raise ValueError("the provider has described another person")
+        return claims
+
+    def _vouches(self, claims: dict[str, Any]) -> bool:
+        """Tell whether the address is the person's own. Entra ID never sends email_verified."""
+        if not claims.get("email"):
+            return False
+        for name in ("email_verified", "xms_edov"):
+            if name in claims:
+                return claims[name] in (True, "true", "1")
+        return str(claims["email"]).rpartition("@")[2].lower() in self._domains

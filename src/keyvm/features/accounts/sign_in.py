@@ -160,7 +160,7 @@ class SignInService:
             if not known:
                 if not identity.email:
                     message = "The provider gave no verified address."
-                    hint = "Verify yours there."
+                    hint = "Verify yours there. If it verifies none, the operator can set KEYVM_OIDC_DOMAINS."
                     raise KeyvmError("forbidden", message, reason="email_unverified", hint=hint)
                 person = PersonRecord(email=identity.email, display_name=identity.name, identity=identity.id)
                 first_key = await self._enrol(person, await self.invitations.pending(email=identity.email))

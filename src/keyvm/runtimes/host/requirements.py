@@ -21,6 +21,10 @@ _PACKAGE_OF_PROGRAM = {
 SUBORDINATE_IDS = 65536
 # Root needs no range of its own. This one is above those that useradd and systemd hand out.
 _ROOTS_FIRST_ID = 0x7F000000
+_CONTAINER_OPTIONS = (
+    "A Docker container needs --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
+    "--security-opt systempaths=unconfined, and a volume for KEYVM_HOME."
+)
 _APPARMOR_PROFILE = (
     "abi <abi/4.0>, include <tunables/global> "
     "profile keyvm-bwrap /usr/bin/bwrap flags=(unconfined) { userns, }"
@@ -93,7 +97,9 @@ def _read(path: Path) -> str:
 
 
 def check_user_namespaces() -> Finding:
-    trial = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--dev", "/dev", "true"]
+    trial = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--dev", "/dev"]
+    # Every runtime mounts a /proc of its own, which the kernel refuses while parts of ours are covered.
+    trial += ["--proc", "/proc", "true"]
     result = subprocess.run(trial, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     return (
         explain_blocked_namespaces(result.stderr.strip()) if result.returncode else Finding("User namespaces")
@@ -102,6 +108,8 @@ def check_user_namespaces() -> Finding:
 
 def explain_blocked_namespaces(complaint: str, sysctl: Path = Path("/proc/sys")) -> Finding:
     subject = "User namespaces"
+    if "mount proc" in complaint:
+        return Finding(subject, f"Parts of /proc are covered, as in a container. {_CONTAINER_OPTIONS}")
     if _read(sysctl / "kernel/apparmor_restrict_unprivileged_userns") == "1":
         profile = "/etc/apparmor.d/keyvm-bwrap"
         fix = f"echo {shlex.quote(_APPARMOR_PROFILE)} > {profile} && apparmor_parser -r {profile}"
@@ -111,9 +119,7 @@ def explain_blocked_namespaces(complaint: str, sysctl: Path = Path("/proc/sys"))
     for setting, value in (("kernel.unprivileged_userns_clone", 1), ("user.max_user_namespaces", 15000)):
         if _read(sysctl / setting.replace(".", "/")) == "0":
             return Finding(subject, f"{setting} is 0.", f"sysctl -w {setting}={value}", automatic=False)
-    return Finding(
-        subject, f"bubblewrap cannot make a jail ({complaint}). A container must allow user namespaces."
-    )
+    return Finding(subject, f"bubblewrap cannot make a jail ({complaint}). {_CONTAINER_OPTIONS}")
 
 
 def check_kvm(device: Path = Path("/dev/kvm")) -> Finding:

@@ -42,6 +42,7 @@ from keyvm.runtimes.contract import (
 from keyvm.runtimes.folder import Hardware
 from keyvm.runtimes.host import cgroups
 from keyvm.runtimes.host.files import fsync, remove_tree
+from keyvm.runtimes.host.windows import has_hypervisor_platform
 from keyvm.runtimes.images.bases import Base
 from keyvm.runtimes.images.store import ImageStore, Report
 from keyvm.runtimes.microsandbox import sdk
@@ -75,6 +76,11 @@ class MicrosandboxRuntime(BaseRuntime):
 
             if problem := check_kvm().problem:
                 raise MachineError(f"microsandbox needs KVM. {problem}")
+        if sys.platform == "win32" and not has_hypervisor_platform():
+            raise MachineError(
+                "Windows Hypervisor Platform is off. As an administrator, run `dism /online /enable-feature "
+                "/featurename:HypervisorPlatform /all`, and restart Windows."
+            )
         return Accelerator(
             _HYPERVISORS[sys.platform], f"microsandbox {version('microsandbox')} is installed."
         )

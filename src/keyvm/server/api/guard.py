@@ -23,7 +23,7 @@ from keyvm.models.files import spell_bytes
 from keyvm.server.api.audit_trail import note_change
 from keyvm.server.api.context import Services
 from keyvm.server.api.errors import error_response
-from keyvm.server.api.identity import MCP_PATH, SUBPROTOCOL, identify
+from keyvm.server.api.identity import MCP_PATH, MCP_SCOPE, SUBPROTOCOL, identify
 from keyvm.server.api.limits import MAX_JSON_BYTES, with_checked_body
 from keyvm.server.api.origins import own_origin, require_no_other_site
 from keyvm.workspaces import refusals
@@ -127,9 +127,8 @@ class _Exchange:
         if status == 101 and SUBPROTOCOL in scope["subprotocols"]:
             message["subprotocol"] = SUBPROTOCOL
         if status == 401:
-            metadata = (
-                f' resource_metadata="{state["origin"]}{OAUTH_PATHS[1]}"' if scope["path"] == MCP_PATH else ""
-            )
+            of_mcp = f' resource_metadata="{state["origin"]}{OAUTH_PATHS[1]}", scope="{MCP_SCOPE}"'
+            metadata = of_mcp if scope["path"] == MCP_PATH else ""
             if b"www-authenticate" not in dict(headers):
                 headers.append((b"www-authenticate", f"Bearer{metadata}".encode()))
         await note_change(self._services.accounts.audit, self._trail, scope, status)

@@ -14,6 +14,7 @@ from keyvm.server.api.account import work_in
 from keyvm.server.api.context import Services
 
 MCP_PATH = "/mcp"
+MCP_SCOPE = "workspaces"
 SUBPROTOCOL = "keyvm"
 
 

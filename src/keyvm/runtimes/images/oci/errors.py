@@ -7,6 +7,7 @@ from keyvm.runtimes.images.oci import credentials, refusals
 from keyvm.runtimes.images.oci.references import LocalImage, Reference
 
 UNREACHABLE = "registry_unreachable"
+RATE_LIMITED = "registry_rate_limited"
 _REFUSALS = (
     "unauthorized",
     "not authorized",
@@ -57,6 +58,9 @@ def explain(reference: Reference, stderr: str, *, is_pulling: bool) -> KeyvmErro
         return refusals.unusable("image_unreadable", f"{reference} could not be read: {quote}", hint)
     if says("manifest unknown", "name unknown", "statuscode: 404", "not found") and not is_pulling:
         return not_found(reference)
+    if says("toomanyrequests", "too many requests", "statuscode: 429"):
+        hint = "Wait, or run `docker login`, since registries allow more pulls to those who have logged in."
+        return refusals.try_again(RATE_LIMITED, f"The registry's rate limit has refused {reference}.", hint)
     if says(*_REFUSALS):
         login = f"docker login {reference.host}" if reference.host else "docker login"
         return KeyvmError(

@@ -10,7 +10,7 @@ from keyvm.runtimes.host.requirements import require_host
 from keyvm.runtimes.images.bases import ARCHIVE, Base, read_base, write_defaults
 from keyvm.runtimes.images.oci import credentials, refusals
 from keyvm.runtimes.images.oci.convert import convert
-from keyvm.runtimes.images.oci.errors import UNREACHABLE
+from keyvm.runtimes.images.oci.errors import RATE_LIMITED, UNREACHABLE
 from keyvm.runtimes.images.oci.references import Reference, RegistryImage, parse_reference
 from keyvm.runtimes.images.oci.skopeo import Resolved, Source
 from keyvm.runtimes.images.store import Build, ImageStore, Recipe, Report
@@ -41,8 +41,8 @@ async def _find_or_pull(store: ImageStore, tools: Path, reference: Reference, re
         try:
             resolved = await source.resolve()
         except KeyvmError as error:
-            if error.reason == UNREACHABLE and (known := await store.recall(str(reference))):
-                report(f"The registry cannot be reached: using {reference} as it was last pulled")
+            if error.reason in (UNREACHABLE, RATE_LIMITED) and (known := await store.recall(str(reference))):
+                report(f"The registry does not serve it just now: using {reference} as it was last pulled")
                 return known
             raise
         folder = await store.get(_recipe(tools, source, resolved), report)

@@ -51,9 +51,12 @@ _CONNECTION = {
     "keepalives_idle": 2,
     "keepalives_interval": 1,
     "tcp_user_timeout": 5000,
-    "options": "-c tcp_keepalives_idle=2 -c tcp_keepalives_interval=1 -c tcp_user_timeout=5000 "
-    f"-c idle_in_transaction_session_timeout=20000 -c timezone=UTC -c lock_timeout={_PATIENCE_MS}",
 }
+# These are set by a statement, because PgBouncer refuses them as start-up options.
+_SESSION = f"""
+    SET tcp_keepalives_idle = 2; SET tcp_keepalives_interval = 1; SET tcp_user_timeout = 5000;
+    SET idle_in_transaction_session_timeout = 20000; SET timezone = 'UTC'; SET lock_timeout = {_PATIENCE_MS}
+"""
 
 
 @functools.cache
@@ -77,6 +80,11 @@ class _HeldLock:
 _HELD_LOCKS = contextvars.ContextVar[tuple[_HeldLock, ...]]("held_locks", default=())
 
 
+def _set_up_session(connection: psycopg.Connection[Any], _: object) -> None:
+    connection.execute(_SESSION.encode())
+    connection.commit()
+
+
 def _lost_lock() -> KeyvmError:
     return KeyvmError(
         "dependency_unavailable",
@@ -95,9 +103,9 @@ class PostgresStore(Store):
             raise invalid_setting("KEYVM_DATABASE_URL is not like postgresql://USER@HOST/NAME.") from None
         # There is one connection, since advisory locks belong to a connection.
         pool = sa.pool.StaticPool
-        super().__init__(
-            sa.create_engine(url, hide_parameters=True, poolclass=pool, connect_args=_CONNECTION)
-        )
+        engine = sa.create_engine(url, hide_parameters=True, poolclass=pool, connect_args=_CONNECTION)
+        sa.event.listen(engine, "connect", _set_up_session, insert=True)
+        super().__init__(engine)
         self._impatient_until = 0.0
         self._is_migrating = False
 

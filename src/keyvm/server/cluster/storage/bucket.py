@@ -3,13 +3,17 @@
 import asyncio
 import contextlib
 import hashlib
+import random
+import re
+import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
 from keyvm.common import metrics
@@ -17,7 +21,10 @@ from keyvm.common.errors import KeyvmError, invalid_setting
 from keyvm.runtimes.host.files import fsync, use
 from keyvm.store.blobs import Blobs
 
+T = TypeVar("T")
 TRANSFERS = 4
+_BUSY = "bucket_busy"
+_BUSY_PAUSES = (0.5, 1, 2, 4, 8, 16)
 
 
 def _storage_error(message: str, reason: str, hint: str, retryable: bool) -> KeyvmError:
@@ -31,15 +38,43 @@ def damaged(key: str) -> KeyvmError:
     return _storage_error(message, "object_damaged", "Put back an earlier version of the object.", False)
 
 
+def _explain(key: str, error: Exception) -> KeyvmError:
+    """Word a failure by S3's own code, which obstore gives only inside its text."""
+    text = str(error)
+    code = "".join(re.findall(r"<Code>(\w{1,64})</Code>", text)[:1])
+    if code == "NoSuchBucket":
+        return _storage_error("S3 has no such bucket.", "bucket_not_found", "Check KEYVM_S3_URL.", False)
+    if isinstance(error, FileNotFoundError):
+        return damaged(key)
+    if isinstance(error, PermissionDeniedError | UnauthenticatedError) or "403 Forbidden" in text:
+        hint = "Check the AWS_ credentials, the bucket's policy and this host's clock."
+        return _storage_error(f"S3 denies access ({code or 'no code'}).", "bucket_denied", hint, False)
+    if code == "SlowDown" or "429 Too Many Requests" in text or "503 Service Unavailable" in text:
+        return _storage_error(f"S3 is overloaded ({code or 'no code'}).", _BUSY, "Try again later.", True)
+    message = f"The bucket failed{f' with {code}' if code else ''}: {text.partition(chr(10))[0][:300]}"
+    return _storage_error(message, "bucket_unavailable", "Check S3, then try again.", True)
+
+
 @contextlib.contextmanager
 def _reaching(key: str) -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError:
-        raise damaged(key) from None
-    except BaseError as error:
-        message = f"The bucket failed: {str(error).partition(chr(10))[0][:300]}"
-        raise _storage_error(message, "bucket_unavailable", "Check S3, then try again.", True) from None
+    except (FileNotFoundError, BaseError) as error:
+        raise _explain(key, error) from None
+
+
+def _patiently(key: str, request: Callable[[], T]) -> T:
+    """Repeat a request while S3 asks for a slower rate. obstore would be as patient with a dead server."""
+    for seconds in _BUSY_PAUSES:
+        try:
+            with _reaching(key):
+                return request()
+        except KeyvmError as error:
+            if error.reason != _BUSY:
+                raise
+        time.sleep(seconds * random.uniform(0.5, 1))
+    with _reaching(key):
+        return request()
 
 
 class Bucket:
@@ -65,13 +100,13 @@ class Bucket:
             raise invalid_setting(f"KEYVM_S3_URL: {str(error).partition(chr(10))[0]}") from None
 
     def put(self, key: str, content: bytes | Path) -> None:
-        with _reaching(key):
-            self._store.put(key, content, use_multipart=None if isinstance(content, Path) else False)
+        in_parts = None if isinstance(content, Path) else False
+        _patiently(key, lambda: self._store.put(key, content, use_multipart=in_parts))
         metrics.BUCKET.labels("up").inc(content.stat().st_size if isinstance(content, Path) else len(content))
 
     def stream(self, key: str) -> Iterator[bytes]:
         with _reaching(key):
-            for part in self._store.get(key):
+            for part in _patiently(key, lambda: self._store.get(key)):
                 metrics.BUCKET.labels("down").inc(len(part))
                 yield bytes(part)
 
@@ -79,18 +114,19 @@ class Bucket:
         return b"".join(self.stream(key))
 
     def has(self, key: str) -> bool:
-        with _reaching(key), contextlib.suppress(FileNotFoundError):
-            return bool(self._store.head(key))
-        return False
+        def look() -> bool:
+            with contextlib.suppress(FileNotFoundError):
+                return bool(self._store.head(key))
+            return False
+
+        return _patiently(key, look)
 
     def keys(self, folder: str) -> list[str]:
-        with _reaching(folder):
-            return [one["path"] for one in self._store.list(folder).collect()]
+        return [one["path"] for one in _patiently(folder, lambda: self._store.list(folder).collect())]
 
     def delete(self, keys: list[str]) -> None:
         if keys:
-            with _reaching(keys[0]):
-                self._store.delete(keys)
+            _patiently(keys[0], lambda: self._store.delete(keys))
 
 
 class BucketBlobs(Blobs):
