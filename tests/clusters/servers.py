@@ -87,6 +87,22 @@ class Postgres(Server):
         return self.query("SELECT 1")
 
 
+class PgBouncer(Server):
+    """It has its default settings, under which each client keeps a connection for its whole session."""
+
+    url = f"postgresql://keyvm@{FRONT}:6432/postgres"
+
+    def __init__(self, folder):
+        super().__init__(folder, [*_NOT_ROOT, "pgbouncer", folder / "pgbouncer.ini"])
+        (folder / "users").write_text('"keyvm" ""')
+        own = f"listen_addr = {FRONT}\nunix_socket_dir =\nauth_type = trust\nauth_file = {folder}/users"
+        (folder / "pgbouncer.ini").write_text(f"[databases]\n* = host={FRONT}\n[pgbouncer]\n{own}\n")
+
+    def answers(self):
+        with psycopg.connect(self.url) as connection:
+            return connection.execute("SELECT 1").fetchall()
+
+
 class S3(Server):
     url = "s3://keyvm/test"
 

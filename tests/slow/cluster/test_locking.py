@@ -8,6 +8,7 @@ import uuid
 import psycopg
 import pytest
 from client.support import refused
+from clusters.servers import FRONT, PgBouncer
 
 from keyvm.server.cluster.database.postgres import PostgresStore
 from keyvm.server.cluster.settings import ClusterSettings
@@ -111,3 +112,25 @@ def test_writes_that_wait_for_another_clients_lock_are_refused_together(url, sto
         return await first.values(StepRecord, "id")
 
     assert asyncio.run(story()) == ["afterwards"]
+
+
+def test_a_store_works_through_pgbouncer_and_keeps_its_settings(url, tmp_path):
+    (pooler := PgBouncer(tmp_path)).start()
+    settings = ClusterSettings(database_url=url.replace(FRONT, f"{FRONT}:6432"), s3_url="s3://unused")
+
+    async def story(store):
+        await store.migrate()
+        async with store.locked("budget"):
+            await store.save(step("one"))
+        with psycopg.connect(url) as other:
+            other.execute("SELECT * FROM steps FOR UPDATE")
+            # Without the session's lock_timeout, this would wait for ever.
+            with refused("store_unavailable"):
+                await store.save(step("one", "b"))
+        assert [one.layer for one in await store.find(StepRecord)] == ["a"]
+
+    try:
+        with contextlib.closing(PostgresStore(settings)) as store:
+            asyncio.run(story(store))
+    finally:
+        pooler.stop()
