@@ -41,7 +41,8 @@ print(json.dumps(outcomes))
 # docs/runtimes.md explains these.
 _TIMED = r"\.test_timerfd_(ns_)?(TFD_TIMER_ABSTIME|interval|initval|select|poll|epoll|non_blocking)"
 KNOWN = {
-    "gvisor": rf"{_TIMED}|test_timerfd_negative|UDPLITE|RFC3542AncillaryUDP6Test.*Trunc|\.test_(sched_|setscheduler)",
+    "gvisor": rf"{_TIMED}|test_timerfd_negative|UDPLITE|RFC3542AncillaryUDP6Test.*Trunc"
+    r"|\.test_(sched_|setscheduler)",
     "qemu": _TIMED,
 }
 
