@@ -10,6 +10,7 @@ import uvloop
 
 from bench import (
     beside_microsandbox,
+    builds,
     calls,
     cluster,
     desktop,
@@ -26,6 +27,7 @@ from tests.harness import Daemon
 from tests.lab import open_lab
 
 USUAL = {
+    "builds": builds.run,
     "calls": calls.run,
     "desktop": desktop.run,
     "lifecycle": lifecycle.run,

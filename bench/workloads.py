@@ -5,7 +5,7 @@ import sys
 
 from bench.rig import Samples, row, table
 from keyvm.runtimes.gvisor.command import OPTIONS
-from keyvm.runtimes.gvisor.ids import Namespaces
+from keyvm.runtimes.host.ids import Namespaces
 from tests.harness import Daemon
 
 ROUNDS = 7

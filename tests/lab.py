@@ -10,12 +10,12 @@ import time
 from pathlib import Path
 
 from harness import Daemon, kill_and_wait
+from mmdebstrap import bootstrap
 from runtimes.images.systems import UNPACKED_PACKAGES
 
 from keyvm.common.home import cache_folder
 from keyvm.resources.templates.builtin import SOFTWARE
 from keyvm.runtimes.host.architecture import this_architecture
-from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.archives import write_docker_archive
 from keyvm.runtimes.images.store import ImageStore, Recipe
 
@@ -24,7 +24,7 @@ _LOCK = ROOT / "requirements/dev.txt"
 _PYTHON = "3.13"
 _SYSTEM = [
     *("python3-venv", "python3-pip", "git", "kmod", "procps", "ca-certificates", "curl", "e2fsprogs"),
-    *("bubblewrap", "mmdebstrap", "uidmap", "skopeo", "debian-archive-keyring", "libcap-ng0"),
+    *("bubblewrap", "uidmap", "skopeo", "libcap-ng0", "apparmor", "apparmor-profiles"),
 ]
 _INSTALL = f"""
 useradd --create-home --uid 1000 --shell /bin/bash user
@@ -85,14 +85,12 @@ async def _make_system(build):
         hooks.append(f'chroot "$1" sh -ec {shlex.quote(_INSTALL)}')
         kernel = f"linux-image-cloud-{this_architecture().debian}"
         options = ["--variant=minbase", *(f"--customize-hook={hook}" for hook in hooks)]
-        write_docker_archive(
-            await debian.bootstrap(build, [*_SYSTEM, kernel], *options), build.output / "lab.tar"
-        )
+        write_docker_archive(await bootstrap(build, [*_SYSTEM, kernel], *options), build.output / "lab.tar")
 
 
 async def _make_base(build):
     """Stands in for Debian's public image. It has the template's packages already, to save the lab time."""
-    layer = await debian.bootstrap(build, [*SOFTWARE["minimal"].apt, "ripgrep"], "--variant=minbase")
+    layer = await bootstrap(build, [*SOFTWARE["minimal"].apt, "ripgrep"], "--variant=minbase")
     write_docker_archive(layer, build.output / "debian.tar")
 
 

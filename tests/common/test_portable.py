@@ -11,7 +11,7 @@ import mcp
 import pytest
 
 KEYVM = [sys.executable, "-m", "keyvm"]
-LINUX_ONLY = ["host.requirements", "host.jail", "process", "images.debian", "images.oci.skopeo"]
+LINUX_ONLY = ["host.requirements", "host.jail", "process", "images.debian.mirror", "images.oci.skopeo"]
 
 
 @pytest.fixture

@@ -111,8 +111,11 @@ class _Images:
     def __init__(self, folder):
         self._folder = folder
 
-    async def template(self, name, software, report):
-        return Base(self._folder / name, TEMPLATE_DEFAULTS)
+    def has_template(self, software):
+        return True
+
+    async def template(self, software, report):
+        return Base(self._folder / software.name, TEMPLATE_DEFAULTS)
 
 
 class FakeRuntime(BaseRuntime):

@@ -12,6 +12,7 @@ from keyvm.cli.commands import (
     credentials,
     daemon,
     egress,
+    installation,
     operator,
     reports,
     secrets,
@@ -63,6 +64,8 @@ app.command()(shell.shell_mcp)
 app.command()(shell.init)
 for command in (operator.setup, operator.doctor, operator.serve, daemon.status, daemon.stop, daemon.env):
     app.command()(command)
+app.command()(installation.update)
+app.command()(installation.uninstall)
 app.command()(storage.df)
 app.command()(storage.prune)
 app.command()(backup.export)

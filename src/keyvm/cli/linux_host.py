@@ -9,11 +9,14 @@ from collections.abc import Callable
 import typer
 
 from keyvm.common.errors import KeyvmError
-from keyvm.common.home import Home, cache_folder
+from keyvm.runtimes.host import apparmor
 from keyvm.runtimes.host.findings import Finding
 from keyvm.runtimes.host.requirements import check_host, check_kvm
+from keyvm.runtimes.images.debian.update import days_since_update
 from keyvm.runtimes.images.store import ImageStore
 from keyvm.runtimes.images.tools import tools_recipe
+
+_FRESH_DAYS = 30
 
 
 def _fix(finding: Finding) -> None:
@@ -44,7 +47,16 @@ def prepare(user: str | None) -> None:
         _fix(finding)
 
 
-def report(show: Callable[..., None]) -> bool:
+def remove_profile() -> None:
+    if apparmor.is_installed():
+        problem = "keyvm's AppArmor profile, which this computer's other users may need, is still installed."
+        try:
+            _fix(Finding("AppArmor profile", problem, apparmor.UNINSTALL, automatic=False))
+        except KeyvmError as error:
+            print(error.message, error.hint)
+
+
+def report(show: Callable[..., None], store: ImageStore) -> bool:
     """Show the host's checks, and tell whether the runtime can be tried without building anything first."""
     findings = check_host()
     kvm = check_kvm()
@@ -55,8 +67,13 @@ def report(show: Callable[..., None]) -> bool:
     if any(finding.problem for finding in findings):
         raise typer.Exit(1)
 
-    if not ImageStore(Home.from_environment().images, cache_folder()).find(tools_recipe()):
+    if not store.find(tools_recipe()):
         show("note", "Images", "not built yet, so the first workspace will wait for them", "keyvm setup")
         return False
-    show("ok", "Images")
+    days = days_since_update(store)
+    age = f"as Debian had them {days} {'day' if days == 1 else 'days'} ago"
+    if days > _FRESH_DAYS:
+        show("note", "Images", f"{age}, so they may lack security fixes", "keyvm update")
+    else:
+        show("ok", "Images", age)
     return True

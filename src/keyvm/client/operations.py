@@ -9,7 +9,7 @@ import anyio
 
 from keyvm.client.connection.transport import Transport
 from keyvm.client.connection.wire import Exchange, once, parse
-from keyvm.client.tracing import Wait, begin_wait
+from keyvm.client.tracing import Wait, begin_wait, is_out_of_patience
 from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import LifecycleReply, Operation, OperationReply, WorkspaceView
 
@@ -70,6 +70,7 @@ async def wait_until_ended(transport: Transport, operation: Operation, timeout: 
     with _waiting("wait", "request", timeout) as progress:
         progress.observe(operation)
         while not operation.done:
+            _require_patience(progress)
             progress.observe(operation := await read_operation(transport, operation.id, held=True))
         return operation
 
@@ -100,7 +101,14 @@ async def _follow(transport: Transport, operation: Operation, progress: Wait, du
             if not durable or _is_durable(operation):
                 return operation
             progress.enter("durability")
+        _require_patience(progress)
         operation = await read_operation(transport, operation.id, held=True)
+
+
+def _require_patience(progress: Wait) -> None:
+    operation = progress.operation
+    if operation and operation.state == "running" and operation.state_reason and is_out_of_patience():
+        raise _timed_out(progress)
 
 
 def _is_durable(operation: Operation) -> bool:
@@ -149,6 +157,8 @@ def _bounded(progress: Wait, timeout: float | None) -> Iterator[None]:
     except KeyvmError as error:
         if error.reason == "already_running":
             outcome = "succeeded"
+        elif error.code == "timeout":
+            outcome = "timed_out"
         raise
     finally:
         progress.finish(outcome)
@@ -161,9 +171,12 @@ def _timed_out(progress: Wait) -> KeyvmError:
         return KeyvmError("timeout", message, hint="Try again with more time.", retryable=True)
     queued = operation.error.details if operation.error else {}
     until = f", where it waits for memory until {queued['deadline_at']}" if "deadline_at" in queued else ""
+    step = f" {operation.state_reason}." if operation.state == "running" and operation.state_reason else ""
     return KeyvmError(
         "timeout",
-        f"The {operation.kind} is taking longer than this call may wait. It goes on in the daemon{until}.",
+        f"The {operation.kind} is taking longer than this call may wait. "
+        f"It goes on in the daemon{until}.{step}",
+        reason="in_progress" if step else None,
         hint=f"Wait for operation {operation.id}, or repeat the call.",
         retryable=True,
         details={"last_state": operation.state, "last_reason": operation.state_reason, **queued},

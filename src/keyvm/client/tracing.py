@@ -1,5 +1,7 @@
 """Records what calls wait for: lifecycle operations, and the wakes that other calls cause."""
 
+import math
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -60,13 +62,18 @@ class Wait:
 
     def _close_phase(self) -> None:
         now = time.monotonic()
-        self.phases.append((self.phase, now - self._phase_start))
+        # The reports of one step differ only after a comma or a colon, and count as one phase.
+        name = re.sub(r"[,:].*\)$", ")", self.phase)
+        earlier = self.phases.pop()[1] if self.phases and self.phases[-1][0] == name else 0
+        self.phases.append((name, earlier + now - self._phase_start))
         self._phase_start = now
 
 
 @dataclass
 class Trace:
     on_progress: Callable[[Wait], object]
+    patient_until: float = math.inf
+    """After this monotonic time, a wait for work that reports its progress ends with that progress."""
     waits: list[Wait] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     """The daemon's notices about starts that these calls did not wait for."""
@@ -93,9 +100,11 @@ _current: ContextVar[Trace | None] = ContextVar("keyvm_trace", default=None)
 
 
 @contextmanager
-def trace(on_progress: Callable[[Wait], object] = lambda _: None) -> Iterator[Trace]:
+def trace(
+    on_progress: Callable[[Wait], object] = lambda _: None, patience: float = math.inf
+) -> Iterator[Trace]:
     """Collect the waits of all calls in this block. `on_progress` is told of each new phase."""
-    collected = Trace(on_progress)
+    collected = Trace(on_progress, time.monotonic() + patience)
     token = _current.set(collected)
     try:
         yield collected
@@ -105,6 +114,10 @@ def trace(on_progress: Callable[[Wait], object] = lambda _: None) -> Iterator[Tr
 
 def current_trace() -> Trace | None:
     return _current.get()
+
+
+def is_out_of_patience() -> bool:
+    return bool((current := _current.get()) and time.monotonic() > current.patient_until)
 
 
 def begin_wait(action: str, phase: str) -> Wait:

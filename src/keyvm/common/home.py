@@ -6,6 +6,23 @@ from pathlib import Path
 
 import platformdirs
 
+# These match all that keyvm puts at the top of each folder, and `keyvm uninstall` deletes nothing else.
+HOME_ENTRIES = (
+    *(
+        "daemon.*",
+        "start.lock",
+        "api-key*",
+        "plans.toml",
+        "sign-ins.json*",
+        "keyvm.db*",
+        "keyvm.reserve",
+        "node",
+    ),
+    *("images", "snapshots", "machines", "checkpoints", "template-memory", "staging", "blobs", "volumes"),
+    *("checkouts", "build-logs", "secrets.key*", "authority.pem*", "microsandbox"),
+)
+CACHE_ENTRIES = ("images", "packages", "snapshots", "kvm-probe-*")
+
 
 def _folder(variable: str, default: Path) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()

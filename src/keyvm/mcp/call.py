@@ -1,11 +1,11 @@
 """What a tool's handler works with: the client, and the workspace that the call names."""
 
 import functools
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from cachetools import LRUCache
 from mcp import types
 
 from keyvm.client import AsyncClient, AsyncWorkspace, KeyvmError, Trace
@@ -22,16 +22,13 @@ class Connection:
 
     config: Config
     client: AsyncClient
-    handles: OrderedDict[str, AsyncWorkspace] = field(default_factory=OrderedDict)
+    handles: LRUCache[str, AsyncWorkspace] = field(default_factory=lambda: LRUCache(_MAX_HANDLES))
 
     # The pinned workspace's mode when the tools were last listed.
     listed_mode: str | None = None
 
     def keep(self, workspace: AsyncWorkspace) -> AsyncWorkspace:
         self.handles[workspace.key] = workspace
-        self.handles.move_to_end(workspace.key)
-        if len(self.handles) > _MAX_HANDLES:
-            self.handles.popitem(last=False)
         return workspace
 
 
@@ -79,7 +76,7 @@ class Call:
         return self.require_mode(self.connection.keep(found))
 
     async def inside(self, work: Callable[[AsyncWorkspace], Awaitable[Fields]]) -> Fields:
-        """Work in the key's workspace, which is created first if the server has a default template."""
+        """Work in the key's workspace, which is created first if it is new."""
         if (kept := self.connection.handles.get(self.key)) and kept.view.mode in self.tool.modes:
             try:
                 return await work(kept)
@@ -89,11 +86,15 @@ class Call:
         try:
             workspace = await self.look_up()
         except KeyvmError as error:
-            if error.reason != "workspace_not_found" or not self.config.template:
+            # A look into a mistyped key should not leave a workspace, unless the user has asked for that.
+            creates = self.config.template or self.tool.effect != "reads"
+            if error.reason != "workspace_not_found" or not creates:
                 raise
             workspace = await self.client.open(self.key, template=self.config.template, mode=self.config.mode)
             self.require_mode(self.connection.keep(workspace))
             return await work(workspace) | ({"workspace_created": True} if workspace.created else {})
+        if workspace.view.observed_state in ("creating", "starting") and workspace.view.active_operation:
+            await self.client.wait_for_operation(workspace.view.active_operation.id)
         return await work(workspace)
 
     async def _was_gone_already(self, workspace: AsyncWorkspace, error: KeyvmError) -> bool:

@@ -17,6 +17,8 @@ class Config:
     template: str | None = None
     mode: str | None = None
     tool_timeout: float = 120
+    # Many clients give up after 60 s, so by default a call that waits for set-up answers before that.
+    patience: float = 45
     offer_hint: bool = False
     log_level: str = "info"
     check_for_updates: bool = True
@@ -39,6 +41,7 @@ def load_config(env: Mapping[str, str]) -> Config:
         template=_open_field(settings, "TEMPLATE", "template"),
         mode=settings.choice("WORKSPACE_MODE", "processful", "file_first"),
         tool_timeout=tool_timeout,
+        patience=tool_timeout if settings.text("MCP_TOOL_TIMEOUT_MS") else Config.patience,
         offer_hint=settings.switch("PREWAKE", False) or all_tools,
         list_all=all_tools,
         session_token=_session_token(settings),

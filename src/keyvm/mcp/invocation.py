@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
-_PROGRESS_SECONDS = 5
+_PROGRESS_SECONDS = 4
 _NOT_BUGS = ("invalid_arguments", "workspace_pinned", "unauthenticated", "card_required")
 _SUGGESTION = (
     "If the user wants this reported, preview send_feedback with the category bug and this error's code and "
@@ -35,6 +36,7 @@ _PROGRESS_TEXTS = {
     "admission": "Waiting for a free working slot",
     "checkpoint": "Saving a checkpoint",
     "rollback": "Rolling the workspace back",
+    "install": "Installing what this needs",
     "build": "Building the template",
     "upgrade": "Upgrading the workspace",
 }
@@ -49,22 +51,28 @@ def _in_words(wait: Wait) -> str:
 
 
 async def answer(
-    context: ServerRequestContext[Any], name: str, work: Callable[[Trace], Awaitable[Fields]]
+    context: ServerRequestContext[Any], name: str, work: Callable[[Trace], Awaitable[Fields]], patience: float
 ) -> types.CallToolResult:
-    outcome, waited = await attempt(context, name, work)
+    outcome, waited = await attempt(context, name, work, patience)
     fields: Fields = {"error": describe_error(outcome)} if isinstance(outcome, KeyvmError) else outcome
-    if isinstance(outcome, KeyvmError) and outcome.code not in _NOT_BUGS and name != "send_feedback":
+    if isinstance(outcome, KeyvmError) and outcome.reason == "in_progress":
+        if outcome.operation_id:
+            fields["next"] = "Call operation_wait with this operation_id until it succeeds, then go on."
+    elif isinstance(outcome, KeyvmError) and outcome.code not in _NOT_BUGS and name != "send_feedback":
         fields["feedback"] = _SUGGESTION
     return tool_result(fields | describe_waits(waited), is_error=isinstance(outcome, KeyvmError))
 
 
 async def attempt(
-    context: ServerRequestContext[Any], name: str, work: Callable[[Trace], Awaitable[R]]
+    context: ServerRequestContext[Any],
+    name: str,
+    work: Callable[[Trace], Awaitable[R]],
+    patience: float = math.inf,
 ) -> tuple[R | KeyvmError, Trace]:
     """Run the work. Return its result or its error, and what it waited for."""
     started = time.monotonic()
     outcome: R | KeyvmError
-    with _reporting_progress(context, name) as on_progress, trace(on_progress) as waited:
+    with _reporting_progress(context, name) as on_progress, trace(on_progress, patience) as waited:
         try:
             outcome = await work(waited)
         except KeyvmError as error:

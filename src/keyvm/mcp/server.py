@@ -25,7 +25,8 @@ from keyvm.models.workspaces import MAX_KEY_LENGTH
 T = TypeVar("T")
 _INSTRUCTIONS = """\
 Each workspace key names a Linux computer of its own that keeps its files, memory and running processes \
-between calls and conversations. Open a key with workspace_open, then use exec and the file tools. You \
+between calls and conversations. Use exec and the file tools with any key: a new one gets a machine with \
+Python and Node, and workspace_open offers other choices. You \
 are `user`, at home in /home/user, with sudo. An idle workspace is parked and the next call wakes it, so \
 there is no need to resume it first. Run servers and long jobs with exec's `background`, and show the \
 user a web server with workspace_expose_port and workspace_port_link. Before a risky change, take a \
@@ -93,7 +94,7 @@ def assemble(
             with deadline(_take_seconds(tool, given, config)):
                 return await tool.handler(call, **given)
 
-        result = await answer(context, tool.name, work)
+        result = await answer(context, tool.name, work, config.patience)
         await announce_change(connection, context, bus)
         return result
 

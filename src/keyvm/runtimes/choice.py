@@ -28,11 +28,12 @@ class Choice:
 
 
 class Runtimes:
-    def __init__(self, settings: DaemonSettings, home: Home) -> None:
+    def __init__(self, settings: DaemonSettings, home: Home, store: ImageStore | None = None) -> None:
         self._settings = settings
         self._home = home
-        self._store = ImageStore(home.images, cache_folder())
+        self._store = store or ImageStore(home.images, cache_folder())
         self.images_folder = self._store.folder
+        self.downloads = self._store.downloads
         self._loaded: dict[str, Runtime] = {}
         self._choosing = asyncio.Lock()
         self.wanted = settings.runtime

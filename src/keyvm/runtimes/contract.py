@@ -210,7 +210,12 @@ class Unprioritized(Protocol):
 class Images(Protocol):
     """A runtime's source of bases builds or pulls each one at its first use."""
 
-    async def template(self, name: str, software: Software, report: Report) -> Base: ...
+    async def agent(self, report: Report) -> Path: ...
+
+    def has_template(self, software: Software) -> bool:
+        """Tell whether a built-in template has been built."""
+
+    async def template(self, software: Software, report: Report) -> Base: ...
 
     async def image(self, reference: str, report: Report) -> Base: ...
 

@@ -54,13 +54,13 @@ class Batch:
 
     def add(self, content: bytes) -> str:
         name = hashlib.sha256(content).hexdigest()
-        if not use(self._blobs.place(name)):
+        if not self._blobs.is_kept(name):
             with contextlib.closing(self.draft()) as draft:
                 draft.write(content)
         return name
 
     def commit(self) -> None:
-        new = {draft.name: draft for draft in self._drafts if not use(self._blobs.place(draft.name))}
+        new = {draft.name: draft for draft in self._drafts if not self._blobs.is_kept(draft.name)}
         self._blobs.keep({name: draft.path for name, draft in new.items()})
         fsync(*(draft.path for draft in new.values()))
         folders = {self._blobs.place(name).parent for name in new}
@@ -111,6 +111,10 @@ class Blobs:
 
     def keep(self, files: Mapping[str, Path]) -> None:
         """Preserve new blobs before they get their names. Only a cluster needs to, by uploading them."""
+
+    def is_kept(self, name: str) -> bool:
+        """Tell whether content of this name need not be written again."""
+        return use(self.place(name))
 
     def use(self, name: str) -> bool:
         return use(self.path(name))

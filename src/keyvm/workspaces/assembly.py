@@ -28,6 +28,8 @@ from keyvm.workspaces.checkpoints import Checkpoints
 from keyvm.workspaces.config.environment import AccountVariables, Environment
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop.browser import Browser
+from keyvm.workspaces.desktop.helpers import Helpers
+from keyvm.workspaces.desktop.installer import Installer
 from keyvm.workspaces.desktop.service import Desktop
 from keyvm.workspaces.machine.admission import Admission
 from keyvm.workspaces.machine.egress import Egress
@@ -122,8 +124,9 @@ class Workspaces:
         self.terminals = Terminals(access, commands)
         self.git = Git(commands)
         self.files = Files(access)
-        self.browser = Browser(access)
-        self.desktop = Desktop(registry, catalog, access)
+        helpers = Helpers(access, Installer(catalog, access, commands, supervisor, runtimes.downloads))
+        self.browser = Browser(helpers)
+        self.desktop = Desktop(registry, catalog, access, helpers)
 
         self.operations = index = OperationIndex(store)
         tools = Toolbox(host, registry, index, TemplateMachines(host, catalog, self.sources), checkpoints)

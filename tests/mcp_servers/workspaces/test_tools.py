@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tomllib
+import uuid
 
 from client.support import examples
 from mcp_servers.workspaces.driver import connect
@@ -22,8 +23,11 @@ def test_the_examples_in_the_docs_run(daemon, server):
         tomllib.loads(examples("mcp.md", "toml")[0]),
     ]:
         (entry,) = (servers["keyvm"] for servers in config.values())
-        with connect(daemon.env | path | entry["env"], [entry["command"], *entry["args"]]) as configured:
-            assert configured.call("exec", workspace_key="acme/site", command="true")["exit_code"] == 0
+        with connect(daemon.env | path, [entry["command"], *entry["args"]]) as configured:
+            first = configured.call(
+                "exec", workspace_key=uuid.uuid4().hex, command="pip --version && node -v"
+            )
+            assert (first["exit_code"], first["workspace_created"]) == (0, True)
 
 
 def test_lifecycle_tools(server, workspace):

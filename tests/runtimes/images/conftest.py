@@ -50,7 +50,7 @@ class Importer:
         self.shelf = ImageStore(home, cache)
 
     async def start(self, reference):
-        return await import_image(self.shelf, self.tools, reference, self.steps.append)
+        return await import_image(self.shelf, self.tools, ["skopeo"], reference, self.steps.append)
 
     def __call__(self, reference):
         return asyncio.run(self.start(reference))

@@ -3,7 +3,8 @@
 from runtimes.images.building import file, folder, layer, symlink
 
 from keyvm.runtimes.host.architecture import this_architecture
-from keyvm.runtimes.images.debian import SUITE, unpack_packages
+from keyvm.runtimes.images.bases import SUITE
+from keyvm.runtimes.images.debian.unpack import unpack_packages
 from keyvm.runtimes.images.store import Recipe
 
 _PACKAGES = ["docker-registry", "bash", "bash-static", "busybox-static", "musl"]

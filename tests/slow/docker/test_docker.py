@@ -3,9 +3,9 @@
 import asyncio
 
 from harness import wait_until
+from mmdebstrap import bootstrap
 
 from keyvm.common.home import cache_folder
-from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.archives import write_docker_archive
 from keyvm.runtimes.images.store import ImageStore, Recipe
 
@@ -18,7 +18,7 @@ CMD ["/busybox", "httpd", "-f", "-h", "/"]
 
 
 async def make(build):
-    write_docker_archive(await debian.bootstrap(build, PACKAGES, "--variant=minbase"), build.output / "a.tar")
+    write_docker_archive(await bootstrap(build, PACKAGES, "--variant=minbase"), build.output / "a.tar")
 
 
 def test_docker_builds_and_runs_an_image_that_outlasts_a_suspend(new_daemon, tmp_path):

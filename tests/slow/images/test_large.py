@@ -3,11 +3,11 @@
 import asyncio
 import re
 
+from mmdebstrap import bootstrap
 from runtimes.images.building import TOKEN_BASH, Image, file, layer, write_layout
 from runtimes.images.opening import open_image
 
 from keyvm.runtimes.images.bases import SUITE
-from keyvm.runtimes.images.debian import bootstrap
 from keyvm.runtimes.images.store import Recipe
 
 

@@ -17,7 +17,12 @@ def lab():
 
 @pytest.mark.parametrize("runtime", ["qemu", "microsandbox"])
 def test_the_demo_the_contract_and_the_shell_server(lab, runtime):
-    assert lab.run("python -m keyvm demo && python -m keyvm stop", KEYVM_RUNTIME=runtime) == 0
+    assert (
+        lab.run(
+            "python -m keyvm demo && python -m keyvm stop", KEYVM_RUNTIME=runtime, KEYVM_TEMPLATE="minimal"
+        )
+        == 0
+    )
     assert lab.run(f"{PYTEST} -m 'contract and not heavy'", KEYVM_RUNTIME=runtime) == 0
 
 

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 from client.support import sh
+from mmdebstrap import bootstrap
 from resources.templates.recipes import build
 
 from keyvm.common.home import cache_folder
-from keyvm.runtimes.images import debian
 from keyvm.runtimes.images.archives import write_docker_archive
 from keyvm.runtimes.images.store import ImageStore, Recipe
 
@@ -24,9 +24,7 @@ VERSIONS = {
 @pytest.fixture
 def debian_image(tmp_path):
     async def make(build):
-        write_docker_archive(
-            await debian.bootstrap(build, ["bash"], "--variant=minbase"), build.output / "a.tar"
-        )
+        write_docker_archive(await bootstrap(build, ["bash"], "--variant=minbase"), build.output / "a.tar")
 
     found = asyncio.run(
         ImageStore(tmp_path / "shelf", cache_folder()).get(Recipe("test-debian", "minbase", make), print)

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 
 from keyvm.common.home import cache_folder
 from keyvm.runtimes.host.jail import jail_command
-from keyvm.runtimes.images import debian
+from keyvm.runtimes.images.debian.unpack import unpack_packages
 from keyvm.runtimes.images.store import ImageStore, Recipe
 
 _PACKAGES = ["chromium", "fonts-dejavu-core", "fonts-inter"]
@@ -67,7 +67,7 @@ def chromium(scratch):
 def started(scratch):
     """Yields the address of its DevTools socket."""
     recipe = Recipe(
-        "test-chromium", repr(_PACKAGES), lambda build: debian.unpack_packages(build, _PACKAGES, build.output)
+        "test-chromium", repr(_PACKAGES), lambda build: unpack_packages(build, _PACKAGES, build.output)
     )
     tree = asyncio.run(ImageStore(scratch / "shelf", cache_folder()).get(recipe, print))
     (profile := scratch / "profile").mkdir()

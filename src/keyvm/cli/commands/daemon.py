@@ -66,6 +66,17 @@ def stop() -> None:
     print("The daemon has stopped. Its workspaces are suspended.", *notices, sep="\n")
 
 
+def stop_even_if_dead() -> None:
+    """Stop the daemon, after starting one if need be, since a killed daemon's machines go on running."""
+    import anyio
+
+    from keyvm.client.local_daemon import LocalDaemon
+
+    if not (local := LocalDaemon({})).is_alive():
+        anyio.run(local.find_or_start)
+    stop()
+
+
 def env() -> None:
     """Start the local daemon if needed, and print its URL and key as `export` lines."""
     import anyio

@@ -70,7 +70,7 @@ class _Demo:
         raise _failed(f"The counter in {key} is stuck at {above}.")
 
     async def run(self, key: str, copy: str) -> None:
-        await self.call("workspace_open", key, template="minimal")
+        await self.call("workspace_open", key)
         self.report("open", f"{key} is a new Linux machine")
         self._counter = (await self.call("exec", key, command=_COUNTER, background=True))["session_id"]
         self.report("exec", "a process counts in its memory")

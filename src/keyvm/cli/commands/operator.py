@@ -1,74 +1,16 @@
 """Commands for whoever runs the daemon: setup, doctor and serve."""
 
+import os
 import sys
-import time
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.common.home import Home, cache_folder
+from keyvm.common.home import Home
 
 if TYPE_CHECKING:
     from keyvm.runtimes.choice import Choice
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def _prepare_host(user: str | None) -> None:
-    if sys.platform == "linux":
-        from keyvm.cli import linux_host
-
-        linux_host.prepare(user)
-    elif user:
-        raise typer.BadParameter("--user is for Linux. Nothing here needs an administrator.")
-
-
-def _prepare_runtime(templates: list[str]) -> "Choice":
-    """Choose the runtime, and build these templates for it."""
-    import asyncio
-    import signal
-
-    from keyvm.common.settings import load_daemon_settings
-    from keyvm.resources.templates.builtin import resolve_slug
-    from keyvm.resources.templates.snapshots import Templates
-    from keyvm.runtimes.choice import Runtimes
-    from keyvm.runtimes.contract import MachineError, Shape
-    from keyvm.workspaces.refusals import explain
-
-    home = Home.from_environment()
-    started = time.monotonic()
-    home.create()
-    runtimes = Runtimes(load_daemon_settings(), home)
-
-    def report(step: str) -> None:
-        _say(f"[{time.monotonic() - started:5.1f} s] {step}")
-
-    async def build() -> "Choice":
-        try:
-            slugs = [resolve_slug(name) for name in templates]
-            choice = await runtimes.choose(report)
-            builder = Templates(choice.runtime, cache_folder())
-            for slug in slugs:
-                base = await builder.base(slug, None, report)
-                await builder.snapshot(await choice.runtime.blueprint(base, Shape(), report), report)
-            return choice
-        finally:
-            # A running daemon may be about to use what looks unused.
-            if not home.has_daemon():
-                await runtimes.close()
-
-    # asyncio turns SIGINT into a cancellation, which lets builds clean up.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        return asyncio.run(build())
-    except KeyboardInterrupt:
-        _say("Interrupted. Run it again to go on from the last finished step.")
-        raise typer.Exit(130) from None
-    except (MachineError, OSError) as error:
-        raise explain(error) from error
 
 
 def _describe(choice: "Choice") -> str:
@@ -78,8 +20,11 @@ def _describe(choice: "Choice") -> str:
 
 def ensure_ready() -> None:
     """Set up whatever is missing, silently if nothing is."""
-    _prepare_host(None)
-    _prepare_runtime(["minimal"])
+    from keyvm.cli import preparation
+
+    preparation.prepare_host(None)
+    # The user's own choice of template is built when it is opened.
+    preparation.run(partial(preparation.prepare_runtime, None if os.environ.get("KEYVM_TEMPLATE") else []))
 
 
 def setup(
@@ -92,9 +37,12 @@ def setup(
     """Install what keyvm needs and build its images. Safe to interrupt and to run again."""
     if (user and not host_only) or (template and host_only):
         raise typer.BadParameter("--user needs --host-only, and --template cannot have it.")
-    _prepare_host(user)
+    from keyvm.cli import preparation
+
+    preparation.prepare_host(user)
     if not host_only:
-        _say(f"Ready: {_describe(_prepare_runtime(['minimal', *(template or [])]))}")
+        choice = preparation.run(partial(preparation.prepare_runtime, template or []))
+        print(f"Ready: {_describe(choice)}", file=sys.stderr)
 
 
 def _show(mark: str, subject: str, text: str = "", fix: str | None = None) -> None:
@@ -103,14 +51,15 @@ def _show(mark: str, subject: str, text: str = "", fix: str | None = None) -> No
 
 def doctor() -> None:
     """Say what works, what is missing and how to fix it. Exits with 1 if workspaces cannot run."""
+    from keyvm.cli import preparation
     from keyvm.runtimes.limits import check_limits
 
-    if sys.platform == "linux":
+    if preparation.builds_from_debian():
         from keyvm.cli import linux_host
 
-        if not linux_host.report(_show):
+        if not linux_host.report(_show, preparation.image_store()):
             return
-    choice = _prepare_runtime([])
+    choice = preparation.run(partial(preparation.prepare_runtime, None))
     _show("note" if choice.is_emulated else "ok", "Runtime", _describe(choice))
     for limit in check_limits(choice.runtime.name):
         _show("note" if limit.problem else "ok", limit.subject, limit.problem or "", limit.fix)

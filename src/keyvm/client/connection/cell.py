@@ -13,7 +13,7 @@ import httpx
 from keyvm.client import operations
 from keyvm.client.connection.transport import Transport
 from keyvm.client.connection.wire import Exchange, RefusedError, Sender, parse
-from keyvm.client.tracing import Wait, begin_wait
+from keyvm.client.tracing import Wait, begin_wait, is_out_of_patience
 from keyvm.common.errors import KeyvmError
 from keyvm.models.accounts import ToolToken
 from keyvm.models.workspaces import LifecycleReply
@@ -36,6 +36,15 @@ async def _wait_for_room(waiting: Wait, refusal: RefusedError, seconds_left: flo
         waiting.finish("timed_out")
         raise KeyvmError("timeout", refusal.message, retryable=True, details=refusal.details)
     await anyio.sleep(refusal.retry_after or _BUSY_SECONDS)
+
+
+async def _wait_for_installation(waiting: Wait, refusal: RefusedError) -> None:
+    """An installation is no wake, so only the caller's own deadline ends the wait for it."""
+    waiting.enter(f"running({refusal.details.get('progress')})")
+    if is_out_of_patience() or operations.seconds_left() < _ROOM_ATTEMPT_SECONDS:
+        waiting.finish("timed_out")
+        raise KeyvmError("timeout", refusal.message, reason="in_progress", hint=refusal.hint, retryable=True)
+    await anyio.sleep(_BUSY_SECONDS)
 
 
 class Cell(Sender):
@@ -96,6 +105,9 @@ class Cell(Sender):
                 elif is_not_running(error) and wakes_left:
                     wakes_left -= 1
                     await self._wake(exchange, left)
+                elif error.reason == "installing":
+                    waiting = waiting or begin_wait("install", "request")
+                    await _wait_for_installation(waiting, error)
                 elif error.code == "workspace_busy" and left > (delay := error.retry_after or _BUSY_SECONDS):
                     await anyio.sleep(delay)
                 elif error.reason == "host_capacity":

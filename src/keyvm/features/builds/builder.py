@@ -25,6 +25,7 @@ from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.connection import AgentConnection
 from keyvm.runtimes.contract import CannotRestoreError, Runtime, Shape
 from keyvm.runtimes.images.bases import Base, Layers, read_base
+from keyvm.runtimes.images.progress import kept_alive
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import StepRecord
@@ -82,7 +83,8 @@ class Builder:
     async def from_recipe(self, runtime: Runtime, recipe: Recipe, version: Version) -> Base:
         abilities.require(runtime.name, "layers")
         job = self.job
-        base = await self.sources.files(runtime, version, recipe.image, job.say)
+        async with kept_alive(job.say) as report:
+            base = await self.sources.files(runtime, version, recipe.image, report)
         steps = plan.steps_of(recipe, version, self._settings.env)
         job.observe(steps=[{"name": step.name, "state": "pending"} for step in steps])
         key = _chain(job.record.organization_id, base.folder.name, version.settings.env)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from keyvm.store.database import Store
 from keyvm.store.records import BuildRecord, Record
 
 MAX_LOG_BYTES = 16 << 20
+_QUIET_SECONDS = 4
 
 
 class Job:
@@ -24,6 +27,8 @@ class Job:
         self.is_ending = False
         self._writing = asyncio.Lock()
         self._changed = asyncio.Event()
+        self._written_at = time.monotonic()
+        self._is_mid_line = False
 
     def announce(self) -> None:
         self._changed.set()
@@ -56,7 +61,31 @@ class Job:
             self.log_file.parent.mkdir(exist_ok=True)
             with self.log_file.open("ab") as log:
                 log.write(data + b"\n==> Further output is left out\n" * is_last)
+            self._written_at = time.monotonic()
+            self._is_mid_line = not data.endswith(b"\n")
             self.announce()
+
+    @contextlib.asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        """Write a line whenever the log has been silent for a few seconds."""
+        began = time.monotonic()
+
+        async def remind() -> None:
+            while self.log_size < MAX_LOG_BYTES:
+                await asyncio.sleep(self._written_at + _QUIET_SECONDS - time.monotonic())
+                if (now := time.monotonic()) - self._written_at >= _QUIET_SECONDS:
+                    self._written_at = now
+                    with contextlib.suppress(OSError):
+                        self.write(
+                            b"\n" * self._is_mid_line + b"==> Still working, after %d s\n" % (now - began)
+                        )
+
+        self._written_at = began
+        reminding = asyncio.create_task(remind())
+        try:
+            yield
+        finally:
+            reminding.cancel()
 
     def say(self, line: str) -> None:
         self.write(f"==> {line}\n".encode(errors="replace"), always=True)

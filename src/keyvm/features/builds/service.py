@@ -24,6 +24,7 @@ from keyvm.runtimes import abilities
 from keyvm.runtimes.choice import Runtimes
 from keyvm.runtimes.host.usage import measure_plainly
 from keyvm.runtimes.images.bases import IMMUTABLE, Base
+from keyvm.runtimes.images.progress import kept_alive
 from keyvm.store import marks
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
@@ -242,7 +243,7 @@ class Builds:
         try:
             if record.cancel_requested_at:
                 raise asyncio.CancelledError
-            async with turn, self._slots:
+            async with turn, self._slots, job.kept_alive():
                 with self.blobs.lease():
                     await self._make_version(job)
         except asyncio.CancelledError:
@@ -286,7 +287,8 @@ class Builds:
         job.observe(state="building", started_at=now())
         if document := record.request["recipe"]:
             recipe = parse(Recipe, document)
-            runtime = (await self.runtimes.choose(job.say)).runtime
+            async with kept_alive(job.say) as report:
+                runtime = (await self.runtimes.choose(report)).runtime
             below = validation.base_of(self.catalog, record.organization_id, recipe.base)
             base = await builder.from_recipe(runtime, recipe, below)
         else:

@@ -42,7 +42,7 @@ from keyvm.workspaces.registry import Registry
 # Some file systems round times down to a second.
 _CLOCK_SECONDS = 1
 _SNAPSHOT_SECONDS = _LOG_SECONDS = 30 * DAY_SECONDS
-# Only images with these prefixes are pruned. The others are keyvm's own tools and templates.
+# The other images are keyvm's own tools and templates, which stay until an update has replaced them.
 _USERS_IMAGES = (f"{STACKED}-", "image-", "disk-")
 _ASIDE = "old-"
 
@@ -186,9 +186,13 @@ class GarbageCollector:
                 kept.append(snapshot)
         found = await list_paths(self._images, "*/")
         used = {*recorded, *await roots.images_of_machines(self.home.machines, self.home.checkpoints)}
-        used.update(map(roots.image_of, kept))
+        used.update(*map(roots.images_of, kept))
+        replaced = await asyncio.to_thread(roots.replaced_images, self._images)
         unused = [
-            one for one in found if one.name.startswith((*_USERS_IMAGES, _ASIDE)) and one.name not in used
+            one
+            for one in found
+            if (one.name.startswith((*_USERS_IMAGES, _ASIDE)) or one.name in replaced)
+            and one.name not in used
         ]
         images = [(sweep.set_aside(one), self._images / "unpacked" / one.name) for one in unused]
         trees = [sweep.set_aside(tree) for image, tree in images if image]

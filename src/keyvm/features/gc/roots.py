@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from keyvm.features.file_first.nodes import blobs_below
+from keyvm.runtimes.images.bases import PACKAGE_VERSIONS
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import (
@@ -58,28 +59,39 @@ async def images_in_records(store: Store) -> set[str]:
     return used | {one["source"] for some in attachments for one in some}
 
 
-def image_of(machine: Path) -> str | None:
+def images_of(machine: Path) -> set[str]:
     # A draft may have no description yet. Then its source has one, or its image was used just now.
     with contextlib.suppress(OSError, ValueError):
-        return str(json.loads((machine / "machine.json").read_text())["blueprint"]["base"])
-    return None
+        description = json.loads((machine / "machine.json").read_text())
+        runsc = description["hardware"].get("runsc", "")
+        return {
+            runsc.partition("/")[0],
+            *(description["blueprint"][one] for one in ("base", "tools", "boot")),
+        }
+    return set()
 
 
-async def images_of_machines(*parents: Path) -> set[str | None]:
+def replaced_images(images: Path) -> set[str]:
+    """Return the images of Debian's packages that no recipe leads to any more."""
+    made_of_packages = {one.parent.name for one in images.glob(f"*/{PACKAGE_VERSIONS}")}
+    return made_of_packages - {reference.read_text() for reference in images.glob("*.ref")}
+
+
+async def images_of_machines(*parents: Path) -> set[str]:
     """Return the images of the machines in these folders.
 
     A thread reads the descriptions, and can miss a machine that is being renamed. The folders are therefore
     listed once more on the event loop, where renames happen, and only machines that are new are read there.
     """
-    images: dict[tuple[str, int], str | None] = {}
+    images: dict[tuple[str, int], set[str]] = {}
 
-    def scan() -> set[str | None]:
-        found = set()
+    def scan() -> set[str]:
+        found = set[str]()
         for parent in filter(Path.exists, parents):
             for entry in os.scandir(parent):
                 key = entry.path, entry.inode()
-                images[key] = images.get(key) or image_of(Path(entry))
-                found.add(images[key])
+                images[key] = images.get(key) or images_of(Path(entry))
+                found |= images[key]
         return found
 
     return await asyncio.to_thread(scan) | scan()

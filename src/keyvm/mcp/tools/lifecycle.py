@@ -94,8 +94,8 @@ async def workspace_open(
     **options: Any,
 ) -> Fields:
     """Get the Linux computer of a key, ready for commands. The first call creates it. Later calls find it as
-    it was left, with its files and processes, and never reset it. The first use of a template builds it,
-    which takes a minute or two.
+    it was left, with its files and processes, and never reset it. exec and write_file also create a
+    workspace, with default settings. The first use of a template builds it, which takes about a minute.
     """
     if image and image.strip().startswith(LOCAL_IMAGES):
         raise invalid_arguments(("/image", "must be in a registry, not a file of the host"))

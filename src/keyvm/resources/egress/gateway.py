@@ -49,12 +49,12 @@ class _Request(BaseModel):
 class Uplink:
     """The state that all gateways share. Make it once the daemon listens, so it knows its ports."""
 
-    def __init__(self, debian_suite: str, authority: Authority) -> None:
+    def __init__(self, authority: Authority) -> None:
         self.dialler = dialer.Dialler(settings.permitted_ranges(), this_host.listening_ports())
         self.proxies = proxies.Proxies()
         self.authority = authority
         self._trusted = settings.trusted_certificates()
-        self.registries = Registries(debian_suite, self._trusted)
+        self.registries = Registries(self._trusted)
         # Guests trust these certificates.
         self.certificates = self._trusted + authority.certificate
         self.trust_version = hashlib.sha256(self.certificates).hexdigest()[:16]

@@ -17,6 +17,7 @@ import httpx
 
 from keyvm.resources.egress.dialer import HOST_ALIAS, is_host_alias
 from keyvm.resources.egress.policy import Host, parse_host
+from keyvm.runtimes.images.debian.sources import debian_sources
 
 _URL = re.compile(r"https?://[^\s'\"\\]+")
 _LINK = re.compile(r'href="([^"]+)"')
@@ -41,8 +42,7 @@ class Configuration:
 class Registries:
     """The host's package registries. Nothing is read or fetched until a workspace needs it."""
 
-    def __init__(self, debian_suite: str, certificates: bytes) -> None:
-        self._suite = debian_suite
+    def __init__(self, certificates: bytes) -> None:
         self._certificates = certificates
         self._configuration: Configuration | None = None
         self._configuring = asyncio.Lock()
@@ -53,7 +53,7 @@ class Registries:
     async def _configured(self) -> Configuration:
         async with self._configuring:
             if not self._configuration:
-                readers = (lambda: _apt_sources(self._suite), _pip_indexes, _npm_registries)
+                readers = (_apt_sources, _pip_indexes, _npm_registries)
                 urls = await asyncio.gather(*map(asyncio.to_thread, readers))
                 self._configuration = Configuration(*urls)
                 self._add(_places_of(url for some in urls for url in some))
@@ -93,9 +93,9 @@ class Registries:
         return host in self._ports and (port is None or port in self._ports[host])
 
 
-def _output(*command: str, stderr: int = subprocess.DEVNULL) -> str:
+def _output(*command: str) -> str:
     """Return a tool's output, or "" if it is missing. In /, no project's configuration applies."""
-    env = os.environ | {"COLUMNS": "1000", "TMPDIR": "/var/tmp", "LC_ALL": "C.UTF-8"}
+    env = os.environ | {"COLUMNS": "1000", "LC_ALL": "C.UTF-8"}
     env["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
     try:
         return subprocess.run(
@@ -104,7 +104,7 @@ def _output(*command: str, stderr: int = subprocess.DEVNULL) -> str:
             env=env,
             input="",
             stdout=subprocess.PIPE,
-            stderr=stderr,
+            stderr=subprocess.DEVNULL,
             errors="replace",
             timeout=_TOOL_SECONDS,
         ).stdout
@@ -112,14 +112,9 @@ def _output(*command: str, stderr: int = subprocess.DEVNULL) -> str:
         return ""
 
 
-def _apt_sources(suite: str) -> list[str]:
+def _apt_sources() -> list[str]:
     own = _output("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)")
-    # The host need not be Debian, so mmdebstrap is asked for the sources that it gives to templates.
-    show = '--setup-hook=cat "$1/etc/apt/sources.list"'
-    offline = ["--quiet", "--mode=unshare", "--variant=custom", "--skip=update"]
-    mirror = filter(None, [os.environ.get("KEYVM_DEBIAN_MIRROR")])
-    given = _output("mmdebstrap", *offline, show, suite, os.devnull, *mirror, stderr=subprocess.STDOUT)
-    return _URL.findall(own + given)
+    return [*_URL.findall(own), *(source.url for source in debian_sources())]
 
 
 def _pip_indexes() -> list[str]:

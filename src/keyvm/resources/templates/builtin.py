@@ -1,7 +1,7 @@
 """The templates that keyvm comes with.
 
 They are recipes that any build can use. keyvm itself takes a short cut, since there is no workspace to build
-in before the first one exists: it installs their packages into a new Debian, and runs their one script.
+in before the first one exists: on the host, it installs each one's packages on top of the one below.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ _TOOLS = [
     *("build-essential", "pkgconf", "python-is-python3", "openssh-client", "gh", "ripgrep", "jq", "less"),
     *("patch", "unzip", "zip", "xz-utils", "file", "wget", "iproute2", "lsof", "psmisc"),
 ]
-_FONTS = ["fonts-liberation", "fonts-dejavu-core", "fonts-noto-cjk", "fonts-noto-color-emoji"]
+_BROWSER = ["chromium", "fonts-liberation", "fonts-dejavu-core", "fonts-noto-cjk", "fonts-noto-color-emoji"]
 _DESKTOP = [
     *("tigervnc-standalone-server", "openbox", "xterm", "novnc"),
     *("python3-pil", "python3-xlib", "python3-websockets"),
@@ -40,12 +40,16 @@ RECIPES: dict[str, dict[str, Any]] = {
     "python-node-browser": {
         "schema": SCHEMA,
         "base": "python-node@1",
-        "build": {"packages": {"apt": ["chromium", *_FONTS, *_DESKTOP]}},
+        "build": {"packages": {"apt": [*_BROWSER, *_DESKTOP]}},
     },
 }
 # A workspace that was made from an OCI image shows this as its template.
 IMAGE_SLUG = "image"
 ALIASES = {"default": "python-node-browser"}
+# Until the whole default template has been built, its workspaces start from this one. Each then gets the
+# packages of the browser or the desktop when it first uses them.
+FIRST_LAYERS = "python-node"
+PACKAGES_OF_HELPER = {"browser": _BROWSER, "desktop": [*_BROWSER, *_DESKTOP]}
 WITHOUT_DESKTOP = ("minimal", "python-node")
 
 
@@ -64,7 +68,9 @@ def _software(slug: str) -> Software:
     lists = [build["packages"] for build in _builds(slug)]
     apt = [name for one in lists for name in one["apt"]]
     apt += [name for offer in languages_of(slug) for name in offer.apt]
-    return Software(tuple(dict.fromkeys(apt)), has_uv=any("uv" in one.get("pip", ()) for one in lists))
+    has_uv = any("uv" in one.get("pip", ()) for one in lists)
+    below = RECIPES[slug].get("base", "").partition("@")[0]
+    return Software(slug, tuple(dict.fromkeys(apt)), has_uv, _software(below) if below else None)
 
 
 SOFTWARE = {slug: _software(slug) for slug in RECIPES}

@@ -41,7 +41,7 @@ class Templates:
 
     async def base(self, slug: str, image: str | None, report: Report) -> Base:
         images = self._runtime.images
-        return await (images.image(image, report) if image else images.template(slug, SOFTWARE[slug], report))
+        return await (images.image(image, report) if image else images.template(SOFTWARE[slug], report))
 
     async def snapshot(self, blueprint: Blueprint, report: Report, warm_up: WarmUp = _COLD) -> Path:
         """Return a saved machine to clone. A clone does not refer to it afterwards."""

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
-from keyvm.resources.templates import services
+from keyvm.resources.templates import builtin, services
 from keyvm.resources.templates.catalog import Version
 from keyvm.resources.templates.snapshots import Templates, WarmUp
 from keyvm.runtimes import abilities
@@ -33,7 +33,25 @@ class Sources:
         use(self.images / version.record.base)
         return read_base(self.images / version.record.base)
 
-    async def base(self, runtime: Runtime, version: Version, image: str | None, report: Report) -> Base:
+    async def base(
+        self,
+        runtime: Runtime,
+        version: Version,
+        image: str | None,
+        report: Report,
+        *,
+        for_desktop: bool = True,
+    ) -> Base:
+        """Return the version's base. Only a machine `for_desktop` waits for the default's last layer."""
+        is_default = not version.record and version.slug == builtin.ALIASES["default"]
+        can_install_later = "layers" in abilities.PROFILES[runtime.name].abilities
+        if (
+            is_default
+            and can_install_later
+            and not for_desktop
+            and not runtime.images.has_template(builtin.SOFTWARE[version.slug])
+        ):
+            version = Version(builtin.FIRST_LAYERS)
         files = await self.files(runtime, version, image, report)
         return replace(files, defaults=files.defaults | {"env": files.defaults["env"] | version.settings.env})
 

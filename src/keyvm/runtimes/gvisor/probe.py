@@ -14,8 +14,8 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.runtimes.gvisor import patches
 from keyvm.runtimes.gvisor.command import OPTIONS
 from keyvm.runtimes.gvisor.executable import UnexpectedCodeError
-from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.trees import Trees
+from keyvm.runtimes.host.ids import Namespaces
 from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.host.programs import run_program
 from keyvm.runtimes.images.store import Build, ImageStore, Recipe, Report

@@ -29,7 +29,6 @@ from keyvm.runtimes.folder import Hardware
 from keyvm.runtimes.gvisor.command import Launch, machine_command, machine_jail
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.gvisor.held.steps import HeldFiles
-from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.machine import GvisorMachine, link_record, take_link
 from keyvm.runtimes.gvisor.patches import epoch_address
 from keyvm.runtimes.gvisor.paths import ROOT_IN_GOFER, SHARES
@@ -38,6 +37,7 @@ from keyvm.runtimes.gvisor.trees import Trees
 from keyvm.runtimes.gvisor.write_guard.launch import write_guard_command
 from keyvm.runtimes.host.architecture import cpu_features
 from keyvm.runtimes.host.files import fsync
+from keyvm.runtimes.host.ids import Namespaces
 from keyvm.runtimes.host.usage import measure_with
 from keyvm.runtimes.images.bases import Base
 from keyvm.runtimes.images.linux import LinuxImages
@@ -66,8 +66,9 @@ class GvisorRuntime(BaseRuntime):
         self._runsc: Runsc | None = None
 
     async def _chosen_runsc(self, report: Report = lambda _: None) -> Runsc:
-        if not self._runsc:
-            tools = await self.images.tools(report)
+        # `keyvm update` may have brought other tools.
+        tools = await self.images.tools(report)
+        if not self._runsc or not self._runsc.path.is_relative_to(tools):
             self._runsc = await check_runsc(self._store, tools, self._namespaces, report)
         return self._runsc
 
@@ -87,7 +88,7 @@ class GvisorRuntime(BaseRuntime):
 
     async def blueprint(self, base: Base, shape: Shape, report: Report) -> Blueprint:
         blueprint = await self._renewed(plan(base, shape, "", "", base.folder.name), report)
-        await self._trees.base(blueprint)
+        await self._trees.base(blueprint, report)
         return blueprint
 
     async def _renewed(self, blueprint: Blueprint, report: Report) -> Blueprint:

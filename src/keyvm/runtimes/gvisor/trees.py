@@ -14,11 +14,12 @@ from keyvm.common.errors import KeyvmError
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Blueprint, MachineError
 from keyvm.runtimes.gvisor.folder import GvisorFolder
-from keyvm.runtimes.gvisor.ids import Namespaces, Owner
+from keyvm.runtimes.host.ids import Namespaces, Owner
 from keyvm.runtimes.host.jail import jail_command
 from keyvm.runtimes.host.programs import run_program
 from keyvm.runtimes.host.usage import REPEATABLE_TAR
 from keyvm.runtimes.images.bases import ARCHIVE
+from keyvm.runtimes.images.progress import Report
 
 _XATTRS = ["--xattrs", "--xattrs-include=user.*"]
 _TAR = ["tar", "--numeric-owner", *_XATTRS, "--file=/archive", "--directory=/tree"]
@@ -53,10 +54,11 @@ class Trees:
             if any("Cannot mknod" not in line for line in error.message.splitlines()[1:-1] or [""]):
                 raise MachineError(error.message) from error
 
-    async def base(self, blueprint: Blueprint) -> Path:
+    async def base(self, blueprint: Blueprint, report: Report = lambda _: None) -> Path:
         """Return the unpacked base, which is the lower layer of every machine that is made from it."""
         tree = self._bases / blueprint.base
         if not tree.exists():
+            report("Unpacking the template")
             self._bases.mkdir(exist_ok=True)
             async with AsyncFileLock(self._bases / f"{blueprint.base}.lock"):
                 if not tree.exists():

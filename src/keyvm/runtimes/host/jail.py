@@ -3,7 +3,15 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from keyvm.runtimes.host.programs import run_program
+from keyvm.runtimes.host.programs import bubblewrap, run_program
+
+
+def isolation(*, as_root: bool) -> list[str]:
+    """Return bubblewrap with the options that cut a program off from all but the files that it is given."""
+    command = [bubblewrap(), "--new-session", "--as-pid-1"]
+    command += [f"--unshare-{kind}" for kind in ("pid", "net", "ipc", "uts", "cgroup-try")]
+    command += ["--cap-add", "ALL"] if as_root else ["--unshare-user", "--cap-drop", "ALL"]
+    return [*command, "--clearenv", "--setenv", "PATH", "/usr/bin:/usr/sbin", "--setenv", "LANG", "C.UTF-8"]
 
 
 def jail_command(
@@ -19,10 +27,7 @@ def jail_command(
     The mappings go from a path inside to one outside. `as_root` is for a caller that is root in a user
     namespace already, and keeps its ids and capabilities there.
     """
-    command = ["bwrap", "--new-session", "--as-pid-1"]
-    command += [f"--unshare-{kind}" for kind in ("pid", "net", "ipc", "uts", "cgroup-try")]
-    command += ["--cap-add", "ALL"] if as_root else ["--unshare-user", "--cap-drop", "ALL"]
-    command += ["--clearenv", "--setenv", "PATH", "/usr/bin:/usr/sbin", "--setenv", "LANG", "C.UTF-8"]
+    command = isolation(as_root=as_root)
     command += ["--ro-bind", str(tree / "usr"), "/usr", "--dev", "/dev", "--chdir", "/"]
     command += ["--symlink", "usr/lib", "/lib", "--symlink", "usr/lib64", "/lib64"]
     command += ["--tmpfs", "/tmp", "--tmpfs", "/var/tmp"]

@@ -8,6 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from keyvm.common.errors import KeyvmError
 
+# Where AppArmor restricts user namespaces, `keyvm setup` puts a copy of bubblewrap here, with a profile.
+OWN_BUBBLEWRAP = "/usr/local/libexec/keyvm/bwrap"
+
+
+def bubblewrap() -> str:
+    return OWN_BUBBLEWRAP if os.path.exists(OWN_BUBBLEWRAP) else "bwrap"
+
 
 async def run_program(
     command: Sequence[str],

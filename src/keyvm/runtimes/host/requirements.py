@@ -5,18 +5,23 @@ import pwd
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from keyvm.common.errors import KeyvmError
+from keyvm.runtimes.host import apparmor
 from keyvm.runtimes.host.findings import Finding
+from keyvm.runtimes.host.programs import bubblewrap
 
-DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-_PACKAGE_OF_PROGRAM = {
-    "bwrap": "bubblewrap",
-    "mmdebstrap": "mmdebstrap",
-    "newuidmap": "uidmap",
-    "nsenter": "util-linux",
-    "skopeo": "skopeo",
+# Each package manager has a command that installs, and a package that has newuidmap.
+_PACKAGE_MANAGERS = {
+    "apt-get": (
+        "apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends",
+        "uidmap",
+    ),
+    "dnf": ("dnf install -y", "shadow-utils"),
+    "pacman": ("pacman -S --needed --noconfirm", "shadow"),
+    "zypper": ("zypper --non-interactive install", "shadow"),
 }
 SUBORDINATE_IDS = 65536
 # Root needs no range of its own. This one is above those that useradd and systemd hand out.
@@ -25,22 +30,20 @@ _CONTAINER_OPTIONS = (
     "A Docker container needs --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
     "--security-opt systempaths=unconfined, and a volume for KEYVM_HOME."
 )
-_APPARMOR_PROFILE = (
-    "abi <abi/4.0>, include <tunables/global> "
-    "profile keyvm-bwrap /usr/bin/bwrap flags=(unconfined) { userns, }"
-)
+
+
+def _check_needs(user: str | None) -> list[Finding]:
+    findings = [check_packages(), check_subordinate_ids(user or pwd.getpwuid(os.getuid()).pw_name)]
+    return [*findings, check_user_namespaces()] if shutil.which("bwrap") else findings
 
 
 def check_host(user: str | None = None) -> list[Finding]:
-    user = user or pwd.getpwuid(os.getuid()).pw_name
-    findings = [check_packages(), check_subordinate_ids(user)]
-    if shutil.which("bwrap"):
-        findings.append(check_user_namespaces())
-    return findings
+    has_profile = apparmor.is_installed() and shutil.which("bwrap")
+    return [*([apparmor.check_profile()] if has_profile else []), *_check_needs(user)]
 
 
 def require_host() -> None:
-    for finding in check_host():
+    for finding in _check_needs(None):
         if finding.problem:
             raise KeyvmError(
                 "dependency_unavailable", finding.problem, reason="setup_needed", hint="Run `keyvm setup`."
@@ -48,18 +51,19 @@ def require_host() -> None:
 
 
 def check_packages() -> Finding:
-    missing = [package for program, package in _PACKAGE_OF_PROGRAM.items() if not shutil.which(program)]
-    if not DEBIAN_KEYRING.exists():
-        missing.append("debian-archive-keyring")
-    if not missing:
-        return Finding("Packages")
-    install = "DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends"
-    fix = f"apt-get update && {install} {' '.join(missing)}"
-    return Finding("Packages", f"Not installed: {', '.join(missing)}.", fix)
+    found = (one for name, one in _PACKAGE_MANAGERS.items() if shutil.which(name))
+    install, with_newuidmap = next(found, ("", "newuidmap"))
+    packages = {"bwrap": "bubblewrap", "newuidmap": with_newuidmap, "nsenter": "util-linux"}
+    if missing := [package for program, package in packages.items() if not shutil.which(program)]:
+        problem = f"Not installed: {', '.join(missing)}."
+        if not install:
+            return Finding("Packages", f"{problem} Install them with this system's package manager.")
+        return Finding("Packages", problem, f"{install} {' '.join(missing)}")
+    return Finding("Packages")
 
 
 def check_subordinate_ids(user: str, etc: Path = Path("/etc")) -> Finding:
-    """Check for the ids that mmdebstrap needs to own an image's files without being root."""
+    """Check for the ids that own the files of guests and builds, so that keyvm need not be root."""
     uid = pwd.getpwnam(user).pw_uid
     tables = [_id_ranges(etc / name) for name in ("subuid", "subgid")]
     if uid == 0 or all(
@@ -97,9 +101,11 @@ def _read(path: Path) -> str:
 
 
 def check_user_namespaces() -> Finding:
-    trial = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--dev", "/dev"]
+    trial = [bubblewrap(), "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--dev", "/dev"]
     # Every runtime mounts a /proc of its own, which the kernel refuses while parts of ours are covered.
-    trial += ["--proc", "/proc", "true"]
+    trial += ["--proc", "/proc"]
+    # gVisor uses capabilities inside its jail, which a profile may deny though the jail itself is allowed.
+    trial += ["--uid", "0", "--cap-add", "ALL", sys.executable, "-I", "-S", "-c", "import os; os.chroot('/')"]
     result = subprocess.run(trial, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     return (
         explain_blocked_namespaces(result.stderr.strip()) if result.returncode else Finding("User namespaces")
@@ -110,12 +116,12 @@ def explain_blocked_namespaces(complaint: str, sysctl: Path = Path("/proc/sys"))
     subject = "User namespaces"
     if "mount proc" in complaint:
         return Finding(subject, f"Parts of /proc are covered, as in a container. {_CONTAINER_OPTIONS}")
-    if _read(sysctl / "kernel/apparmor_restrict_unprivileged_userns") == "1":
-        profile = "/etc/apparmor.d/keyvm-bwrap"
-        fix = f"echo {shlex.quote(_APPARMOR_PROFILE)} > {profile} && apparmor_parser -r {profile}"
-        return Finding(
-            subject, "AppArmor does not let bubblewrap make user namespaces.", fix, automatic=False
-        )
+    if (
+        "PermissionError" in complaint
+        or _read(sysctl / "kernel/apparmor_restrict_unprivileged_userns") == "1"
+    ):
+        problem = "AppArmor does not let programs in bubblewrap's user namespaces use capabilities."
+        return Finding(subject, problem, apparmor.INSTALL, automatic=False)
     for setting, value in (("kernel.unprivileged_userns_clone", 1), ("user.max_user_namespaces", 15000)):
         if _read(sysctl / setting.replace(".", "/")) == "0":
             return Finding(subject, f"{setting} is 0.", f"sysctl -w {setting}={value}", automatic=False)

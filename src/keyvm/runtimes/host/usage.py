@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+import shutil
 import sys
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 from keyvm.common.errors import KeyvmError
 from keyvm.runtimes.host.files import remove_tree
-from keyvm.runtimes.host.programs import run_program
+from keyvm.runtimes.host.programs import bubblewrap, run_program
 
 # Files that have not changed give the same bytes, so a cluster does not upload them again.
 REPEATABLE_TAR = ["--format=posix", "--sort=name", "--sparse", "--pax-option=delete=atime,delete=ctime"]
@@ -16,7 +17,17 @@ REPEATABLE_TAR = ["--format=posix", "--sort=name", "--sparse", "--pax-option=del
 
 def _with_full_access(folder: Path) -> list[str]:
     """Return a prefix that runs a command in a user namespace, where the modes of own files do not apply."""
-    jail = ["bwrap", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--die-with-parent"]
+    jail = [
+        bubblewrap(),
+        "--unshare-user",
+        "--uid",
+        "0",
+        "--gid",
+        "0",
+        "--cap-add",
+        "ALL",
+        "--die-with-parent",
+    ]
     return [*jail, "--ro-bind", "/", "/", "--bind", str(folder), str(folder), "--"]
 
 
@@ -41,13 +52,13 @@ def measure_plainly(path: Path, *, unshared: bool = False) -> int:
 
 
 async def measure(folder: Path) -> int:
-    if sys.platform != "linux":
+    if not shutil.which(bubblewrap()):
         return await asyncio.to_thread(measure_plainly, folder)
     return await measure_with(_with_full_access(folder), folder)
 
 
 async def remove(folder: Path) -> None:
-    if sys.platform != "linux":
+    if not shutil.which(bubblewrap()):
         await asyncio.to_thread(remove_tree, folder)
     elif folder.exists():
         command = ["rm", "-rf", "--one-file-system", "--", str(folder)]

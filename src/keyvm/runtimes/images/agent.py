@@ -6,25 +6,28 @@ from pathlib import Path
 
 from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.host.jail import run_jailed
-from keyvm.runtimes.images import debian
-from keyvm.runtimes.images.bases import SUITE
+from keyvm.runtimes.images.bases import PACKAGE_VERSIONS
+from keyvm.runtimes.images.debian.recipes import debian_recipe
+from keyvm.runtimes.images.debian.unpack import unpack_packages
 from keyvm.runtimes.images.sources import PROGRAMS, agent_digest, copy_with_agent, python_library
 from keyvm.runtimes.images.store import Build, Recipe
 
 
 def interpreter_recipe() -> Recipe:
-    async def make(build: Build) -> None:
-        await debian.unpack_packages(build, PROGRAMS, build.output)
+    async def make(build: Build) -> dict[str, str]:
+        versions = await unpack_packages(build, PROGRAMS, build.output)
         await asyncio.to_thread(shutil.rmtree, build.output / "usr/share")
         await _compile(build.output, build.output)
+        return versions
 
-    return Recipe("interpreter", repr((SUITE, PROGRAMS)), make)
+    return debian_recipe("interpreter", PROGRAMS, make)
 
 
 def agent_recipe(interpreter: Path) -> Recipe:
     async def make(build: Build) -> None:
         tree = build.output
         await asyncio.to_thread(copy_with_agent, interpreter, tree)
+        (tree / PACKAGE_VERSIONS).unlink()
         (tree / "lib").symlink_to(this_architecture().libraries)
         (tree / "loader").symlink_to(f"lib/{this_architecture().loader}")
         # Under this name, a user's `pkill -f python` does not match the agent.

@@ -7,6 +7,8 @@ from typing import Any
 
 SUITE = "trixie"
 ARCHIVE = "root.tar"
+# An image that is made of Debian's packages lists their versions in this file.
+PACKAGE_VERSIONS = "packages.v1.json"
 STACKED = "layers"
 IMMUTABLE = "immutable"
 TEMPLATE_DEFAULTS = {"user": "user", "cwd": "/home/user", "env": {}, "owner": [1000, 1000]}
@@ -24,8 +26,11 @@ class Base:
 class Software:
     """This is what a built-in template has besides a bare Debian."""
 
+    name: str
+    # These include the packages of the templates below.
     apt: tuple[str, ...]
-    has_uv: bool = False
+    has_uv: bool
+    below: "Software | None"
 
 
 @dataclass(frozen=True)

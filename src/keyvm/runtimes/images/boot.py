@@ -8,8 +8,8 @@ from pathlib import Path
 from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.host.files import link_tree
 from keyvm.runtimes.host.jail import run_jailed
-from keyvm.runtimes.images import debian
-from keyvm.runtimes.images.bases import SUITE
+from keyvm.runtimes.images.debian.recipes import debian_recipe
+from keyvm.runtimes.images.debian.unpack import unpack_packages
 from keyvm.runtimes.images.disks import make_file_system
 from keyvm.runtimes.images.store import Build, Recipe
 
@@ -27,14 +27,15 @@ _MODPROBE = f'#!{_IN_GUEST}/busybox sh\nexec {_IN_GUEST}/busybox chroot {_IN_GUE
 def kernel_recipe(tools: Path) -> Recipe:
     packages = [f"linux-image-cloud-{this_architecture().debian}"]
 
-    async def make(build: Build) -> None:
+    async def make(build: Build) -> dict[str, str]:
         kernel = build.scratch / "kernel"
-        await debian.unpack_packages(build, packages, kernel)
+        versions = await unpack_packages(build, packages, kernel)
         await _place_kernel(tools, next(kernel.glob("boot/vmlinuz-*")), build)
         await asyncio.to_thread(_unpack_modules, kernel, build.output)
         await _keep_other_modules(tools, kernel, build.output / _ON_DEMAND)
+        return versions
 
-    return Recipe("kernel", repr((SUITE, packages, _MODULES, _ON_DEMAND)), make)
+    return debian_recipe("kernel", packages, make, _MODULES, _ON_DEMAND)
 
 
 def _unpack_modules(kernel: Path, output: Path) -> None:

@@ -61,5 +61,5 @@ chmod 755 /usr/local/bin/apt-get
 ln -s apt-get /usr/local/bin/apt
 ln -s apt-get /usr/local/bin/apt-cache
 
-# mmdebstrap copies these from the host.
+# The agent writes these in each machine.
 rm -f /etc/hostname /etc/resolv.conf

@@ -1,5 +1,6 @@
 """Making a new base from a base and a guest's layers, which are trusted no more than an image's."""
 
+import contextlib
 import json
 import os
 import tarfile
@@ -30,7 +31,7 @@ def stack_recipe(base: Base, layers: Layers) -> Recipe:
 
     names = [one.name for one in layers.archives]
     inputs = (_FORMAT, base.folder.name, names, layers.immutable_paths, layers.is_whole)
-    return Recipe(STACKED, repr(inputs), make, is_private=True)
+    return Recipe(STACKED, repr(inputs), make, is_private=True, is_repeatable=True)
 
 
 def _unpack(files: Flattener, path: str, target: Path) -> None:
@@ -80,11 +81,10 @@ def _stack(given_json: str, folder: str) -> dict[str, Any]:
     given = json.loads(given_json)
     output = Path(folder)
     os.umask(0o022)
-    with tempfile.TemporaryFile(dir=output) as spool:
+    with tempfile.TemporaryFile(dir=output) as spool, contextlib.ExitStack() as opened:
         files = Flattener(spool, from_guests=True)
         for archive in given["archives"]:
-            with open(archive, "rb") as layer:
-                files.add_layer(layer)
+            files.add_layer(opened.enter_context(open(archive, "rb")), in_place=True)
         make_mount_points(files.tree)
         _list_pipes(files)
         for number, path in enumerate(given["immutable"]):

@@ -1,20 +1,24 @@
 """The store of built images. Each is built in the cache and linked into the home, so the cache may go."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import AsyncFileLock, BaseAsyncFileLock
+from filelock import AsyncFileLock, Timeout
 
 from keyvm.runtimes.host.files import data_ranges, fsync, link_tree, remove_tree, use, write_atomically
+from keyvm.runtimes.images.progress import Report as Report
 
-Report = Callable[[str], object]
 _FORMAT = "v1"
+# `keyvm update` writes the edition to this file.
+UPDATE_MARK = "updated"
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Build:
     output: Path
     scratch: Path
     report: Report
+    # Builds share the packages that they download, in this folder.
+    downloads: Path
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Recipe:
     make: Callable[[Build], Awaitable[None]]
     # What users have made stays out of the cache, which other homes may share.
     is_private: bool = False
+    # If the inputs alone decide the content, their hash names the image, which saves reading it.
+    is_repeatable: bool = False
 
     @property
     def key(self) -> str:
@@ -43,28 +51,29 @@ class ImageStore:
 
     def __init__(self, home_images: Path, cache: Path) -> None:
         self.folder = home_images / _FORMAT
-        self._cache = cache / "images" / _FORMAT
+        self.cache = cache / "images" / _FORMAT
+        self.downloads = cache / "packages" / _FORMAT
 
     def find(self, recipe: Recipe) -> Path | None:
-        return _look_up(self.folder, recipe.key) or _look_up(self._cache, recipe.key)
+        return _look_up(self.folder, recipe.key) or _look_up(self.cache, recipe.key)
 
     async def get(self, recipe: Recipe, report: Report) -> Path:
         """Return the image's folder in the home, and build the image first if need be."""
         if found := _look_up(self.folder, recipe.key):
             return found
-        async with self._lock(recipe.key):
+        async with self._lock(recipe.key, report):
             if found := _look_up(self.folder, recipe.key):
                 return found
             if recipe.is_private:
-                return await _build(self.folder, recipe, report)
-            built = _look_up(self._cache, recipe.key) or await _build(self._cache, recipe, report)
+                return await self._build(self.folder, recipe, report)
+            built = _look_up(self.cache, recipe.key) or await self._build(self.cache, recipe, report)
             return await asyncio.to_thread(self._link_into_home, recipe.key, built)
 
     async def remember(self, alias: str, image: Path) -> None:
         """Point an alias at an image. Unlike a recipe, an alias can move to another image later."""
         key = _key("alias", alias)
         async with self._lock(key):
-            for folder in (self.folder, self._cache):
+            for folder in (self.folder, self.cache):
                 if _look_up(folder, key) != folder / image.name:
                     await asyncio.to_thread(write_atomically, folder / f"{key}.ref", image.name)
 
@@ -74,12 +83,24 @@ class ImageStore:
         async with self._lock(key):
             if found := _look_up(self.folder, key):
                 return found
-            cached = _look_up(self._cache, key)
+            cached = _look_up(self.cache, key)
             return cached and await asyncio.to_thread(self._link_into_home, key, cached)
 
-    def _lock(self, key: str) -> BaseAsyncFileLock:
-        self._cache.mkdir(parents=True, exist_ok=True)
-        return AsyncFileLock(self._cache / f"{key}.lock")
+    @contextlib.asynccontextmanager
+    async def _lock(self, key: str, report: Report = lambda _: None) -> AsyncIterator[None]:
+        """Hold a key's lock. While another build has it, pass on how far that one is."""
+        self.cache.mkdir(parents=True, exist_ok=True)
+        lock = AsyncFileLock(self.cache / f"{key}.lock")
+        while not lock.is_locked:
+            try:
+                await lock.acquire(timeout=0.5)
+            except Timeout:
+                with contextlib.suppress(FileNotFoundError):
+                    report(await asyncio.to_thread((self.cache / f"{key}.progress").read_text))
+        try:
+            yield
+        finally:
+            await lock.release()
 
     def _link_into_home(self, key: str, built: Path) -> Path:
         draft = self.folder / f"{key}.draft"
@@ -90,22 +111,46 @@ class ImageStore:
         finally:
             remove_tree(draft)
 
+    async def _build(self, folder: Path, recipe: Recipe, report: Report) -> Path:
+        for interrupted in folder.glob(f"{recipe.key}.building-*"):
+            await _remove_scratch(interrupted)
+        progress = self.cache / f"{recipe.key}.progress"
+        latest = ""
 
-async def _build(folder: Path, recipe: Recipe, report: Report) -> Path:
-    for interrupted in folder.glob(f"{recipe.key}.building-*"):
-        await asyncio.to_thread(shutil.rmtree, interrupted, ignore_errors=True)
-    report(f"Building {recipe.name}")
-    scratch = tempfile.TemporaryDirectory(prefix=f"{recipe.key}.building-", dir=folder)
-    try:
-        output = Path(scratch.name, "output")
-        output.mkdir()
-        await recipe.make(
-            Build(output, Path(scratch.name), lambda step: report(f"Building {recipe.name}: {step}"))
-        )
-        name = f"{recipe.name}-{await asyncio.to_thread(_hash_tree, output)}"
-        return await asyncio.to_thread(_publish, output, folder / name, recipe.key)
-    finally:
-        await asyncio.to_thread(scratch.cleanup)
+        def report_step(step: str) -> None:
+            nonlocal latest
+            if latest != (text := f"Building {recipe.name}: {step}".removesuffix(": ")):
+                report(latest := text)
+                if not recipe.is_private:
+                    write_atomically(progress, text, durable=False)
+
+        report_step("")
+        scratch = Path(tempfile.mkdtemp(prefix=f"{recipe.key}.building-", dir=folder))
+        try:
+            (output := scratch / "output").mkdir()
+            await recipe.make(Build(output, scratch, report_step, self.downloads))
+            digest = hashlib.sha256(recipe.inputs.encode()).hexdigest()[:24]
+            if not recipe.is_repeatable:
+                digest = await asyncio.to_thread(_hash_tree, output)
+            return await asyncio.to_thread(_publish, output, folder / f"{recipe.name}-{digest}", recipe.key)
+        finally:
+            progress.unlink(missing_ok=True)
+            await _remove_scratch(scratch)
+
+
+def edition_of(home_images: Path) -> str:
+    """Return a text that changes when an update changes the programs that run machines."""
+    mark = home_images / _FORMAT / UPDATE_MARK
+    return mark.read_text() if mark.exists() else ""
+
+
+async def _remove_scratch(folder: Path) -> None:
+    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+    # A build that was killed leaves files of the user's subordinate ids.
+    if sys.platform == "linux" and folder.exists():
+        from keyvm.runtimes.host import ids
+
+        await ids.remove(folder)
 
 
 def _key(name: str, inputs: str) -> str:

@@ -133,7 +133,13 @@ class SandboxImages:
             Recipe("sandbox-agent", interpreter.name + agent_digest(), add_sources), report
         )
 
-    async def template(self, name: str, software: Software, report: Report) -> Base:
+    def has_template(self, software: Software) -> bool:
+        return bool(self._store.find(self._template_recipe(software)))
+
+    async def template(self, software: Software, report: Report) -> Base:
+        return read_base(await self._store.get(self._template_recipe(software), report))
+
+    def _template_recipe(self, software: Software) -> Recipe:
         with_uv = ["pip install --no-cache-dir uv"] if software.has_uv else []
         script = "\n".join((_install(software.apt), customizing_script(), *with_uv, _PACK_ROOT))
 
@@ -145,7 +151,7 @@ class SandboxImages:
             write_defaults(build.output, TEMPLATE_DEFAULTS)
 
         inputs = repr((self._debian, this_architecture().debian, script))
-        return read_base(await self._store.get(Recipe(f"sandbox-{name}", inputs, make), report))
+        return Recipe(f"sandbox-{software.name}", inputs, make)
 
     async def image(self, reference: str, report: Report) -> Base:
         try:

@@ -6,10 +6,13 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
+from keyvm.features.gc import roots
 from keyvm.server.cluster.database.tables import changes, commands, placements
 from keyvm.server.cluster.ownership import handover
 from keyvm.server.cluster.ownership.evacuation import Evacuator
 from keyvm.server.cluster.parts import Parts
+from keyvm.server.cluster.storage import sweep
+from keyvm.store.records import StepRecord, now
 from keyvm.store.tables import operations, volumes, workspaces
 
 _THOROUGH_SECONDS = 600
@@ -24,6 +27,7 @@ class Maintenance:
         self._stray_jobs: set[str] = set()
         self._known_nodes: set[str] = set()
         self._thorough_at = 0.0
+        self._sweep_at = 0.0
 
     async def run(self) -> None:
         parts = self._parts
@@ -42,6 +46,20 @@ class Maintenance:
             placements.c.id.in_(sa.select(volumes.c.id).where(volumes.c.deleted_at.is_not(None)))
         )
         await self._stop_stray_jobs()
+
+    async def sweep_bucket(self) -> None:
+        parts = self._parts
+        if parts.members.keeper != parts.me or time.monotonic() < self._sweep_at:
+            return
+        async with parts.store.locked("the bucket's sweep"):
+            as_of = now()
+            found = sweep.Roots(
+                blobs=await roots.blobs_in_use(parts.store, parts.workspaces.blobs, with_caches=False),
+                cached_steps=set(await parts.store.values(StepRecord, "layer")),
+                images=await roots.images_in_records(parts.store),
+            )
+            await asyncio.to_thread(sweep.sweep, parts.bucket, found, as_of)
+        self._sweep_at = time.monotonic() + roots.DAY_SECONDS
 
     async def _find_owners(self) -> None:
         """Find new owners for the unfinished operations and scratch machines of a node that is gone."""

@@ -138,7 +138,8 @@ class NodeAssembly(Assembly):
         )
         for each_beat in (replicator.catch_up, parts.refresh_me, *quick_jobs):
             self.supervisor.start("cluster", partial(repeat, parts, each_beat, beat))
-        for now_and_then in (Maintenance(parts, self._evacuator).run, Cache(parts).sweep):
+        maintenance = Maintenance(parts, self._evacuator)
+        for now_and_then in (maintenance.run, maintenance.sweep_bucket, Cache(parts).sweep):
             self.supervisor.start("cluster", partial(repeat, parts, now_and_then, slow))
 
     def _note_awake(self, workspace: WorkspaceController) -> None:

@@ -13,7 +13,6 @@ from keyvm.protocol import helper_methods
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.messages import Fields, Message, Method, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
-from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop import helpers
 
@@ -35,8 +34,8 @@ def _with_notices(workspace: WorkspaceController, error: KeyvmError) -> KeyvmErr
 
 
 class Browser:
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, calls: helpers.Helpers) -> None:
+        self._helpers = calls
 
     async def _visit(
         self,
@@ -47,7 +46,7 @@ class Browser:
     ) -> T:
         request = method(cast(helper_methods.Visit, visit.model_dump()))
         try:
-            return await helpers.call(self._access, workspace, request, read, visit.timeout_ms / 1000)
+            return await self._helpers.call(workspace, request, read, visit.timeout_ms / 1000)
         except KeyvmError as error:
             raise _with_notices(workspace, error) from None
 
@@ -94,6 +93,6 @@ class Browser:
             return report
 
         try:
-            return await helpers.talk(self._access, workspace, "browser", converse, request.timeout_ms / 1000)
+            return await self._helpers.talk(workspace, "browser", converse, request.timeout_ms / 1000)
         except KeyvmError as error:
             raise _with_notices(workspace, error) from None

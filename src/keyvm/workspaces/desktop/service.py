@@ -51,7 +51,8 @@ async def next_frame(stream: Stream, number: int) -> tuple[FrameHeader, bytes]:
 
 
 class Desktop:
-    def __init__(self, registry: Registry, catalog: Catalog, access: Access) -> None:
+    def __init__(self, registry: Registry, catalog: Catalog, access: Access, calls: helpers.Helpers) -> None:
+        self._helpers = calls
         self._registry = registry
         self._catalog = catalog
         self._access = access
@@ -78,8 +79,8 @@ class Desktop:
             computer_use.end_views_if_off(workspace, self._catalog)
 
     async def _status_after(self, workspace: WorkspaceController, request: AnyRequest) -> DesktopStatus:
-        return await helpers.call(
-            self._access, workspace, request, lambda answer: DesktopStatus.model_validate(answer.fields)
+        return await self._helpers.call(
+            workspace, request, lambda answer: DesktopStatus.model_validate(answer.fields)
         )
 
     async def status(self, workspace: WorkspaceController) -> DesktopStatus:
@@ -94,21 +95,22 @@ class Desktop:
 
     async def act(self, workspace: WorkspaceController, request: ActionsRequest) -> ActionsReply:
         act = helper_methods.ACT(cast(helper_methods.Actions, request.model_dump(exclude_none=True)))
-        return await helpers.call(self._access, workspace, act, _with_images, request.longest_seconds)
+        return await self._helpers.call(workspace, act, _with_images, request.longest_seconds)
 
     async def open_viewer(self, workspace: WorkspaceController, interactive: bool) -> Viewer:
         request = helper_methods.OPEN_VIEWER({"interactive": interactive})
-        await helpers.call(self._access, workspace, request, bool)
+        await self._helpers.call(workspace, request, bool)
         return Viewer(port=VIEWER_PORTS[interactive], interactive=interactive)
 
     async def close_viewers(self, workspace: WorkspaceController) -> None:
-        await helpers.call(self._access, workspace, helper_methods.CLOSE_VIEWERS({"otherwise": {}}), bool)
+        await self._helpers.call(workspace, helper_methods.CLOSE_VIEWERS({"otherwise": {}}), bool)
 
     @contextlib.asynccontextmanager
     async def view(self, workspace: WorkspaceController, request: AnyRequest) -> AsyncIterator[Stream]:
         """Yield a stream of frames or of VNC. The workspace stays awake inside the block."""
         try:
             async with (
+                self._helpers.installer.providing(workspace, "desktop"),
                 self._access.agent(workspace) as agent,
                 agent.open_call(request) as stream,
             ):

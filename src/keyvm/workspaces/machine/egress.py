@@ -15,7 +15,6 @@ from keyvm.resources.egress.gateway import MAX_STREAMS, Gateway, Uplink
 from keyvm.resources.egress.policy import Host, parse_host
 from keyvm.resources.egress.refusals import DeniedError, UnreachableError
 from keyvm.resources.secrets.catalog import Secrets
-from keyvm.runtimes.images.bases import SUITE
 from keyvm.store.records import ProjectRecord, Record, WorkspaceRecord, now
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.record import Change
@@ -37,7 +36,7 @@ class Egress:
         self._projects = projects
         self._secrets = secrets
         self._tasks = tasks
-        self._uplink = Uplink(SUITE, authority)
+        self._uplink = Uplink(authority)
         self._gateways: weakref.WeakKeyDictionary[WorkspaceController, Gateway] = weakref.WeakKeyDictionary()
         self._denials: weakref.WeakKeyDictionary[WorkspaceController, _Denials] = weakref.WeakKeyDictionary()
 

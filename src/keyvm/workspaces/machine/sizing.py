@@ -7,12 +7,14 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
 from keyvm.common import faults
 from keyvm.common.errors import KeyvmError
+from keyvm.common.home import Home
 from keyvm.common.version import VERSION
 from keyvm.models.workspaces import UpgradeTarget
 from keyvm.protocol import methods
@@ -20,6 +22,7 @@ from keyvm.protocol.messages import send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.contract import MachineError
 from keyvm.runtimes.images.sources import agent_digest
+from keyvm.runtimes.images.store import edition_of
 from keyvm.workspaces.config.shapes import Size
 from keyvm.workspaces.machine.state import Awake
 from keyvm.workspaces.refusals import GUEST_FAULTS
@@ -37,8 +40,9 @@ class _Wanted(BaseModel):
     size: int
 
 
-def todays_agent() -> str:
-    return f"{VERSION}+{agent_digest()[:8]}"
+def todays_agent(home: Path) -> str:
+    """Name the agent that a boot would get, together with the programs that would run its machine."""
+    return f"{VERSION}+{agent_digest()[:8]}.{edition_of(Home(home).images)}".removesuffix(".")
 
 
 def note_start_size(workspace: WorkspaceController) -> None:
@@ -100,10 +104,10 @@ def upgrade_target(workspace: WorkspaceController) -> UpgradeTarget | None:
     if not record.applied or record.deleted_at or not workspace.folder.exists():
         return None
     has_its_size = (record.applied["cpus"], record.applied["memory_mib"]) == (size.cpus, size.least_mib)
-    is_current = record.applied.get("agent") == todays_agent() or not workspace.can("new_agent")
+    is_current = record.applied.get("agent") == todays_agent(workspace.home) or not workspace.can("new_agent")
     if is_current and (has_its_size or within_reach(workspace, size) == size):
         return None
-    return UpgradeTarget(agent=todays_agent(), caps=size.caps)
+    return UpgradeTarget(agent=todays_agent(workspace.home), caps=size.caps)
 
 
 def memory_to_start(workspace: WorkspaceController) -> int:

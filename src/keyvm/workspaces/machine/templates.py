@@ -6,7 +6,7 @@ from pathlib import Path
 from keyvm.resources.templates.catalog import Catalog
 from keyvm.resources.templates.sources import Sources
 from keyvm.runtimes.contract import Blueprint
-from keyvm.runtimes.images.store import Report
+from keyvm.runtimes.images.progress import Report, kept_alive
 from keyvm.store.records import WorkspaceRecord
 from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import require_abilities, shape_of
@@ -24,6 +24,10 @@ class TemplateMachines:
 
     async def create(self, workspace: WorkspaceController, report: Report) -> None:
         """Choose the runtime, and fill the workspace's folder with a copy of its template's machine."""
+        async with kept_alive(report) as steady:
+            await self._create(workspace, steady)
+
+    async def _create(self, workspace: WorkspaceController, report: Report) -> None:
         runtime = (await self._host.runtimes.choose(report)).runtime
 
         def planned(record: WorkspaceRecord) -> WorkspaceRecord:
@@ -31,13 +35,19 @@ class TemplateMachines:
 
         record = planned(workspace.record)
         require_abilities(record, self._host.private_folders)
-        base = await self._sources.base(runtime, self._catalog.version_of(record), record.image, report)
+        base = await self._sources.base(
+            runtime,
+            self._catalog.version_of(record),
+            record.image,
+            report,
+            for_desktop=bool(record.computer_use),
+        )
         shape = shape_of(record)
         applied = {
             "cpus": shape.cpus,
             "memory_mib": shape.memory_mib,
             "disk_gib": shape.disk_gib,
-            "agent": todays_agent(),
+            "agent": todays_agent(workspace.home),
             "mounts": mounts.generation_of(record),
         }
         await workspace.update(

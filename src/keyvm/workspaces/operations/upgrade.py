@@ -27,7 +27,7 @@ class Upgrade(Operation):
             await workspace.runtime.upgrade(draft, handle.report)
 
         def applied() -> dict[str, Any]:
-            return workspace.record.applied | {"agent": sizing.todays_agent()}
+            return workspace.record.applied | {"agent": sizing.todays_agent(workspace.home)}
 
         try:
             result = await swap(

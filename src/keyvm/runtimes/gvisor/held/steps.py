@@ -16,8 +16,8 @@ from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.gvisor.held import redirect  # noqa: F401
 from keyvm.runtimes.gvisor.held.holders import MAX_NAMED
 from keyvm.runtimes.gvisor.held.records import read_records
-from keyvm.runtimes.gvisor.ids import Namespaces
 from keyvm.runtimes.gvisor.paths import ROOT_IN_JAIL, on_host
+from keyvm.runtimes.host.ids import Namespaces
 from keyvm.runtimes.host.programs import run_program
 
 # This matches the first fields of a dentry that has lost its name, with each byte in a chunk of its own as

@@ -1,10 +1,10 @@
-"""Merging layers into one tar file. File contents wait in a spool file, and everything else in a tree."""
+"""Merging layers into one tar file. File contents wait in a layer or a spool, and all else in a tree."""
 
 import io
 import re
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, Self
+from typing import IO, Any, Literal, Self
 
 from keyvm.protocol import layers
 from keyvm.protocol.layers import raw
@@ -39,13 +39,17 @@ class Flattener:
         self._spool = spool
         self._from_guests = from_guests
         self._spooled = 0
+        self._stored_bytes = 0
+        self._in_place: IO[bytes] | None = None
         self._hole_bytes = 0
 
-    def add_layer(self, layer: IO[bytes]) -> None:
-        """Read an uncompressed tar file once, from start to end."""
+    def add_layer(self, layer: IO[bytes], *, in_place: bool = False) -> None:
+        """Read an uncompressed tar file. With `in_place`, its content is not copied, so it must stay open."""
         self.tree.layer += 1
+        self._in_place = layer if in_place else None
+        mode: Literal["r:", "r|"] = "r:" if in_place else "r|"
         try:
-            with tarfile.open(fileobj=layer, mode="r|", tarinfo=_StrictHeader, encoding="utf-8") as archive:
+            with tarfile.open(fileobj=layer, mode=mode, tarinfo=_StrictHeader, encoding="utf-8") as archive:
                 while member := archive.next():
                     self._add_member(archive, member)
                     # tarfile would keep every header.
@@ -105,24 +109,37 @@ class Flattener:
             return File(member.type, attributes, device=(member.devmajor, member.devminor))
         if member.isreg() and member.size >= 0:
             runs = layers.runs_of(archive, member)
+            if self._in_place:
+                self._count(member.size, runs)
+                return File(
+                    tarfile.REGTYPE,
+                    attributes,
+                    member.offset_data,
+                    member.size,
+                    tuple(runs),
+                    source=self._in_place,
+                )
             chunks = (chunk for _, chunk in layers.read_runs(archive, runs))
             return self._store(chunks, member.size, runs, attributes)
         raise refusals.damaged(f"{shown} is of an unknown type")
 
-    def _store(
-        self, chunks: Iterable[bytes], size: int, runs: Sequence[layers.Run], attributes: Attributes
-    ) -> File:
-        offset = self._spooled
+    def _count(self, size: int, runs: Sequence[layers.Run]) -> None:
         stored = sum(length for _, length in runs)
-        self._spooled += stored
+        self._stored_bytes += stored
         self._hole_bytes += size - stored
-        refusals.require_size(self._spooled)
+        refusals.require_size(self._stored_bytes)
         if self._hole_bytes > limits.MAX_HOLE_BYTES:
             raise refusals.too_large(
                 f"sparse files with more than {limits.MAX_HOLE_BYTES >> 40} TiB of holes"
             )
-        self._spool.seek(offset)
+
+    def _store(
+        self, chunks: Iterable[bytes], size: int, runs: Sequence[layers.Run], attributes: Attributes
+    ) -> File:
+        self._count(size, runs)
+        offset = self._spool.seek(self._spooled)
         self._spool.writelines(chunks)
+        self._spooled = self._spool.tell()
         return File(tarfile.REGTYPE, attributes, offset, size, tuple(runs))
 
     def add_file(self, path: bytes, content: bytes) -> None:
@@ -142,10 +159,11 @@ class Flattener:
 
     def chunks_of(self, file: File) -> Iterator[tuple[int, bytes]]:
         """Yield all of a file but its holes, each chunk with its offset."""
-        self._spool.seek(file.offset)
+        source = file.source or self._spool
+        source.seek(file.offset)
         for offset, length in file.runs:
             for start in range(offset, offset + length, layers.CHUNK_BYTES):
-                yield start, self._spool.read(min(layers.CHUNK_BYTES, offset + length - start))
+                yield start, source.read(min(layers.CHUNK_BYTES, offset + length - start))
 
     def write(self, output: IO[bytes]) -> int:
         """Write the merged tree as a tar file, and return the number of entries."""

@@ -19,10 +19,12 @@ from keyvm.runtimes.images.store import Build, ImageStore, Recipe, Report
 _FORMAT = 2
 
 
-async def import_image(store: ImageStore, tools: Path, reference: str, report: Report) -> Base:
+async def import_image(
+    store: ImageStore, tools: Path, skopeo: list[str], reference: str, report: Report
+) -> Base:
     """Return the image as a base. Pull it only if the store lacks what the reference means now."""
     try:
-        folder = await _find_or_pull(store, tools, parse_reference(reference), report)
+        folder = await _find_or_pull(store, tools, skopeo, parse_reference(reference), report)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise refusals.disk_full() from error
@@ -30,14 +32,16 @@ async def import_image(store: ImageStore, tools: Path, reference: str, report: R
     return read_base(folder)
 
 
-async def _find_or_pull(store: ImageStore, tools: Path, reference: Reference, report: Report) -> Path:
+async def _find_or_pull(
+    store: ImageStore, tools: Path, skopeo: list[str], reference: Reference, report: Report
+) -> Path:
     cannot_move = isinstance(reference, RegistryImage) and reference.digest
     if cannot_move and (known := await store.recall(str(reference))):
         return known
     await asyncio.to_thread(require_host)
     report(f"Looking up {reference}")
     async with credentials.auth_file(reference) as auth_file:
-        source = Source(reference, auth_file)
+        source = Source(skopeo, reference, auth_file)
         try:
             resolved = await source.resolve()
         except KeyvmError as error:

@@ -30,6 +30,7 @@ class Resolved:
 
 @dataclass(frozen=True)
 class Source:
+    skopeo: list[str]
     reference: Reference
     auth_file: str
 
@@ -54,7 +55,7 @@ class Source:
         folder.mkdir()
         command = ["--tmpdir", str(folder.parent), "copy", "--quiet", "--remove-signatures"]
         command += [*pinned._arguments("--src-"), f"dir:{folder}"]
-        copying = asyncio.create_task(_run(command, self.reference, is_pulling=True))
+        copying = asyncio.create_task(_run([*self.skopeo, *command], self.reference, is_pulling=True))
         try:
             await _watch(copying, folder, size, self.reference, report)
         finally:
@@ -90,7 +91,7 @@ class Source:
         # A large archive takes a while to search, but a silent registry is as good as none.
         patience = [f"--command-timeout={_ANSWER_SECONDS}s"] * isinstance(self.reference, RegistryImage)
         command = [*patience, "inspect", "--raw", *options, *self._arguments("--")]
-        return await _run(command, self.reference, is_pulling=False)
+        return await _run([*self.skopeo, *command], self.reference, is_pulling=False)
 
     def _arguments(self, prefix: str) -> list[str]:
         if isinstance(self.reference, LocalImage):
@@ -126,9 +127,9 @@ def _bytes_in(folder: Path) -> int:
     return total
 
 
-async def _run(arguments: list[str], reference: Reference, *, is_pulling: bool) -> bytes:
+async def _run(command: list[str], reference: Reference, *, is_pulling: bool) -> bytes:
     process = await asyncio.create_subprocess_exec(
-        *("skopeo", *arguments),
+        *command,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,

@@ -3,6 +3,7 @@
 import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import IO
 
 from keyvm.protocol.layers import Run
 from keyvm.runtimes.images.oci import limits, refusals
@@ -27,12 +28,13 @@ class File:
 
     kind: bytes
     attributes: Attributes
-    # The content of the file's runs is at this offset in the spool.
+    # The content of the file's runs is at this offset in `source`, or else in the spool.
     offset: int = 0
     size: int = 0
     runs: tuple[Run, ...] = ()
     target: bytes = b""
     device: tuple[int, int] = (0, 0)
+    source: IO[bytes] | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +23,9 @@ from keyvm.store.blobs import Blobs
 
 T = TypeVar("T")
 TRANSFERS = 4
+# A sweep moves what looks unused below this prefix.
+TRASH = "trash/"
+_MAX_COPY_BYTES = 5 << 30
 _BUSY = "bucket_busy"
 _BUSY_PAUSES = (0.5, 1, 2, 4, 8, 16)
 
@@ -124,6 +127,28 @@ class Bucket:
     def keys(self, folder: str) -> list[str]:
         return [one["path"] for one in _patiently(folder, lambda: self._store.list(folder).collect())]
 
+    def times(self, folder: str) -> dict[str, datetime]:
+        """Return when each object in a folder was written."""
+        listed = _patiently(folder, lambda: self._store.list(folder).collect())
+        return {one["path"]: one["last_modified"] for one in listed}
+
+    def move(self, key: str, target: str) -> None:
+        if _patiently(key, lambda: self._store.head(key))["size"] < _MAX_COPY_BYTES:
+            _patiently(key, lambda: self._store.copy(key, target))
+        else:
+            _patiently(key, lambda: self._store.put(target, self.stream(key)))
+        self.delete([key])
+
+    def read_even_from_trash(self, key: str, read: Callable[[str], T]) -> T:
+        """Read an object that a sweep may be moving to the trash, or back from it."""
+        for place in (key, TRASH + key):
+            try:
+                return read(place)
+            except KeyvmError as error:
+                if error.reason != "object_damaged":
+                    raise
+        return read(key)
+
     def delete(self, keys: list[str]) -> None:
         if keys:
             _patiently(keys[0], lambda: self._store.delete(keys))
@@ -140,27 +165,35 @@ class BucketBlobs(Blobs):
         with ThreadPoolExecutor(TRANSFERS) as pool:
             list(pool.map(self._bucket.put, (f"blobs/{name}" for name in files), files.values()))
 
+    def is_kept(self, name: str) -> bool:
+        return use(self.place(name)) and self.use(name)
+
     def use(self, name: str) -> bool:
-        return use(self.place(name)) or self._bucket.has(f"blobs/{name}")
+        """Ask the bucket, since the cache may have a blob that a sweep has taken from there."""
+        use(self.place(name))
+        return self._bucket.has(f"blobs/{name}")
 
     async def fetch(self, name: str) -> Path:
         return await asyncio.to_thread(self.path, name)
 
     def path(self, name: str) -> Path:
         if not use(place := self.place(name)):
-            for folder in (self.drafts, place.parent):
-                folder.mkdir(parents=True, exist_ok=True)
-            draft = self.drafts / uuid.uuid4().hex
-            digest = hashlib.sha256()
-            try:
-                with draft.open("xb") as file:
-                    for part in self._bucket.stream(f"blobs/{name}"):
-                        file.write(part)
-                        digest.update(part)
-                if digest.hexdigest() != name:
-                    raise damaged(f"blobs/{name}")
-                fsync(draft)
-                draft.replace(place)
-            finally:
-                draft.unlink(missing_ok=True)
+            self._bucket.read_even_from_trash(f"blobs/{name}", lambda key: self._download(key, place))
         return place
+
+    def _download(self, key: str, place: Path) -> None:
+        for folder in (self.drafts, place.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        draft = self.drafts / uuid.uuid4().hex
+        digest = hashlib.sha256()
+        try:
+            with draft.open("xb") as file:
+                for part in self._bucket.stream(key):
+                    file.write(part)
+                    digest.update(part)
+            if digest.hexdigest() != place.name:
+                raise damaged(key)
+            fsync(draft)
+            draft.replace(place)
+        finally:
+            draft.unlink(missing_ok=True)

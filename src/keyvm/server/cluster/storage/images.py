@@ -3,11 +3,19 @@
 import asyncio
 import collections
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from keyvm.runtimes.host.files import fsync, link_tree, remove_tree, use
 from keyvm.server.cluster.storage import chunks
 from keyvm.server.cluster.storage.bucket import Bucket
+
+# No record names a qemu disk, so an empty object below this name says which base it was made from.
+BASE_NOTE = "base"
+
+
+def manifest_key(name: str) -> str:
+    return f"images/{name}/manifest"
 
 
 class Images:
@@ -15,21 +23,24 @@ class Images:
         self._bucket = bucket
         self._folder = folder
         self._cached = cache / "images" / folder.name
-        self._published: set[str] = set()
         self._locks = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
 
-    async def publish(self, names: Iterable[str]) -> None:
-        for name in set(names) - self._published:
+    async def publish(self, names: Iterable[str], base: str | None = None) -> None:
+        """Upload the images that the bucket lacks, which a sweep can have changed since the last time."""
+        for name in set(names):
             async with self._locks[name]:
-                await asyncio.to_thread(self._publish, name)
+                await asyncio.to_thread(self._publish, name, base)
 
-    def _publish(self, name: str) -> None:
-        if not self._bucket.has(key := f"images/{name}/manifest"):
+    def _publish(self, name: str, base: str | None) -> None:
+        if not self._bucket.has(key := manifest_key(name)):
+            # A node may never have needed the image, if its manifest is only in the trash.
+            self._download(name)
+            if base and name.startswith("disk-"):
+                self._bucket.put(f"images/{name}/{BASE_NOTE}/{base}", b"")
             folders = {"image": self._folder / name}
             chunks.write_manifest(
                 self._bucket, key, chunks.upload(self._bucket, f"images/{name}/0", folders, chunks.Manifest())
             )
-        self._published.add(name)
 
     async def download(self, names: Iterable[str]) -> None:
         for name in names:
@@ -45,7 +56,9 @@ class Images:
             if use(self._cached / name):
                 link_tree(self._cached / name, draft)
             else:
-                manifest = chunks.read_manifest(self._bucket, f"images/{name}/manifest")
+                manifest = self._bucket.read_even_from_trash(
+                    manifest_key(name), partial(chunks.read_manifest, self._bucket)
+                )
                 chunks.download(self._bucket, manifest, {"image": draft})
             if not use(self._folder / name):
                 draft.rename(self._folder / name)

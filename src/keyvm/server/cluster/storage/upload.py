@@ -80,7 +80,7 @@ async def _upload(
     for folder in set(folders.values()):
         await workspace.runtime.make_portable(folder)
         await workspace.runtime.make_durable(folder)
-    await parts.images.publish(images_needed(workspace.record, folders.values()))
+    await parts.images.publish(images_needed(workspace.record, folders.values()), workspace.record.base)
     await volumes.upload_those_of(parts, workspace)
     kept = [
         name

@@ -1,12 +1,16 @@
-"""User namespaces. gVisor keeps a file's owner on the host, so guests get the user's subordinate ids."""
+"""User namespaces with the user's subordinate ids, which own the files of gVisor's guests and of builds."""
 
 import asyncio
+import contextlib
 import json
 import os
 import subprocess
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
 
 from keyvm.runtimes.contract import MachineError
+from keyvm.runtimes.host.programs import bubblewrap, run_program
 from keyvm.runtimes.host.requirements import SUBORDINATE_IDS, first_subordinate_ids
 
 Owner = tuple[int, int]
@@ -36,11 +40,14 @@ def _write_map(kind: str, pid: int, ranges: Ranges) -> None:
         raise MachineError(result.stderr.strip())
 
 
-def _make_namespace(owner: Owner | None) -> int:
+def _ranges_of(owner: Owner | None, index: int) -> Ranges:
+    ids = (os.getuid(), os.getgid())[index], first_subordinate_ids()[index]
+    return _as_guest_sees(owner[index], *ids) if owner else _all_of_them(*ids)
+
+
+def _make_namespace(ranges: Callable[[int], Ranges]) -> int:
     """Return a descriptor of a new user namespace. Hosts that restrict those let bubblewrap make them."""
-    own = (os.getuid(), os.getgid())
-    first = first_subordinate_ids()
-    command = ["bwrap", "--unshare-user", "--userns-block-fd", "0", "--info-fd", "1", "--", "true"]
+    command = [bubblewrap(), "--unshare-user", "--userns-block-fd", "0", "--info-fd", "1", "--", "true"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as holder:
@@ -52,9 +59,35 @@ def _make_namespace(owner: Owner | None) -> int:
             lines += line
         pid = json.loads(lines)["child-pid"]
         for index, kind in enumerate(("uid", "gid")):
-            ids = own[index], first[index]
-            _write_map(kind, pid, _as_guest_sees(owner[index], *ids) if owner else _all_of_them(*ids))
+            _write_map(kind, pid, ranges(index))
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+
+
+def _entering(namespace: int) -> list[str]:
+    return ["nsenter", f"--user=/proc/{os.getpid()}/fd/{namespace}"]
+
+
+@contextlib.asynccontextmanager
+async def as_owner_of_all_ids() -> AsyncIterator[list[str]]:
+    """Yield a prefix that runs a command as a root who owns this user's files, and can give them away."""
+
+    def ranges(index: int) -> Ranges:
+        # Root has every id already, and in a rootless container it has no others.
+        return _ranges_of(None, index) if os.getuid() else [(0, 0, SUBORDINATE_IDS)]
+
+    namespace = await asyncio.to_thread(_make_namespace, ranges)
+    try:
+        yield _entering(namespace)
+    finally:
+        os.close(namespace)
+
+
+async def remove(*paths: Path) -> None:
+    """Delete files and folders, whichever of the user's ids they have."""
+    command = ["rm", "-rf", "--one-file-system", "--", *map(str, paths)]
+    async with contextlib.AsyncExitStack() as stack:
+        as_root = await stack.enter_async_context(as_owner_of_all_ids()) if os.getuid() else []
+        await run_program([*as_root, *command], name="rm")
 
 
 class Namespaces:
@@ -66,8 +99,8 @@ class Namespaces:
         """Return a prefix that runs a command as a guest's root. With no owner, it serves for any guest."""
         async with self._making:
             if owner not in self._open:
-                self._open[owner] = await asyncio.to_thread(_make_namespace, owner)
-        return ["nsenter", f"--user=/proc/{os.getpid()}/fd/{self._open[owner]}"]
+                self._open[owner] = await asyncio.to_thread(_make_namespace, partial(_ranges_of, owner))
+        return _entering(self._open[owner])
 
     def close(self) -> None:
         while self._open:
