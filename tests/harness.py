@@ -77,6 +77,8 @@ class Daemon:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("SHARDFLUX_")}
         for name in ("KEYVM_API_URL", "KEYVM_BASE_URL", "KEYVM_API_KEY", "KEYVM_EGRESS_PERMIT"):
             inherited.pop(name, None)
+        # A busy test run can take longer to start an emulated machine than an MCP call waits by default.
+        inherited.setdefault("KEYVM_MCP_TOOL_TIMEOUT_MS", "120000")
         self.env = inherited | {"KEYVM_HOME": str(home)} | {name: str(value) for name, value in env.items()}
         self.launcher, self.command, self.arguments = [], ["serve"], []
         self.kept = set()

@@ -38,6 +38,8 @@ People:
 This host:
   setup       Install what keyvm needs and build its images
   doctor      Say what works, what is missing and how to fix it
+  update      Get Debian's latest fixes for QEMU, gVisor and the templates
+  uninstall   Delete every workspace and all else that keyvm has stored
   serve       Run the daemon in the foreground
   status      Say whether the daemon runs, and where
   stop        Suspend every workspace and stop the daemon

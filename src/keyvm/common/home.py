@@ -19,7 +19,7 @@ HOME_ENTRIES = (
         "node",
     ),
     *("images", "snapshots", "machines", "checkpoints", "template-memory", "staging", "blobs", "volumes"),
-    *("checkouts", "build-logs", "secrets.key*", "authority.pem*", "microsandbox"),
+    *("checkouts", "protection", "build-logs", "secrets.key*", "authority.pem*", "microsandbox"),
 )
 CACHE_ENTRIES = ("images", "packages", "snapshots", "kvm-probe-*")
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
@@ -67,7 +66,7 @@ async def attempt(
     context: ServerRequestContext[Any],
     name: str,
     work: Callable[[Trace], Awaitable[R]],
-    patience: float = math.inf,
+    patience: float,
 ) -> tuple[R | KeyvmError, Trace]:
     """Run the work. Return its result or its error, and what it waited for."""
     started = time.monotonic()

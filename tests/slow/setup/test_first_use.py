@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 
 import pytest
 from client.support import KEYVM
@@ -63,8 +64,9 @@ def test_with_no_set_up_each_call_says_how_far_it_is_and_the_browser_arrives_lat
         return result, errors, " ".join(message for _, message in progress)
 
     daemon = new_daemon(start=False, KEYVM_CACHE=tmp_path / "cache")
-    # This short limit stands in for a slow computer.
-    with connect(daemon.env | {"KEYVM_MCP_TOOL_TIMEOUT_MS": "15000"}) as server:
+    # keyvm's own patience, shortened to stand in for a slow computer, is all that ends these calls early.
+    impatient = "import keyvm.cli, keyvm.mcp; keyvm.mcp.Config.patience = 10; keyvm.cli.COMMANDS['mcp']()"
+    with connect(daemon.env | {"KEYVM_MCP_TOOL_TIMEOUT_MS": ""}, [sys.executable, "-c", impatient]) as server:
         result, errors, progress = until_done("exec", command="python -c 'print(42)'; node -p 42; chromium")
         assert "Building" in errors[0]["message"]
         assert errors[0]["operation_id"] in errors[0]["hint"]

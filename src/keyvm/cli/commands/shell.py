@@ -107,7 +107,7 @@ def shell_mcp(
         from keyvm.mcp.shell.server import create_server
         from keyvm.mcp.stdio import serve
 
-        serve("keyvm-shell", lambda config: create_server(config.client, settings, wanted))
+        serve("keyvm-shell", lambda config: create_server(config, settings, wanted))
         return
 
     import asyncio

@@ -9,8 +9,9 @@ import anyio
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
-from keyvm.client import AsyncClient, ClientConfig, KeyvmError, Trace, trace
+from keyvm.client import AsyncClient, KeyvmError, Trace, trace
 from keyvm.common.version import VERSION
+from keyvm.mcp.config import Config
 from keyvm.mcp.invocation import attempt, deadline
 from keyvm.mcp.results import text_result
 from keyvm.mcp.schema import Arguments
@@ -34,12 +35,12 @@ the host. Keep using your own file tools, with host paths. What you install in t
 between conversations."""
 
 
-def create_server(config: ClientConfig, settings: Settings, wanted: Wanted) -> Server[Shell]:
+def create_server(config: Config, settings: Settings, wanted: Wanted) -> Server[Shell]:
     tools = {tool.name: (tool, Arguments(tool.schema({}, {}))) for tool in TOOLS}
 
     @asynccontextmanager
     async def lifespan(_: Server[Shell]) -> AsyncIterator[Shell]:
-        async with AsyncClient(config) as client, anyio.create_task_group() as tasks:
+        async with AsyncClient(config.client) as client, anyio.create_task_group() as tasks:
             with closing(Sandbox(client, settings, wanted)) as sandbox:
                 state = Shell(sandbox)
                 tasks.start_soon(_prepare, state)
@@ -70,7 +71,7 @@ def create_server(config: ClientConfig, settings: Settings, wanted: Wanted) -> S
             given = {name: value for name, value in arguments.check(sent).items() if name in sent}
             return await tool.handler(state, **given)
 
-        outcome, waited = await attempt(context, tool.name, work)
+        outcome, waited = await attempt(context, tool.name, work, config.patience)
         state.sandbox.notify(waited.notice)
         notices = state.sandbox.take_notices()
         body = results.describe_error(outcome) if isinstance(outcome, KeyvmError) else outcome
