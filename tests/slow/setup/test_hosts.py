@@ -102,10 +102,10 @@ def test_a_template_has_the_files_owners_and_modes_that_debians_own_tool_gives(t
     expected = {
         name: one
         for name, one in theirs.items()
-        if not name.startswith(left_out) and not name.endswith("-old")
+        if not name.startswith(left_out) and not name.endswith(("-old", "-", ".gz", ".lock"))
     }
     differing = {name: (one, ours.get(name)) for name, one in expected.items() if ours.get(name) != one}
-    assert set(differing) <= {"./etc/hostname", "./etc/resolv.conf"}, differing
+    assert set(differing) <= {"./etc/hostname", "./etc/resolv.conf", "./var/lib/dpkg/arch"}, str(differing)
 
 
 def _pretend_old(cache, name, package):

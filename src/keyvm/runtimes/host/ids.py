@@ -72,8 +72,8 @@ async def as_owner_of_all_ids() -> AsyncIterator[list[str]]:
     """Yield a prefix that runs a command as a root who owns this user's files, and can give them away."""
 
     def ranges(index: int) -> Ranges:
-        # Root has every id already, and in a rootless container it has no others.
-        return _ranges_of(None, index) if os.getuid() else [(0, 0, SUBORDINATE_IDS)]
+        # Root keeps its ids. In a rootless container it has no others, and a range cannot span 0 and 1.
+        return _ranges_of(None, index) if os.getuid() else [(0, 0, 1), (1, 1, SUBORDINATE_IDS - 1)]
 
     namespace = await asyncio.to_thread(_make_namespace, ranges)
     try:

@@ -43,8 +43,11 @@ class System:
         self.root = build.scratch / "root"
         self._bundle = build.scratch / "bundle"
 
-    async def run(self, script: str, on_line: Callable[[str], object] = lambda _: None) -> None:
-        jail = [*isolation(as_root=True), "--bind", str(self.root), "/", "--dev", "/dev", "--proc", "/proc"]
+    async def run(
+        self, script: str, on_line: Callable[[str], object] = lambda _: None, *, with_proc: bool = True
+    ) -> None:
+        jail = [*isolation(as_root=True), "--bind", str(self.root), "/", "--dev", "/dev"]
+        jail += ["--proc", "/proc"] if with_proc else []
         jail += ["--ro-bind-try", str(self._bundle), _BUNDLE, "--bind", str(self._build.output), _OUTPUT]
         command = [*self._as_root, *jail, "--chdir", "/", "--die-with-parent", "--", "sh", "-ec"]
         prelude = "umask 022; export DEBIAN_FRONTEND=noninteractive HOME=/root"
@@ -116,7 +119,7 @@ class System:
         self._build.report("packing")
         options = ["--create", "--format=posix", "--pax-option=delete=atime,delete=ctime,delete=mtime"]
         options += ["--one-file-system", "--sort=name", f"--file={_OUTPUT}/{name}", "."]
-        await self.run(f"{_CLEAN}\n{shlex.join([*_TAR, *options])}")
+        await self.run(f"{_CLEAN}\n{shlex.join([*_TAR, *options])}", with_proc=False)
 
 
 @contextlib.asynccontextmanager
