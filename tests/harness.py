@@ -79,6 +79,8 @@ class Daemon:
             inherited.pop(name, None)
         # A busy test run can take longer to start an emulated machine than an MCP call waits by default.
         inherited.setdefault("KEYVM_MCP_TOOL_TIMEOUT_MS", "120000")
+        # A spare machine would count as a leak.
+        inherited.setdefault("KEYVM_WARM_POOL", "0")
         self.env = inherited | {"KEYVM_HOME": str(home)} | {name: str(value) for name, value in env.items()}
         self.launcher, self.command, self.arguments = [], ["serve"], []
         self.kept = set()

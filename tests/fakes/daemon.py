@@ -67,7 +67,7 @@ class FakeDaemon:
     def __init__(self, home, **settings):
         self.home = Home(home)
         self.host = Host()
-        self._settings = DaemonSettings(disk_reserve_mib=0, **settings)
+        self._settings = DaemonSettings(disk_reserve_mib=0, warm_pool=0, **settings)
 
     async def start(self):
         self.host.faults.revive()

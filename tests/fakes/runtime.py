@@ -111,8 +111,8 @@ class _Images:
     def __init__(self, folder):
         self._folder = folder
 
-    def has_template(self, software):
-        return True
+    def built_template(self, software):
+        return self._folder / software.name
 
     async def template(self, software, report):
         return Base(self._folder / software.name, TEMPLATE_DEFAULTS)

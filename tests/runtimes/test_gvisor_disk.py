@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from harness import Counter
+from harness import Counter, wait_until
 
 from keyvm.runtimes.host import usage
 
@@ -101,3 +101,19 @@ def test_a_writer_that_starts_again_and_again_ends_the_machine_and_gains_nothing
     workspace.resume()
     assert FULL in workspace.run(MAP_AND_FILL.format("a")).stderr
     workspace.sh("rm a; head -c 30M /dev/zero >more")
+
+
+def test_a_deleted_workspaces_files_go_even_if_the_daemon_dies_meanwhile(new_daemon):
+    daemon = new_daemon(KEYVM_RUNTIME="gvisor")
+    deleted, interrupted = daemon.open(), daemon.open()
+    for workspace in (deleted, interrupted):
+        workspace.sh("sudo install -d -o 7 -m 700 /theirs; sudo touch /theirs/file")
+    daemon.finish(deleted.request("DELETE"))
+    assert not deleted.folder.exists()
+    wait_until(lambda: not list(daemon.home.glob("trash/*")), "the removal")
+    interrupted.suspend(durable=True)
+    daemon.kill()
+    (daemon.home / "trash").mkdir(exist_ok=True)
+    interrupted.folder.rename(daemon.home / "trash/left")
+    daemon.start()
+    wait_until(lambda: not list(daemon.home.glob("trash/*")), "the next daemon's removal")

@@ -22,7 +22,7 @@ def original_runsc(daemon):
 
 def runtime_of(daemon):
     home = Home(daemon.home)
-    return GvisorRuntime(ImageStore(home.images, cache_folder()), home.machines)
+    return GvisorRuntime(ImageStore(home.images, cache_folder()), home)
 
 
 def refused_save(daemon, workspace):

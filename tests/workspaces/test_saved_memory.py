@@ -79,8 +79,8 @@ def test_forks_on_qemu_share_memory_and_each_stores_its_changes(emulated):
     emulated.delete_workspaces()
 
 
-def test_a_warm_pool_gives_each_key_a_machine_of_its_own(new_daemon):
-    daemon = new_daemon(KEYVM_WARM_POOL=1, KEYVM_FREEZE_AFTER_SECONDS=3600)
+def test_by_default_a_spare_gives_each_key_a_machine_of_its_own(new_daemon):
+    daemon = new_daemon(KEYVM_WARM_POOL="", KEYVM_FREEZE_AFTER_SECONDS=3600)
     first = daemon.open()
     first.write("private", b"")
     wait_until(lambda: 'keyvm_workspaces{state="frozen"} 1.0' in daemon.api.get("/metrics").text, "a spare")
@@ -92,7 +92,7 @@ def test_a_warm_pool_gives_each_key_a_machine_of_its_own(new_daemon):
     second.write("kept", b"yes")
     daemon.kill()
     # Its spares would count as leaks.
-    del daemon.env["KEYVM_WARM_POOL"]
+    daemon.env["KEYVM_WARM_POOL"] = "0"
     assert daemon.start().open(second.key).read("kept") == b"yes"
     daemon.kill(signal.SIGTERM)
     assert {path.name for path in daemon.home.glob("machines/*")} == {first.id, second.id}
@@ -108,4 +108,4 @@ def test_a_resume_takes_the_qemu_that_waits_for_it(new_daemon):
     assert (counter.next(), set(workspace.pids)) == (1, waiting)
     workspace.daemon.kill(signal.SIGTERM)
     assert workspace.pids == []
-    del workspace.daemon.env["KEYVM_WARM_POOL"]
+    workspace.daemon.env["KEYVM_WARM_POOL"] = "0"

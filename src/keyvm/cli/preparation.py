@@ -131,6 +131,6 @@ async def update_images(report: Report) -> dict[str, list[str]]:
     for recipe in (interpreter_recipe(), kernel_recipe(await images.tools(report)), skopeo_recipe()):
         if store.find(recipe):
             await store.get(recipe, report)
-    slugs = [slug for slug, software in SOFTWARE.items() if images.has_template(software)]
+    slugs = [slug for slug, software in SOFTWARE.items() if images.built_template(software)]
     await _prepare(Runtimes(load_daemon_settings(), home, store), slugs, report)
     return await asyncio.to_thread(store.commit)

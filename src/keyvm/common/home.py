@@ -19,7 +19,7 @@ HOME_ENTRIES = (
         "node",
     ),
     *("images", "snapshots", "machines", "checkpoints", "template-memory", "staging", "blobs", "volumes"),
-    *("checkouts", "protection", "build-logs", "secrets.key*", "authority.pem*", "microsandbox"),
+    *("checkouts", "protection", "trash", "build-logs", "secrets.key*", "authority.pem*", "microsandbox"),
 )
 CACHE_ENTRIES = ("images", "packages", "snapshots", "kvm-probe-*")
 
@@ -111,6 +111,11 @@ class Home:
     @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
+
+    @property
+    def trash(self) -> Path:
+        """Deleted gVisor machines are here while their files are being removed."""
+        return self.root / "trash"
 
     @property
     def template_memory(self) -> Path:

@@ -21,7 +21,8 @@ class DaemonSettings(BaseSettings):
     freeze_after_seconds: float = Field(5, gt=0, allow_inf_nan=False)
     hibernate_after_seconds: float = Field(60, gt=0, allow_inf_nan=False)
     compress_after_seconds: float = Field(86_400, gt=0, allow_inf_nan=False)
-    warm_pool: int = Field(0, ge=0, le=64)
+    # Without a number, a single host keeps one spare for a while after each new workspace.
+    warm_pool: int | None = Field(None, ge=0, le=64)
     disk_reserve_mib: int = Field(2048, ge=0)
     session_idle_seconds: int = Field(600, ge=1, le=86_400)
     host_memory_mib: int | None = Field(None, ge=256)

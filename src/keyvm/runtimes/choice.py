@@ -70,10 +70,12 @@ class Runtimes:
             from keyvm.runtimes.qemu.runtime import QemuRuntime
 
             if name == "gvisor":
-                return GvisorRuntime(self._store, self._home.machines)
+                return GvisorRuntime(self._store, self._home)
             settings = self._settings
             spares = self._home.template_memory
-            return QemuRuntime(self._store, cache_folder(), spares, settings.accelerator, settings.warm_pool)
+            return QemuRuntime(
+                self._store, cache_folder(), spares, settings.accelerator, settings.warm_pool or 0
+            )
         raise _unavailable(f"The {name} runtime needs Linux.", "Unset KEYVM_RUNTIME.")
 
     async def choose(self, report: Report) -> Choice:

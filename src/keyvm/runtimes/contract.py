@@ -212,8 +212,8 @@ class Images(Protocol):
 
     async def agent(self, report: Report) -> Path: ...
 
-    def has_template(self, software: Software) -> bool:
-        """Tell whether a built-in template has been built."""
+    def built_template(self, software: Software) -> Path | None:
+        """Return a built-in template's folder, if it has been built."""
 
     async def template(self, software: Software, report: Report) -> Base: ...
 

@@ -71,6 +71,7 @@ class Deployment:
     backend: Backend = field(default_factory=Backend)
     locator: VolumeLocator = field(default_factory=VolumeLocator)
     make_registry: Callable[[Host], Registry] = Registry
+    keeps_a_spare: bool = True
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,19 @@ class Workspaces:
         self.dispatcher = dispatcher = Dispatcher(store, events, registry, index, runner)
         self.lifecycle = lifecycle = Lifecycle(dispatcher, registry, index, checkpoints, limits, host_mib)
         self.scratch = scratch = Scratch(store, registry, dispatcher, tasks)
-        pool = Pool(settings.warm_pool, store, catalog, egress, admission, events, dispatcher, scratch)
+        spares = int(deployment.keeps_a_spare) if settings.warm_pool is None else settings.warm_pool
+        pool = Pool(
+            spares,
+            settings.warm_pool is None,
+            store,
+            self.sources,
+            catalog,
+            egress,
+            admission,
+            events,
+            dispatcher,
+            scratch,
+        )
         self.attachments = attachments = VolumeRequests(store, registry, volumes, lifecycle)
         self.opens = OpenRequests(
             registry,

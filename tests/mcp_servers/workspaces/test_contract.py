@@ -74,7 +74,7 @@ def test_an_unknown_tool_is_a_protocol_error(server, name):
 
 
 def test_refusals_say_what_to_do(server, workspace):
-    error = server.error("exec", workspace_key="never-opened", command="true")
+    error = server.error("read_file", workspace_key="never-opened", path="a")
     assert (error["code"], "workspace_open" in error["hint"]) == ("not_found", True)
     error = workspace.error("read_file", path="missing")
     assert (error["code"], error["status"], error["source"]) == ("not_found", 404, "cell")

@@ -29,6 +29,8 @@ def _remove_plain_files(home: Home, images: Path, blobs: Blobs) -> None:
 
 async def remove_leftovers(home: Home, runtimes: Runtimes, blobs: Blobs) -> None:
     await asyncio.to_thread(_remove_plain_files, home, runtimes.images_folder, blobs)
+    for deleted in await list_paths(home.trash, "*"):
+        await runtimes.named("gvisor").remove(deleted)
     for draft in await list_paths(home.checkpoints, "*.draft/"):
         await runtimes.able_to_remove(draft).remove(draft)
     # A snapshot's draft may still have its machine running.

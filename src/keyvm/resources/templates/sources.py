@@ -15,6 +15,15 @@ from keyvm.runtimes.images.bases import Base, read_base
 from keyvm.runtimes.images.store import Report
 
 
+def _as_far_as_built(runtime: Runtime, version: Version) -> Version:
+    """Return the default template's first layers in its place, until the whole of it has been built."""
+    is_default = not version.record and version.slug == builtin.ALIASES["default"]
+    can_install_later = is_default and "layers" in abilities.PROFILES[runtime.name].abilities
+    if can_install_later and not runtime.images.built_template(builtin.SOFTWARE[version.slug]):
+        return Version(builtin.FIRST_LAYERS)
+    return version
+
+
 class Sources:
     def __init__(
         self, home: Path, images: Path, cache: Path, bring: Callable[[list[str]], Awaitable[None]]
@@ -43,17 +52,17 @@ class Sources:
         for_desktop: bool = True,
     ) -> Base:
         """Return the version's base. Only a machine `for_desktop` waits for the default's last layer."""
-        is_default = not version.record and version.slug == builtin.ALIASES["default"]
-        can_install_later = "layers" in abilities.PROFILES[runtime.name].abilities
-        if (
-            is_default
-            and can_install_later
-            and not for_desktop
-            and not runtime.images.has_template(builtin.SOFTWARE[version.slug])
-        ):
-            version = Version(builtin.FIRST_LAYERS)
+        if not for_desktop:
+            version = _as_far_as_built(runtime, version)
         files = await self.files(runtime, version, image, report)
         return replace(files, defaults=files.defaults | {"env": files.defaults["env"] | version.settings.env})
+
+    def is_current(self, runtime: Runtime, version: Version, base: str | None) -> bool:
+        """Tell whether a new machine of this version would have this base. Only built-in ones change."""
+        if version.record:
+            return True
+        built = runtime.images.built_template(builtin.SOFTWARE[_as_far_as_built(runtime, version).slug])
+        return bool(built and built.name == base)
 
     async def snapshot(
         self, runtime: Runtime, version: Version, blueprint: Blueprint, report: Report, *, with_services: bool

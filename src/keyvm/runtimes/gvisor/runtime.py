@@ -11,6 +11,7 @@ from pathlib import Path
 
 from keyvm.common import faults
 from keyvm.common.errors import KeyvmError
+from keyvm.common.home import Home
 from keyvm.protocol.link import LinkDownError
 from keyvm.runtimes.base import BaseRuntime
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
@@ -33,6 +34,7 @@ from keyvm.runtimes.gvisor.machine import GvisorMachine, link_record, take_link
 from keyvm.runtimes.gvisor.patches import epoch_address
 from keyvm.runtimes.gvisor.paths import ROOT_IN_GOFER, SHARES
 from keyvm.runtimes.gvisor.probe import Runsc, check_runsc, patched_runsc
+from keyvm.runtimes.gvisor.trash import Trash
 from keyvm.runtimes.gvisor.trees import Trees
 from keyvm.runtimes.gvisor.write_guard.launch import write_guard_command
 from keyvm.runtimes.host.architecture import cpu_features
@@ -55,13 +57,14 @@ class GvisorRuntime(BaseRuntime):
     name = "gvisor"
     _files = GvisorFolder
 
-    def __init__(self, store: ImageStore, machines: Path) -> None:
+    def __init__(self, store: ImageStore, home: Home) -> None:
         super().__init__()
         self.images = LinuxImages(store)
         self._store = store
-        self._machines = machines
+        self._home = home
         self._namespaces = Namespaces()
         self._trees = Trees(store.folder, self._namespaces)
+        self._trash = Trash(home.trash, self._trees)
         self._held = HeldFiles(self._namespaces)
         self._runsc: Runsc | None = None
 
@@ -247,11 +250,14 @@ class GvisorRuntime(BaseRuntime):
         return await measure_with(await self._namespaces.as_root(None), folder)
 
     async def _delete(self, folder: Path) -> None:
-        await self._trees.remove(folder)
+        home = self._home
+        is_a_workspaces = folder.parent in (home.machines, home.checkpoints, home.trash)
+        await (self._trash.take if is_a_workspaces else self._trees.remove)(folder)
 
     async def close(self) -> None:
         await super().close()
-        descriptions = self._machines.glob("*/machine.json")
+        await self._trash.wait_until_empty()
+        descriptions = self._home.machines.glob("*/machine.json")
         await self._trees.remove_bases({self.blueprint_of(one.parent).base for one in descriptions})
         self._namespaces.close()
 

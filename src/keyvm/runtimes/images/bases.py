@@ -1,5 +1,6 @@
 """Bases: the files that a workspace starts with, and how its commands start."""
 
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,5 +52,6 @@ def write_defaults(folder: Path, defaults: dict[str, Any]) -> None:
     (folder / _DEFAULTS_FILE).write_text(json.dumps(defaults))
 
 
+@functools.cache
 def customizing_script() -> str:
     return Path(__file__).with_name("customize.sh").read_text()

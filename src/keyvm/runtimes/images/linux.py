@@ -37,13 +37,13 @@ class LinuxImages:
         interpreter = await self._store.get(interpreter_recipe(), report)
         return await self._store.get(agent_recipe(interpreter), report)
 
-    def has_template(self, software: Software) -> bool:
-        return bool(self._store.find(self.template_recipe(software)))
+    def built_template(self, software: Software) -> Path | None:
+        return self._store.find(self._template_recipe(software))
 
     async def template(self, software: Software, report: Report) -> Base:
-        return read_base(await self._store.get(self.template_recipe(software, report), report))
+        return read_base(await self._store.get(self._template_recipe(software, report), report))
 
-    def template_recipe(self, software: Software, report: Report = lambda _: None) -> Recipe:
+    def _template_recipe(self, software: Software, report: Report = lambda _: None) -> Recipe:
         script = customizing_script()
 
         async def make(build: Build) -> dict[str, str]:

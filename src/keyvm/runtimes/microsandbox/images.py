@@ -133,8 +133,8 @@ class SandboxImages:
             Recipe("sandbox-agent", interpreter.name + agent_digest(), add_sources), report
         )
 
-    def has_template(self, software: Software) -> bool:
-        return bool(self._store.find(self._template_recipe(software)))
+    def built_template(self, software: Software) -> Path | None:
+        return self._store.find(self._template_recipe(software))
 
     async def template(self, software: Software, report: Report) -> Base:
         return read_base(await self._store.get(self._template_recipe(software), report))

@@ -108,6 +108,8 @@ class NodeAssembly(Assembly):
             NodeBackend(parts),
             volumes.NodeVolumeLocator(parts),
             partial(NodeRegistry, parts),
+            # A spare would hold an allocation of Nomad's, and the next new key may go to another node.
+            keeps_a_spare=False,
         )
         await self.load(parts.store, deployment, plans, listeners)
         self.stack.push_async_callback(parts.tasks.cancel)
