@@ -3,14 +3,14 @@
 import subprocess
 
 import psutil
-from tests.network.servers import HOST, Pages, serving
 
 from bench.rig import Samples, mcp_server, peak_growth, row, table, timing_table
+from tests.resources.egress.servers import HOST, Pages, serving
 
 MAKE_TREE = """git init -q
 for d in $(seq 100); do mkdir $d; for f in $(seq 100); do echo $d$f >$d/$f; done; done
 git add .; git -c user.name=a -c user.email=a@b -c gc.auto=0 commit -qm all"""
-# Each side would otherwise take the other's index for stale, since inodes and owners differ.
+# The shell server gives its sandboxes this setting.
 STATUS = "git -c core.checkStat=minimal --no-optional-locks status --porcelain"
 
 

@@ -129,3 +129,13 @@ def test_the_ssh_agent_lists_its_keys_and_cannot_be_changed(daemon, user, projec
             assert daemon.open("lent").run(f"SSH_AUTH_SOCK={SSH_AGENT_PATH} {ASK_AGENT}").exit_code == 1
         finally:
             agent.terminate()
+
+
+def test_the_sandboxs_git_trusts_the_index_that_the_hosts_has_written(user, project):
+    user.sh(project, "touch -d yesterday $(git ls-files); git status")
+    index = (project / ".git/index").read_bytes()
+    with user.agent(project) as shell:
+        assert "src/a" not in shell.ok("git status --short")
+        assert (project / ".git/index").read_bytes() == index
+        (project / "src/a").write_text("two\n")
+        assert "M src/a" in shell.ok("git status --short")

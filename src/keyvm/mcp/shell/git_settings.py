@@ -33,6 +33,8 @@ def _text_of(path: str) -> str:
 
 
 def _lines(folder: str, secrets: Sequence[Secret], has_ignored: bool) -> Iterator[str]:
+    # Inode numbers and owners differ from the host's, so each git would hash every file after the other.
+    yield "[core]\n\tcheckStat = minimal"
     for name in ("name", "email"):
         if value := ask_git(folder, "config", f"user.{name}"):
             text = value.removesuffix("\n").encode(errors="replace").decode()
