@@ -1,9 +1,11 @@
 """On gVisor, disk_gib holds however a guest writes, and the guest can delete files and go on."""
 
 import asyncio
+import subprocess
 
 import pytest
 from harness import Counter, wait_until
+from namespaces import unshare
 
 from keyvm.runtimes.host import usage
 
@@ -117,3 +119,25 @@ def test_a_deleted_workspaces_files_go_even_if_the_daemon_dies_meanwhile(new_dae
     interrupted.folder.rename(daemon.home / "trash/left")
     daemon.start()
     wait_until(lambda: not list(daemon.home.glob("trash/*")), "the next daemon's removal")
+
+
+def test_checkpoints_share_equal_files_and_each_still_rolls_back_exactly(gvisor):
+    workspace = gvisor.open()
+    listing = "find . -printf '%p %m %U %n %T@ %l\\n' -type f -exec sudo cksum {} + | sort"
+    workspace.sh("""head -c 20M /dev/urandom >large; mkdir folder; ln -s /etc link
+        for name in edited chowned joined parted folder/same; do echo 1 >$name; done
+        ln parted twin; cp -p joined other""")
+    states = {"first": workspace.sh(listing)}
+    first = workspace.result("/snapshot", label="first")["checkpoint_id"]
+    workspace.sh("""cp -p edited time; echo 2 >edited; touch -r time edited; sudo chown 7 chowned
+        ln -f joined other; rm twin; cp -p parted twin; rm link; cp -a folder link""")
+    states["second"] = workspace.sh(listing)
+    second = workspace.result("/snapshot", label="second")["checkpoint_id"]
+    disks = [gvisor.home / "checkpoints" / one / "disk" for one in (first, second)]
+    du = [*(word for word in unshare() if word != "--net"), "du", "-sB1", *disks]
+    assert int(subprocess.check_output(du).splitlines()[1].split()[0]) < 1 << 20
+    for name in ("first", "second", "first"):
+        workspace.result("/rollback", checkpoint=name)
+        assert workspace.sh(listing) == states[name]
+        workspace.sh("echo spoiled >>large; echo spoiled >>folder/same")
+    gvisor.delete_workspaces()

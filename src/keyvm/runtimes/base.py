@@ -105,6 +105,9 @@ class BaseRuntime(abc.ABC):
     async def instantiate(self, template: Path, folder: Path) -> None:
         await self.clone(template, folder)
 
+    async def share_files(self, folder: Path, earlier: Path) -> None:  # noqa: B027
+        """Do nothing, since only a gvisor machine's disk is made of separate files."""
+
     async def stand_by(self, folder: Path) -> None:  # noqa: B027
         """Do nothing, since only qemu has a process that can wait without the guest's memory."""
 

@@ -300,6 +300,9 @@ class Runtime(Protocol):
     async def make_portable(self, folder: Path) -> None:
         """Leave only files that the user can copy. This needs `movable_home`, and a stopped machine."""
 
+    async def share_files(self, folder: Path, earlier: Path) -> None:
+        """Let a copy share what it can with an earlier one. Afterwards both can only be cloned or removed."""
+
     async def remove(self, folder: Path) -> None:
         """Delete a machine that is not running."""
 

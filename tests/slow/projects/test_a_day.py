@@ -234,7 +234,11 @@ def test_pushes_over_ssh_and_https_without_the_credentials(new_daemon, tmp_path,
 
 def test_pip_replaces_debians_packages_in_a_recipe_and_apt_still_removes_them(client, key, tmp_path):
     packages = {"apt": ["python3-typing-extensions"], "pip": ["fastapi", "typing_extensions>=4.15"]}
-    client.templates.build("with-fastapi", {"base": "default", "build": {"packages": packages}}, publish=True)
+    client.templates.wait(
+        client.templates.build(
+            "with-fastapi", {"base": "default", "build": {"packages": packages}}, publish=True
+        ).id
+    )
     workspace = client.open(key, template="with-fastapi", egress={"mode": "registries"})
     where = "python -c 'import fastapi, typing_extensions as t; print(t.__file__)'"
     assert sh(workspace, where).startswith("/usr/local/")

@@ -145,6 +145,11 @@ class GvisorRuntime(BaseRuntime):
                     lambda: copy.seal(copy.take_image_of(original, seal), seal.loss, seal.held)
                 )
 
+    async def share_files(self, folder: Path, earlier: Path) -> None:
+        trees = GvisorFolder(folder), GvisorFolder(earlier)
+        if all(one.disk.exists() and not one.packed_disk.exists() for one in trees):
+            await self._trees.share(*trees)
+
     async def boot(self, folder: Path, shares: Shares = NO_SHARES) -> Machine:
         files = GvisorFolder(folder)
         await self._prepare_boot(folder)

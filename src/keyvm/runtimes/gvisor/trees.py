@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from filelock import AsyncFileLock
 from keyvm.common.errors import KeyvmError
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import Blueprint, MachineError
+from keyvm.runtimes.gvisor import shared_files
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.host.ids import Namespaces, Owner
 from keyvm.runtimes.host.jail import jail_command
@@ -110,6 +112,10 @@ class Trees:
         # Without the write guard's count, the copy's first write would wait until all its files are measured.
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(source.disk_usage, target.disk_usage)
+
+    async def share(self, new: GvisorFolder, earlier: GvisorFolder) -> None:
+        program = [sys.executable, "-I", "-S", shared_files.__file__, str(new.upper), str(earlier.upper)]
+        await run_program([*await self._namespaces.as_root(None), *program], name="Sharing files")
 
     async def sync(self, blueprint: Blueprint, disk: Path) -> None:
         """Flush the disk's files. A few are flushed one by one, since a whole disk can take seconds."""

@@ -1,7 +1,7 @@
 """The operation that takes a checkpoint. The API calls its kind `snapshot`."""
 
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.checkpoints import MAX_CHECKPOINTS
@@ -29,7 +29,8 @@ class Checkpoint(Operation):
         name = self.label or self.id
         folder = checkpoints.folder / self.id
         is_temporary = self.forks is not None
-        kept = [one for one in await checkpoints.of(workspace) if one.name != name and not one.expires_at]
+        earlier = await checkpoints.of(workspace)
+        kept = [one for one in earlier if one.name != name and not one.expires_at]
         if len(kept) >= MAX_CHECKPOINTS and not is_temporary:
             raise KeyvmError(
                 "conflict",
@@ -37,10 +38,14 @@ class Checkpoint(Operation):
                 reason="checkpoint_limit",
                 hint="Use the name of one that may be replaced, or delete one.",
             )
+
+        async def fill(draft: Path) -> None:
+            await turn.machine.copy_to(draft, for_forks=bool(self.forks))
+            if earlier and not is_temporary:
+                await workspace.runtime.share_files(draft, checkpoints.folder / earlier[-1].id)
+
         if not folder.exists():
-            await fill_folder(
-                workspace.runtime, folder, partial(turn.machine.copy_to, for_forks=bool(self.forks))
-            )
+            await fill_folder(workspace.runtime, folder, fill)
         checkpoint = CheckpointRecord(
             id=self.id,
             workspace_id=workspace.id,
