@@ -30,7 +30,8 @@ for (const name of ["storage", "pageshow"])
 export class Refusal extends Error {
   constructor({ code, message, details = {}, request_id }) {
     super(message);
-    Object.assign(this, { code, reason: details.reason, hint: details.hint, requestId: request_id });
+    const { reason, hint, progress } = details;
+    Object.assign(this, { code, reason, hint, progress, requestId: request_id });
   }
 }
 

@@ -33,10 +33,31 @@ export async function desktop({ api, path, view, signal, fail }) {
     return fill(area, section("Live view", button("Take control", takeControl)), screen);
   }
 
+  // At its first use the desktop is installed, and each answer meanwhile says how far that is.
+  async function launch() {
+    while (!signal.aborted) {
+      try {
+        await api.send("POST", `${path}/computer`, {});
+        return watch();
+      } catch (error) {
+        if (error.reason !== "installing") return fail(error);
+        fill(area, empty("workspaces", "Installing the desktop", `This is needed only once: ${error.progress}.`));
+      }
+    }
+  }
+
   async function start() {
     if (!view.computer_use.enabled) await api.send("PUT", `${path}/computer-use`, { enabled: true });
-    await api.send("POST", `${path}/computer`, {});
-    watch();
+    await launch();
+  }
+
+  async function isRunning() {
+    try {
+      return (await api.get(`${path}/computer`)).running;
+    } catch (error) {
+      if (error.reason !== "installing") throw error;
+      return false;
+    }
   }
 
   if (!view.computer_use.available)
@@ -45,7 +66,7 @@ export async function desktop({ api, path, view, signal, fail }) {
       "Its template has no desktop",
       "The template python-node-browser has one, and so do those built on it.",
     );
-  if (view.computer_use.enabled && (await api.get(`${path}/computer`)).running) return watch();
+  if (view.computer_use.enabled && (await isRunning())) return watch();
   const about = view.computer_use.enabled
     ? "An agent's first action starts it too."
     : "Starting it turns computer use on, for agents too.";
