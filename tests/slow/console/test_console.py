@@ -221,7 +221,11 @@ def test_the_desktop_is_shown_live(page, server):
     click(page, workspace.key, "link")
     click(page, "Desktop", "link")
     click(page, "Start the desktop")
-    expect(page.get_by_alt_text("The workspace's screen")).to_have_js_property("naturalWidth", 1280)
+    if workspace.run("which xterm").exit_code:
+        look(page, "desktop-installing", "installing packages")
+    expect(page.get_by_alt_text("The workspace's screen")).to_have_js_property(
+        "naturalWidth", 1280, timeout=480_000
+    )
     look(page, "desktop-live", "Live view")
     click(page, "Take control")
     expect(page.get_by_role("dialog")).to_contain_text("61003-")

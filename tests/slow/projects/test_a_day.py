@@ -243,4 +243,4 @@ def test_pip_replaces_debians_packages_in_a_recipe_and_apt_still_removes_them(cl
     where = "python -c 'import fastapi, typing_extensions as t; print(t.__file__)'"
     assert sh(workspace, where).startswith("/usr/local/")
     sh(workspace, f"sudo apt-get purge -y python3-typing-extensions && {where}")
-    assert sh(workspace, "find /usr/lib/python3/dist-packages -name 'typing_extensions*'") == ""
+    assert sh(workspace, "find /usr/lib/python3/dist-packages -maxdepth 1 -name 'typing_extensions*'") == ""

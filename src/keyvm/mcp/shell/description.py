@@ -14,7 +14,7 @@ _DEVELOPMENT = "python, pip, uv, node, npm, gcc, make, git, gh, ssh, curl, rg, j
 _SOFTWARE = {
     "minimal": f"It is a bare Debian with git, curl and python3. {_APT}",
     "python-node": f"It is Debian with {_DEVELOPMENT}. {_APT}",
-    "python-node-browser": f"It is Debian with {_DEVELOPMENT}. {_APT} That includes chromium, if it is missing.",
+    "python-node-browser": f"It is Debian with {_DEVELOPMENT}. {_APT} So too chromium, if missing.",
 }
 
 
