@@ -71,7 +71,6 @@ def test_no_route_leads_a_member_into_the_operators_folders(server, operator, mo
         assert own.api.get(read).status_code == status
 
 
-@pytest.mark.heavy
 def test_nothing_that_a_member_sets_runs_beside_the_operators_folders(server, operator, mounts, name):
     admin = operator.colleague("admin")
     key = admin.new_key(*PERMISSIONS)

@@ -146,11 +146,11 @@ class Catalog:
             return found
         raise _no_version("The workspace's template has been deleted.", "Open a new key.")
 
-    def newest_like(self, version: Version, workspace: WorkspaceRecord | None = None) -> Version:
+    def newest_like(self, version: Version, workspace: WorkspaceRecord) -> Version:
         """Return the version to take immutable paths from. An unpublished one is being tried, and stays."""
         assert version.template
         versions = self.versions(version.template.organization_id, version.slug)
-        if workspace and workspace.mounts:
+        if workspace.mounts:
             # Nobody else's newer files may run beside the host's folders.
             has = workspace.template_version.get("immutable_version", version.number)
             versions = [one for one in versions if one.number == has or one.is_operators_choice(None)]

@@ -74,5 +74,5 @@ class TemplateMachines:
         version = self._catalog.version_of(record)
         if version.immutable_paths and (record.purpose != "scratch" or workspace.principal.is_file_first):
             images = self._sources.images.relative_to(workspace.home)
-            return attachments.follow(record, self._catalog.newest_like(version), images)
+            return attachments.follow(record, self._catalog.newest_like(version, record), images)
         return record
