@@ -62,9 +62,9 @@ def guard_settings(
     }
 
 
-def guard_command(shares: Shares, server: str, root: str, owner: tuple[int, int] | None = None) -> list[str]:
+def guard_command(shares: Shares, server: str, root: str) -> list[str]:
     """Return the start of a command line that runs a jail under the guard."""
-    settings = guard_settings(shares, server, root, owner)
+    settings = guard_settings(shares, server, root, None)
     return [sys.executable, "-B", "-P", "-m", "keyvm.runtimes.sharing.mount_guard", json.dumps(settings)]
 
 
