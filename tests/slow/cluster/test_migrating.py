@@ -39,7 +39,7 @@ def test_what_cannot_be_migrated_to_is_refused_and_nothing_changes(cluster, tmp_
         ({"KEYVM_DATABASE_URL": "postgresql://keyvm:hunter2@127.0.0.1:1/x"}, "store_unavailable"),
         ({"KEYVM_DATABASE_URL": "hunter2"}, "is not like postgresql://"),
         ({"KEYVM_S3_URL": "bucket"}, "KEYVM_S3_URL"),
-        (empty | {"AWS_SECRET_ACCESS_KEY": "hunter2"}, "bucket_unavailable"),
+        (empty | {"AWS_SECRET_ACCESS_KEY": "hunter2"}, "bucket_denied"),
     ):
         refused = cluster.keyvm("cluster", "migrate", **env)
         assert (refused.returncode, said in refused.stderr, "hunter2" in refused.stderr) == (

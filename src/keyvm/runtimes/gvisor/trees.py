@@ -27,6 +27,11 @@ _XATTRS = ["--xattrs", "--xattrs-include=user.*"]
 _TAR = ["tar", "--numeric-owner", *_XATTRS, "--file=/archive", "--directory=/tree"]
 
 
+def _raise_if_disk_is_full(error: KeyvmError) -> None:
+    if "No space left" in error.message or "quota exceeded" in error.message:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+
+
 class Trees:
     def __init__(self, images: Path, namespaces: Namespaces) -> None:
         self._images = images
@@ -48,8 +53,7 @@ class Trees:
         try:
             await run_program(command, name=argv[0])
         except KeyvmError as error:
-            if "No space left" in error.message or "quota exceeded" in error.message:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            _raise_if_disk_is_full(error)
             if "Cannot change ownership" in error.message:
                 raise abilities.missing("gvisor", "large_ids") from error
             # Only the host's root may make device files, and gVisor would not open them.
@@ -115,7 +119,11 @@ class Trees:
 
     async def share(self, new: GvisorFolder, earlier: GvisorFolder) -> None:
         program = [sys.executable, "-I", "-S", shared_files.__file__, str(new.upper), str(earlier.upper)]
-        await run_program([*await self._namespaces.as_root(None), *program], name="Sharing files")
+        try:
+            await run_program([*await self._namespaces.as_root(None), *program], name="Sharing files")
+        except KeyvmError as error:
+            _raise_if_disk_is_full(error)
+            raise
 
     async def sync(self, blueprint: Blueprint, disk: Path) -> None:
         """Flush the disk's files. A few are flushed one by one, since a whole disk can take seconds."""
