@@ -55,6 +55,7 @@ def test_a_name_used_again_renames_its_checkpoint_and_a_suspended_workspace_stay
     )
 
 
+@pytest.mark.single_host
 def test_replaced_states_are_kept_for_a_week_and_within_their_bound(daemon):
     workspace = daemon.open()
     workspace.result("/snapshot", label="before-reset")
