@@ -16,8 +16,9 @@ def test_a_prune_finds_a_machine_that_is_renamed_while_it_reads(tmp_path, monkey
     checkpoints = tmp_path / "checkpoints"
     for folder in (machines / "still", checkpoints / "moves"):
         folder.mkdir(parents=True)
-        (folder / "machine.json").write_text(json.dumps({"blueprint": {"base": f"image-{folder.name}"}}))
-    read = roots.image_of
+        blueprint = {"base": f"image-{folder.name}", "tools": "tools", "boot": "boot"}
+        (folder / "machine.json").write_text(json.dumps({"blueprint": blueprint, "hardware": {}}))
+    read = roots.images_of
     read_on_the_loop = []
 
     def rename_and_read(folder):
@@ -27,7 +28,7 @@ def test_a_prune_finds_a_machine_that_is_renamed_while_it_reads(tmp_path, monkey
             folder.rename(machines / "moved")
         return read(folder)
 
-    monkeypatch.setattr(roots, "image_of", rename_and_read)
+    monkeypatch.setattr(roots, "images_of", rename_and_read)
     found = asyncio.run(roots.images_of_machines(machines, checkpoints, tmp_path / "missing"))
     assert {"image-still", "image-moves"} <= found
     assert read_on_the_loop == ["moved"]

@@ -177,13 +177,26 @@ def test_no_tool_gets_in(victim, stranger):
     on_workspaces = [
         tool for tool in tools if tool.modes and tool.name not in ("workspace_open", "workspace_list")
     ]
+    with hosted(victim.server, victim.owner.key.secret) as client:
+        client.call("write_file", workspace_key="victims-key", path="a", content="the victim's")
     for key in (stranger.key.secret, sibling_key(victim)):
         with hosted(victim.server, key) as client:
             assert client.call("workspace_list")["workspaces"] == []
-            for tool in on_workspaces:
+            for tool in (tool for tool in on_workspaces if tool.effect == "reads"):
                 real = refusal(client, tool, "victims-key", victim.ids["operation_id"])
                 assert (tool.name, real[0]) == (tool.name, "not_found")
                 assert real == refusal(client, tool, "nobodys-key", str(uuid.uuid4()))
+            # The other tools may open a key that their project lacks. They must then work in a workspace of
+            # their own, and one that is file-first spares each of them a machine.
+            client.call("workspace_open", workspace_key="victims-key", mode="file_first")
+            assert client.error("read_file", workspace_key="victims-key", path="a")["code"] == "not_found"
+            for tool in (tool for tool in on_workspaces if tool.effect != "reads"):
+                arguments = simplest(tool.schema({}, {}), None) | {"workspace_key": "victims-key"}
+                result = client.begin(tool.name, **arguments).result()
+                assert result.is_error or "file_first" in tool.modes, tool.name
+                assert victim.workspace.id not in result.model_dump_json(), tool.name
+    with hosted(victim.server, victim.owner.key.secret) as client:
+        assert client.call("read_file", workspace_key="victims-key", path="a")["content"] == "the victim's"
     with hosted(victim.server, victim.owner.new_key().secret) as client:
         guarded = [tool for tool in on_workspaces if tool.permission and "processful" in tool.modes]
         assert len(guarded) > 20
