@@ -14,6 +14,16 @@ from keyvm import Client
 
 SMALL = "x" * 4096
 LARGE_MIB = 256
+# This prints the median milliseconds of the command that the agent runs for `true`.
+SPAWN = """
+import os, statistics, time
+times = []
+for _ in range(11):
+    started = time.perf_counter()
+    os.waitpid(os.posix_spawn("/bin/bash", ["bash", "-lc", "true"], os.environ), 0)
+    times.append(time.perf_counter() - started)
+print(statistics.median(times) * 1000)
+"""
 
 
 async def run(daemon, scratch):
@@ -24,6 +34,7 @@ async def run(daemon, scratch):
         mcp_server(daemon, module="bench.bare_server") as no_op,
     ):
         await _awake(daemon, call, no_op, bare)
+        await _agent(bare)
         await _frozen(daemon, call, bare)
         await _large(daemon, bare, scratch)
     await _starts(daemon)
@@ -44,11 +55,21 @@ async def _awake(daemon, call, no_op, bare):
         for name, step in steps.items():
             with (samples if number >= 20 else Samples()).timing(name):
                 await step()
-    samples.report("`true`", "true", "floor", plus=4)
+    samples.report("`true`", "true", "floor", plus=3)
     samples.report("A no-op call to a bare MCP server", "no-op", "floor")
     for name in ("read", "write"):
         samples.add_up(bound := f"3 no-op calls and a bare {name}", ("no-op", 3), (f"bare {name}", 1))
         samples.report(f"{name.title()} 4 KiB", name, bound, times=1)
+
+
+async def _agent(bare):
+    samples = Samples()
+    for _ in range(20):
+        samples.add("bash started in the guest", float(await bare.run(f"python3 -c '{SPAWN}'")))
+        for _ in range(11):
+            with samples.timing("agent"):
+                await bare.true()
+    samples.report("The floor's `true`", "agent", "bash started in the guest", times=1.3)
 
 
 async def _frozen(daemon, call, bare):
@@ -107,11 +128,9 @@ async def _starts(daemon):
                 subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
     samples.report("`keyvm --help`", "help", "bare Python", times=4)
     for _ in range(10):
-        for name, module, arguments in (
-            ("mcp", "keyvm", ["mcp"]),
-            ("a bare server", "bench.bare_server", []),
-        ):
-            async with contextlib.AsyncExitStack() as stack:
-                with samples.timing(name):
-                    await stack.enter_async_context(mcp_server(daemon, *arguments, module=module))
-    samples.report("`keyvm mcp`, to its answer to initialize", "mcp", "a bare server", times=1.2)
+        with samples.timing("importing the SDK"):
+            subprocess.run([sys.executable, "-c", "import mcp.server"], check=True)
+        async with contextlib.AsyncExitStack() as stack:
+            with samples.timing("mcp"):
+                await stack.enter_async_context(mcp_server(daemon, "mcp", lists_tools=True))
+    samples.report("`keyvm mcp`, to its list of tools", "mcp", "importing the SDK", times=0.25)

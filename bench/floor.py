@@ -41,6 +41,7 @@ class BareMachine:
             methods.EXEC_RUN(fields | {"wait_ms": 60_000, "max_output_bytes": 1000})
         )
         assert answer.fields["session"]["exit_code"] == 0
+        return answer.data
 
     async def write(self, path, chunks):
         fields = {"path": path, "mode": None, "create_parents": False, "append": False}

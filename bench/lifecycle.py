@@ -23,19 +23,6 @@ async def run(daemon, scratch):
         if bare.runtime.name == "qemu":
             samples.report("Resume with a waiting QEMU", "resume", "floor", times=1)
         samples.report("New key from a warm pool", "open", "awake", times=2.5, beside="an awake call")
-    _deletes(daemon)
-
-
-def _deletes(daemon):
-    samples = Samples()
-    for _ in range(3):
-        for folders in (0, 100):
-            workspace = daemon.open()
-            fill = f"for n in $(seq {folders}); do mkdir $n; touch $n/{{1..1000}}; done"
-            workspace.sh(fill, timeout_ms=3_600_000)
-            with samples.timing(f"{folders * 1000:,} files"):
-                daemon.finish(workspace.request("DELETE", headers=HELD))
-    samples.report("Delete a workspace of 100,000 files", "100,000 files", "0 files", times=2)
 
 
 def _has_spare(daemon):

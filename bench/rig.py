@@ -96,11 +96,13 @@ def timing_table():
 
 
 @contextlib.asynccontextmanager
-async def mcp_server(daemon, *arguments, module="keyvm"):
+async def mcp_server(daemon, *arguments, module="keyvm", lists_tools=False):
     """Yields a function that calls a tool over stdio, with the official client."""
     env = daemon.env | {"KEYVM_MCP_LOG_LEVEL": "error"}
     server = mcp.StdioServerParameters(command=sys.executable, args=["-m", module, *arguments], env=env)
     async with mcp.Client(server, mode="legacy") as client:
+        if lists_tools:
+            await client.list_tools()
 
         async def call(tool, **fields):
             result = await client.call_tool(tool, fields)
