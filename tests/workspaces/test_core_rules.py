@@ -11,7 +11,7 @@ from fakes.faults import Fault
 from fakes.runtime import FakeMachine
 
 from keyvm.common.errors import KeyvmError
-from keyvm.models.workspaces import OpenRequest
+from keyvm.models.workspaces import ForkRequest, OpenRequest
 
 
 class Core:
@@ -54,6 +54,18 @@ def test_a_machines_error_in_a_suspend_is_not_called_a_failed_start(core):
     core.daemon.host.faults.plan(Fault("runtime fails", 0))
     error = core.operate("suspend").error
     assert (error["code"], error["details"]["reason"]) == ("service_unavailable", "machine_failed")
+
+
+def test_a_fork_that_fails_names_its_cause_and_not_the_removal_of_its_copy(core, monkeypatch):
+    async def copy_to(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(FakeMachine, "copy_to", copy_to)
+    monkeypatch.setattr(FakeMachine, "is_quicker_saved", lambda _: asyncio.sleep(0, False))
+    forked = core.wait(core.daemon.core.forks.fork(core.workspace, ForkRequest(key="copy"), None))
+    core.wait(forked.operation.wait_for_end())
+    assert forked.workspace.state == "deleted"
+    assert forked.operation.record.error["details"]["reason"] == "host_disk_full"
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,11 @@ class OperationRunner:
         self, workspace: WorkspaceController, operation: Operation, record: OperationRecord, cause: Exception
     ) -> OperationRecord:
         error = refusals.explain(cause, is_start=operation.goal == "running")
-        if workspace.record.desired_state == "deleted" and operation.kind != "delete":
+        # A fork that fails deletes its own copy, and then the caller needs the cause.
+        is_being_deleted = workspace.record.desired_state == "deleted" and (
+            workspace.state != "deleted" or any(one.kind == "delete" for one in workspace.operations)
+        )
+        if is_being_deleted and operation.kind != "delete":
             # The delete may have ended the machine under this operation.
             error = cause if isinstance(cause, refusals.CanceledError) else refusals.deleted()
         elif error is not cause and error.reason != "host_disk_full":
