@@ -177,20 +177,26 @@ def test_no_tool_gets_in(victim, stranger):
     on_workspaces = [
         tool for tool in tools if tool.modes and tool.name not in ("workspace_open", "workspace_list")
     ]
+    # These open a key that their project lacks. `in_workspace` wraps all of them but two.
+    opening = [
+        tool
+        for tool in on_workspaces
+        if tool.effect != "reads"
+        and (hasattr(tool.handler, "__wrapped__") or tool.name in ("exec", "workspace_exec_input"))
+    ]
     with hosted(victim.server, victim.owner.key.secret) as client:
         client.call("write_file", workspace_key="victims-key", path="a", content="the victim's")
     for key in (stranger.key.secret, sibling_key(victim)):
         with hosted(victim.server, key) as client:
             assert client.call("workspace_list")["workspaces"] == []
-            for tool in (tool for tool in on_workspaces if tool.effect == "reads"):
+            for tool in (tool for tool in on_workspaces if tool not in opening):
                 real = refusal(client, tool, "victims-key", victim.ids["operation_id"])
                 assert (tool.name, real[0]) == (tool.name, "not_found")
                 assert real == refusal(client, tool, "nobodys-key", str(uuid.uuid4()))
-            # The other tools may open a key that their project lacks. They must then work in a workspace of
-            # their own, and one that is file-first spares each of them a machine.
+            # They must land in a workspace of their own. A file-first one spares each of them a machine.
             client.call("workspace_open", workspace_key="victims-key", mode="file_first")
             assert client.error("read_file", workspace_key="victims-key", path="a")["code"] == "not_found"
-            for tool in (tool for tool in on_workspaces if tool.effect != "reads"):
+            for tool in opening:
                 arguments = simplest(tool.schema({}, {}), None) | {"workspace_key": "victims-key"}
                 result = client.begin(tool.name, **arguments).result()
                 assert result.is_error or "file_first" in tool.modes, tool.name
