@@ -77,6 +77,42 @@ def test_an_apply_that_fails_is_finished_later_even_by_another_daemon(new_daemon
         assert sh(workspace, "cat a; stat -c %s /opt/z/large") == f"a\n{2 << 20}"
 
 
+def test_finishing_an_apply_keeps_what_was_written_since_it_failed(daemon, client, key):
+    workspace = client.open(key, template="minimal")
+    raw = daemon.open(key)
+    sh(workspace, "mkdir /opt/z; mount -t tmpfs -o size=1M tmpfs /opt/z", user="root")
+    # Folders are applied from the last name to the first, so the apply fails before it reaches these files.
+    sh(workspace, "mkdir -p tree/deep gone mine; for f in edited same tree/deep/f log; do echo old >$f; done")
+    sh(workspace, "touch mine/f; mkfifo /tmp/lines")
+    raw.start("cat </tmp/lines >>log")
+    raw.start("exec 3>/tmp/lines; sleep 999")
+    eventually(lambda: raw.run("ls -l /proc/*/fd | grep -q user/log").exit_code == 0)
+    script = """sudo dd if=/dev/urandom of=/opt/z/large bs=1M count=2; rm -r tree; mkdir made; mv log log.1
+        for f in edited same new tree made/f gone/f log.1; do echo burst >>$f; done
+        ln edited link; touch mine/f"""
+    with refused("disk_full"):
+        workspace.commands.run(script, session_id="once", burst="always", burst_memory_mib=512)
+    assert sh(workspace, "cat same") == "old"
+    sh(workspace, "for f in edited new tree/deep/f made /tmp/lines; do echo mine >>$f; done; rmdir gone")
+    sh(workspace, "chmod 700 mine; sudo umount /opt/z")
+    eventually(lambda: raw.run("grep -rq mine /var/lib/keyvm/renamed", user="root").exit_code == 0)
+
+    done = workspace.commands.run(script, session_id="once", burst="always")
+    conflicts = ["edited", "log.1", "made", "new", "tree"]
+    assert done.session.burst.applied
+    assert sorted(done.session.burst.conflict_paths) == [f"/home/user/{name}" for name in conflicts]
+    assert "/home/user/edited" in done.notices[0]
+    listing = (
+        "for f in $(find * -type f | sort); do echo $f $(cat $f); done | sed -E 's/burst-[0-9a-f]{8}/B/'"
+    )
+    assert sh(workspace, listing).splitlines() == [
+        *("edited old mine", "edited.B old burst", "gone/f burst", "link old burst"),
+        *("log.1 old mine", "log.1.B old burst", "made mine", "made.B/f burst", "mine/f"),
+        *("new mine", "new.B burst", "same old burst", "tree.B burst", "tree/deep/f old mine"),
+    ]
+    assert sh(workspace, "stat -c '%a %U' mine gone") == "700 user\n755 user"
+
+
 @pytest.mark.heavy
 def test_the_workspace_is_read_only_meanwhile_and_unchanged_if_the_daemon_dies(new_daemon):
     daemon = new_daemon()

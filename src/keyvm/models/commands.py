@@ -96,6 +96,8 @@ class Burst(Reply):
     leftover_killed: int = 0
     overhead_ms: int = 0
     excluded_paths: list[str] = Field(default_factory=list)
+    conflicts: int = Field(0, description="How many paths kept what was written there after a failed apply")
+    conflict_paths: list[str] = Field(default_factory=list, description="The first 100 of those paths")
     timings: dict[str, int] = Field(default_factory=dict)
     replayed: bool = False
     error: ErrorDetail | None = None

@@ -17,7 +17,10 @@ IS_DELETION = "KEYVM.deleted"
 HAS_ALL_XATTRS = "KEYVM.xattrs"
 # A burst's layer begins with this global header if it changes files that the workspace's processes write.
 OPEN_FILES = "KEYVM.open"
+# An entry of a burst's layer has a fingerprint of what was at its path before, if anything was.
+BEFORE = "KEYVM.before"
 CAPABILITIES = "security.capability"
+MOST_NAMED_CONFLICTS = 100
 CHUNK_BYTES = 256 * 1024
 END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 

@@ -260,6 +260,12 @@ class Walk(TypedDict):
     after: str
 
 
+class WalkedFile(TypedDict):
+    """The path is in hex, as the walk gave it."""
+
+    path: str
+
+
 class Volume(TypedDict):
     mount_path: str
 
@@ -273,6 +279,7 @@ FILES_WRITE = Method[WriteFile]("files.write")
 FILES_PATCH = Method[PatchFile]("files.patch")
 FILES_REMOVE = Method[RemoveFile]("files.remove")
 FILES_WALK = Method[Walk]("files.walk")
+FILES_HASH = Method[WalkedFile]("files.hash")
 VOLUMES_IN_USE = Method[Volume]("volumes.in_use")
 VOLUMES_STOP_WRITERS = Method[Volume]("volumes.stop_writers")
 
@@ -330,6 +337,7 @@ class LayerScope(TypedDict, total=False):
     without: Sequence[str]
     through: Sequence[str]
     open_files: Sequence[OpenFile]
+    with_fingerprints: bool
 
 
 class ApplyLayer(TypedDict, total=False):
@@ -339,6 +347,8 @@ class ApplyLayer(TypedDict, total=False):
     root_mode: str | None
     owner: str
     skip: int
+    # With this, an entry whose path has changed since the mark is applied beside it, under this suffix.
+    conflict_suffix: str
 
 
 PIPES_FIND = Method[Nothing]("pipes.find")

@@ -9,6 +9,7 @@ import tarfile
 from collections.abc import Iterator
 
 from keyvm.guest.layers.channel import Channel
+from keyvm.guest.layers.conflicts import Facts, fingerprints
 from keyvm.guest.layers.holes import data_runs
 from keyvm.guest.layers.open_files import Tracker
 from keyvm.guest.root_disk import mount_points
@@ -27,14 +28,13 @@ _TYPES = {
     stat.S_IFCHR: tarfile.CHRTYPE,
     stat.S_IFBLK: tarfile.BLKTYPE,
 }
-Stamp = tuple[int, ...]
+Stamp = tuple[Facts, int, int]
 Found = dict[str, os.stat_result]
 
 
 def _stamp(status: os.stat_result) -> Stamp:
     """Include the inode, since renaming a folder can put another file with the same times at a path."""
-    owner = status.st_uid, status.st_gid
-    return status.st_mode, *owner, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Facts.of(status), status.st_ino, status.st_ctime_ns
 
 
 def _inode(status: os.stat_result) -> tuple[int, int]:
@@ -89,6 +89,12 @@ def _deletion(path: str) -> tarfile.TarInfo:
     return header
 
 
+def _with_fingerprint(header: tarfile.TarInfo, fingerprint: int | None) -> tarfile.TarInfo:
+    if fingerprint is not None:
+        header.pax_headers = {**header.pax_headers, layers.BEFORE: str(fingerprint)}
+    return header
+
+
 def _send_file(channel: Channel, path: str, header: tarfile.TarInfo) -> int:
     """Return the number of bytes that were sent, which leaves out the holes."""
     with open(path, "rb", buffering=0) as file:
@@ -121,13 +127,13 @@ class Exporter:
     async def export(self, request: Request[methods.LayerScope], stream: Stream) -> Message:
         """Send the changes since the mark, or every file without one, and then the counts. Move the mark."""
         left_out = self._left_out(request.fields)
-        counts = await asyncio.to_thread(self._write, Channel(stream), left_out)
+        with_fingerprints = request.fields.get("with_fingerprints", False)
+        counts = await asyncio.to_thread(self._write, Channel(stream), left_out, with_fingerprints)
         outermost = (path for path in left_out if not path.startswith(tuple(f"{one}/" for one in left_out)))
         return Message(counts | {"excluded_paths": sorted(map(as_text, outermost))})
 
-    def _deleted(self, found: Found) -> list[str]:
+    def _deleted(self, found: Found, folders: set[str]) -> list[str]:
         """Return the deleted paths, without those that were inside a deleted folder."""
-        folders = {"/", *(path for path, status in found.items() if stat.S_ISDIR(status.st_mode))}
         return sorted(path for path in self._marked.keys() - found.keys() if os.path.dirname(path) in folders)
 
     def _changed(self, found: Found, deleted: list[str]) -> set[str]:
@@ -139,20 +145,23 @@ class Exporter:
         # Applying an entry moves the times of its folder, which are then set back.
         return changed | set(map(os.path.dirname, [*changed, *deleted]))
 
-    def _write(self, channel: Channel, left_out: set[str]) -> Fields:
+    def _write(self, channel: Channel, left_out: set[str], with_fingerprints: bool) -> Fields:
         found = dict(_walk(left_out))
-        deleted = self._deleted(found)
+        folders = {"/", *(path for path, status in found.items() if stat.S_ISDIR(status.st_mode))}
+        deleted = self._deleted(found, folders)
         changed = self._changed(found, deleted)
+        replaced = self._marked.keys() - (found.keys() - changed) if with_fingerprints else ()
+        before = fingerprints({path: self._marked[path][0] for path in replaced}, folders)
         if open_files := self._tracker.finish({path: found[path] for path in changed & found.keys()}):
             channel.write(tarfile.TarInfo.create_pax_global_header({layers.OPEN_FILES: open_files}))
         counts = collections.Counter(removed=len(deleted))
         first_names: dict[tuple[int, int], str] = {}
         for path in deleted:
-            channel.write(layers.encode_header(_deletion(path)))
+            channel.write(layers.encode_header(_with_fingerprint(_deletion(path), before.get(path))))
         for path, status in found.items():
             if path not in changed:
                 continue
-            header = _header(path, status)
+            header = _with_fingerprint(_header(path, status), before.get(path))
             counts["written_dirs" if header.isdir() else "written_files"] += 1
             if not header.isdir() and first_names.setdefault(_inode(status), path) != path:
                 header.type = tarfile.LNKTYPE

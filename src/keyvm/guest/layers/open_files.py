@@ -33,6 +33,10 @@ def regular_file_at(path: str) -> FileId | None:
     return None
 
 
+def _version(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns]
+
+
 def _written_files() -> dict[str, FileId]:
     """Return the files that processes can write to, by the names under which they opened them."""
     files = {path: (status.st_dev, status.st_ino) for _, path, status in open_for_writing()}
@@ -76,8 +80,7 @@ class Tracker:
             os.close(descriptor)
             if new_names := names[status.st_dev, status.st_ino]:
                 before = self._before[inode]
-                is_unwritten = (status.st_size, status.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
-                files.append((inode, self._old_names[inode], new_names, is_unwritten))
+                files.append((inode, self._old_names[inode], new_names, _version(before), _version(status)))
         return json.dumps(files) if files else None
 
 
@@ -94,11 +97,11 @@ class OpenFiles:
         self._waiting = collections.defaultdict[FileId | None, list[str]](list)
         # For each name that a tracked file is to have, this is a name that it has now.
         self._present_names: dict[str, str] = {}
-        # The command has not written to the files that get these names.
-        self._unwritten: set[str] = set()
+        # For each of those names, these are the file's size and time before and after the command.
+        self._versions: dict[str, list[list[int]]] = {}
         tracked = {inode: facts for inode, *facts in json.loads(header or "[]")}
         for path, file in written.items():
-            old_names, new_names, is_unwritten = tracked.get(file[1], ((), (), False))
+            old_names, new_names, *versions = tracked.get(file[1], ((), ()))
             if path not in new_names:
                 if not new_names or (path not in old_names and os.path.dirname(path) != _WAITING):
                     continue
@@ -106,7 +109,7 @@ class OpenFiles:
                 self._waiting[file].append(f"{_WAITING}/{os.urandom(8).hex()}")
                 os.rename(path, path := self._waiting[file][-1])
             self._present_names |= dict.fromkeys(new_names, path)
-            self._unwritten.update(new_names if is_unwritten else ())
+            self._versions |= dict.fromkeys(new_names, versions)
 
     def file_for(self, path: str) -> str | None:
         """Return the present name of the open file that is to get this path's new content, if any."""
@@ -115,9 +118,22 @@ class OpenFiles:
         # Another name of the file may have become a file of its own, which must not change with this one.
         return path if regular_file_at(path) in self._written and os.lstat(path).st_nlink == 1 else None
 
-    def is_newer(self, path: str, mtime_ns: int) -> bool:
-        """Tell whether the file for this path was written since an apply failed, and not by the command."""
-        return path in self._unwritten and os.stat(self._present_names[path]).st_mtime_ns > mtime_ns
+    def holds(self, path: str) -> bool:
+        """Tell whether the open file that is to have this name has it already."""
+        return path in self._present_names and regular_file_at(path) == regular_file_at(
+            self._present_names[path]
+        )
+
+    def is_newer(self, path: str) -> bool:
+        """Tell whether the open file that is to have this name was written since the burst began."""
+        return (
+            path in self._versions
+            and _version(os.stat(self._present_names[path])) not in self._versions[path]
+        )
+
+    def is_written_by_command(self, path: str) -> bool:
+        before, after = self._versions[path]
+        return before != after
 
     def spare_name(self, path: str, draft: str) -> str:
         """Return a name of the file at `path` that the caller can rename. It is `draft` if none waits."""

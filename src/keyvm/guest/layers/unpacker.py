@@ -11,12 +11,13 @@ from typing import IO, cast
 
 from keyvm.guest.file_changes import make_folders, remove_tree, require_room
 from keyvm.guest.layers.channel import Channel
+from keyvm.guest.layers.conflicts import Conflicts
 from keyvm.guest.layers.open_files import OpenFiles, regular_file_at
 from keyvm.guest.users import User, find_user
 from keyvm.protocol import layers, methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, RefusalError, Request
-from keyvm.protocol.paths import refusal_for
+from keyvm.protocol.paths import as_text, refusal_for
 
 # All drafts have this name, so the next attempt replaces whatever an interrupted one has left.
 _DRAFT = ".keyvm-layer"
@@ -82,49 +83,90 @@ def _copy_into(draft: str, path: str, size: int, runs: Sequence[layers.Run]) -> 
 class _Unpacker:
     """An archive with an owner is an upload, which deletes nothing and follows links to folders."""
 
-    def __init__(self, archive: tarfile.TarFile, root: str, owner: User | None) -> None:
+    def __init__(self, archive: tarfile.TarFile, root: str, owner: User | None, suffix: str | None) -> None:
         self._archive = archive
         self._root = root
         self._owner = owner
+        self._is_resumed = bool(suffix)
         self._open_files = OpenFiles(None if owner else archive.pax_headers.get(layers.OPEN_FILES))
-        self._folder_times: dict[str, tuple[int, int]] = {}
+        self._folders: dict[str, tarfile.TarInfo] = {}
+        self.conflicts = Conflicts(suffix)
 
     def _path_of(self, name: str) -> str:
-        return os.path.normpath(os.path.join(self._root, name))
+        return self.conflicts.place_of(os.path.normpath(os.path.join(self._root, name)))
 
     def skip(self, member: tarfile.TarInfo) -> None:
         """Pass over an entry that an earlier attempt has applied."""
+        self.conflicts.recall(self._path_of(member.name))
         if member.isdir():
-            self._folder_times[self._path_of(member.name)] = _times(member)
+            self._folders[self._path_of(member.name)] = member
+
+    def _restore_folder(self, folder: str, member: tarfile.TarInfo) -> None:
+        """Make a folder again that was deleted or replaced after the first attempt."""
+        if os.path.isdir(self.conflicts.place_of(folder)):
+            return
+        self._restore_folder(os.path.dirname(folder), member)
+        known = self._folders.get(folder)
+        if os.path.lexists(path := self.conflicts.place_of(folder)):
+            path = self.conflicts.divert(path)
+        os.makedirs(path, exist_ok=True)
+        if known:
+            _set_attributes(path, known)
+        else:
+            os.chown(path, member.uid, member.gid)
+
+    def _place(self, member: tarfile.TarInfo) -> str | None:
+        """Return where an entry goes without replacing anything newer, or None if it is left out."""
+        if not self._is_resumed:
+            return self._path_of(member.name)
+        if member.islnk() and not os.path.lexists(self._path_of(member.linkname)):
+            # The file was deleted after the first attempt, which had applied only some of its names.
+            return None
+        self._restore_folder(os.path.dirname(self._path_of(member.name)), member)
+        path = self._path_of(member.name)
+        if member.isdir() and _is_folder(path):
+            return None if self.conflicts.is_changed(path, member) else path
+        while not self._open_files.holds(path) and self.conflicts.is_changed(path, member):
+            path = self.conflicts.divert(path)
+        return path
+
+    def _delete(self, member: tarfile.TarInfo) -> None:
+        folder, name = os.path.split(self._path_of(member.name))
+        path = os.path.join(folder, name.removeprefix(layers.WHITEOUT))
+        if self.conflicts.is_changed(path, member):
+            self.conflicts.paths.append(path)
+        else:
+            _remove(path)
 
     def apply(self, member: tarfile.TarInfo) -> None:
-        path = self._path_of(member.name)
-        folder, name = os.path.split(path)
+        if layers.IS_DELETION in member.pax_headers and not self._owner:
+            self._delete(member)
+            return
+        if not (path := self._place(member)):
+            return
         if self._owner:
             member.uid = self._owner.uid
             member.gid = self._owner.gid
-            make_folders(folder, self._owner)
+            make_folders(os.path.dirname(path), self._owner)
             if os.path.isdir(path) and member.isdir():
                 return
             if os.path.isdir(path) and member.isreg():
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-        if layers.IS_DELETION in member.pax_headers and not self._owner:
-            _remove(os.path.join(folder, name.removeprefix(layers.WHITEOUT)))
-        elif not member.isdir():
+        if not member.isdir():
             self._put(member, path)
         else:
             if not _is_folder(path):
                 _remove(path)
                 os.mkdir(path)
             _set_attributes(path, member)
-            self._folder_times[path] = _times(member)
+            self._folders[path] = member
 
     def finish(self) -> None:
         """Set the folders' times again, since each entry that was put into a folder has moved them."""
         self._open_files.finish()
-        for path, times in self._folder_times.items():
+        for path, member in self._folders.items():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                os.utime(path, ns=times, follow_symlinks=False)
+                os.utime(path, ns=_times(member), follow_symlinks=False)
 
     def _put(self, member: tarfile.TarInfo, path: str) -> None:
         draft = os.path.join(os.path.dirname(path), _DRAFT)
@@ -155,17 +197,20 @@ class _Unpacker:
             runs = layers.runs_of(self._archive, member)
             _fill(draft, member.size, layers.read_runs(self._archive, runs))
             if written := self._open_files.file_for(path):
-                if self._open_files.is_newer(path, layers.time_of(member)):
+                if not (self._is_resumed and self._open_files.is_newer(path)):
+                    _copy_into(draft, written, member.size, runs)
+                else:
+                    if self._open_files.is_written_by_command(path):
+                        _set_attributes(draft, member)
+                        os.rename(draft, self.conflicts.divert(path))
                     mtime = layers.time_header(os.stat(written).st_mtime_ns)
                     member.pax_headers = {**member.pax_headers, "mtime": mtime}
-                else:
-                    _copy_into(draft, written, member.size, runs)
-                os.unlink(draft)
+                _remove(draft)
                 return written
         return draft
 
 
-def _apply(channel: Channel, fields: methods.ApplyLayer) -> None:
+def _apply(channel: Channel, fields: methods.ApplyLayer) -> list[str]:
     root = fields.get("root", "/")
     owner = find_user(fields["owner"]) if "owner" in fields else None
     if "owner" in fields and not owner:
@@ -177,7 +222,7 @@ def _apply(channel: Channel, fields: methods.ApplyLayer) -> None:
         os.chmod(root, int(mode, 8))
     done = 0
     with tarfile.open(fileobj=cast(IO[bytes], channel), mode="r|", bufsize=layers.CHUNK_BYTES) as archive:
-        unpacker = _Unpacker(archive, root, owner)
+        unpacker = _Unpacker(archive, root, owner, fields.get("conflict_suffix"))
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             try:
@@ -190,8 +235,10 @@ def _apply(channel: Channel, fields: methods.ApplyLayer) -> None:
             done += 1
         unpacker.finish()
     os.sync()
+    return unpacker.conflicts.paths
 
 
 async def apply(request: Request[methods.ApplyLayer], stream: Stream) -> Message:
-    await asyncio.to_thread(_apply, Channel(stream), request.fields)
-    return Message({})
+    conflicts = await asyncio.to_thread(_apply, Channel(stream), request.fields)
+    named = [as_text(path) for path in conflicts[: layers.MOST_NAMED_CONFLICTS]]
+    return Message({"conflicts": len(conflicts), "conflict_paths": named})

@@ -7,12 +7,14 @@ from keyvm.common.errors import KeyvmError
 from keyvm.models.base import ErrorDetail
 from keyvm.models.commands import Burst, ExecRequest, Session
 from keyvm.store.records import RunRecord
+from keyvm.workspaces.calls.layers import Applied
 from keyvm.workspaces.config.shapes import invalid
 from keyvm.workspaces.controller import WorkspaceController
 
 _USUAL_VCPUS = 8
 _USUAL_MIB = 8192
 _LEAST_MIB = 512
+_NAMED_IN_A_NOTICE = 5
 
 
 def unavailable(reason: str, message: str, hint: str = "Run it without burst.") -> KeyvmError:
@@ -23,6 +25,22 @@ def unavailable(reason: str, message: str, hint: str = "Run it without burst.") 
 def interrupted() -> KeyvmError:
     message = "The burst was interrupted. The workspace is unchanged."
     return unavailable("interrupted", message, "Run it again, with a new session_id.")
+
+
+def agent_too_old() -> KeyvmError:
+    message = (
+        "The workspace's agent would replace files that were changed since. Run `keyvm ws upgrade` first."
+    )
+    return KeyvmError("conflict", message, reason="agent_outdated")
+
+
+def describe_conflicts(applied: Applied, suffix: str) -> str:
+    named = ", ".join(path[-200:] for path in applied.conflict_paths[:_NAMED_IN_A_NOTICE])
+    more = f" and {applied.conflicts - _NAMED_IN_A_NOTICE} more" * (applied.conflicts > _NAMED_IN_A_NOTICE)
+    return (
+        f"These paths were changed after the burst ran, and keep their newer content: {named}{more}. "
+        f"If the burst wrote one of them, its version is beside it, with {suffix} added to the name."
+    )
 
 
 def wants_burst(request: ExecRequest) -> bool:

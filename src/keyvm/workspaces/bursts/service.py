@@ -21,7 +21,15 @@ from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import RunRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.bursts.rules import interrupted, note_failure, size_of, unavailable, wants_burst
+from keyvm.workspaces.bursts.rules import (
+    agent_too_old,
+    describe_conflicts,
+    interrupted,
+    note_failure,
+    size_of,
+    unavailable,
+    wants_burst,
+)
 from keyvm.workspaces.bursts.sessions import BurstSession
 from keyvm.workspaces.calls import layers
 from keyvm.workspaces.calls.access import Access
@@ -263,16 +271,27 @@ class Bursts:
                 raise interrupted()
             if ended.state == "exited":
                 with _timed(summary, "export_ms"):
-                    layer = await layers.export(agent, self.blobs)
+                    layer = await layers.export(agent, self.blobs, with_fingerprints=True)
                 burst.session.burst = summary.model_copy(update=layer.model_dump(exclude={"blob"}))
                 await self._save(burst, layer=layer.blob)
 
     async def _apply(self, turn: Turn, burst: BurstSession) -> None:
         agent = await turn.machine.fence()
         record = burst.record
-        archive = layers.chunks_of(self.blobs.path(record.blobs["layer"]))
+        fields: methods.ApplyLayer = {"skip": record.result.get("applied_entries", 0)}
+        suffix = f".burst-{record.blobs['layer'][:8]}"
+        # Only the first attempt has the request. Before any later one, the workspace has run.
+        if not burst.request:
+            if not layers.finds_conflicts(agent):
+                raise agent_too_old()
+            fields["conflict_suffix"] = suffix
         with _timed(burst.burst, "apply_ms"):
-            await layers.apply(agent, archive, {"skip": record.result.get("applied_entries", 0)})
+            applied = await layers.apply(
+                agent, layers.chunks_of(self.blobs.path(record.blobs["layer"])), fields
+            )
+        if applied.conflicts:
+            turn.workspace.notices.add(describe_conflicts(applied, suffix))
+        burst.session.burst = burst.burst.model_copy(update=applied.model_dump())
         blobs = {name: blob for name, blob in record.blobs.items() if name != "layer"}
         burst.record = replace(record, blobs=blobs)
         burst.burst.applied = True

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from keyvm.common.errors import KeyvmError
 from keyvm.protocol import methods
+from keyvm.protocol.layers import MOST_NAMED_CONFLICTS
 from keyvm.protocol.link import StreamClosedError
 from keyvm.protocol.messages import send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
@@ -55,6 +56,15 @@ class Layer(BaseModel):
     excluded_paths: list[str] = Field([], max_length=10_000)
 
 
+class Applied(BaseModel):
+    conflicts: int = 0
+    conflict_paths: list[str] = Field([], max_length=MOST_NAMED_CONFLICTS)
+
+
+def finds_conflicts(agent: AgentConnection) -> bool:
+    return agent.agent_version >= _FINDS_FILES_SINCE
+
+
 async def find_pipes(agent: AgentConnection) -> list[methods.Pipe]:
     """Return the named pipes that a copy of the disk would lack, on a runtime without `pipes_on_disk`."""
     if agent.agent_version < _FINDS_FILES_SINCE:
@@ -87,13 +97,23 @@ async def mark(
 
 
 async def export(
-    agent: AgentConnection, blobs: Blobs, without: Sequence[str] = (), through: Sequence[str] = ()
+    agent: AgentConnection,
+    blobs: Blobs,
+    without: Sequence[str] = (),
+    through: Sequence[str] = (),
+    *,
+    with_fingerprints: bool = False,
 ) -> Layer:
     """End every process, and store the changes since the mark, also in the mounts in `through`."""
     async with asyncio.timeout(_SILENCE_SECONDS):
         killed = (await agent.call(methods.SERVICES_OTHERS({"kill": True}))).fields.get("count")
+    scope: methods.LayerScope = {
+        "without": without,
+        "through": through,
+        "with_fingerprints": with_fingerprints,
+    }
     with blobs.batch() as batch:
-        async with agent.open_call(methods.LAYERS_EXPORT({"without": without, "through": through})) as stream:
+        async with agent.open_call(methods.LAYERS_EXPORT(scope)) as stream:
             with contextlib.closing(batch.draft()) as draft:
                 while True:
                     async with asyncio.timeout(_SILENCE_SECONDS):
@@ -116,7 +136,7 @@ def chunks_of(path: Path) -> Iterator[bytes]:
         yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
 
 
-async def apply(agent: AgentConnection, archive: Iterable[bytes], fields: methods.ApplyLayer) -> None:
+async def apply(agent: AgentConnection, archive: Iterable[bytes], fields: methods.ApplyLayer) -> Applied:
     """Apply an archive and sync the guest's disk. A refusal has `applied_entries`."""
     async with agent.open_call(methods.LAYERS_APPLY(fields)) as stream:
         # If the guest stops early, its answer says why.
@@ -125,4 +145,4 @@ async def apply(agent: AgentConnection, archive: Iterable[bytes], fields: method
                 async with asyncio.timeout(_SILENCE_SECONDS):
                     await send(stream, {}, chunk)
         async with asyncio.timeout(_SILENCE_SECONDS):
-            await receive_answer(stream)
+            return Applied.model_validate((await receive_answer(stream)).fields)
