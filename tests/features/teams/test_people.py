@@ -201,6 +201,18 @@ def test_the_audit_log_has_each_change_and_its_export_no_formula(owner):
     ]
 
 
+@pytest.mark.single_host
+def test_an_answered_request_is_in_the_audit_log_of_a_killed_daemon(new_server):
+    server = new_server()
+    server.start()
+    owner = server.sign_up()
+    owner.new_key().open("last", mode="file_first")
+    server.kill()
+    server.start()
+    (newest, *_) = owner.json("GET", f"{owner.path}/audit-events")["data"]
+    assert (newest["action"], newest["target_name"]) == ("open_workspace", "last")
+
+
 def test_the_shardflux_sdk_manages_an_account(server, owner):
     account, _ = shardflux.ShardfluxAccount.login(
         email=owner.user["email"], password=PASSWORD, base_url=server.url, version_check=False

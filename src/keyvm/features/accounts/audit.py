@@ -1,4 +1,4 @@
-"""The audit log. Events gather in memory for a moment, so that no call waits for the disk because of one."""
+"""The audit log. An event waits in memory only while the store fails, which then refuses changes too."""
 
 import asyncio
 import collections
@@ -16,7 +16,7 @@ from keyvm.store.records import now
 from keyvm.store.team_records import AuditRecord
 
 KEPT = timedelta(days=400)
-_GATHER_SECONDS = 1
+_RETRY_SECONDS = 1
 # This limit is reached only while the store fails.
 _MOST_WAITING = 100_000
 _EXPORT_PAGE = 1000
@@ -79,7 +79,8 @@ class Audit:
         self._waiting.clear()
         self._has_events.clear()
         try:
-            await self._store.save_tallies(events)
+            if events:
+                await self._store.save_tallies(events)
         except KeyvmError:
             self._waiting.extend(events)
             self._has_events.set()
@@ -87,8 +88,9 @@ class Audit:
     async def flush_periodically(self) -> None:
         tidied_on = None
         while await self._has_events.wait():
-            await asyncio.sleep(_GATHER_SECONDS)
             await self.flush()
+            if self._waiting:
+                await asyncio.sleep(_RETRY_SECONDS)
             if tidied_on != (tidied_on := now().date()):
                 with contextlib.suppress(KeyvmError):
                     await self._store.forget(AuditRecord, now() - KEPT)

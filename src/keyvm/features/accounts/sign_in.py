@@ -63,6 +63,7 @@ class SignInService:
         for organization in self.directory.memberships(person.id):
             trail = Trail(organization.id, actor=("user", person.id, person.email))
             self.audit.add(trail.event(action, outcome, visitor.address))
+        # If a refusal waited for the store, its time would tell a stranger that the account exists.
         if outcome == "success":
             await self.audit.flush()
 

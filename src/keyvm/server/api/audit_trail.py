@@ -13,7 +13,7 @@ def address_of(scope: Scope) -> str:
 
 
 async def note_change(audit: Audit, trail: Trail, scope: Scope, status: int) -> None:
-    """Log the request. A change to the accounts is stored before the response, and others later."""
+    """Store the request's event before its response begins."""
     # Rate-limited requests are left out, since a client that keeps retrying would fill the log.
     if not trail.organization_id or scope.get("method", "GET") == "GET" or status == 429:
         return
@@ -23,5 +23,4 @@ async def note_change(audit: Audit, trail: Trail, scope: Scope, status: int) -> 
         trail.target_id = str(named[-1])[:100]
     outcome = "success" if status < 400 else "denied" if status in (401, 402, 403) else "failure"
     audit.add(trail.event(scope["route"].name, outcome, address_of(scope)))
-    if not scope["state"]["credential"]:
-        await audit.flush()
+    await audit.flush()
