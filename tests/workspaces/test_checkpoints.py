@@ -178,3 +178,18 @@ def test_changes_against_the_template(daemon, needs):
         ("/usr/bin/zcat", "replaced"),
     ]
     assert sum(changes("/", summary=True)["summary"].values()) < 50
+
+
+@pytest.mark.contract
+def test_changes_has_a_rewrite_that_keeps_the_size_and_the_time(daemon, needs):
+    needs("changes")
+    workspace = daemon.open()
+    workspace.sh(
+        """for name in .bashrc .profile; do cp -p $name /tmp/saved; tr a b </tmp/saved >$name
+        [ $name = .bashrc ] || cat /tmp/saved >$name; touch -r /tmp/saved $name; done"""
+    )
+    for one in (workspace, workspace.fork()):
+        found = one.json("GET", "/changes", params={"path_prefix": "/home/user/."})["data"]
+        assert [(change["path"], change["change"]) for change in found] == [
+            ("/home/user/.bashrc", "modified")
+        ]

@@ -79,6 +79,7 @@ class Agent:
             methods.FILES_READ.to(self._with_fresh_mounts(self._files.read)),
             methods.FILES_READ_WHOLE.to(self._with_fresh_mounts(self._files.read_whole)),
             methods.FILES_WALK.to(self._with_fresh_mounts(root_disk.walk)),
+            methods.FILES_HASH.to(root_disk.hash_file),
             methods.FILES_WRITE.to(self._with_fresh_mounts(self._files.write)),
             methods.FILES_PATCH.to(self._with_fresh_mounts(self._files.patch)),
             methods.FILES_REMOVE.to(self._with_fresh_mounts(self._files.remove)),

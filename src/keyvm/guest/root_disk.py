@@ -8,13 +8,14 @@ import re
 import stat
 from collections.abc import Iterator
 
+from keyvm.guest import paths
 from keyvm.guest.process_groups import read
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
-from keyvm.protocol.messages import Message, Request, send
+from keyvm.protocol.messages import Message, RefusalError, Request, send
 
 _BATCH = 1000
-Entry = tuple[str, int, int, int, int, int, str | None]
+Entry = tuple[str, int, int, int, int, int, str | None, int]
 
 
 def mount_points() -> set[bytes]:
@@ -44,7 +45,8 @@ def _walk(prefix: bytes, after: bytes, mounts: set[bytes]) -> Iterator[Entry]:
                 status = os.lstat(path)
                 target = os.readlink(path).hex() if stat.S_ISLNK(status.st_mode) else None
                 owner = status.st_uid, status.st_gid
-                yield path.hex(), status.st_mode, *owner, status.st_size, int(status.st_mtime), target
+                modified = int(status.st_mtime)
+                yield path.hex(), status.st_mode, *owner, status.st_size, modified, target, status.st_ctime_ns
 
 
 async def walk(request: Request[methods.Walk], stream: Stream) -> Message:
@@ -55,3 +57,12 @@ async def walk(request: Request[methods.Walk], stream: Stream) -> Message:
     while batch := await asyncio.to_thread(lambda: list(itertools.islice(entries, _BATCH))):
         await send(stream, {"entries": batch})
     return Message({})
+
+
+async def hash_file(request: Request[methods.WalkedFile], _: Stream) -> Message:
+    """Send the hash of a file's content, or none if the file has gone since the walk."""
+    path = os.fsdecode(bytes.fromhex(request.fields["path"]))
+    try:
+        return Message({"sha256": await asyncio.to_thread(paths.revision_of, path)})
+    except (OSError, RefusalError):
+        return Message({})

@@ -98,6 +98,10 @@ class BaseRuntime(abc.ABC):
     async def measure(self, folder: Path) -> int:
         return await asyncio.to_thread(measure_plainly, folder)
 
+    def ctime_in_base(self, base: str, path: bytes) -> int | None:
+        # A base's archive has no ctimes, so a disk image that is made from it has zeros.
+        return 0
+
     async def settle(self, folder: Path) -> None:
         async with self._exclusive(folder):
             pass

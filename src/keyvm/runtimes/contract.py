@@ -266,6 +266,9 @@ class Runtime(Protocol):
 
     def blueprint_of(self, folder: Path) -> Blueprint: ...
 
+    def ctime_in_base(self, base: str, path: bytes) -> int | None:
+        """Return the ctime, in nanoseconds, that a file of the base has in a guest until it is touched."""
+
     async def reshape(self, folder: Path, shape: Shape) -> None:
         """Give the machine this shape, apart from the disk's size. The caller must boot it next."""
 

@@ -251,6 +251,9 @@ class GvisorRuntime(BaseRuntime):
             await self._trees.sync(files.read_description()[0], files.disk)
         await asyncio.to_thread(fsync, files.description, folder, folder.parent)
 
+    def ctime_in_base(self, base: str, path: bytes) -> int | None:
+        return self._trees.ctime_in_base(base, path)
+
     async def measure(self, folder: Path) -> int:
         return await measure_with(await self._namespaces.as_root(None), folder)
 

@@ -81,6 +81,12 @@ class Trees:
         finally:
             await self.remove(draft)
 
+    def ctime_in_base(self, base: str, path: bytes) -> int | None:
+        """Return None for a file in a folder that only the guest's root can enter."""
+        with contextlib.suppress(OSError):
+            return os.lstat(bytes(self._bases / base) + path).st_ctime_ns
+        return None
+
     async def remove_bases(self, keep: set[str]) -> None:
         """Delete the unpacked bases that no workspace needs, since the user cannot delete them with `rm`."""
         for tree in self._bases.glob("*/"):

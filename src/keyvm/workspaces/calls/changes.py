@@ -4,9 +4,7 @@ import asyncio
 import bisect
 import collections
 import contextlib
-import functools
 import stat
-import tarfile
 from collections.abc import AsyncGenerator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,11 +21,11 @@ from keyvm.runtimes import abilities
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.images.bases import ARCHIVE
 from keyvm.workspaces.calls.access import Access
+from keyvm.workspaces.calls.base_files import BaseFile, hash_of, list_base, raw
 from keyvm.workspaces.controller import WorkspaceController
 
 Kind = Literal["added", "modified", "metadata", "deleted", "replaced"]
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
-_TAR_TYPES = {tarfile.DIRTYPE: stat.S_IFDIR, tarfile.SYMTYPE: stat.S_IFLNK}
 _LATEST_TIME = 253402300799
 
 
@@ -43,81 +41,97 @@ class _Entry(NamedTuple):
     size: int
     modified: int
     target: _Name | None
-
-    @property
-    def type(self) -> str:
-        return _TYPES.get(self.mode & 0o170000, "other")
+    # An agent of the first release does not send this.
+    ctime_ns: int | None = None
 
 
 _BATCH = TypeAdapter(list[_Entry])
 _MOUNTS = TypeAdapter(list[_Name])
+# A pair has a path's entry in the base and in the guest, of which one may be missing.
+_Pair = tuple[BaseFile | None, _Entry | None]
 
 
-def _raw(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")
+def _type_of(entry: _Entry | BaseFile) -> str:
+    return _TYPES.get(entry.mode & 0o170000, "other")
 
 
-@functools.lru_cache(maxsize=1)
-def _manifest(archive: Path) -> list[_Entry]:
-    entries: dict[bytes, _Entry] = {}
-    with tarfile.open(archive, "r:", encoding="utf-8") as members:
-        while member := members.next():
-            members.members.clear()  # type: ignore[attr-defined]
-            path, linked = (
-                b"/" + _raw(name).removeprefix(b"./").strip(b"/") for name in (member.name, member.linkname)
-            )
-            mode = member.mode & 0o7777 | (stat.S_IFREG if member.isreg() else _TAR_TYPES.get(member.type, 0))
-            target = _raw(member.linkname) if member.issym() else None
-            entries[path] = _Entry(path, mode, member.uid, member.gid, member.size, int(member.mtime), target)
-            if member.islnk() and linked in entries:
-                entries[path] = entries[linked]._replace(path=path)
-    return sorted(entry for entry in entries.values() if entry.path not in (b"/", b"/."))
-
-
-def _compare(old: _Entry, new: _Entry) -> Kind | None:
-    if old.type != new.type:
+def _compare(old: BaseFile, new: _Entry) -> Kind | None:
+    if _type_of(old) != _type_of(new):
         return "replaced"
     if old.target != new.target or (
-        new.type == "file" and (old.size, old.modified) != (new.size, new.modified)
+        _type_of(new) == "file" and (old.size, old.modified) != (new.size, new.modified)
     ):
         return "modified"
-    same_mode = new.type == "symlink" or old.mode & 0o7777 == new.mode & 0o7777
+    same_mode = _type_of(new) == "symlink" or old.mode & 0o7777 == new.mode & 0o7777
     return None if same_mode and (old.uid, old.gid) == (new.uid, new.gid) else "metadata"
 
 
-async def _differences(
-    stream: Stream, manifest: list[_Entry], prefix: bytes, after: bytes
-) -> AsyncGenerator[tuple[Kind, _Entry]]:
+async def _pairs(
+    stream: Stream, base: list[BaseFile], prefix: bytes, after: bytes
+) -> AsyncGenerator[list[_Pair]]:
     mounts = _MOUNTS.validate_python((await receive_answer(stream)).fields.get("mounts"))
     covered = tuple(mount + b"/" for mount in mounts)
-    start = bisect.bisect_left(manifest, max(prefix, after + b"\0"), key=lambda entry: entry.path)
+    start = bisect.bisect_left(base, max(prefix, after + b"\0"), key=lambda entry: entry.path)
     wanted = (
         one
-        for one in manifest[start:]
+        for one in base[start:]
         if one.path.startswith(prefix) and not (one.path + b"/").startswith(covered)
     )
     old = next(wanted, None)
     while batch := _BATCH.validate_python((await receive_answer(stream)).fields.get("entries", [])):
+        pairs: list[_Pair] = []
         for new in batch:
             while old and old.path < new.path:
-                yield "deleted", old
+                pairs.append((old, None))
                 old = next(wanted, None)
-            if not old or old.path > new.path:
-                yield "added", new
-                continue
-            if kind := _compare(old, new):
-                yield kind, new
-            old = next(wanted, None)
-    while old:
-        yield "deleted", old
-        old = next(wanted, None)
+            if old and old.path == new.path:
+                pairs.append((old, new))
+                old = next(wanted, None)
+            else:
+                pairs.append((None, new))
+        yield pairs
+    if old:
+        yield [(one, None) for one in (old, *wanted)]
 
 
-async def _describe(agent: AgentConnection, kind: Kind, entry: _Entry, with_hash: bool) -> Change:
+def _touched(workspace: WorkspaceController, pairs: list[_Pair]) -> set[bytes]:
+    """Return the files whose ctime has moved. A program can restore a file's size and mtime, but not that."""
+    return {
+        old.path
+        for old, new in pairs
+        if old and new and _type_of(old) == "file" and new.ctime_ns is not None
+        if new.ctime_ns != workspace.runtime.ctime_in_base(str(workspace.record.base), old.path)
+    }
+
+
+async def _differences(
+    agent: AgentConnection, workspace: WorkspaceController, archive: Path, prefix: str, after: bytes
+) -> AsyncGenerator[tuple[Kind, _Entry | BaseFile]]:
+    base = await asyncio.to_thread(list_base, archive)
+    async with (
+        agent.open_call(methods.FILES_WALK({"prefix": prefix, "after": after.hex()})) as stream,
+        contextlib.aclosing(_pairs(stream, base, raw(prefix), after)) as batches,
+    ):
+        async for pairs in batches:
+            touched = await asyncio.to_thread(_touched, workspace, pairs)
+            for old, new in pairs:
+                if old and new:
+                    kind = _compare(old, new)
+                    if kind in (None, "metadata") and old.path in touched:
+                        now = (await agent.call(methods.FILES_HASH({"path": old.path.hex()}))).fields
+                        if now.get("sha256") != await asyncio.to_thread(hash_of, archive, old):
+                            kind = "modified"
+                    if kind:
+                        yield kind, new
+                elif entry := old or new:
+                    yield "deleted" if old else "added", entry
+
+
+async def _describe(agent: AgentConnection, kind: Kind, entry: _Entry | BaseFile, with_hash: bool) -> Change:
     change = Change(
         path=as_text(entry.path),
         change=kind,
-        type=entry.type,
+        type=_type_of(entry),
         size_bytes=entry.size,
         mode=f"{entry.mode & 0o7777:04o}",
         uid=entry.uid,
@@ -125,7 +139,7 @@ async def _describe(agent: AgentConnection, kind: Kind, entry: _Entry, with_hash
         modified_at=datetime.fromtimestamp(min(max(entry.modified, 0), _LATEST_TIME), UTC),
         link_target=as_text(entry.target) if entry.target else None,
     )
-    if with_hash and entry.type == "file" and kind != "deleted":
+    if with_hash and change.type == "file" and kind != "deleted":
         with contextlib.suppress(KeyvmError):
             answer = await agent.call(methods.FILES_STAT({"path": from_text(change.path), "revision": True}))
             change.sha256 = FileInfo.model_validate(answer.fields).revision
@@ -148,13 +162,10 @@ async def list_changes(
 
     async def question(agent: AgentConnection) -> Changes:
         abilities.require(workspace.record.runtime, "changes")
-        manifest = await asyncio.to_thread(_manifest, images / str(workspace.record.base) / ARCHIVE)
-        page: list[tuple[Kind, _Entry]] = []
+        archive = images / str(workspace.record.base) / ARCHIVE
+        page: list[tuple[Kind, _Entry | BaseFile]] = []
         counts = collections.Counter[str]()
-        async with (
-            agent.open_call(methods.FILES_WALK({"prefix": prefix, "after": after.hex()})) as stream,
-            contextlib.aclosing(_differences(stream, manifest, _raw(prefix), after)) as differences,
-        ):
+        async with contextlib.aclosing(_differences(agent, workspace, archive, prefix, after)) as differences:
             async for kind, entry in differences:
                 counts[kind] += 1
                 if len(page) < limit:
