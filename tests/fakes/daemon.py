@@ -75,6 +75,7 @@ class FakeDaemon:
         runtimes = _Runtimes(self._settings, self.home, self.host)
         events = Events()
         self._supervisor = supervisor = Supervisor()
+        await supervisor.open()
         deployment = Deployment(Blobs(self.home.blobs), Admission(self._settings, events))
         tenancy = Tenancy({PROJECT.id: PROJECT}, _NoLimits(), lambda _: [], lambda _: asyncio.sleep(0, {}))
         vault = Vault(self.home.secrets_key)

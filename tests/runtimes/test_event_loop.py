@@ -1,10 +1,13 @@
-"""The daemon's event loop never waits for an fsync, or for a mounted folder, which may hang."""
+"""The daemon's event loop never waits for an fsync, or for a user's folder, which may hang."""
 
 import sys
 from pathlib import Path
 
+import keyvm
+from keyvm.common.home import cache_folder
 
-def test_no_fsync_and_no_lookup_in_a_mounted_folder_runs_on_the_event_loop(new_daemon, tmp_path):
+
+def test_no_fsync_and_no_lookup_in_a_users_folder_runs_on_the_event_loop(new_daemon, tmp_path):
     log = tmp_path / "on-the-loop"
     project = tmp_path / "project"
     project.mkdir()
@@ -22,6 +25,7 @@ def test_no_fsync_and_no_lookup_in_a_mounted_folder_runs_on_the_event_loop(new_d
     workspace.sh("cat /w/file")
     workspace.suspend(durable=True)
     workspace.resume()
+    daemon.open().sh("true")
     workspace.fork()
     checkpoint = workspace.result("/snapshot")["checkpoint_id"]
     workspace.result("/rollback", checkpoint=checkpoint)
@@ -33,3 +37,9 @@ def test_no_fsync_and_no_lookup_in_a_mounted_folder_runs_on_the_event_loop(new_d
     # A machine's jail shows its folders under /shares.
     forbidden = ("fsync ", "fdatasync ", str(project), "/root/shares")
     assert {call for call in calls if any(part in call for part in forbidden)} == set()
+    code = [Path(keyvm.__file__).parent, *filter(None, sys.path)]
+    own = tuple(map(str, (daemon.home, cache_folder(), *code, "/proc", "/sys", "/dev", "/usr")))
+    paths = {call: call.split()[1] for call in calls}
+    assert {
+        call for call, path in paths.items() if path.startswith("/") and not path.startswith(own)
+    } == set()

@@ -86,6 +86,8 @@ class Assembly:
         home = self.home
         settings = self.settings
         events = self.events
+        await self.supervisor.open()
+        self.stack.push_async_callback(self.supervisor.close)
         await self.vault.load()
         accounts = Accounts(store, settings, await Tokens.load(store), events, await self.internal_secret())
         await accounts.load(home.api_key if self.is_alone else None)

@@ -113,6 +113,7 @@ class Workspaces:
         self.sources = Sources(home.root, runtimes.images_folder, cache_folder(), backend.download_images)
         self.egress = egress = Egress(tasks, secrets, Authority(home.authority), tenancy.projects)
         private = [home.root, cache_folder(), settings_folder()]
+        private += [folder.resolve() for folder in private]
         host = Host(store, runtimes, backend, admission, egress, events, tasks, home.machines, private)
         self.registry = registry = deployment.make_registry(host)
         self.checkpoints = checkpoints = Checkpoints(store, home.checkpoints)

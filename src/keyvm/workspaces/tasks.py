@@ -26,6 +26,8 @@ def log_failure(what: str, error: BaseException) -> None:
 
 
 class Tasks:
+    """These are not in a task group, where the refusal of one would cancel the work of other workspaces."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
@@ -63,18 +65,32 @@ class Tasks:
 
 
 class Supervisor:
-    """A daemon has one supervisor, which owns all of its background loops."""
+    """A daemon has one supervisor, whose task group owns all of its background loops."""
 
     def __init__(self) -> None:
-        self._tasks = Tasks()
-        self._is_closed = False
+        self._group = asyncio.TaskGroup()
+        self._owner: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        entered = asyncio.Event()
+
+        # The group has a task of its own, since it would wrap the errors of the daemon's main task.
+        async def own() -> None:
+            async with self._group:
+                entered.set()
+                await asyncio.Future()
+
+        self._owner = asyncio.create_task(own())
+        await entered.wait()
 
     def start(self, name: str, loop: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
         """Run a loop until it returns. After any error it is logged, counted and started again."""
+        owner = self._owner
+        assert owner
 
         async def keep_running() -> None:
             pause = _FIRST_RESTART_SECONDS
-            while not self._is_closed:
+            while not owner.cancelling():
                 started = time.monotonic()
                 try:
                     await loop()
@@ -87,8 +103,11 @@ class Supervisor:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_RESTART_SECONDS)
 
-        return self._tasks.spawn(keep_running())
+        # A machine can wake while the daemon stops. The group then takes no task, and this one ends at once.
+        create = asyncio.create_task if owner.cancelling() else self._group.create_task
+        return create(keep_running(), context=contextvars.Context())
 
     async def close(self) -> None:
-        self._is_closed = True
-        await self._tasks.cancel()
+        if self._owner:
+            self._owner.cancel()
+            await asyncio.wait([self._owner])

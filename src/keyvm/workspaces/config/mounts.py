@@ -241,7 +241,7 @@ async def shares_of(workspace: WorkspaceController, private_to_host: list[Path])
             remarks=_remarks_file(workspace).resolve(),
         )
 
-    return await _look_up(_real_paths(record), describe)
+    return await _look_up(_real_paths(record) or [str(workspace.home)], describe)
 
 
 async def host_folders_of(record: WorkspaceRecord) -> Shares:

@@ -128,12 +128,13 @@ def require_abilities(record: WorkspaceRecord, private_to_host: list[Path]) -> N
         abilities.require(record.runtime, "hotplug")
     if record.attachments:
         abilities.require(record.runtime, "volumes")
-    ours = [folder.resolve() for folder in private_to_host]
     for mount in record.mounts:
         path = Path(mount["real_path"])
         if set(",:;") & set(str(path).removeprefix(path.drive)):
             abilities.require(record.runtime, "any_folder_name")
-        shows_ours = any(folder.is_relative_to(path) or path.is_relative_to(folder) for folder in ours)
+        shows_ours = any(
+            folder.is_relative_to(path) or path.is_relative_to(folder) for folder in private_to_host
+        )
         if mount["hide"] or shows_ours or (mount["protect"] and not mount["read_only"]):
             abilities.require(record.runtime, "guarded_mounts")
 
