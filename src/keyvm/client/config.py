@@ -35,6 +35,8 @@ class ClientConfig:
     # Whether a model chooses the calls. It may then bind only secrets that its key or `given_template` names.
     is_agent: bool = False
     given_template: str | None = None
+    # A model may use a sandbox of the shell server only if that is this key.
+    given_key: str | None = None
     daemon_env: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod

@@ -53,7 +53,9 @@ def create_server(config: Config) -> Server[Connection]:
 
     @asynccontextmanager
     async def lifespan(_: Server[Connection]) -> AsyncIterator[Connection]:
-        as_agent = replace(config.client, is_agent=True, given_template=config.template)
+        as_agent = replace(
+            config.client, is_agent=True, given_template=config.template, given_key=config.pinned_key
+        )
         async with AsyncClient(as_agent) as client, anyio.create_task_group() as tasks:
             if config.check_for_updates:
                 tasks.start_soon(check_for_update, client)

@@ -37,6 +37,8 @@ Lifetime = Literal["persistent", "session"]
 Mode = Literal["processful", "file_first"]
 OperationState = Literal["queued", "capacity_pending", "running", "succeeded", "failed", "canceled"]
 
+# The shell server puts this label on a workspace in which it mounts a project.
+SANDBOX_LABEL = "shell-sandbox"
 MAX_KEY_LENGTH = 256
 MAX_FORKS = 64
 

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from client.support import KEYVM
 from mcp_servers.shell.driver import shell_server
+from mcp_servers.workspaces.driver import connect
 from resources.egress.servers import Echo, serving
 from runtimes.images.building import Image, layer, write_layout
 from runtimes.images.conftest import debian, shared_shelf
@@ -150,3 +151,21 @@ def test_bad_flags_end_the_server_before_it_starts_anything(new_daemon, flags, n
     result = run(daemon.env, *(["--sandbox", "x"] if flags else []), *flags)
     assert (result.returncode, result.stdout, daemon.home.exists()) == (2, "", False)
     assert named in result.stderr
+
+
+def test_an_agent_on_the_other_server_has_a_sandbox_only_if_it_is_pinned_to_it(daemon, key, tmp_path):
+    (tmp_path / "private").write_text("the project")
+    mount = f"{tmp_path}:/project"
+    assert (
+        "ready"
+        in run(daemon.env, "--sandbox", key, "--mount", mount, "--template", "minimal", "--prepare").stdout
+    )
+    given = daemon.open(mounts=[{"host_path": str(tmp_path), "guest_path": "/project"}])
+    read = {"command": "cat /project/private"}
+    with connect(daemon.env) as agent:
+        assert key not in str(agent.call("workspace_list"))
+        assert agent.error("exec", workspace_key=key, **read)["reason"] == "host_folders"
+        assert agent.error("workspace_open", workspace_key="copy", like=key)["code"] == "not_found"
+        assert agent.call("exec", workspace_key=given.key, **read)["stdout"] == "the project"
+    with connect(daemon.env | {"KEYVM_WORKSPACE_KEY": key}) as agent:
+        assert agent.call("exec", **read)["stdout"] == "the project"

@@ -7,7 +7,7 @@ Those are a failed connection, a brief outage and a plan's limit. A workspace's 
 import contextlib
 from contextlib import AbstractContextManager
 from typing import NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import unquote, urlencode
 
 import anyio
 import httpx
@@ -167,7 +167,8 @@ class Transport(Sender):
             return await open_socket(route, address, api_key, credential)
         content, headers = exchange.encode()
         if self.config.is_agent:
-            headers = headers | {"X-Keyvm-Agent": f"template={quote(self.config.given_template or '')}"}
+            given = {"template": self.config.given_template or "", "key": self.config.given_key or ""}
+            headers = headers | {"X-Keyvm-Agent": urlencode(given)}
         request = http.build_request(
             exchange.method,
             route.url + exchange.path,

@@ -17,7 +17,7 @@ from keyvm.mcp.shell.personal import default_name
 from keyvm.mcp.shell.ssh_agent import SshAgent
 from keyvm.models.mounts import Mount
 from keyvm.models.ports import SSH_AGENT_PATH
-from keyvm.models.workspaces import WorkspaceView
+from keyvm.models.workspaces import SANDBOX_LABEL, WorkspaceView
 
 DEFAULT_TEMPLATE = "python-node"
 # This lists the secrets that flags have bound, so that they go again with their flags.
@@ -163,6 +163,9 @@ class Sandbox:
         template = model.template.slug if model else wanted.template or DEFAULT_TEMPLATE
         caps = model.caps if model and not existing else wanted.caps
         mounts = updated_mounts(wanted, model.mounts) if model else wanted.mounts
+        labels = existing.labels if existing else None
+        if wanted.mounts or (mounts and not existing):
+            labels = (labels or {}) | {SANDBOX_LABEL: "true"}
         workspace = await self._client.open(
             wanted.name,
             image=image,
@@ -170,6 +173,7 @@ class Sandbox:
             mounts=mounts or None,
             replace_mounts=bool(existing and mounts),
             egress=egress,
+            labels=labels,
             cpu_millis=wanted.caps.cpu_millis or caps.cpu_millis,
             memory_mib=wanted.caps.memory_mib or caps.memory_mib,
             disk_gib=wanted.caps.disk_gib or caps.disk_gib,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated
-from urllib.parse import unquote
+from urllib.parse import parse_qsl
 
 from fastapi import Depends, Header, Query, Request, Response
 from starlette.requests import HTTPConnection
@@ -95,11 +95,14 @@ def _project_credential(request: HTTPConnection) -> Caller | Grant:
     return credential
 
 
-def _agent_secrets(request: HTTPConnection, caller: Caller) -> frozenset[str] | None:
+def _given_to_agent(request: HTTPConnection) -> dict[str, str] | None:
     """Read the header with which an MCP server says that a model is calling. It only takes rights away."""
-    if (header := request.headers.get("x-keyvm-agent")) is None:
-        return None
-    if template := unquote(header.removeprefix("template=")):
+    header = request.headers.get("x-keyvm-agent")
+    return None if header is None else dict(parse_qsl(header))
+
+
+def _agent_secrets(request: HTTPConnection, caller: Caller, template: str | None) -> frozenset[str]:
+    if template:
         with contextlib.suppress(KeyvmError):
             version = services_of(request).workspaces.catalog.resolve(caller.key.organization_id, template)
             return frozenset(version.settings.secret_inputs)
@@ -117,13 +120,15 @@ def caller_of(request: HTTPConnection) -> Caller:
 def clearance_of(request: HTTPConnection) -> Clearance:
     caller = caller_of(request)
     project = services_of(request).accounts.directory.projects[caller.project_id]
+    given = _given_to_agent(request)
     return Clearance(
         project,
         caller.actor_id,
         caller.key.host_folders,
         caller.egress_ceiling,
         caller.key.secrets,
-        _agent_secrets(request, caller),
+        None if given is None else _agent_secrets(request, caller, given.get("template")),
+        (given or {}).get("key"),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.egress import EgressPolicy
+from keyvm.models.workspaces import SANDBOX_LABEL
 from keyvm.resources.egress import ceilings
 from keyvm.resources.templates.catalog import Version
 from keyvm.store.records import BuildRecord, ProjectRecord, WorkspaceRecord
@@ -37,10 +38,16 @@ class Clearance:
     # For a model on an MCP server, these are the secrets of the template that its user chose for that server.
     # They are None for any other caller.
     agent_secrets: frozenset[str] | None = None
+    # If that server is pinned, this is its workspace's key.
+    agent_key: str | None = None
 
     def sees(self, workspace: WorkspaceRecord) -> bool:
         """Tell whether the workspace exists for this caller. Even its errors may quote the host's files."""
-        return self.has_host_folders or not workspace.mounts
+        if not workspace.mounts:
+            return True
+        # The user gave the project in a shell server's sandbox to a coding agent, and to no other.
+        is_anothers = SANDBOX_LABEL in workspace.labels and workspace.key != self.agent_key
+        return self.has_host_folders and not (self.agent_secrets is not None and is_anothers)
 
     def require_use(self, workspace: WorkspaceRecord) -> None:
         """Refuse a workspace through which the caller would get more than it may have."""
