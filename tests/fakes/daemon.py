@@ -151,5 +151,11 @@ class FakeDaemon:
     async def checkpoints(self, workspace):
         return await self.core.checkpoints.of(workspace)
 
+    def most_memory_mib(self):
+        """Return what the machines could take together, given that a shrunk one stays frozen."""
+        admission = self.core.admission
+        assert all(self.host.process_in(one.folder).is_frozen for one in admission.shrunk)
+        return admission.counted_mib
+
     def promised(self):
         return {workspace.id for workspace in self.core.admission.promised}

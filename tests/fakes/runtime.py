@@ -86,6 +86,9 @@ class FakeMachine:
         """Answer by the guest's own history, so that both ways of forking are taken."""
         return len(self._process.memory["sessions"]) % 2 == 1
 
+    def held_mib(self):
+        return 100
+
     async def set_memory(self, mib):
         await self._step()
         return mib

@@ -357,6 +357,7 @@ class Lifecycle(RuleBasedStateMachine):
             assert workspace.state in ("running", "suspended", "failed")
         running = {process.folder.name for process in daemon.host.running()}
         assert running == daemon.promised()
+        assert daemon.most_memory_mib() <= BUDGET_MIB
         assert {folder.name for folder in daemon.home.machines.iterdir()} <= stored.keys()
         assert set(daemon.host.runs.values()) <= {1}
 

@@ -181,6 +181,9 @@ class Machine(Protocol):
     async def is_quicker_saved(self) -> bool:
         """Tell whether `save` and `clone` would share memory that `copy_to` must copy. Freeze it first."""
 
+    def held_mib(self) -> int:
+        """Return how much of the host's memory the frozen machine holds. It blocks, and raises OSError."""
+
     async def set_memory(self, mib: int) -> int:
         """Change the running machine's memory, and return the size that it reached. Needs `live_memory`."""
 

@@ -64,5 +64,9 @@ class EvictIfSpare(WorkspaceEvent):
     """Memory is short, and the workspace's machine should go if it only waits in the warm pool."""
 
 
+class FreezeIfIdle(WorkspaceEvent):
+    """Memory is still short, and the workspace should freeze and count with its real use, if it is idle."""
+
+
 class EvictIfIdle(WorkspaceEvent):
-    """Memory is still short, and the workspace should hibernate if it is idle."""
+    """Memory is short even so, and the workspace should hibernate if it is idle."""

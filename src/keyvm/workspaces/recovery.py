@@ -83,7 +83,12 @@ class Recovery:
 
     async def _wake(self, workspace: WorkspaceController) -> None:
         """Wake a workspace, which may have been paused or saved for a step that never came."""
-        await workspace.run(lambda turn: turn.machine.wake_if_running())
+
+        async def wake(turn: Turn) -> None:
+            if not turn.machine.is_shrunk:
+                await turn.machine.wake_if_running()
+
+        await workspace.run(wake)
         self.events.emit(WorkspaceChanged(workspace))
         await workspace.sessions.revive_known_to(workspace.agent)
 

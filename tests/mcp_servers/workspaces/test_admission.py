@@ -5,11 +5,17 @@ from harness import HELD, Counter, Daemon, refusal, wait_until
 from mcp_servers.workspaces.driver import OnKey, connect
 
 SMALL = {"memory_mib": 256}
+HOLD = 'import signal; held = b"x" * (130 << 20); open("held", "w"); signal.pause()'
 
 
 @pytest.fixture(scope="module")
 def small_host(tmp_path_factory):
-    daemon = Daemon(tmp_path_factory.mktemp("home"), KEYVM_HOST_MEMORY_MIB=600, KEYVM_CAPACITY_WAIT_SECONDS=8)
+    daemon = Daemon(
+        tmp_path_factory.mktemp("home"),
+        KEYVM_HOST_MEMORY_MIB=600,
+        KEYVM_CAPACITY_WAIT_SECONDS=8,
+        KEYVM_FREEZE_AFTER_SECONDS=1,
+    )
     try:
         yield daemon.start()
     finally:
@@ -33,7 +39,9 @@ def test_the_longest_idle_is_hibernated_first_and_loses_nothing(daemon):
     oldest, newer = daemon.open(caps=SMALL), daemon.open(caps=SMALL)
     counter = Counter(oldest)
     counter.next()
-    newer.sh("true")
+    for workspace in (oldest, newer):
+        workspace.sh(f"python3 -c '{HOLD}' >/dev/null 2>&1 & until [ -e held ]; do sleep 0.05; done")
+        oldest.wait_for(residency="frozen")
     third = daemon.open(caps=SMALL)
     assert [bool(one.pids) for one in (oldest, newer, third)] == [False, True, True]
     assert counter.next() == 2

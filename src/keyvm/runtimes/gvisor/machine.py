@@ -21,13 +21,14 @@ from keyvm.runtimes.gvisor.held.steps import HeldFiles
 from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL
 from keyvm.runtimes.gvisor.trees import Trees
 from keyvm.runtimes.gvisor.write_guard.kernel import duplicate_descriptor
-from keyvm.runtimes.host import cgroups
+from keyvm.runtimes.host import cgroups, processes
 from keyvm.runtimes.process import JailedProcess, attach
 from keyvm.runtimes.sharing.binds import serves
 
 _CHECKPOINT = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}
 _TO_INIT = 0
 _TO_ALL = 1
+_EARLY_DESCRIPTORS = 512
 _LOSS = "deleted_files_open"
 # These are the files of an image, why there are none, and the held files that were the cause.
 _Saved = tuple[list[Path], str | None, tuple[HeldFile, ...]]
@@ -45,6 +46,28 @@ def take_link(stem: Path, pid: int) -> socket.socket:
         return socket.socket(fileno=duplicate_descriptor(process, int(link_record(stem).read_text())))
     finally:
         os.close(process)
+
+
+def _guest_memory_bytes(pid: int) -> int:
+    """Return the size of the memfd in gVisor's kernel, which can have pages that no process has mapped."""
+    process = os.pidfd_open(pid)
+    sizes = {}
+    try:
+        # The kernel runs as another user, whose descriptors can be duplicated but not listed.
+        for number in range(_EARLY_DESCRIPTORS):
+            with contextlib.suppress(OSError):
+                descriptor = duplicate_descriptor(process, number)
+                try:
+                    if os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:runsc-memory"):
+                        status = os.fstat(descriptor)
+                        sizes[status.st_ino] = status.st_blocks * 512
+                finally:
+                    os.close(descriptor)
+    finally:
+        os.close(process)
+    if not sizes:
+        raise FileNotFoundError("runsc-memory")
+    return sum(sizes.values())
 
 
 class GvisorMachine:
@@ -175,6 +198,11 @@ class GvisorMachine:
 
     async def is_quicker_saved(self) -> bool:
         return False
+
+    def held_mib(self) -> int:
+        if not self._kernel:
+            raise ProcessLookupError
+        return processes.held_mib(self.pid or 0, _guest_memory_bytes(self._kernel.pid))
 
     async def set_memory(self, mib: int) -> int:
         """Change only the limits, since gVisor takes whatever memory the guest asks for."""

@@ -1,5 +1,6 @@
 """The CPU time and memory of a process and its descendants. A process that has ended counts as nothing."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -52,3 +53,13 @@ def resident_bytes(pid: int) -> int:
         return 0
     lines = (line for one in _tree(pid) for line in _read(f"/proc/{one}/smaps_rollup").splitlines())
     return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(b"Pss:"))
+
+
+def held_mib(pid: int, shared_bytes: int = 0) -> int:
+    """Return all memory that stopped processes hold, given the size of their memfd. Raises OSError."""
+    sizes = collections.Counter[bytes]()
+    for one in _tree(pid):
+        with open(f"/proc/{one}/smaps_rollup", "rb") as rollup:
+            sizes.update({name: int(size) << 10 for name, size, *_ in map(bytes.split, list(rollup)[1:])})
+    unmapped = max(0, shared_bytes - sizes[b"Pss_Shmem:"])
+    return (sizes[b"Pss:"] + sizes[b"SwapPss:"] + unmapped >> 20) + 1

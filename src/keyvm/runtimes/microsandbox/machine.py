@@ -16,7 +16,7 @@ from microsandbox import GuestFlush, MicrosandboxError, Sandbox, Snapshot
 
 from keyvm.runtimes import abilities
 from keyvm.runtimes.contract import MachineError, Shares
-from keyvm.runtimes.host import cgroups
+from keyvm.runtimes.host import cgroups, processes
 from keyvm.runtimes.host.files import remove_tree
 from keyvm.runtimes.microsandbox import sdk
 from keyvm.runtimes.microsandbox.folder import SandboxFolder
@@ -158,6 +158,9 @@ class SandboxMachine:
 
     async def is_quicker_saved(self) -> bool:
         return False
+
+    def held_mib(self) -> int:
+        return processes.held_mib(self._process.pid or 0)
 
     async def set_memory(self, mib: int) -> int:
         raise abilities.missing("microsandbox", "live_memory")

@@ -12,7 +12,7 @@ from qemu.qmp import EventListener, Message, QMPClient, QMPError
 
 from keyvm.common import faults
 from keyvm.runtimes.contract import MachineError, Shares
-from keyvm.runtimes.host import cgroups
+from keyvm.runtimes.host import cgroups, processes
 from keyvm.runtimes.pages import Run
 from keyvm.runtimes.process import JailedProcess, attach, connect
 from keyvm.runtimes.qemu.command import STATE_IN_JAIL
@@ -223,6 +223,9 @@ class QemuMachine:
         finally:
             await self._allow_another_migration()
         return ()
+
+    def held_mib(self) -> int:
+        return processes.held_mib(self._process.pid or 0)
 
     async def set_memory(self, mib: int) -> int:
         blueprint, _ = self.folder.read_description()

@@ -27,7 +27,7 @@ from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import Size, shape_of, shares_folders
 from keyvm.workspaces.events import MachineEnding, MachineStarted, MachineWoke
-from keyvm.workspaces.machine import sizing
+from keyvm.workspaces.machine import shrunk_note, sizing
 from keyvm.workspaces.machine.disk_space import require_disk_space
 from keyvm.workspaces.machine.losses import NotSavableError
 from keyvm.workspaces.machine.state import (
@@ -84,10 +84,44 @@ class MachineDriver:
             await self._host.backend.download(self._workspace)
             self._set(Stopped())
 
+    @property
+    def is_shrunk(self) -> bool:
+        return self._workspace in self._host.admission.shrunk
+
+    async def shrink(self) -> None:
+        """Freeze the machine, and have it count only with the memory that it holds."""
+        workspace = self._workspace
+        if (machine := workspace.machine) and not self.is_shrunk:
+            await self.freeze()
+            # Where memory cannot be measured, as on macOS, the machine goes on counting with its whole size.
+            with contextlib.suppress(OSError):
+                mib = await asyncio.to_thread(machine.held_mib)
+                shrunk_note.write(workspace, machine, mib)
+                self._host.admission.shrink(workspace, mib)
+
+    async def _readmit(self) -> None:
+        workspace = self._workspace
+        admission = self._host.admission
+        try:
+            await admission.admit_soon(workspace, admission.promised[workspace])
+        except KeyvmError:
+            # Machines that all wait for room while each holds some could wait for ever.
+            with contextlib.suppress(NotSavableError):
+                await self.save(unless_at_risk=True)
+            raise
+        shrunk_note.remove(workspace)
+
+    def _release(self) -> None:
+        if self.is_shrunk:
+            shrunk_note.remove(self._workspace)
+        self._host.admission.release(self._workspace)
+
     async def adopt(self) -> bool:
         """Take over the process that an earlier daemon has left running, and tell whether there is one."""
         if machine := await self._workspace.runtime.adopt(self._workspace.folder):
             self._own(machine)
+            if mib := shrunk_note.read(self._workspace, machine):
+                self._host.admission.shrink(self._workspace, mib)
         return bool(machine)
 
     def _own(self, machine: Machine) -> None:
@@ -216,6 +250,8 @@ class MachineDriver:
                 return state.agent
             case Awake() | Paused() | Frozen():
                 shares = await mounts.host_folders_of(self._workspace.record)
+                if self.is_shrunk:
+                    await self._readmit()
                 try:
                     await state.machine.thaw()
                     return await self._greet(state.machine, shares, _ANSWER_SECONDS)
@@ -325,7 +361,7 @@ class MachineDriver:
             raise NotSavableError(error.held) from error
         self._disconnect()
         self._set(Stopped(now()))
-        self._host.admission.release(self._workspace)
+        self._release()
 
     async def save(self, *, force: bool = False, unless_at_risk: bool = False) -> None:
         """Write the machine's memory to its folder, and end its process.
@@ -377,10 +413,10 @@ class MachineDriver:
         is_connected = activity.calls or activity.views or self._host.egress.has_connections(workspace)
         if is_connected or not workspace.machine or not await workspace.machine.is_quicker_saved():
             return
-        promised = admission.promised[workspace]
+        promised = None if self.is_shrunk else admission.promised[workspace]
         with contextlib.suppress(NotSavableError):
             await self._write_image()
-            if workspace.state == "running":
+            if workspace.state == "running" and promised:
                 admission.assume(workspace, promised)
                 wake = workspace.run(lambda turn: turn.machine.wake_if_running(then_freeze=not was_awake))
                 self._host.tasks.spawn(wake)
@@ -394,7 +430,7 @@ class MachineDriver:
             self._set(Stopped(now()))
             await machine.kill()
             faults.reach("machine.ended")
-        self._host.admission.release(self._workspace)
+        self._release()
 
     async def give_up_memory(self) -> None:
         """End the machine and mark the workspace suspended, so that its resume can say what was lost."""

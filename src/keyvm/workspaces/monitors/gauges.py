@@ -29,5 +29,5 @@ class Gauges:
         for state in ("creating", "resident", "frozen", "hibernated", "suspended", "failed"):
             metrics.WORKSPACES.labels(state).set(counts[state])
         metrics.MEMORY.labels("budget").set(self.admission.budget_mib << 20)
-        metrics.MEMORY.labels("promised").set(sum(self.admission.promised.values()) << 20)
+        metrics.MEMORY.labels("promised").set(self.admission.counted_mib << 20)
         metrics.DISK.set(shutil.disk_usage(self.registry.machines).free)

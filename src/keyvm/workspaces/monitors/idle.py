@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -19,7 +19,8 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import now
 from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.controller import Turn, WorkspaceController
-from keyvm.workspaces.events import EvictIfIdle, MachineWoke, WorkspaceChanged, WorkspaceEvent
+from keyvm.workspaces.events import EvictIfIdle, FreezeIfIdle, MachineWoke, WorkspaceChanged, WorkspaceEvent
+from keyvm.workspaces.machine.admission import LEAST_IDLE_SECONDS
 from keyvm.workspaces.machine.losses import NotSavableError
 from keyvm.workspaces.machine.state import Awake, Frozen
 from keyvm.workspaces.refusals import GUEST_FAULTS
@@ -29,7 +30,6 @@ from keyvm.workspaces.tasks import Supervisor, Tasks
 Step = Literal["suspend", "hibernate", "freeze"]
 _BUSY_RECHECK_SECONDS = 0.1
 _GUEST_RECHECK_SECONDS = 0.25
-_LEAST_IDLE_SECONDS = 1
 _ANSWER_SECONDS = 30
 _RETRY_SECONDS = 30
 _log = logging.getLogger(__name__)
@@ -83,7 +83,8 @@ class IdleMonitor:
     def __post_init__(self) -> None:
         self.events.subscribe(WorkspaceChanged, self._on_change)
         self.events.subscribe(MachineWoke, self._on_change)
-        self.events.subscribe(EvictIfIdle, self._evict)
+        self.events.subscribe(FreezeIfIdle, partial(self._park_early, lambda turn: turn.machine.shrink()))
+        self.events.subscribe(EvictIfIdle, partial(self._park_early, self._hibernate))
 
     def _on_change(self, event: WorkspaceEvent) -> None:
         if changed := self._changed.get(event.workspace):
@@ -158,19 +159,19 @@ class IdleMonitor:
 
         return await workspace.run(park)
 
-    async def _evict(self, event: EvictIfIdle) -> None:
-        """Hibernate the workspace before its time, unless it is at work or must never park."""
+    async def _park_early(
+        self, park: Callable[[Turn], Coroutine[None, None, None]], event: WorkspaceEvent
+    ) -> None:
+        """Park the workspace before its time, unless it is at work or must never park."""
         workspace = event.workspace
 
         def is_free() -> bool:
             is_busy = workspace.activity.calls or workspace.operations or workspace.is_busy
-            return (
-                _can_hibernate(workspace) and not is_busy and _idle_seconds(workspace) > _LEAST_IDLE_SECONDS
-            )
+            return _can_hibernate(workspace) and not is_busy and _idle_seconds(workspace) > LEAST_IDLE_SECONDS
 
         with contextlib.suppress(*GUEST_FAULTS, KeyvmError, MachineError, OSError):
             if is_free() and await self.is_quiet(workspace) and is_free():
-                await workspace.run(self._hibernate)
+                await workspace.run(park)
 
     async def _hibernate(self, turn: Turn) -> None:
         with contextlib.suppress(NotSavableError):

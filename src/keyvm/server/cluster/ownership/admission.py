@@ -14,6 +14,7 @@ from keyvm.server.cluster.storage import volumes
 from keyvm.store.records import now
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import EvictIfIdle, EvictIfSpare
 from keyvm.workspaces.machine.admission import Admission
 
 _MAY_MOVE = ("open", "resume", "fork", "resize")
@@ -23,6 +24,9 @@ _EVICTION_SECONDS = 2
 
 
 class NodeAdmission(Admission):
+    # Nomad counts the whole size of a frozen machine.
+    _ways_to_make_room = (EvictIfSpare, EvictIfIdle)
+
     def __init__(self, settings: DaemonSettings, parts: Parts) -> None:
         super().__init__(settings, parts.events)
         self._parts = parts
