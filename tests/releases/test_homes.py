@@ -190,6 +190,20 @@ def test_the_old_agent_runs_a_burst_and_is_saved_as_a_template(upgraded, old):
     assert server.open(template="saved").read("made") == b"burst\n"
 
 
+@pytest.mark.heavy
+def test_a_failed_apply_is_finished_only_by_an_agent_that_keeps_newer_files(old):
+    copy = old.fork()
+    copy.sh("sudo mkdir /opt/z; sudo mount -t tmpfs -o size=1M tmpfs /opt/z")
+    script = "echo burst >made; sudo dd if=/dev/urandom of=/opt/z/large bs=1M count=2"
+    burst = {"session_id": "once", "burst": "always", "burst_memory_mib": 1024}
+    assert copy.run(script, **burst).burst["error"]["code"] == "burst_apply_failed"
+    copy.sh("echo mine >made; sudo umount /opt/z")
+    assert "keyvm ws upgrade" in copy.run(script, **burst).burst["error"]["message"]
+    copy.result("/upgrade")
+    assert copy.run(script, **burst).burst["conflict_paths"] == ["/home/user/made"]
+    assert copy.sh("cat made made.burst-*") == "mine\nburst"
+
+
 def test_the_old_agent_parks_and_is_upgraded(upgraded):
     server, written = upgraded
     server.kill(signal.SIGTERM)
