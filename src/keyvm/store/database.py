@@ -4,9 +4,10 @@ import abc
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
@@ -39,6 +40,7 @@ T = TypeVar("T")
 Rows = list[tuple[sa.Table, dict[str, Any]]]
 # This sorts after every key, so that an index finds both ends of a prefix.
 _LAST_KEY = chr(sys.maxunicode) * 256
+_log = logging.getLogger(__name__)
 
 
 def _rows(records: Iterable[Record]) -> Rows:
@@ -65,6 +67,19 @@ def unavailable(error: sa.exc.DBAPIError, hint: str) -> KeyvmError:
     )
 
 
+def shielded(work: Awaitable[T]) -> asyncio.Future[T]:
+    """Let the work end even if its caller is canceled. Nobody else then hears of a failure, so log it."""
+    inner = asyncio.ensure_future(work)
+    outer = asyncio.shield(inner)
+
+    def log_if_abandoned(_: object) -> None:
+        if outer.cancelled() and not inner.cancelled() and (error := inner.exception()):
+            _log.warning("the database failed after its caller had left: %s", error)
+
+    inner.add_done_callback(log_if_abandoned)
+    return outer
+
+
 class Store(abc.ABC):
     """All that SQLite and PostgreSQL do alike."""
 
@@ -84,7 +99,7 @@ class Store(abc.ABC):
     async def copy_to(self, path: Path) -> None: ...
 
     def _run(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
-        return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work))
+        return shielded(asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work))
 
     async def migrate(self) -> None:
         def upgrade(connection: sa.Connection) -> None:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from keyvm.store.database import Store, unavailable
+from keyvm.store.database import Store, shielded, unavailable
 from keyvm.store.reserve import Reserve
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class SqliteStore(Store):
             raise unavailable(error, "Check that the disk of KEYVM_HOME has room.") from error
 
     def _run(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
-        return asyncio.shield(self._wait_out_lock(super()._run(work), work))
+        return shielded(self._wait_out_lock(super()._run(work), work))
 
     async def _wait_out_lock(self, attempt: Awaitable[T], work: Callable[[sa.Connection], T]) -> T:
         """Repeat the work while another program has locked the database, and then give up.

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, Literal, TypedDict, Unpack
 
 from keyvm.models.workspaces import State
-from keyvm.store.database import Store
+from keyvm.store.database import Store, shielded
 from keyvm.store.records import Record, WorkspaceRecord
 
 Edit = Callable[[WorkspaceRecord], WorkspaceRecord]
@@ -90,7 +90,7 @@ class StoredRecord:
                 change.on_stored()
 
         # Memory must follow the store even if the caller goes away in between.
-        await asyncio.shield(write())
+        await shielded(write())
 
     @staticmethod
     async def edit_all(store: Store, records: Sequence["StoredRecord"], edit: Edit, *others: Record) -> None:
@@ -104,4 +104,4 @@ class StoredRecord:
                     held.enter_context(stored._replacing(record))
                 await store.save(*others, *edited)
 
-        await asyncio.shield(write())
+        await shielded(write())

@@ -23,7 +23,7 @@ from keyvm.server.cluster.database import tables as cluster
 from keyvm.server.cluster.database.tables import Placement
 from keyvm.server.cluster.settings import ClusterSettings
 from keyvm.store import tables
-from keyvm.store.database import Rows, Store, unavailable
+from keyvm.store.database import Rows, Store, shielded, unavailable
 from keyvm.store.records import Record, WorkspaceRecord
 from keyvm.workspaces.backend import MovedError
 
@@ -301,4 +301,4 @@ class NodeStore(PostgresStore):
             if changes:
                 await self._events.emit_and_wait(SharedRecordsStored())
 
-        return asyncio.shield(finish(self._run(fenced)))
+        return shielded(finish(self._run(fenced)))
