@@ -113,6 +113,31 @@ def test_finishing_an_apply_keeps_what_was_written_since_it_failed(daemon, clien
     assert sh(workspace, "stat -c '%a %U' mine gone") == "700 user\n755 user"
 
 
+def test_finishing_an_apply_keeps_disguised_rewrites_and_long_names_apart(client, key):
+    workspace = client.open(key, template="minimal")
+    long = ["n" * 240 + end for end in "ab"]
+    sh(workspace, "mkdir /opt/z; mount -t tmpfs -o size=1M tmpfs /opt/z", user="root")
+    sh(workspace, "mkdir doomed; for f in disguised doomed/f one; do echo old >$f; done; ln one two")
+    script = f"""sudo dd if=/dev/urandom of=/opt/z/large bs=1M count=2; rm -r doomed
+        for f in disguised doomed one {" ".join(long)}; do echo burst-${{f: -1}} >$f; done"""
+    with refused("disk_full"):
+        workspace.commands.run(script, session_id="once", burst="always", burst_memory_mib=512)
+    sh(
+        workspace,
+        "for f in disguised doomed/f; do touch -r $f /tmp/t; echo new >$f; touch -r /tmp/t $f; done",
+    )
+    sh(workspace, f"echo mine | tee {' '.join(long)}; sudo umount /opt/z")
+
+    done = workspace.commands.run(script, session_id="once", burst="always")
+    assert sorted(done.session.burst.conflict_paths) == [
+        f"/home/user/{name}" for name in ("disguised", "doomed", *long)
+    ]
+    assert sh(workspace, "cat disguised disguised.* doomed/f one two").split() == [
+        *("new", "burst-d", "new", "burst-e", "burst-e")
+    ]
+    assert sh(workspace, "cat nnn* | sort").split() == ["burst-a", "burst-b", "mine", "mine"]
+
+
 @pytest.mark.heavy
 def test_the_workspace_is_read_only_meanwhile_and_unchanged_if_the_daemon_dies(new_daemon):
     daemon = new_daemon()

@@ -340,6 +340,13 @@ class LayerScope(TypedDict, total=False):
     with_fingerprints: bool
 
 
+class ResumedApply(TypedDict):
+    """An entry whose path has changed since this time is applied beside it, under this suffix."""
+
+    since_ns: int
+    suffix: str
+
+
 class ApplyLayer(TypedDict, total=False):
     """With an `owner`, the archive is an upload, which deletes nothing."""
 
@@ -347,8 +354,7 @@ class ApplyLayer(TypedDict, total=False):
     root_mode: str | None
     owner: str
     skip: int
-    # With this, an entry whose path has changed since the mark is applied beside it, under this suffix.
-    conflict_suffix: str
+    resumed: ResumedApply
 
 
 PIPES_FIND = Method[Nothing]("pipes.find")

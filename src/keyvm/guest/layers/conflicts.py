@@ -6,14 +6,16 @@ else is there now, it stays, and the entry is applied under another name beside 
 
 import collections
 import contextlib
+import filecmp
 import hashlib
 import os
 import stat
 import tarfile
+import time
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from keyvm.protocol import layers
+from keyvm.protocol import layers, methods
 
 # A name can have 255 bytes, and the suffix must fit.
 _LONGEST_STEM = 200
@@ -55,14 +57,6 @@ def _tree(path: str) -> Iterator[str]:
         yield from (os.path.join(folder, name) for name in folders + files)
 
 
-def _is_as_before(path: str, status: os.stat_result, member: tarfile.TarInfo) -> bool:
-    fingerprint = _fingerprint(path, Facts.of(status))
-    for inner in _tree(path) if stat.S_ISDIR(status.st_mode) and not member.isdir() else ():
-        if not stat.S_ISSOCK((status := os.lstat(inner)).st_mode):
-            fingerprint ^= _fingerprint(inner, Facts.of(status))
-    return member.pax_headers.get(layers.BEFORE) == str(fingerprint)
-
-
 def _is_applied(status: os.stat_result, member: tarfile.TarInfo) -> bool:
     """Tell whether this is the entry's own file. An interrupted apply does not say how far it got."""
     if (stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid) != (member.mode, member.uid, member.gid):
@@ -75,19 +69,45 @@ def _is_applied(status: os.stat_result, member: tarfile.TarInfo) -> bool:
 
 
 class Conflicts:
-    """Without a suffix this finds none, since nothing has run in the workspace before the first attempt."""
+    """This finds none at the first attempt, since nothing has run in the workspace before that."""
 
-    def __init__(self, suffix: str | None) -> None:
-        self._suffix = suffix
+    def __init__(self, resumed: methods.ResumedApply | None) -> None:
+        self._suffix = resumed["suffix"] if resumed else ""
+        # What this attempt does to a file's other names moves its ctime too, and is no change.
+        self._meanwhile = range(resumed["since_ns"], time.time_ns()) if resumed else range(0)
         self._diverted: dict[str, str] = {}
         # These paths have kept their newer content.
         self.paths: list[str] = []
 
+    @property
+    def is_resumed(self) -> bool:
+        return bool(self._suffix)
+
+    def _is_touched(self, status: os.stat_result) -> bool:
+        """A program can restore a file's size and mtime after it has rewritten it, but not its ctime."""
+        return stat.S_ISREG(status.st_mode) and status.st_ctime_ns in self._meanwhile
+
+    def _is_as_before(self, path: str, status: os.stat_result, member: tarfile.TarInfo) -> bool:
+        inside = _tree(path) if stat.S_ISDIR(status.st_mode) and not member.isdir() else ()
+        fingerprint = 0
+        for name in (path, *inside):
+            if self._is_touched(found := os.lstat(name)):
+                return False
+            if not stat.S_ISSOCK(found.st_mode):
+                fingerprint ^= _fingerprint(name, Facts.of(found))
+        return member.pax_headers.get(layers.BEFORE) == str(fingerprint)
+
     def is_changed(self, path: str, member: tarfile.TarInfo) -> bool:
-        if self._suffix:
+        if self.is_resumed:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 status = os.lstat(path)
-                return not _is_as_before(path, status, member) and not _is_applied(status, member)
+                return not self._is_as_before(path, status, member) and not _is_applied(status, member)
+        return False
+
+    def is_rewritten(self, path: str, draft: str) -> bool:
+        """Tell whether a file that looks like its entry, which is in the draft, has other content."""
+        if self.is_resumed and os.path.lexists(path) and self._is_touched(os.lstat(path)):
+            return not filecmp.cmp(path, draft, shallow=False)
         return False
 
     def place_of(self, path: str) -> str:
@@ -101,7 +121,10 @@ class Conflicts:
 
     def _beside(self, path: str) -> str:
         folder, name = os.path.split(path)
-        return os.path.join(folder, f"{os.fsdecode(os.fsencode(name)[:_LONGEST_STEM])}{self._suffix}")
+        if len(whole := os.fsencode(name)) > _LONGEST_STEM:
+            # Names that begin alike must stay apart.
+            name = os.fsdecode(whole[:_LONGEST_STEM]) + hashlib.sha256(whole).hexdigest()[:16]
+        return os.path.join(folder, name + self._suffix)
 
     def divert(self, path: str) -> str:
         """Leave the path as it is, and return the name under which its entry is applied."""
@@ -111,5 +134,5 @@ class Conflicts:
 
     def recall(self, path: str) -> None:
         """Take over an earlier attempt's decision, if that attempt diverted the entry."""
-        if self._suffix and os.path.lexists(self._beside(path)):
+        if self.is_resumed and os.path.lexists(self._beside(path)):
             self.divert(path)

@@ -83,32 +83,31 @@ def _copy_into(draft: str, path: str, size: int, runs: Sequence[layers.Run]) -> 
 class _Unpacker:
     """An archive with an owner is an upload, which deletes nothing and follows links to folders."""
 
-    def __init__(self, archive: tarfile.TarFile, root: str, owner: User | None, suffix: str | None) -> None:
+    def __init__(self, archive: tarfile.TarFile, root: str, owner: User | None, conflicts: Conflicts) -> None:
         self._archive = archive
         self._root = root
         self._owner = owner
-        self._is_resumed = bool(suffix)
         self._open_files = OpenFiles(None if owner else archive.pax_headers.get(layers.OPEN_FILES))
         self._folders: dict[str, tarfile.TarInfo] = {}
-        self.conflicts = Conflicts(suffix)
+        self._conflicts = conflicts
 
     def _path_of(self, name: str) -> str:
-        return self.conflicts.place_of(os.path.normpath(os.path.join(self._root, name)))
+        return self._conflicts.place_of(os.path.normpath(os.path.join(self._root, name)))
 
     def skip(self, member: tarfile.TarInfo) -> None:
         """Pass over an entry that an earlier attempt has applied."""
-        self.conflicts.recall(self._path_of(member.name))
+        self._conflicts.recall(self._path_of(member.name))
         if member.isdir():
             self._folders[self._path_of(member.name)] = member
 
     def _restore_folder(self, folder: str, member: tarfile.TarInfo) -> None:
         """Make a folder again that was deleted or replaced after the first attempt."""
-        if os.path.isdir(self.conflicts.place_of(folder)):
+        if os.path.isdir(self._conflicts.place_of(folder)):
             return
         self._restore_folder(os.path.dirname(folder), member)
         known = self._folders.get(folder)
-        if os.path.lexists(path := self.conflicts.place_of(folder)):
-            path = self.conflicts.divert(path)
+        if os.path.lexists(path := self._conflicts.place_of(folder)):
+            path = self._conflicts.divert(path)
         os.makedirs(path, exist_ok=True)
         if known:
             _set_attributes(path, known)
@@ -117,7 +116,7 @@ class _Unpacker:
 
     def _place(self, member: tarfile.TarInfo) -> str | None:
         """Return where an entry goes without replacing anything newer, or None if it is left out."""
-        if not self._is_resumed:
+        if not self._conflicts.is_resumed:
             return self._path_of(member.name)
         if member.islnk() and not os.path.lexists(self._path_of(member.linkname)):
             # The file was deleted after the first attempt, which had applied only some of its names.
@@ -125,16 +124,16 @@ class _Unpacker:
         self._restore_folder(os.path.dirname(self._path_of(member.name)), member)
         path = self._path_of(member.name)
         if member.isdir() and _is_folder(path):
-            return None if self.conflicts.is_changed(path, member) else path
-        while not self._open_files.holds(path) and self.conflicts.is_changed(path, member):
-            path = self.conflicts.divert(path)
+            return None if self._conflicts.is_changed(path, member) else path
+        while not self._open_files.holds(path) and self._conflicts.is_changed(path, member):
+            path = self._conflicts.divert(path)
         return path
 
     def _delete(self, member: tarfile.TarInfo) -> None:
         folder, name = os.path.split(self._path_of(member.name))
         path = os.path.join(folder, name.removeprefix(layers.WHITEOUT))
-        if self.conflicts.is_changed(path, member):
-            self.conflicts.paths.append(path)
+        if self._conflicts.is_changed(path, member):
+            self._conflicts.paths.append(path)
         else:
             _remove(path)
 
@@ -179,6 +178,8 @@ class _Unpacker:
                 if (file := regular_file_at(source)) and file == regular_file_at(path):
                     return
                 source = self._open_files.spare_name(source, draft)
+            elif member.isreg() and self._conflicts.is_rewritten(path, draft):
+                path = self._conflicts.divert(path)
             if _is_folder(path):
                 remove_tree(path)
             os.rename(source, path)
@@ -197,17 +198,26 @@ class _Unpacker:
             runs = layers.runs_of(self._archive, member)
             _fill(draft, member.size, layers.read_runs(self._archive, runs))
             if written := self._open_files.file_for(path):
-                if not (self._is_resumed and self._open_files.is_newer(path)):
+                if not self._is_open_file_newer(path, member, draft):
                     _copy_into(draft, written, member.size, runs)
                 else:
                     if self._open_files.is_written_by_command(path):
                         _set_attributes(draft, member)
-                        os.rename(draft, self.conflicts.divert(path))
+                        os.rename(draft, self._conflicts.divert(path))
                     mtime = layers.time_header(os.stat(written).st_mtime_ns)
                     member.pax_headers = {**member.pax_headers, "mtime": mtime}
                 _remove(draft)
                 return written
         return draft
+
+    def _is_open_file_newer(self, path: str, member: tarfile.TarInfo, draft: str) -> bool:
+        conflicts = self._conflicts
+        if not conflicts.is_resumed:
+            return False
+        return self._open_files.is_newer(path) or (
+            self._open_files.holds(path)
+            and (conflicts.is_changed(path, member) or conflicts.is_rewritten(path, draft))
+        )
 
 
 def _apply(channel: Channel, fields: methods.ApplyLayer) -> list[str]:
@@ -221,8 +231,9 @@ def _apply(channel: Channel, fields: methods.ApplyLayer) -> list[str]:
     if mode := fields.get("root_mode"):
         os.chmod(root, int(mode, 8))
     done = 0
+    conflicts = Conflicts(fields.get("resumed"))
     with tarfile.open(fileobj=cast(IO[bytes], channel), mode="r|", bufsize=layers.CHUNK_BYTES) as archive:
-        unpacker = _Unpacker(archive, root, owner, fields.get("conflict_suffix"))
+        unpacker = _Unpacker(archive, root, owner, conflicts)
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             try:
@@ -235,7 +246,7 @@ def _apply(channel: Channel, fields: methods.ApplyLayer) -> list[str]:
             done += 1
         unpacker.finish()
     os.sync()
-    return unpacker.conflicts.paths
+    return conflicts.paths
 
 
 async def apply(request: Request[methods.ApplyLayer], stream: Stream) -> Message:

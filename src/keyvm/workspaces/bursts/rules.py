@@ -38,7 +38,7 @@ def describe_conflicts(applied: Applied, suffix: str) -> str:
     named = ", ".join(path[-200:] for path in applied.conflict_paths[:_NAMED_IN_A_NOTICE])
     more = f" and {applied.conflicts - _NAMED_IN_A_NOTICE} more" * (applied.conflicts > _NAMED_IN_A_NOTICE)
     return (
-        f"These paths were changed after the burst ran, and keep their newer content: {named}{more}. "
+        f"These paths were touched after the burst ran, and keep their content: {named}{more}. "
         f"If the burst wrote one of them, its version is beside it, with {suffix} added to the name."
     )
 

@@ -284,7 +284,8 @@ class Bursts:
         if not burst.request:
             if not layers.finds_conflicts(agent):
                 raise agent_too_old()
-            fields["conflict_suffix"] = suffix
+            ended_at = burst.session.ended_at or record.created_at
+            fields["resumed"] = {"since_ns": int(ended_at.timestamp() * 1e9), "suffix": suffix}
         with _timed(burst.burst, "apply_ms"):
             applied = await layers.apply(
                 agent, layers.chunks_of(self.blobs.path(record.blobs["layer"])), fields
