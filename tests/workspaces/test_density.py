@@ -4,7 +4,7 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 from client.support import client_of
-from harness import Counter
+from harness import Counter, refusal, wait_until
 
 SIZE = {"memory_mib": 1024}
 GROW = "date +%s%N; python3 -c 'bytearray(b\"x\") * (700 << 20)'; date +%s%N"
@@ -30,6 +30,16 @@ def test_frozen_workspaces_stay_in_memory_and_grow_in_turn_even_under_the_next_d
     with client_of(daemon) as client:
         client.get(workspaces[0].key).commands.run("true")
     assert counter.next() == 2
+
+
+def test_a_frozen_workspace_that_finds_no_room_to_wake_is_hibernated_durably(new_daemon):
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1500, KEYVM_HIBERNATE_AFTER_SECONDS=3600)
+    frozen = daemon.open(caps=SIZE)
+    daemon.open(caps=SIZE, idle_policy="never")
+    assert frozen.view()["residency"] == "frozen"
+    assert refusal(frozen.request("POST", "/exec", json=frozen.command("true")))[2] == "host_capacity"
+    assert frozen.view()["residency"] == "hibernated"
+    wait_until((frozen.folder / "durable").exists, "the sync")
 
 
 def test_memory_that_no_process_has_mapped_is_counted(new_daemon):

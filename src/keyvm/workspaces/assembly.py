@@ -173,9 +173,7 @@ class Workspaces:
             store, self.blobs, events, dispatcher, lifecycle, access, commands, scratch, host_mib
         )
 
-        self.idle = IdleMonitor(
-            settings, lifecycle, backend, events, tasks, supervisor, tenancy.exposed_ports
-        )
+        self.idle = IdleMonitor(settings, lifecycle, events, supervisor, tenancy.exposed_ports)
         self.expiry = Expiry(
             settings.session_idle_seconds,
             store,

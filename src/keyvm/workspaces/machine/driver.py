@@ -27,7 +27,7 @@ from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import Size, shape_of, shares_folders
 from keyvm.workspaces.events import MachineEnding, MachineStarted, MachineWoke
-from keyvm.workspaces.machine import shrunk_note, sizing
+from keyvm.workspaces.machine import shrinking, sizing
 from keyvm.workspaces.machine.disk_space import require_disk_space
 from keyvm.workspaces.machine.losses import NotSavableError
 from keyvm.workspaces.machine.state import (
@@ -88,40 +88,11 @@ class MachineDriver:
     def is_shrunk(self) -> bool:
         return self._workspace in self._host.admission.shrunk
 
-    async def shrink(self) -> None:
-        """Freeze the machine, and have it count only with the memory that it holds."""
-        workspace = self._workspace
-        if (machine := workspace.machine) and not self.is_shrunk:
-            await self.freeze()
-            # Where memory cannot be measured, as on macOS, the machine goes on counting with its whole size.
-            with contextlib.suppress(OSError):
-                mib = await asyncio.to_thread(machine.held_mib)
-                shrunk_note.write(workspace, machine, mib)
-                self._host.admission.shrink(workspace, mib)
-
-    async def _readmit(self) -> None:
-        workspace = self._workspace
-        admission = self._host.admission
-        try:
-            await admission.admit_soon(workspace, admission.promised[workspace])
-        except KeyvmError:
-            # Machines that all wait for room while each holds some could wait for ever.
-            with contextlib.suppress(NotSavableError):
-                await self.save(unless_at_risk=True)
-            raise
-        shrunk_note.remove(workspace)
-
-    def _release(self) -> None:
-        if self.is_shrunk:
-            shrunk_note.remove(self._workspace)
-        self._host.admission.release(self._workspace)
-
     async def adopt(self) -> bool:
         """Take over the process that an earlier daemon has left running, and tell whether there is one."""
         if machine := await self._workspace.runtime.adopt(self._workspace.folder):
             self._own(machine)
-            if mib := shrunk_note.read(self._workspace, machine):
-                self._host.admission.shrink(self._workspace, mib)
+            shrinking.adopt(self._workspace, machine, self._host.admission)
         return bool(machine)
 
     def _own(self, machine: Machine) -> None:
@@ -269,6 +240,14 @@ class MachineDriver:
         await self.give_up_memory()
         raise refusals.not_running()
 
+    async def _readmit(self) -> None:
+        try:
+            await shrinking.readmit(self._workspace, self._host.admission)
+        except KeyvmError:
+            # Machines that all wait for room while each holds some could wait for ever.
+            await self.hibernate()
+            raise
+
     async def wake_if_running(self, *, then_freeze: bool = False) -> None:
         """Wake a workspace that was stopped for another's sake. If that fails, its next call tries again."""
         workspace = self._workspace
@@ -313,6 +292,12 @@ class MachineDriver:
             self._set(Frozen(state.machine, state.agent))
             await state.machine.freeze()
             faults.reach("guest.frozen")
+
+    async def shrink(self) -> None:
+        """Freeze the machine, and have it count only with the memory that it holds."""
+        if (machine := self._workspace.machine) and not self.is_shrunk:
+            await self.freeze()
+            await shrinking.shrink(self._workspace, machine, self._host.admission)
 
     async def _pause_or_thaw(self) -> Paused:
         await self.pause()
@@ -361,7 +346,7 @@ class MachineDriver:
             raise NotSavableError(error.held) from error
         self._disconnect()
         self._set(Stopped(now()))
-        self._release()
+        shrinking.release(self._workspace, self._host.admission)
 
     async def save(self, *, force: bool = False, unless_at_risk: bool = False) -> None:
         """Write the machine's memory to its folder, and end its process.
@@ -383,6 +368,13 @@ class MachineDriver:
             if not await _has_died(machine):
                 raise
             await self.give_up_memory()
+
+    async def hibernate(self) -> None:
+        """Save the machine unless its processes could be lost, and make that durable in the background."""
+        with contextlib.suppress(NotSavableError):
+            await self.save(unless_at_risk=True)
+        if not self._workspace.machine:
+            self._host.tasks.spawn(_make_durable(self._workspace, self._host))
 
     async def copy_to(self, folder: Path, *, for_forks: bool = False) -> None:
         """Fill a folder with a saved copy. The workspace is left as it was: awake, parked or suspended."""
@@ -411,12 +403,15 @@ class MachineDriver:
         activity = workspace.activity
         # The new process would cut the workspace's connections.
         is_connected = activity.calls or activity.views or self._host.egress.has_connections(workspace)
-        if is_connected or not workspace.machine or not await workspace.machine.is_quicker_saved():
+        # A shrunk machine might find no room to be restored.
+        if is_connected or self.is_shrunk or not workspace.machine:
             return
-        promised = None if self.is_shrunk else admission.promised[workspace]
+        if not await workspace.machine.is_quicker_saved():
+            return
+        promised = admission.promised[workspace]
         with contextlib.suppress(NotSavableError):
             await self._write_image()
-            if workspace.state == "running" and promised:
+            if workspace.state == "running":
                 admission.assume(workspace, promised)
                 wake = workspace.run(lambda turn: turn.machine.wake_if_running(then_freeze=not was_awake))
                 self._host.tasks.spawn(wake)
@@ -430,7 +425,7 @@ class MachineDriver:
             self._set(Stopped(now()))
             await machine.kill()
             faults.reach("machine.ended")
-        self._release()
+        shrinking.release(self._workspace, self._host.admission)
 
     async def give_up_memory(self) -> None:
         """End the machine and mark the workspace suspended, so that its resume can say what was lost."""
@@ -485,6 +480,13 @@ class MachineDriver:
 def _as_booted(record: WorkspaceRecord) -> WorkspaceRecord:
     applied = record.applied | {"mounts": mounts.generation_of(record)}
     return replace(record, attachments=attachments.attached(record), applied=applied)
+
+
+async def _make_durable(workspace: WorkspaceController, host: Host) -> None:
+    # The workspace may be deleted meanwhile.
+    with contextlib.suppress(FileNotFoundError, MachineError):
+        await host.backend.make_durable(workspace)
+        await workspace.run(lambda turn: turn.machine.prepare_restore())
 
 
 async def _watch_for_exit(workspace: WorkspaceController, machine: Machine) -> None:

@@ -17,15 +17,13 @@ from keyvm.common.settings import DaemonSettings
 from keyvm.protocol import methods
 from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import now
-from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.events import EvictIfIdle, FreezeIfIdle, MachineWoke, WorkspaceChanged, WorkspaceEvent
 from keyvm.workspaces.machine.admission import LEAST_IDLE_SECONDS
-from keyvm.workspaces.machine.losses import NotSavableError
 from keyvm.workspaces.machine.state import Awake, Frozen
 from keyvm.workspaces.refusals import GUEST_FAULTS
 from keyvm.workspaces.requests.lifecycle import Lifecycle
-from keyvm.workspaces.tasks import Supervisor, Tasks
+from keyvm.workspaces.tasks import Supervisor
 
 Step = Literal["suspend", "hibernate", "freeze"]
 _BUSY_RECHECK_SECONDS = 0.1
@@ -72,9 +70,7 @@ def can_suspend(workspace: WorkspaceController) -> bool:
 class IdleMonitor:
     settings: DaemonSettings
     lifecycle: Lifecycle
-    backend: Backend
     events: Events
-    tasks: Tasks
     supervisor: Supervisor
     exposed_ports: Callable[[WorkspaceController], list[int]]
     # Each workspace that has a loop has an event here, which makes that loop look at it again.
@@ -84,7 +80,7 @@ class IdleMonitor:
         self.events.subscribe(WorkspaceChanged, self._on_change)
         self.events.subscribe(MachineWoke, self._on_change)
         self.events.subscribe(FreezeIfIdle, partial(self._park_early, lambda turn: turn.machine.shrink()))
-        self.events.subscribe(EvictIfIdle, partial(self._park_early, self._hibernate))
+        self.events.subscribe(EvictIfIdle, partial(self._park_early, lambda turn: turn.machine.hibernate()))
 
     def _on_change(self, event: WorkspaceEvent) -> None:
         if changed := self._changed.get(event.workspace):
@@ -149,7 +145,7 @@ class IdleMonitor:
             if planned[1] == "freeze":
                 await turn.machine.freeze()
             elif planned[1] == "hibernate":
-                await self._hibernate(turn)
+                await turn.machine.hibernate()
             elif suspend := (await self.lifecycle.suspend(workspace, automatic=True)).operation:
                 await turn.end()
                 await suspend.wait_for_end()
@@ -172,18 +168,6 @@ class IdleMonitor:
         with contextlib.suppress(*GUEST_FAULTS, KeyvmError, MachineError, OSError):
             if is_free() and await self.is_quiet(workspace) and is_free():
                 await workspace.run(park)
-
-    async def _hibernate(self, turn: Turn) -> None:
-        with contextlib.suppress(NotSavableError):
-            await turn.machine.save(unless_at_risk=True)
-        if not turn.workspace.machine:
-            self.tasks.spawn(self._make_durable(turn.workspace))
-
-    async def _make_durable(self, workspace: WorkspaceController) -> None:
-        # The workspace may be deleted meanwhile.
-        with contextlib.suppress(FileNotFoundError, MachineError):
-            await self.backend.make_durable(workspace)
-            await workspace.run(lambda turn: turn.machine.prepare_restore())
 
     async def is_quiet(self, workspace: WorkspaceController) -> bool:
         """Learn when the guest last worked. Return False if a command runs, or a call came meanwhile."""
