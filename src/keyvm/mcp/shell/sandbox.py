@@ -163,9 +163,9 @@ class Sandbox:
         template = model.template.slug if model else wanted.template or DEFAULT_TEMPLATE
         caps = model.caps if model and not existing else wanted.caps
         mounts = updated_mounts(wanted, model.mounts) if model else wanted.mounts
-        labels = existing.labels if existing else None
+        labels = None
         if wanted.mounts or (mounts and not existing):
-            labels = (labels or {}) | {SANDBOX_LABEL: "true"}
+            labels = (existing.labels if existing else {}) | {SANDBOX_LABEL: "true"}
         workspace = await self._client.open(
             wanted.name,
             image=image,

@@ -8,6 +8,8 @@ import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
+from keyvm.protocol.layers import raw
+
 _TAR_TYPES = {tarfile.DIRTYPE: stat.S_IFDIR, tarfile.SYMTYPE: stat.S_IFLNK}
 
 
@@ -21,10 +23,6 @@ class BaseFile(NamedTuple):
     target: bytes | None
     # The file's header is at this place in the archive.
     offset: int
-
-
-def raw(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")
 
 
 @functools.lru_cache(maxsize=1)

@@ -15,13 +15,14 @@ from pydantic import BeforeValidator, TypeAdapter
 from keyvm.common.errors import KeyvmError
 from keyvm.models.files import Change, Changes, FileInfo
 from keyvm.protocol import methods
+from keyvm.protocol.layers import raw
 from keyvm.protocol.link import Stream
 from keyvm.protocol.paths import as_text, from_text
 from keyvm.runtimes import abilities
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.runtimes.images.bases import ARCHIVE
 from keyvm.workspaces.calls.access import Access
-from keyvm.workspaces.calls.base_files import BaseFile, hash_of, list_base, raw
+from keyvm.workspaces.calls.base_files import BaseFile, hash_of, list_base
 from keyvm.workspaces.controller import WorkspaceController
 
 Kind = Literal["added", "modified", "metadata", "deleted", "replaced"]
