@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import psutil
 from bench.floor import bare_machine
 from bench.rig import Samples, mcp_server, peak_growth, row, timing_table, verdict
 from keyvm import Client
+from tests.harness import Daemon
 
 SMALL = "x" * 4096
 LARGE_MIB = 256
@@ -37,7 +39,7 @@ async def run(daemon, scratch):
         await _agent(bare)
         await _frozen(daemon, call, bare)
         await _large(daemon, bare, scratch)
-    await _starts(daemon)
+    await _starts(daemon, scratch)
 
 
 async def _awake(daemon, call, no_op, bare):
@@ -120,17 +122,34 @@ async def _large(daemon, bare, scratch):
     )
 
 
-async def _starts(daemon):
+async def _starts(daemon, scratch):
     samples = Samples()
     for _ in range(30):
         for name, arguments in (("help", ["-m", "keyvm", "--help"]), ("bare Python", ["-c", ""])):
             with samples.timing(name):
                 subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
     samples.report("`keyvm --help`", "help", "bare Python", times=4)
-    for _ in range(10):
-        with samples.timing("importing the SDK"):
-            subprocess.run([sys.executable, "-c", "import mcp.server"], check=True)
-        async with contextlib.AsyncExitStack() as stack:
-            with samples.timing("mcp"):
-                await stack.enter_async_context(mcp_server(daemon, "mcp", lists_tools=True))
-    samples.report("`keyvm mcp`, to its list of tools", "mcp", "importing the SDK", times=0.25)
+    key = daemon.open().key
+    stopped = Daemon(scratch / "stopped")
+    servers = {
+        "`keyvm mcp`": (daemon, "mcp"),
+        "`keyvm shell-mcp`": (daemon, "shell-mcp", "--sandbox", key),
+        "`keyvm mcp` with no daemon": (stopped, "mcp"),
+    }
+    try:
+        for number in range(8):
+            # The first start with given settings has no recording to answer from.
+            kept = samples if number else Samples()
+            with kept.timing("importing the SDK"):
+                subprocess.run([sys.executable, "-c", "import mcp.server"], check=True)
+            for name, arguments in servers.items():
+                async with contextlib.AsyncExitStack() as stack:
+                    with kept.timing(name):
+                        call = await stack.enter_async_context(mcp_server(*arguments, lists_tools=True))
+                    if arguments[0] is stopped:
+                        await call("workspace_list")
+            stopped.kill(signal.SIGTERM)
+    finally:
+        stopped.tear_down()
+    for name in servers:
+        samples.report(f"{name}, to its list of tools", name, "importing the SDK", times=0.25)

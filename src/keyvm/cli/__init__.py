@@ -4,7 +4,7 @@ import atexit
 import gc
 import sys
 
-from keyvm.cli.fast_path import COMMANDS
+from keyvm.cli.fast_path import COMMANDS, begin_shell_server
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -17,6 +17,8 @@ def main() -> None:
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     if len(sys.argv) == 2 and sys.argv[1] in COMMANDS:
         return COMMANDS[sys.argv[1]]()
+    if sys.argv[1:2] == ["shell-mcp"]:
+        begin_shell_server(sys.argv[2:])
     from keyvm.cli.app import app
     from keyvm.cli.output import errors_reported
 

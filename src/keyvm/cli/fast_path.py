@@ -57,10 +57,24 @@ def show_overview() -> None:
 
 
 def serve_mcp() -> None:
+    from keyvm.mcp.pipes import take_pipes
+
+    pipes = take_pipes()
     from keyvm.mcp import create_server
     from keyvm.mcp.stdio import serve
 
-    serve("keyvm-mcp", create_server)
+    serve("keyvm-mcp", create_server, pipes)
+
+
+def begin_shell_server(arguments: list[str]) -> None:
+    """Begin to answer the client if these arguments start the shell server, which Typer goes on to do."""
+    import os
+
+    only_looks = any(os.environ.get(f"KEYVM_SHELL_{name}") for name in ("PREPARE", "CHECK"))
+    if not only_looks and not {"--prepare", "--check", "--help"} & set(arguments):
+        from keyvm.mcp.pipes import take_pipes
+
+        take_pipes()
 
 
 def answer_hook() -> None:

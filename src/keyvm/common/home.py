@@ -21,7 +21,7 @@ HOME_ENTRIES = (
     *("images", "snapshots", "machines", "checkpoints", "template-memory", "staging", "blobs", "volumes"),
     *("checkouts", "protection", "trash", "build-logs", "secrets.key*", "authority.pem*", "microsandbox"),
 )
-CACHE_ENTRIES = ("images", "packages", "snapshots", "kvm-probe-*")
+CACHE_ENTRIES = ("images", "packages", "snapshots", "kvm-probe-*", "mcp")
 
 
 def _folder(variable: str, default: Path) -> Path:

@@ -104,10 +104,11 @@ def shell_mcp(
                 "--check changes nothing, and --prepare makes the sandbox.", "Pass one of them."
             )
     if not prepare and not check:
+        from keyvm.mcp.pipes import take_pipes
         from keyvm.mcp.shell.server import create_server
         from keyvm.mcp.stdio import serve
 
-        serve("keyvm-shell", lambda config: create_server(config, settings, wanted))
+        serve("keyvm-shell", lambda config: create_server(config, settings, wanted), take_pipes())
         return
 
     import asyncio
