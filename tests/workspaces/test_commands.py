@@ -99,6 +99,18 @@ def test_nothing_that_a_user_does_to_python_or_processes_breaks_the_agent(daemon
     assert workspace.sh("echo ok") == "ok"
 
 
+@pytest.mark.slow_when_emulated
+def test_an_old_command_is_remembered_with_its_output(ws):
+    first = ws.run("echo out; echo err >&2; exit 3")
+    for _ in range(20):
+        ws.sh("", argv=["true"])
+    again = ws.run("echo twice", session_id=first.session_id)
+    assert (again.stdout, again.stderr, again.exit_code) == ("out\n", "err\n", 3)
+    assert (again.ended_at, again.created) == (first.ended_at, False)
+    assert ws.json("POST", f"/exec/{first.session_id}/cancel")["canceled"] is False
+    assert '"exit_code":3' in ws.request("GET", f"/exec/{first.session_id}/output?follow=true").text
+
+
 def test_a_session_id_runs_once(ws):
     body = ws.command("echo x >>/tmp/once")
     assert [ws.json("POST", "/exec", json=body)["created"] for _ in range(3)] == [True, False, False]

@@ -22,6 +22,7 @@ from keyvm.protocol.messages import Fields, Message, RefusalError, Request, send
 
 MAX_RUNNING = 256
 MAX_REMEMBERED = 2000
+_KEPT_UNPACKED = 16
 _TIMEOUT_GRACE_MS = 1000
 _CHUNK_BYTES = 256 * 1024
 
@@ -39,9 +40,9 @@ class Commands:
         self._defaults = defaults
         self._supervisor = system.supervisor
         self._terminal = system.terminal
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, Session | bytes] = {}
         self._ended_ids: deque[str] = deque()
-        self._ended_with_output: deque[Session] = deque()
+        self._ended_with_output: dict[Session, None] = {}
         self._running: set[Session] = set()
         self.last_end = 0.0
         self.on_end: Callable[[], object] = lambda: None
@@ -50,9 +51,13 @@ class Commands:
         self._stored_bytes = 0
         self._output_budget = total_memory() // 16
 
+    def _known(self, session_id: str) -> Session | None:
+        found = self._sessions.get(session_id)
+        return Session.unpacked(found, self._supervisor) if isinstance(found, bytes) else found
+
     def find(self, request: Request[methods.Session]) -> Session:
         session_id = request.fields["session_id"]
-        if session := self._sessions.get(session_id):
+        if session := self._known(session_id):
             return session
         raise RefusalError(
             "not_found",
@@ -78,7 +83,7 @@ class Commands:
         growth = await self._memory.grow_fully() if heavy else None
         while not self.may_start.is_set():
             await self.may_start.wait()
-        if known := self._sessions.get(session_id):
+        if known := self._known(session_id):
             return known, False
         if len(self._running) >= MAX_RUNNING:
             raise RefusalError(
@@ -107,7 +112,7 @@ class Commands:
                 # What it left behind would hold on to its port.
                 group.kill_all()
             self._supervisor.release_group(group)
-            self._retire(session_id)
+            self._retire(session_id, session)
 
         session.on_end = on_end
         self._start(session, group, fields, stdin)
@@ -138,25 +143,40 @@ class Commands:
             grace_ms = fields.get("kill_grace_ms", _TIMEOUT_GRACE_MS)
             session.set_deadline(fields["timeout_ms"] / 1000, grace_ms / 1000)
 
-    def _retire(self, session_id: str) -> None:
-        session = self._sessions[session_id]
+    def _retire(self, session_id: str, session: Session) -> None:
         self._running.remove(session)
-        self._ended_with_output.append(session)
+        self._ended_with_output[session] = None
         # A service that keeps failing must not keep the workspace awake.
         if not isinstance(session, Service):
             self.last_end = time.monotonic()
             self._ended_ids.append(session_id)
+            if len(self._ended_ids) > _KEPT_UNPACKED:
+                self._pack(self._ended_ids[-_KEPT_UNPACKED - 1])
         self.on_end()
         if len(self._ended_ids) > MAX_REMEMBERED:
             del self._sessions[self._ended_ids.popleft()]
         if len(self._ended_with_output) > MAX_REMEMBERED:
-            self._trim(self._ended_with_output.popleft(), 0, 0)
+            self._drop_oldest_output()
+
+    def _pack(self, session_id: str) -> None:
+        """Shrink an ended session, since all that are remembered go into every memory image."""
+        if isinstance(session := self._sessions[session_id], Session) and (packed := session.packed()):
+            self._sessions[session_id] = packed
+            if session in self._ended_with_output:
+                del self._ended_with_output[session]
+                self._stored_bytes -= sum(stream.stored for stream in session.outputs.values())
+            # The callback refers to the session, which would then wait for the garbage collector.
+            session.on_end = None
+
+    def _drop_oldest_output(self) -> None:
+        del self._ended_with_output[oldest := next(iter(self._ended_with_output))]
+        self._trim(oldest, 0, 0)
 
     def _limit_output(self, session: Session, added: int) -> None:
         self._stored_bytes += added
         self._trim(session, output.HEAD_BYTES, output.TAIL_BYTES)
         while self._stored_bytes > self._output_budget and self._ended_with_output:
-            self._trim(self._ended_with_output.popleft(), 0, 0)
+            self._drop_oldest_output()
         if self._stored_bytes > self._output_budget:
             self._trim(session, output.LEAST_BYTES, output.LEAST_BYTES)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import marshal
 import os
 import signal
 import time
@@ -22,6 +23,7 @@ _FOLLOWER_LAG_BYTES = 1 << 20
 # Output may trail the exit by this long when a child still holds a pipe, as in `> >(tee log)`.
 _TRAILING_SECONDS = 0.4
 _STDIN_BACKLOG_BYTES = 1 << 20
+_PACKED_OUTPUT_BYTES = 2048
 _UNVERIFIED_SECONDS = 30
 _PENDING = "Its end is pending: it was killed, but the kernel still holds a process of it."
 _UNVERIFIED = f"Its end is unverified: the kernel has held a killed process for over {_UNVERIFIED_SECONDS} s."
@@ -53,6 +55,22 @@ class Session:
         self._stdin_backlog = bytearray()
         self._stdin_closing = False
         self.stdin_offset = 0
+
+    def packed(self) -> bytes | None:
+        """Return an ended command in a tenth of the memory, unless it is still in use or has much output."""
+        is_in_use = self._pipes or self.followers or type(self) is not Session
+        if is_in_use or sum(output.stored for output in self.outputs.values()) > _PACKED_OUTPUT_BYTES:
+            return None
+        return marshal.dumps((self.describe(), [(*one.parts, one.size) for one in self.outputs.values()]))
+
+    @classmethod
+    def unpacked(cls, packed: bytes, supervisor: Supervisor) -> "Session":
+        fields, outputs = marshal.loads(packed)
+        session = cls(fields["session_id"], supervisor, lambda *_: None)
+        session.outputs = {name: Output.of(*parts) for name, parts in zip(STREAMS, outputs, strict=True)}
+        session._finish({})
+        session._fields = fields
+        return session
 
     def describe(self) -> Fields:
         fields = self._fields | {f"{name}_size": output.size for name, output in self.outputs.items()}
