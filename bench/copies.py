@@ -1,5 +1,6 @@
 """Forks, checkpoints and deletions of workspaces that hold much, each beside an empty one."""
 
+import json
 import shutil
 import subprocess
 import time
@@ -60,6 +61,21 @@ def _further_checkpoint(workspace):
     row("A further checkpoint, on disk", f"{taken} MiB", "1 GiB of files", *result, 1)
 
 
+def _saved_memory(daemon):
+    workspace, sizes = daemon.open(idle_policy="never"), []
+    for commands in (200, 1800):
+        for _ in range(commands):
+            workspace.sh("", argv=["/bin/true"])
+        workspace.suspend()
+        names = json.loads((workspace.folder / "seal.json").read_text())["files"]
+        sizes.append({name: (workspace.folder / name).stat().st_blocks / 2048 for name in names})
+        workspace.resume()
+    before, after = (sum(files.values()) for files in sizes)
+    parts = ", ".join(f"{name} {sizes[0].get(name, 0):.1f} to {mib:.1f}" for name, mib in sizes[1].items())
+    result = f"{after / before:.2f}x", verdict("1.2x", after / before <= 1.2)
+    row("Saved memory after 2,000 commands", f"{after:.1f} MiB: {parts}", "after 200", *result, 1)
+
+
 async def run(daemon, scratch):
     timing_table()
     samples, sources = Samples(), {name: daemon.open(idle_policy="never") for name in CONTENTS}
@@ -84,3 +100,4 @@ async def run(daemon, scratch):
             samples.report(f"Fork with {name}", f"fork {name}", "fork nothing", times=2)
     samples.report("Delete with 100,000 files", "delete 100,000 files", "delete nothing", times=2)
     _further_checkpoint(sources["1 GiB"])
+    _saved_memory(daemon)

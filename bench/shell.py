@@ -1,5 +1,7 @@
 """The shell server, a mounted folder and the network, each beside the plainer way."""
 
+import json
+import shutil
 import subprocess
 
 import psutil
@@ -12,6 +14,8 @@ for d in $(seq 100); do mkdir $d; for f in $(seq 100); do echo $d$f >$d/$f; done
 git add .; git -c user.name=a -c user.email=a@b -c gc.auto=0 commit -qm all"""
 # The shell server gives its sandboxes this setting.
 STATUS = "git -c core.checkStat=minimal --no-optional-locks status --porcelain"
+PACKAGES = {"vite": "^6", "react": "^19", "react-dom": "^19", "typescript": "^5", "eslint": "^9"}
+NPM_INSTALL = "npm install --silent --prefer-offline --no-audit"
 
 
 async def run(daemon, scratch):
@@ -26,7 +30,12 @@ async def run(daemon, scratch):
     workspace.sh("tar -xf tree.tar; rm tree.tar")
     for place in ("~", "/w"):
         workspace.sh(f"cd {place}/tree; git -c core.checkStat=minimal status")
-    _three_ways("`git status`, 10,000 files", workspace, folder, lambda _: f"cd tree; {STATUS}")
+    _three_ways("`git status`, 10,000 files", workspace, folder, lambda _: f"cd tree; {STATUS}", times=5)
+
+    write = "dd if=/dev/zero of=big bs=1M count=512 conv=fsync status=none; rm big"
+    _three_ways("Write of 512 MiB", workspace, folder, lambda _: write, times=2)
+
+    await _npm_install(daemon, scratch / "project")
 
     with serving(Pages) as server:
         server.pages = {"/big": bytes(200_000_000)}
@@ -51,7 +60,7 @@ async def _true(daemon, key, samples):
     samples.report("`shell` with `true`", "shell", "`exec`", plus=5)
 
 
-def _three_ways(work, workspace, folder, script_for):
+def _three_ways(work, workspace, folder, script_for, times=None):
     samples = Samples()
     for _ in range(3):
         with samples.timing("mount"):
@@ -60,5 +69,27 @@ def _three_ways(work, workspace, folder, script_for):
             workspace.sh(script_for(HOST))
         with samples.timing("host"):
             subprocess.run(["bash", "-ec", script_for("127.0.0.1")], cwd=folder, check=True)
-    for other in ("guest's disk", "host"):
-        samples.report(f"{work}, in a mount", "mount", other)
+    samples.report(f"{work}, in a mount", "mount", "guest's disk")
+    samples.report(f"{work}, in a mount", "mount", "host", times=times)
+
+
+async def _npm_install(daemon, project):
+    """The flags are those of `keyvm init`, which keep node_modules on the sandbox's own disk."""
+    project.mkdir()
+    (project / "package.json").write_text(json.dumps({"dependencies": PACKAGES}))
+    flags = ["--sandbox", "npm", "--mount", str(project), "--auto-private", "--network", "registries"]
+    samples = Samples()
+    async with mcp_server(daemon, "shell-mcp", *flags) as shell:
+        await shell("shell", command="npm install --silent")
+        on_host = shutil.copytree(project, project.with_name("on-host"))
+        for number in range(4):
+            # The first round fills the host's cache.
+            kept = samples if number else Samples()
+            await shell("shell", command="find node_modules -mindepth 1 -delete")
+            shutil.rmtree(on_host / "node_modules", ignore_errors=True)
+            with kept.timing("host"):
+                subprocess.run(NPM_INSTALL.split(), cwd=on_host, check=True)
+            with kept.timing("sandbox"):
+                result = await shell("shell", command=f"{NPM_INSTALL} && ls node_modules")
+            assert "vite" in result.content[0].text, result.content
+    samples.report("`npm install` from a warm cache", "sandbox", "host", times=2)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -11,6 +12,9 @@ from typing import Protocol, runtime_checkable
 from keyvm.runtimes.host.cgroups import Limits
 from keyvm.runtimes.images.bases import Base, Layers, Software
 from keyvm.runtimes.images.store import Report
+
+# Copying a smaller disk takes no longer than preparing to copy it early.
+WORTH_COPYING_EARLY_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -200,6 +204,14 @@ class Machine(Protocol):
 
     async def diagnose(self) -> str:
         """Return the machine's console output or log, to explain a failure."""
+
+
+@runtime_checkable
+class CopiesEarly(Protocol):
+    """Such a machine can do part of a copy's work while it runs."""
+
+    def copying_early(self, folder: Path) -> AbstractAsyncContextManager[None]:
+        """Begin to fill an empty folder. Freeze the machine in the block, then `copy_to` or `clone` it."""
 
 
 @runtime_checkable

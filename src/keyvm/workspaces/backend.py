@@ -32,6 +32,9 @@ class MovedError(KeyvmError):
 
 
 class Backend:
+    # Whether a disk may be copied while its machine runs.
+    copies_early = True
+
     @property
     def has_lease(self) -> bool:
         """Return False while another daemon may have taken over this one's workspaces."""

@@ -44,6 +44,12 @@ class GvisorFolder(Folder):
     def image(self) -> list[Path]:
         return [*self._from_runsc, *filter(Path.exists, (self.changed_state, self.held_records))]
 
+    def counted_bytes(self) -> int:
+        """Return the write guard's count, which is at least what the disk's files take, or else 0."""
+        with contextlib.suppress(FileNotFoundError):
+            return int.from_bytes(self.disk_usage.read_bytes()[:8], "little")
+        return 0
+
     def epoch(self) -> int:
         """Return a number that differs for each copy of the disk.
 

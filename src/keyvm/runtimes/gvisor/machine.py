@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import replace
 from pathlib import Path
 
@@ -183,6 +183,11 @@ class GvisorMachine:
         self._process.send_kill()
         self._end_in_background(self._files.path, self.kill())
         return loss
+
+    @contextlib.asynccontextmanager
+    async def copying_early(self, folder: Path) -> AsyncIterator[None]:
+        await self._trees.begin_copy(self._files, GvisorFolder(folder))
+        yield
 
     async def copy_to(self, folder: Path) -> tuple[HeldFile, ...]:
         copy = GvisorFolder(folder)

@@ -8,13 +8,14 @@ import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 
 from filelock import AsyncFileLock
 
 from keyvm.common.errors import KeyvmError
 from keyvm.runtimes import abilities
-from keyvm.runtimes.contract import Blueprint, MachineError
-from keyvm.runtimes.gvisor import shared_files
+from keyvm.runtimes.contract import WORTH_COPYING_EARLY_BYTES, Blueprint, MachineError
+from keyvm.runtimes.gvisor import early_copy, shared_files
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.host.ids import Namespaces, Owner
 from keyvm.runtimes.host.jail import jail_command
@@ -113,9 +114,25 @@ class Trees:
             blueprint, blueprint.owner, *argv, readable={"/tree": disk}, writable={"/archive": archive}
         )
 
+    async def _run_script(self, script: ModuleType, name: str, *arguments: object) -> None:
+        program = [sys.executable, "-I", "-S", str(script.__file__), *map(str, arguments)]
+        try:
+            await run_program([*await self._namespaces.as_root(None), *program], name=name)
+        except KeyvmError as error:
+            _raise_if_disk_is_full(error)
+            raise
+
+    async def begin_copy(self, source: GvisorFolder, target: GvisorFolder) -> None:
+        """Copy what can be copied while the source's guest runs."""
+        if source.counted_bytes() >= WORTH_COPYING_EARLY_BYTES:
+            target.disk.mkdir()
+            await self._run_script(early_copy, "Copying files", "copy", source.upper, target.upper)
+
     async def copy(self, blueprint: Blueprint, source: GvisorFolder, target: GvisorFolder) -> None:
-        target.disk.mkdir()
-        argv = ["cp", "--archive", "--reflink=auto", "/from/upper", "/to"]
+        if target.disk.exists():
+            await self._run_script(early_copy, "Checking copied files", "check", source.upper, target.upper)
+        target.disk.mkdir(exist_ok=True)
+        argv = ["cp", "--archive", "--no-clobber", "--reflink=auto", "/from/upper", "/to"]
         await self._run(
             blueprint, None, *argv, readable={"/from": source.disk}, writable={"/to": target.disk}
         )
@@ -124,12 +141,7 @@ class Trees:
             shutil.copyfile(source.disk_usage, target.disk_usage)
 
     async def share(self, new: GvisorFolder, earlier: GvisorFolder) -> None:
-        program = [sys.executable, "-I", "-S", shared_files.__file__, str(new.upper), str(earlier.upper)]
-        try:
-            await run_program([*await self._namespaces.as_root(None), *program], name="Sharing files")
-        except KeyvmError as error:
-            _raise_if_disk_is_full(error)
-            raise
+        await self._run_script(shared_files, "Sharing files", new.upper, earlier.upper)
 
     async def sync(self, blueprint: Blueprint, disk: Path) -> None:
         """Flush the disk's files. A few are flushed one by one, since a whole disk can take seconds."""

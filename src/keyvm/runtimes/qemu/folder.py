@@ -113,8 +113,10 @@ class QemuFolder(Folder):
         self.reseal(seal, [self.base, *self.devices])
 
     def take_disk_of(self, source: "QemuFolder") -> None:
-        for path in (source.description, source.disk):
-            copy_sparse(path, self.path / path.name)
+        copy_sparse(source.description, self.description)
+        # The disk may have been copied while its machine ran.
+        if not self.disk.exists():
+            copy_sparse(source.disk, self.disk)
 
     def take_image_of(self, source: "QemuFolder", image: list[Path]) -> list[Path]:
         """Copy another machine's image, and return the copies. Files that never change are shared."""

@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from qemu.qmp import EventListener, Message, QMPClient, QMPError
 
 from keyvm.common import faults
-from keyvm.runtimes.contract import MachineError, Shares
+from keyvm.runtimes.contract import WORTH_COPYING_EARLY_BYTES, MachineError, Shares
 from keyvm.runtimes.host import cgroups, processes
 from keyvm.runtimes.pages import Run
 from keyvm.runtimes.process import JailedProcess, attach, connect
 from keyvm.runtimes.qemu.command import STATE_IN_JAIL
 from keyvm.runtimes.qemu.dirty_pages import DirtyPages
 from keyvm.runtimes.qemu.folder import QemuFolder
+from keyvm.runtimes.qemu.mirror import DESCRIPTOR_SET, Mirror
 from keyvm.runtimes.sharing.binds import serves
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ _STALL_SECONDS = 5
 _FINAL_STATUSES = ("completed", "failed", "cancelled")
 # Guest RAM is already in its file, so a migration carries device state alone.
 _CAPABILITIES = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
+_log = logging.getLogger(__name__)
 
 # The library logs the end of every connection as an error, and ours end with a kill.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
@@ -39,6 +42,15 @@ def monitor_socket(stem: Path) -> Path:
 
 def agent_socket(stem: Path) -> Path:
     return stem.with_suffix(".agent")
+
+
+@contextlib.contextmanager
+def _logged() -> Iterator[None]:
+    """Leave an early copy that fails to the plain one, which reports a fault that lasts."""
+    try:
+        yield
+    except MachineError as error:
+        _log.warning("a disk could not be copied early: %s", error)
 
 
 class _OnDiskError(EventListener):
@@ -74,6 +86,7 @@ class QemuMachine:
             server.on_exit = process.send_kill
         self._end_in_background = end_in_background
         self._monitor = QMPClient()
+        self.mirror = Mirror(self._execute)
         self._disconnecting = asyncio.Lock()
         self._link: asyncio.BaseTransport | None = None
         # Calls would otherwise wait for a guest that stands still.
@@ -97,7 +110,8 @@ class QemuMachine:
 
     async def attach(self) -> None:
         async with self._using_monitor():
-            await self._monitor.connect(connect(monitor_socket(self._stem)))
+            self._monitor_socket = connect(monitor_socket(self._stem))
+            await self._monitor.connect(self._monitor_socket)
 
     async def _migrate(self, command: str) -> None:
         await self._execute("migrate-set-capabilities", capabilities=_CAPABILITIES)
@@ -216,6 +230,31 @@ class QemuMachine:
     @property
     def is_alive(self) -> bool:
         return not self._process.exited.is_set()
+
+    @contextlib.asynccontextmanager
+    async def copying_early(self, folder: Path) -> AsyncIterator[None]:
+        if self.folder.disk.stat().st_blocks * 512 < WORTH_COPYING_EARLY_BYTES:
+            yield
+            return
+        draft = folder / "disk.draft"
+        is_current = False
+        try:
+            with _logged(), draft.open("w+b") as file:
+                async with self._using_monitor():
+                    # The library's own way to pass a descriptor does not work on uvloop.
+                    socket.send_fds(self._monitor_socket, [b" "], [file.fileno()])
+                await self._execute("add-fd", **{"fdset-id": DESCRIPTOR_SET})
+                await self.mirror.start()
+                is_current = True
+            yield
+            if is_current:
+                with _logged():
+                    await self.freeze()
+                    await self.mirror.finish()
+                    draft.rename(QemuFolder(folder).disk)
+        finally:
+            await self.mirror.close()
+            await asyncio.to_thread(draft.unlink, missing_ok=True)
 
     async def copy_to(self, folder: Path) -> tuple[()]:
         try:

@@ -294,6 +294,7 @@ class QemuRuntime(BaseRuntime):
         if not self.is_saved(folder) and (server or not self.blueprint_of(folder).shares_folders):
             with contextlib.suppress(MachineError):
                 await machine.attach()
+                await machine.mirror.close()
                 return machine
         await machine.kill()
         return None

@@ -40,6 +40,9 @@ def _save_log(log: Path, content: bytes) -> None:
 
 
 class NodeBackend(Backend):
+    # QEMU's early copy orders a disk's blocks anew, so it would share no chunk with those in the bucket.
+    copies_early = False
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
 

@@ -19,7 +19,14 @@ from keyvm.models.workspaces import State
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
-from keyvm.runtimes.contract import CannotRestoreError, CannotSaveError, Machine, MachineError, Shares
+from keyvm.runtimes.contract import (
+    CannotRestoreError,
+    CannotSaveError,
+    CopiesEarly,
+    Machine,
+    MachineError,
+    Shares,
+)
 from keyvm.runtimes.host.files import most_open_files
 from keyvm.store.records import WorkspaceRecord, now
 from keyvm.workspaces import refusals
@@ -385,7 +392,9 @@ class MachineDriver:
         was_awake = isinstance(self._state, Awake)
         try:
             with workspace.activity.copies.add(None):
-                if not await self._freeze_for_image() and for_forks:
+                async with self._copying_early(folder):
+                    at_risk = await self._freeze_for_image()
+                if not at_risk and for_forks:
                     await self._share_memory(was_awake)
                 if workspace.machine:
                     await workspace.machine.copy_to(folder)
@@ -395,6 +404,16 @@ class MachineDriver:
             if was_awake and workspace.machine:
                 with contextlib.suppress(KeyvmError):
                     await self.wake()
+
+    def _copying_early(self, folder: Path) -> contextlib.AbstractAsyncContextManager[None]:
+        machine = self._workspace.machine
+        if (
+            isinstance(self._state, Awake)
+            and isinstance(machine, CopiesEarly)
+            and self._host.backend.copies_early
+        ):
+            return machine.copying_early(folder)
+        return contextlib.nullcontext()
 
     async def _share_memory(self, was_awake: bool) -> None:
         """Save and later restore the machine, if its copies then share memory that would be copied."""
