@@ -11,9 +11,11 @@ _HEAD = """\
 
 `python docs/tools.py` writes this page from the tools' declarations, so these are the words that a model
 reads. `*` marks a required argument. On [`keyvm mcp`](mcp.md#tools), every tool also takes `timeout_ms`,
-and one that names modes takes `workspace_key`.
+and one that names modes takes `workspace_key`. The list that a model gets leaves out the bounds of values,
+and the arguments that the daemon's [runtime](runtimes.md#abilities) would refuse.
 """
 _FEATURES = {
+    "desktop": "Listed once a [desktop](desktop.md) is switched on",
     "approvals": "Listed once [approvals](approvals.md) are in use",
     "logins": "Listed once a [login](logins.md) is saved",
     "agent_accounts": "Listed once there is an [agent account](secrets.md#agent-accounts)",
@@ -59,6 +61,7 @@ def _rows(schema, prefix=""):
 
 def _section(tool, modes):
     facts = [f"It {tool.effect}."]
+    facts += [f"Group: `{tool.group}`."] if tool in declared.EVERY_TOOL else []
     facts += [f"Permission: `{tool.permission}`."] if tool.permission else []
     facts += [f"Modes: {', '.join(f'`{mode}`' for mode in modes)}."] if modes else []
     rows = list(_rows(tool.schema({}, {})))

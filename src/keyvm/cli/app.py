@@ -21,6 +21,7 @@ from keyvm.cli.commands import (
     teams,
     templates,
     volumes,
+    watching,
     workspaces,
 )
 from keyvm.cli.fast_path import serve_mcp
@@ -73,6 +74,7 @@ app.command("import")(backup.import_workspace)
 app.command()(backup.backup)
 app.add_typer(cluster.app, name="cluster")
 app.add_typer(workspaces.app, name="ws")
+app.command()(watching.events)
 app.add_typer(egress.app, name="egress")
 app.add_typer(templates.app, name="template")
 app.add_typer(volumes.app, name="volume")

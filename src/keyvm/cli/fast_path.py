@@ -19,6 +19,7 @@ Workspaces:
   volume      Folders that several workspaces share
   secret      Values that commands get, and nobody can read back
   egress      See and change what a workspace may connect to
+  events      Show what workspaces and builds have done
   export      Write a workspace to a file
   import      Make a workspace of such a file
 

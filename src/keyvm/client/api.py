@@ -16,6 +16,7 @@ from keyvm.client.config import ClientConfig, Overrides
 from keyvm.client.connection.transport import Transport
 from keyvm.client.connection.wire import Exchange, M, checked, parse
 from keyvm.client.resources.approvals import AsyncApprovals, AsyncLogins
+from keyvm.client.resources.events import AsyncEvents
 from keyvm.client.resources.secrets import AsyncSecrets
 from keyvm.client.resources.templates import AsyncTemplates
 from keyvm.client.resources.volumes import AsyncVolumes
@@ -74,6 +75,7 @@ class AsyncClient:
         self.volumes = AsyncVolumes(self._transport)
         self.secrets = AsyncSecrets(self._transport)
         self.approvals = AsyncApprovals(self._transport)
+        self.events = AsyncEvents(self._transport)
         self.logins = AsyncLogins(self._transport)
 
     def _as(self, config: ClientConfig) -> Self:
@@ -248,8 +250,11 @@ class AsyncClient:
         return await self._transport.call(FeedbackReceipt, "POST", "/v1/feedback", body=body)
 
     async def features(self) -> Sequence[str]:
-        """Return which of approvals, logins, agent_accounts and decide the organization uses."""
-        return (await self._transport.call(Features, "GET", "/v1/features")).in_use
+        """Return which of approvals, logins, agent_accounts, desktop and decide the organization uses."""
+        return (await self._features()).in_use
+
+    async def _features(self) -> Features:
+        return await self._transport.call(Features, "GET", "/v1/features")
 
     async def agent_accounts(self) -> Sequence[AgentAccount]:
         return (await self._transport.call(AgentAccounts, "GET", "/v1/agent-accounts")).accounts

@@ -11,8 +11,10 @@ from keyvm.client.api import AsyncClient
 from keyvm.client.config import ClientConfig, Overrides
 from keyvm.client.resources.approvals import AsyncApprovals, AsyncLogins
 from keyvm.client.resources.browser import AsyncBrowser
+from keyvm.client.resources.code import AsyncCode
 from keyvm.client.resources.commands import AsyncCommands
 from keyvm.client.resources.computer import AsyncComputer
+from keyvm.client.resources.events import AsyncEvents
 from keyvm.client.resources.file_first import AsyncExecutions, AsyncRevisions
 from keyvm.client.resources.files import AsyncFiles
 from keyvm.client.resources.git import AsyncGit
@@ -97,6 +99,7 @@ class Commands(_Twin[AsyncCommands]):
     run = _blocking(AsyncCommands.run)
     stream = _blocking(AsyncCommands.stream)
     start = _blocking(AsyncCommands.start)
+    list = _blocking(AsyncCommands.list)
     get = _blocking(AsyncCommands.get)
     read = _blocking(AsyncCommands.read)
     follow = _blocking(AsyncCommands.follow)
@@ -105,11 +108,25 @@ class Commands(_Twin[AsyncCommands]):
     signal = _blocking(AsyncCommands.signal)
 
 
+class Code(_Twin[AsyncCode]):
+    run = _blocking(AsyncCode.run)
+    contexts = _blocking(AsyncCode.contexts)
+    close = _blocking(AsyncCode.close)
+
+
+class Events(_Twin[AsyncEvents]):
+    read = _blocking(AsyncEvents.read)
+    follow = _blocking(AsyncEvents.follow)
+
+
 class Files(_Twin[AsyncFiles]):
     read = _blocking(AsyncFiles.read)
     write = _blocking(AsyncFiles.write)
     upload = _blocking(AsyncFiles.upload)
     download = _blocking(AsyncFiles.download)
+    picture = _blocking(AsyncFiles.picture)
+    link = _blocking(AsyncFiles.link)
+    watch = _blocking(AsyncFiles.watch)
     stat = _blocking(AsyncFiles.stat)
     list = _blocking(AsyncFiles.list)
     search = _blocking(AsyncFiles.search)
@@ -187,6 +204,7 @@ class Templates(_Twin[AsyncTemplates]):
     set_computer_use = _blocking(AsyncTemplates.set_computer_use)
     delete = _blocking(AsyncTemplates.delete)
     build = _blocking(AsyncTemplates.build)
+    check = _blocking(AsyncTemplates.check)
     builds = _blocking(AsyncTemplates.builds)
     cancel = _blocking(AsyncTemplates.cancel)
     wait = _blocking(AsyncTemplates.wait)
@@ -229,6 +247,8 @@ class Workspace(_Twin[AsyncWorkspace]):
         self.key = twin.key
         self.created = twin.created
         self.commands = Commands(twin.commands)
+        self.notice = twin.notice
+        self.code = Code(twin.code)
         self.files = Files(twin.files)
         self.terminals = Terminals(twin.terminals)
         self.processes = Processes(twin.processes)
@@ -271,6 +291,7 @@ class Workspace(_Twin[AsyncWorkspace]):
     set_retention = _blocking(AsyncWorkspace.set_retention)
     set_computer_use = _blocking(AsyncWorkspace.set_computer_use)
     idle = _blocking(AsyncWorkspace.idle)
+    metrics = _blocking(AsyncWorkspace.metrics)
     keepalive = _blocking(AsyncWorkspace.keepalive)
     wake_hint = _blocking(AsyncWorkspace.wake_hint)
     egress = _blocking(AsyncWorkspace.egress)
@@ -294,6 +315,7 @@ class Client(_Twin[AsyncClient]):
         self.volumes = Volumes(self._twin.volumes)
         self.secrets = Secrets(self._twin.secrets)
         self.approvals = Approvals(self._twin.approvals)
+        self.events = Events(self._twin.events)
         self.logins = Logins(self._twin.logins)
 
     def __enter__(self) -> Self:

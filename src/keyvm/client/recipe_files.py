@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
+from keyvm.common import spaces
 from keyvm.common.errors import KeyvmError
 
 MAX_FILE_BYTES = 1 << 20
@@ -65,12 +66,25 @@ class RecipeFile:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._root: yaml.Node | None = None
+        self._content = b""
+        try:
+            self._load(file)
+        except KeyvmError:
+            self.require_ordinary_spaces()
+            raise
+
+    def require_ordinary_spaces(self) -> None:
+        """Name the likely cause of a refusal, which would otherwise point at text that looks right."""
+        if odd := spaces.odd_space_in(self._content.decode(errors="replace")):
+            raise _unreadable(f"{self._file}:{odd[0]}", odd[1], spaces.HINT) from None
+
+    def _load(self, file: Path) -> None:
         try:
             if not file.is_file():
                 raise _unreadable(str(file), "there is no such file", "Check the path.", "recipe_not_found")
             if file.stat().st_size > MAX_FILE_BYTES:
                 raise _too_large(file, f"{MAX_FILE_BYTES >> 20} MiB")
-            content = file.read_bytes()
+            content = self._content = file.read_bytes()
             self.document = (
                 self._from_json(content) if file.suffix.lower() == ".json" else self._from_yaml(content)
             )
@@ -91,7 +105,7 @@ class RecipeFile:
             return dict(pairs)
 
         try:
-            return json.loads(content, object_pairs_hook=without_repeats)
+            return json.loads(content, object_pairs_hook=without_repeats, parse_float=str)
         except ValueError as error:
             raise _unreadable(
                 str(self._file), f"it is not valid JSON ({error})", "Correct it there."

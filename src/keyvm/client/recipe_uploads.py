@@ -4,12 +4,15 @@ import hashlib
 import os
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from keyvm.common.home import Home
 from keyvm.models.recipes import MAX_ARCHIVE_ENTRIES, MAX_UPLOAD_BYTES, FileEntry, refuse
+
+# A filter gets a relative path, and whether that is a folder.
+Filter = Callable[[str, bool], bool]
 
 
 @dataclass(frozen=True)
@@ -19,19 +22,20 @@ class Source:
     entries: list[tuple[str, os.stat_result]] | None
 
 
-def _entries(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+def _entries(folder: Path, is_needed: Filter) -> Iterator[tuple[str, os.stat_result]]:
     pending = [folder]
     while pending:
         for path in pending.pop().iterdir():
-            yield path.relative_to(folder).as_posix(), (status := path.lstat())
-            if stat.S_ISDIR(status.st_mode):
-                pending.append(path)
+            name = path.relative_to(folder).as_posix()
+            if is_needed(name, is_folder := stat.S_ISDIR((status := path.lstat()).st_mode)):
+                yield name, status
+                pending += [path] * is_folder
 
 
-def _checked_entries(folder: Path, field: str) -> list[tuple[str, os.stat_result]]:
+def _checked_entries(folder: Path, field: str, is_needed: Filter) -> list[tuple[str, os.stat_result]]:
     found = []
     size = 0
-    for name, status in _entries(folder):
+    for name, status in _entries(folder, is_needed):
         found.append((name, status))
         if stat.S_ISLNK(status.st_mode):
             if (folder / name).readlink().is_absolute() or not Path(
@@ -61,13 +65,15 @@ def _require_size(size: int, field: str) -> None:
         )
 
 
-def check(entry: FileEntry, field: str, start: Path, within: Path) -> Source:
+def check(
+    entry: FileEntry, field: str, start: Path, within: Path, is_needed: Filter = lambda *_: True
+) -> Source:
     """Check that an entry's source may be uploaded. This reads only names and sizes."""
     path = Path(os.path.realpath(start / str(entry.source)))
     home = Home.from_environment().root.resolve()
     if entry.upload:
         raise refuse(field, "invalid_recipe", "it has both from and upload", "Keep one.")
-    field += ".from"
+    field += ".from" * (".files[" in field)
     if not path.is_relative_to(within):
         raise refuse(
             field, "invalid_path", f"{entry.source} leads out of {within}", "Copy it into that folder."
@@ -80,7 +86,7 @@ def check(entry: FileEntry, field: str, start: Path, within: Path) -> Source:
         if not path.is_file() and entry.kind == "file" and path.exists():
             raise refuse(field, "invalid_path", f"{entry.source} is not a file", "Leave kind out.")
         _require_size(path.stat().st_size, field)
-        return Source(path, None if path.is_file() else _checked_entries(path, field))
+        return Source(path, None if path.is_file() else _checked_entries(path, field, is_needed))
     except OSError as error:
         raise refuse(
             field, "invalid_path", f"{error.filename}: {error.strerror}", "Check the path."

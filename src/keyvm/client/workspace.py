@@ -9,6 +9,7 @@ from keyvm.client.connection.transport import Transport
 from keyvm.client.connection.wire import Exchange, checked, once, parse
 from keyvm.client.resources.approvals import wait_for_person
 from keyvm.client.resources.browser import AsyncBrowser
+from keyvm.client.resources.code import AsyncCode
 from keyvm.client.resources.commands import AsyncCommands
 from keyvm.client.resources.computer import AsyncComputer
 from keyvm.client.resources.file_first import AsyncExecutions, AsyncRevisions
@@ -18,12 +19,14 @@ from keyvm.client.resources.ports import AsyncPorts
 from keyvm.client.resources.templates import VersionOptions
 from keyvm.client.resources.terminals import AsyncProcesses, AsyncTerminals
 from keyvm.client.resources.volumes import AsyncVolumes
+from keyvm.client.tracing import current_trace
 from keyvm.models.accounts import AgentSession
 from keyvm.models.approvals import EgressAsk, EgressOutcome
 from keyvm.models.base import Page
 from keyvm.models.checkpoints import Checkpoint, RollbackRequest, SnapshotRequest, UpgradeRequest
 from keyvm.models.computer import ComputerUse
 from keyvm.models.egress import EgressPolicy, EgressView
+from keyvm.models.events import Metrics
 from keyvm.models.policies import IdlePolicyRequest, IdleView, Keepalive, KeepaliveRequest, LabelsRequest
 from keyvm.models.secrets import Binding, BindingRequest
 from keyvm.models.sizes import ResizeRequest
@@ -70,9 +73,12 @@ class AsyncWorkspace:
         """The operation of the last lifecycle call, if it needed one."""
         self.created = False
         """Whether the call that returned this handle made the workspace."""
+        self.notice: str | None = None
+        """What the open that returned this handle asked for and did not get, such as another template."""
         self._transport = transport
         self._cell = Cell(transport, view.id)
         self.commands = AsyncCommands(self._cell)
+        self.code = AsyncCode(self._cell)
         self.files = AsyncFiles(self._cell)
         self.terminals = AsyncTerminals(self._cell)
         self.processes = AsyncProcesses(self._cell)
@@ -88,6 +94,9 @@ class AsyncWorkspace:
         workspace = cls(transport, reply.workspace)
         workspace.operation = reply.operation
         workspace.created = created
+        workspace.notice = reply.notice
+        if reply.notice and (trace := current_trace()):
+            trace.notices.append(reply.notice)
         workspace._cell.keep_token(reply.tool_token)
         return workspace
 
@@ -270,6 +279,10 @@ class AsyncWorkspace:
     async def idle(self) -> IdleView:
         """Return how long the workspace has been idle. Asking neither wakes it nor counts as activity."""
         return parse(IdleView, await self._cell.send(Exchange("GET", "/idle"), wake=False))
+
+    async def metrics(self) -> Metrics:
+        """Return the CPU, memory and disk in use. Asking neither wakes it nor counts as activity."""
+        return await self._transport.call(Metrics, "GET", f"{self._cell.path}/metrics")
 
     async def keepalive(self, seconds: int) -> Keepalive:
         """Keep the workspace awake for at least this long. A suspended workspace refuses."""

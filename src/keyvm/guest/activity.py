@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import os
 import time
+from collections.abc import Callable
 
 from keyvm.guest.commands import Commands
+from keyvm.guest.journal import Journal
 from keyvm.guest.memory import Memory
 from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
@@ -38,7 +40,11 @@ def _seconds_granted() -> float:
 
 
 class Activity:
-    def __init__(self, supervisor: Supervisor, commands: Commands, network: Network, memory: Memory) -> None:
+    def __init__(
+        self, supervisor: Supervisor, commands: Commands, network: Network, memory: Memory, journal: Journal
+    ) -> None:
+        self._journal = journal
+        self.has_cells: Callable[[], bool] = lambda: False
         self._supervisor = supervisor
         self._commands = commands
         self._network = network
@@ -66,9 +72,17 @@ class Activity:
             self._is_busy = used - used_before > max(0, granted - granted_before) * _BUSY_SHARE
             if self._is_busy:
                 self._last_work = time.monotonic()
+            self._journal.look_at_ports()
             self._sampled.set()
         self._is_busy = False
         self._sampled.set()
+
+    async def usage(self, _: object, __: Stream) -> Message:
+        disk = await asyncio.to_thread(os.statvfs, "/")
+        used = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+        return Message(
+            {"memory_used_bytes": max(self._supervisor.used_mib(), 0) << 20, "disk_used_bytes": used}
+        )
 
     async def report(self, request: Request[methods.ExposedPorts], _: Stream) -> Message:
         """Report how long no command has run, and how long nothing at all has worked."""
@@ -84,7 +98,7 @@ class Activity:
         is_working = self._is_busy or self._network.connections
         last_work = now if is_working else max(self._last_work, self._network.last_closed)
         last_command = self._commands.last_end
-        if any(not sockets or not sockets & _sockets_of(session) for session in running):
+        if self.has_cells() or any(not sockets or not sockets & _sockets_of(session) for session in running):
             last_command = now
         elif running:
             last_command = max(last_command, last_work)

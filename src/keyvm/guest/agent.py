@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from keyvm.guest import identity, pipes, process_table, root_disk, volumes
 from keyvm.guest.activity import Activity
@@ -14,18 +15,24 @@ from keyvm.guest.defaults import Defaults
 from keyvm.guest.files import Files
 from keyvm.guest.helper_processes import Helpers
 from keyvm.guest.host_changes import HostChanges
+from keyvm.guest.journal import Journal
 from keyvm.guest.memory import Memory
 from keyvm.guest.network import inbound
 from keyvm.guest.network.service import Network
+from keyvm.guest.pictures import read_picture
 from keyvm.guest.search import search
 from keyvm.guest.services import Services
 from keyvm.guest.stand_ins.scripts import StandIns
 from keyvm.guest.system import System, own_program
 from keyvm.guest.terminals import Terminals
+from keyvm.guest.watches import Watches
 from keyvm.protocol import desktop, methods
 from keyvm.protocol.link import LinkDownError, Stream, StreamClosedError
 from keyvm.protocol.messages import F, Handler, Message, RefusalError, Request, receive, routes_by, send
 from keyvm.protocol.paths import refusal_for
+
+if TYPE_CHECKING:
+    from keyvm.guest.kernels.service import Kernels
 
 C = TypeVar("C", bound=methods.Command)
 
@@ -41,11 +48,15 @@ class Agent:
         self._identity = identity.Identity()
         self._files = Files(self._defaults)
         self._calls: set[asyncio.Task[None]] = set()
+        self._journal = Journal(self._network.listening_ports)
+        self._watches = Watches()
         self._memory = Memory(system.supervisor)
-        self._commands = commands = Commands(system, self._defaults, self._memory)
-        self._activity = Activity(system.supervisor, commands, self._network, self._memory)
+        self._commands = commands = Commands(system, self._defaults, self._memory, self._journal)
+        self._activity = Activity(system.supervisor, commands, self._network, self._memory, self._journal)
         commands.on_end = self._activity.watch
-        self._host_changes = HostChanges(system.file_events, system.supervisor, commands.may_start)
+        self._host_changes = HostChanges(
+            system.file_events, system.supervisor, commands.may_start, self._watches
+        )
         terminals = Terminals(commands)
         services = Services(commands, system.supervisor)
         self._helpers = Helpers(commands, self._defaults)
@@ -68,6 +79,13 @@ class Agent:
             methods.TERMINAL_RESIZE.to(terminals.resize),
             methods.TERMINAL_READ.to(terminals.read),
             methods.EXEC_IDS.to(commands.list_ids),
+            methods.EXEC_LIST.to(commands.list_sessions),
+            methods.USAGE.to(self._activity.usage),
+            methods.JOURNAL_FETCH.to(self._journal.fetch),
+            methods.CELLS_RUN.to(self._with_fresh_mounts(lambda *call: self._kernels.run(*call))),
+            methods.CELLS_INTERRUPT.to(lambda *call: self._kernels.interrupt(*call)),
+            methods.CONTEXTS_LIST.to(lambda *call: self._kernels.list(*call)),
+            methods.CONTEXTS_CLOSE.to(lambda *call: self._kernels.close(*call)),
             methods.EXEC_START.to(self._prepared(commands.start)),
             methods.EXEC_RUN.to(self._prepared(commands.run)),
             methods.EXEC_GET.to(commands.get),
@@ -86,6 +104,13 @@ class Agent:
             methods.FILES_STAT.to(self._with_fresh_mounts(self._files.stat)),
             methods.FILES_LIST.to(self._with_fresh_mounts(self._files.list)),
             methods.FILES_SEARCH.to(self._with_fresh_mounts(self._search)),
+            methods.FILES_PICTURE.to(self._with_fresh_mounts(self._picture)),
+            methods.FILES_ARCHIVE.to(self._with_fresh_mounts(self._archive)),
+            methods.FILES_MATCHES.to(self._matches),
+            methods.FILES_UNPACK.to(self._with_fresh_mounts(self._unpack)),
+            methods.WATCHES_START.to(self._with_fresh_mounts(self._start_watch)),
+            methods.WATCHES_READ.to(self._watches.read),
+            methods.WATCHES_STOP.to(self._watches.stop),
             methods.SERVICES_START.to(self._prepared(services.start)),
             methods.SERVICES_LOOK.to(services.look),
             methods.SERVICES_OTHERS.to(services.end_others),
@@ -155,6 +180,8 @@ class Agent:
             if desktop.MARK in command.get("env", {}):
                 with contextlib.suppress(RefusalError):
                     await self._helpers.start("desktop")
+            # A server's port is looked for from its start on.
+            self._activity.watch()
             return await handler(request, stream)
 
         return handle
@@ -179,6 +206,39 @@ class Agent:
     async def _search(self, request: Request[methods.Search], _: Stream) -> Message:
         return Message(await search(self._processes, self._files.path_of(request), request.fields))
 
+    @functools.cached_property
+    def _kernels(self) -> "Kernels":
+        from keyvm.guest.kernels.service import Kernels
+
+        kernels = Kernels(self._commands)
+        self._activity.has_cells = lambda: kernels.is_busy
+        return kernels
+
+    async def _picture(self, request: Request[methods.FileWithLimit], _: Stream) -> Message:
+        return await read_picture(self._processes, self._files.path_of(request), request.fields["limit"])
+
+    async def _start_watch(self, request: Request[methods.StartWatch], _: Stream) -> Message:
+        fields = request.fields
+        return await self._watches.start(
+            fields["watch_id"], self._files.path_of(request), fields["recursive"]
+        )
+
+    async def _archive(self, request: Request[methods.File], stream: Stream) -> Message:
+        from keyvm.guest.layers.archive import send_folder
+
+        return await send_folder(self._files.path_of(request), stream)
+
+    async def _matches(self, request: Request[methods.Patterns], stream: Stream) -> Message:
+        from keyvm.guest.layers.archive import send_matches
+
+        return await send_matches(request.fields["patterns"], stream)
+
+    async def _unpack(self, request: Request[methods.File], stream: Stream) -> Message:
+        from keyvm.guest.layers.unpacker import unpack_upload
+
+        user = self._defaults.user
+        return await unpack_upload(self._files.path_of(request), f"{user.uid}:{user.gid}", stream)
+
     async def _layers(self, request: Request[methods.LayerAction], stream: Stream) -> Message:
         # Few machines ever need tarfile.
         from keyvm.guest.layers import exporter, open_files, unpacker
@@ -200,6 +260,7 @@ class Agent:
 
     async def _pause(self, _: object, __: Stream) -> Message:
         """Freeze the user's processes and sync. The disk then holds every file, unchanged until a wake."""
+        self._journal.on_pause()
         async with self._host_changes.stopped():
             self._commands.may_start.clear()
         await self._system.supervisor.freeze()
@@ -217,6 +278,7 @@ class Agent:
         fields = request.fields
         self._system.wake(fields["time_ns"], request.data, self._network)
         self._identity.assume(fields["machine_id"], fields["hostname"])
+        self._journal.on_wake(fields["machine_id"])
         network_env = await self._network.configure(fields["network"])
         self._defaults.configure(fields["user"], fields["cwd"], network_env | fields["env"])
         self._mounts.configure(

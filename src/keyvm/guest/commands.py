@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import time
 from collections import deque
 from collections.abc import Callable
 
 from keyvm.guest.defaults import Defaults
+from keyvm.guest.journal import Journal
 from keyvm.guest.memory import Memory, is_heavy
 from keyvm.guest.output_file import OutputFile
 from keyvm.guest.process_groups import CommandGroup, total_memory
@@ -23,6 +25,19 @@ from keyvm.protocol.messages import Fields, Message, RefusalError, Request, send
 MAX_RUNNING = 256
 MAX_REMEMBERED = 2000
 _KEPT_UNPACKED = 16
+_SUMMARY_CHARACTERS = 200
+# These begin the ids of keyvm's helpers and of the commands that warm a machine up.
+_OWN_PREFIXES = ("helper-", "-")
+_ENDING = (
+    "session_id",
+    "kind",
+    "state",
+    "exit_code",
+    "term_signal",
+    "timed_out",
+    "canceled",
+    "out_of_memory",
+)
 _TIMEOUT_GRACE_MS = 1000
 _CHUNK_BYTES = 256 * 1024
 
@@ -34,7 +49,8 @@ class Service(Session):
 
 
 class Commands:
-    def __init__(self, system: System, defaults: Defaults, memory: Memory) -> None:
+    def __init__(self, system: System, defaults: Defaults, memory: Memory, journal: Journal) -> None:
+        self._journal = journal
         self._memory = memory
         self._processes = system.processes
         self._defaults = defaults
@@ -101,6 +117,8 @@ class Commands:
         group = self._supervisor.take_group()
         session = self._sessions[session_id] = kind(session_id, self._supervisor, self._limit_output)
         session.remark(rows=fields.get("rows"), cols=fields.get("cols"))
+        if is_listed := "rows" not in fields and not session_id.startswith(_OWN_PREFIXES):
+            session.remark(command=_summary(fields["argv"]), kind="service" if kind is Service else "command")
         if "save_stdout_over" in fields:
             session.stdout_file = OutputFile(session_id, fields["save_stdout_over"])
         self._running.add(session)
@@ -113,6 +131,9 @@ class Commands:
                 group.kill_all()
             self._supervisor.release_group(group)
             self._retire(session_id, session)
+            if is_listed:
+                ended = session.describe()
+                self._journal.add("command.ended", **{name: ended[name] for name in _ENDING if name in ended})
 
         session.on_end = on_end
         self._start(session, group, fields, stdin)
@@ -284,6 +305,20 @@ class Commands:
 
     async def list_ids(self, _: object, __: Stream) -> Message:
         return Message({"ids": list(self._sessions)})
+
+    async def list_sessions(self, request: Request[methods.Limit], _: Stream) -> Message:
+        """List all that run, and the latest others up to the limit, newest first."""
+        latest = itertools.islice(reversed(self._sessions), request.fields["limit"])
+        services = (name for name in self._sessions if name.startswith("service-"))
+        sessions = [*filter(None, map(self._known, [*latest, *services])), *self._running]
+        listed = {fields["session_id"]: fields for one in sessions if "kind" in (fields := one.describe())}
+        return Message({"data": sorted(listed.values(), key=lambda fields: -fields["created_at"])})
+
+
+def _summary(argv: list[str]) -> str:
+    is_script = len(argv) == 3 and argv[:2] in (["bash", "-c"], ["bash", "-lc"])
+    text = argv[2].removeprefix("set -e; ") if is_script else " ".join(argv)
+    return text if len(text) <= _SUMMARY_CHARACTERS else f"{text[:_SUMMARY_CHARACTERS]}…"
 
 
 def _explain(error: Exception) -> str:

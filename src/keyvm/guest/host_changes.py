@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from keyvm.guest.file_events import FileEvents, watch_queues
 from keyvm.guest.own_changes import OwnChanges
 from keyvm.guest.process_groups import Supervisor
+from keyvm.guest.watches import Watches
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Message, Request
@@ -19,8 +20,11 @@ _LOOKING_SHARE = 0.02
 
 
 class HostChanges:
-    def __init__(self, events: FileEvents, supervisor: Supervisor, may_start: asyncio.Event) -> None:
+    def __init__(
+        self, events: FileEvents, supervisor: Supervisor, may_start: asyncio.Event, watches: Watches
+    ) -> None:
         """`may_start` is set while the user's processes run."""
+        self._watches = watches
         self._events = events
         self._supervisor = supervisor
         self._may_start = may_start
@@ -34,7 +38,9 @@ class HostChanges:
     def _look(self) -> bool:
         if (started := time.monotonic()) >= self._next_look:
             now_ns = time.time_ns()
-            self._is_watched = self._supervisor.any_user_process() and any(watch_queues())
+            self._is_watched = bool(self._watches) or (
+                self._supervisor.any_user_process() and any(watch_queues())
+            )
             self._next_look = started + max(_LOOK_SECONDS, (time.monotonic() - started) / _LOOKING_SHARE)
             if not self._is_watched:
                 self._known_ns = now_ns

@@ -26,6 +26,8 @@ class Connection:
 
     # The pinned workspace's mode when the tools were last listed.
     listed_mode: str | None = None
+    # Whether the last list left out the desktop's tools, since no workspace had its desktop on.
+    lacks_desktop_tools: bool = False
 
     def keep(self, workspace: AsyncWorkspace) -> AsyncWorkspace:
         self.handles[workspace.key] = workspace

@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 _PROGRESS_SECONDS = 4
-_NOT_BUGS = ("invalid_arguments", "workspace_pinned", "unauthenticated", "card_required")
+# Every other error is about what the caller asked for, or about the state that it was in.
+_BUGS = ("internal_error", "protocol_error")
 _SUGGESTION = (
     "If the user wants this reported, preview send_feedback with the category bug and this error's code and "
     "request_id, and get their approval before sending."
@@ -57,7 +58,11 @@ async def answer(
     if isinstance(outcome, KeyvmError) and outcome.reason == "in_progress":
         if outcome.operation_id:
             fields["next"] = "Call operation_wait with this operation_id until it succeeds, then go on."
-    elif isinstance(outcome, KeyvmError) and outcome.code not in _NOT_BUGS and name != "send_feedback":
+    elif (
+        isinstance(outcome, KeyvmError)
+        and {outcome.code, outcome.details.get("error_code")} & set(_BUGS)
+        and name != "send_feedback"
+    ):
         fields["feedback"] = _SUGGESTION
     return tool_result(fields | describe_waits(waited), is_error=isinstance(outcome, KeyvmError))
 

@@ -1,6 +1,6 @@
 """Argument schemas in the plain form that every MCP client accepts: inline, typed, and never null."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
@@ -11,6 +11,7 @@ from keyvm.common.errors import KeyvmError
 Schema = dict[str, Any]
 
 _MAX_ISSUES = 10
+_UNLISTED = ("minLength", "maxLength", "minItems", "maxItems", "minimum", "maximum", "pattern")
 # The library's own messages quote the whole value, which may have megabytes.
 _MESSAGES = {
     "type": "must be of type {}",
@@ -53,6 +54,23 @@ def text_map(description: str) -> Schema:
 def record(required: dict[str, Schema], optional: dict[str, Schema]) -> Schema:
     schema = {"type": "object", "properties": required | optional, "additionalProperties": False}
     return schema | {"required": list(required)} if required else schema
+
+
+def for_listing(schema: Schema, without: Collection[str] = ()) -> Schema:
+    """Return a schema without these arguments, and without what a model hardly ever needs to read.
+
+    Calls are checked against the whole schema, and an error names the bound that was passed.
+    """
+    shown = {name: value for name, value in schema.items() if name not in _UNLISTED and value is not False}
+    if not shown.get("description"):
+        shown.pop("description", None)
+    if "items" in shown:
+        shown["items"] = for_listing(shown["items"])
+    if "properties" in shown:
+        shown["properties"] = {
+            name: for_listing(one) for name, one in shown["properties"].items() if name not in without
+        }
+    return shown
 
 
 def invalid_arguments(*issues: tuple[str, str]) -> KeyvmError:

@@ -16,7 +16,7 @@ from keyvm.common.version import VERSION
 from keyvm.mcp.call import Call, Connection
 from keyvm.mcp.config import Config
 from keyvm.mcp.invocation import answer, deadline
-from keyvm.mcp.schema import Arguments, Schema, integer, string
+from keyvm.mcp.schema import Arguments, Schema, for_listing, integer, string
 from keyvm.mcp.tool import Fields, Tool
 from keyvm.mcp.tool_list import announce_change, callable_tools, listed_tools
 from keyvm.mcp.updates import check_for_update
@@ -24,19 +24,19 @@ from keyvm.models.workspaces import MAX_KEY_LENGTH
 
 T = TypeVar("T")
 _INSTRUCTIONS = """\
-Each workspace key names a Linux computer of its own that keeps its files, memory and running processes \
-between calls and conversations. Use exec and the file tools with any key: a new one gets a machine with \
-Python and Node, and workspace_open offers other choices. You \
-are `user`, at home in /home/user, with sudo. An idle workspace is parked and the next call wakes it, so \
-there is no need to resume it first. Run servers and long jobs with exec's `background`, and show the \
-user a web server with workspace_expose_port and workspace_port_link. Before a risky change, take a \
-workspace_checkpoint or try it in a workspace_fork. If a result has `memory_restored: false`, the workspace \
-booted from its disk: its files are there, but its processes must be started again. A `timeout` error with \
-an operation_id means that the work goes on: follow it with operation_wait. A start that waits for the \
-host's memory fails after 15 minutes with nothing started, and can be tried again. Accounts, keys and \
-billing need a person: point the user to `keyvm console`, or to `keyvm --help`. If your own permissions \
-refuse such a command, give it to the user to run, and do not get around the refusal. Never ask for a \
-password or key in the conversation."""
+Each workspace_key, such as customer-42/main, names a Linux computer of its own that keeps its files, \
+memory and running processes between calls and conversations. Use exec and the file tools with any key: a \
+new one gets a machine with Python and Node, and workspace_open offers other choices. You are `user`, at \
+home in /home/user, with sudo. An idle workspace is parked and the next call wakes it, so there is no need \
+to resume it first. Any call's timeout_ms shortens its time limit. Run servers and long jobs with exec's \
+`background`, and show the user a web server with workspace_expose_port and workspace_port_link. Before a \
+risky change, take a workspace_checkpoint or try it in a workspace_fork. If a result has `memory_restored: \
+false`, the workspace booted from its disk: its files are there, but its processes must be started again. \
+A `timeout` error with an operation_id means that the work goes on: follow it with operation_wait. A start \
+that waits for the host's memory fails after 15 minutes with nothing started, and can be tried again. \
+Accounts, keys and billing need a person: point the user to `keyvm console`, or to `keyvm --help`. If your \
+own permissions refuse such a command, give it to the user to run, and do not get around the refusal. \
+Never ask for a password or key in the conversation."""
 
 
 class _Server(Server[T]):
@@ -76,8 +76,8 @@ def assemble(
     async def list_tools(
         context: ServerRequestContext[T], _: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        shown = await listed_tools(connection_of(context))
-        listed = [tool.listing(tools[tool.name][1].schema) for tool in shown]
+        shown, refused = await listed_tools(connection_of(context))
+        listed = [tool.listing(for_listing(tools[tool.name][1].schema, refused)) for tool in shown]
         return types.ListToolsResult(tools=listed)
 
     async def call_tool(
@@ -100,7 +100,11 @@ def assemble(
         await announce_change(connection, context, bus)
         return result
 
-    pinned = f" This server works only on the key {config.pinned_key!r}." if config.pinned_key else ""
+    pinned = (
+        f" This server works only on the key {config.pinned_key!r}, so leave workspace_key out."
+        if config.pinned_key
+        else ""
+    )
     return _Server(
         "keyvm",
         version=VERSION,
@@ -114,14 +118,10 @@ def assemble(
 
 
 def _schema(tool: Tool[Fields], config: Config) -> Schema:
-    about_key = "The workspace's key, such as customer-42/main."
-    if config.pinned_key:
-        about_key = "Leave it out: this server is pinned to one workspace."
-    elif not tool.needs_workspace:
-        about_key = "Consider only the workspace with this key."
+    # Every tool has these two, so the server's instructions explain them once.
+    about_key = "" if tool.needs_workspace or config.pinned_key else "Only this one."
     key = {"workspace_key": string(about_key, longest=MAX_KEY_LENGTH)}
-    about_timeout = f"Give up sooner than the server's limit of {round(config.tool_timeout * 1000)} ms."
-    timeout = {"timeout_ms": integer(about_timeout, 1000, 3_600_000)}
+    timeout = {"timeout_ms": integer("", 1000, 3_600_000)}
     if not tool.modes:
         return tool.schema({}, timeout)
     if tool.needs_workspace and not config.pinned_key:

@@ -35,17 +35,25 @@ class Tool(Generic[R]):
     # The tool is listed only while this is in use: one of /v1/features, or `person` if there is a session.
     feature: str | None = None
 
+    @property
+    def group(self) -> str:
+        """Return the name under which KEYVM_MCP_TOOLS lists this tool with its kin, which is its module's."""
+        return self.handler.__module__.rpartition(".")[2]
+
     def schema(self, required: dict[str, Schema], optional: dict[str, Schema]) -> Schema:
         """Return the schema with the arguments that a server adds to all tools. The tool's own win."""
         added = {name: one for name, one in optional.items() if name not in self.optional}
         return record(required | self.required, self.optional | added)
 
     def listing(self, schema: Schema) -> types.Tool:
-        annotations = types.ToolAnnotations(
-            read_only_hint=self.effect == "reads",
-            destructive_hint=self.effect == "destroys",
-            idempotent_hint=self.idempotent or self.effect == "reads",
-            open_world_hint=self.open_world,
+        # A hint that says nothing is left out, since every client would put it before its model.
+        hints = {"read_only_hint": True} if self.effect == "reads" else {}
+        if self.effect != "reads":
+            hints = {"destructive_hint": self.effect == "destroys"} | (
+                {"idempotent_hint": True} if self.idempotent else {}
+            )
+        annotations = types.ToolAnnotations.model_validate(
+            hints | ({} if self.open_world else {"open_world_hint": False})
         )
         return types.Tool(
             name=self.name, description=self.description, input_schema=schema, annotations=annotations

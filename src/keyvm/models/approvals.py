@@ -198,4 +198,7 @@ class Event(Reply):
 
 
 class Features(Reply):
-    in_use: list[str] = Field(description="Any of approvals, logins, agent_accounts and decide")
+    in_use: list[str] = Field(description="Any of approvals, logins, agent_accounts, desktop and decide")
+    lacking: list[str] = Field(
+        default_factory=list, description="The abilities that the runtime of new workspaces lacks"
+    )

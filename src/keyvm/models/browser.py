@@ -8,8 +8,8 @@ from keyvm.models.base import Reply, Request
 
 Selector = Annotated[str, Field(min_length=1, max_length=1024)]
 Text = Annotated[str, Field(max_length=8192)]
-# A `file:` address would give files to a credential that may only browse.
 Address = Annotated[str, Field(min_length=8, max_length=8192, pattern=r"^(?i:https?)://")]
+Page = Annotated[str, Field(min_length=8, max_length=8192, pattern=r"^(?i:https?|file)://")]
 
 
 class DomCondition(Request):
@@ -31,7 +31,7 @@ class Readiness(Request):
 
 
 class Visit(Request):
-    url: Address
+    url: Page
     timeout_ms: int = Field(30_000, ge=1, le=120_000)
     readiness: Readiness | None = Field(None, description="Without it, the page's load is waited for")
 
@@ -45,8 +45,18 @@ class ContentRequest(Visit):
     format: Literal["html", "text"] = "html"
 
 
+class FailedRequest(Reply):
+    url: str
+    status: int | None = None
+    error: str | None = Field(None, description="Why there was no answer")
+
+
 class PageContent(Reply):
     url: str
     format: Literal["html", "text"]
     content: str
     truncated: bool
+    status: int | None = Field(None, description="The HTTP status of the page itself")
+    console_errors: list[str] = Field(default_factory=list)
+    exceptions: list[str] = Field(default_factory=list, description="Those that no script has caught")
+    failed_requests: list[FailedRequest] = Field(default_factory=list)

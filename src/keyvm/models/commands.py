@@ -133,6 +133,11 @@ class Session(Reply):
         return self.state in ("starting", "running")
 
 
+class ListedCommand(Session):
+    command: str = Field(description="Its first 200 characters")
+    kind: Literal["command", "service"]
+
+
 class Excerpt(Reply):
     """A stream's start and end. With nothing omitted, all of it is in `head`."""
 

@@ -2,9 +2,9 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from keyvm.models.base import Binary, Page, Reply, Request
 
@@ -160,3 +160,56 @@ class Changes(Page[Change]):
     summary: dict[str, int] | None = Field(
         None, description="How many there are of each kind, from the cursor on"
     )
+
+
+class Picture(Reply):
+    format: Literal["png", "jpeg"]
+    width: int
+    height: int
+    original_width: int
+    original_height: int
+    data: Binary
+
+
+class FileLinkRequest(Request):
+    path: GuestPath
+    action: Literal["download", "upload"] = "download"
+    ttl_seconds: int = Field(3600, ge=1, le=604_800)
+    max_bytes: Annotated[int, Field(ge=0)] | None = Field(
+        None, description="The most that an upload may have"
+    )
+
+    @model_validator(mode="after")
+    def _limit_has_an_effect(self) -> Self:
+        if self.max_bytes is not None and self.action == "download":
+            raise ValueError("max_bytes is only for an upload")
+        return self
+
+
+class FileLink(Reply):
+    url: str = Field(repr=False)
+    method: Literal["GET", "PUT"]
+    expires_at: datetime
+
+
+class WatchRequest(Request):
+    path: GuestPath
+    recursive: bool = True
+
+
+class Watch(Reply):
+    id: str
+    cursor: int
+
+
+class FileChange(Reply):
+    type: Literal["created", "modified", "metadata", "deleted", "moved_away", "overflow"] = Field(
+        description="`overflow` says that changes below the path were missed"
+    )
+    path: str = Field(description="From the watched folder")
+    is_folder: bool
+
+
+class WatchChanges(Reply):
+    changes: list[FileChange]
+    cursor: int = Field(description="Pass it as `after` to get the changes that follow")

@@ -1,6 +1,7 @@
 """Recipe v2: what a template is built from, and what its workspaces start with."""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -14,6 +15,8 @@ from keyvm.models.sizes import CapsRequest
 SCHEMA = "shardflux.template-recipe.v2"
 MAX_UPLOAD_BYTES = 5 << 30
 MAX_ARCHIVE_ENTRIES = 200_000
+# Images with these prefixes would let an agent read files of the host.
+LOCAL_IMAGES = ("oci:", "oci-archive:", "docker-archive:")
 OWN_FOLDERS = ("/dev", "/proc", "/sys", "/run", "/tmp", "/var/lib/keyvm")
 
 
@@ -23,13 +26,17 @@ def _lower(value: object) -> object:
 
 def _as_text(value: object) -> object:
     """Turn numbers and booleans back into text, since a YAML parser converts 8000 and true."""
-    return str(value).lower() if isinstance(value, int) else value
+    return str(value).lower() if isinstance(value, int | float) else value
 
 
 def _absolute(path: str) -> str:
     if not path.startswith("/") or ".." in path.split("/"):
         raise ValueError("write an absolute path without `..`, such as /home/user/app")
     return "/" + posixpath.normpath(path).lstrip("/")
+
+
+def _absolute_or_local(path: str) -> str:
+    return _absolute(path) if path.startswith("/") else path
 
 
 def _octal(mode: object) -> object:
@@ -95,12 +102,22 @@ class Language(Part):
 
 class Pip(Part):
     packages: Packages = Field([])
-    requirements: list[Path] = Field([], max_length=32, description="Files in the template")
+    requirements: list[
+        Annotated[
+            str,
+            Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"),
+            AfterValidator(_absolute_or_local),
+        ]
+    ] = Field([], max_length=32, description="Files in the template or, if relative, beside the recipe")
 
     @model_validator(mode="before")
     @classmethod
     def _as_a_list(cls, given: object) -> object:
-        return {"packages": [one for one in given if one is not None]} if isinstance(given, list) else given
+        if not isinstance(given, list):
+            return given
+        files = [one for one in given if isinstance(one, str) and one.endswith(".txt")]
+        packages = {"packages": [one for one in given if one is not None and one not in files]}
+        return packages | {"requirements": files} if files else packages
 
 
 class PackageLists(Part):
@@ -246,6 +263,15 @@ class Settings(Part):
         return self
 
 
+class DockerfileSource(Part):
+    text: str = Field(max_length=1 << 20, pattern=r"^[^\x00]*$")
+    context: Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$"), Lower] | None = Field(
+        None, description="The uploaded tar file that COPY and ADD take from"
+    )
+    args: dict[Variable, Value] = Field({}, max_length=256, description="Values for ARG")
+    target: Annotated[str, Field(max_length=128)] | None = Field(None, description="Default: the last stage")
+
+
 class Recipe(Part):
     format: Literal["shardflux.template-recipe.v2"] = Field("shardflux.template-recipe.v2", alias="schema")
     base: Annotated[str, Field(min_length=1, max_length=4096)] | None = Field(
@@ -253,6 +279,9 @@ class Recipe(Part):
     )
     image: Annotated[str, Field(min_length=1, max_length=4096)] | None = Field(
         None, description="An OCI image, in place of a base"
+    )
+    dockerfile: DockerfileSource | None = Field(
+        None, description="A Dockerfile, in place of a base and its steps"
     )
     build: Building = Field(default_factory=Building)
     settings: Settings = Field(default_factory=Settings)
@@ -262,12 +291,44 @@ class Recipe(Part):
 
     @model_validator(mode="after")
     def _one_base(self) -> Self:
-        if (self.base is None) == (self.image is None):
+        if sum(one is not None for one in (self.base, self.image, self.dockerfile)) != 1:
             raise ValueError("give either base, such as minimal, or image")
+        if self.dockerfile and (steps := self.build.model_fields_set - {"network", "caps"}):
+            raise ValueError(f"a Dockerfile has all the steps; leave build.{min(steps)} out")
         return self
 
 
 P = TypeVar("P", bound=Part)
+
+
+_EXPECTED = {
+    "list": "a list",
+    "dict": "a mapping",
+    "string": "text",
+    "int": "a whole number",
+    "bool": "true or false",
+}
+_PATTERNS = {
+    r"^[A-Za-z0-9][A-Za-z0-9 ._-]{0,47}$": "have up to 48 letters, digits, spaces and the signs . _ -",
+    r"^[A-Za-z0-9][A-Za-z0-9._-]{0,47}$": "have up to 48 letters, digits, dots, dashes and underscores",
+    r"^[A-Za-z_][A-Za-z0-9_]*$": "have only letters, digits and underscores, and begin with no digit",
+    r"^[A-Za-z0-9_][A-Za-z0-9_.:-]*$": "be a user's name or number, or USER:GROUP",
+    r"^[0-7]{3,4}$": "be three or four octal digits, such as 0644",
+    r"^sha256:[0-9a-f]{64}$": "be sha256: and 64 hexadecimal digits",
+    r"^[^\x00]*$": "have no zero byte",
+    r"^[^\x00\r\n]*$": "be one line",
+}
+
+
+def _kind_of(value: object) -> str:
+    kinds: dict[type, str] = {
+        list: "a list",
+        dict: "a mapping",
+        str: "text",
+        bool: "true or false",
+        type(None): "empty",
+    }
+    return kinds.get(type(value), "a number")
 
 
 def refuse(field: str, reason: str, problem: str, fix: str, **details: object) -> KeyvmError:
@@ -291,6 +352,16 @@ def parse(kind: type[P], document: object, root: str = "recipe") -> P:
     elif issue["type"] == "missing":
         problem = "it is missing"
         fix = "Add it."
+    elif issue["type"] == "model_type":
+        problem = f"it must be a mapping, and is {_kind_of(issue['input'])}"
+        fix = f"Write it as `name: value` lines, with some of: {', '.join(_fields_at(kind, place))}."
+    elif expected := _EXPECTED.get(re.sub("_(type|parsing|from_float)$", "", issue["type"])):
+        problem = f"it must be {expected}, and is {_kind_of(issue['input'])}"
+    elif issue["type"] == "string_pattern_mismatch":
+        problem = f"it must {_PATTERNS.get(issue['ctx']['pattern'], 'be written as its schema says')}"
+    else:
+        problem = re.sub(r"^(Input|String|List|Dictionary) should ", "it must ", problem)
+        problem = problem.replace(" after validation", "")
     raise refuse(field, _reason_for(field), problem, fix)
 
 

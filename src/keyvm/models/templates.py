@@ -12,7 +12,9 @@ from keyvm.models.workspaces import Inputs, Key, Operation
 
 Slug = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,62}$")]
 Owner = Literal["platform", "organization"]
-BuildState = Literal["queued", "building", "testing", "publishing", "published", "failed", "canceled"]
+BuildState = Literal[
+    "queued", "building", "testing", "publishing", "published", "succeeded", "failed", "canceled"
+]
 
 
 class _VersionRequest(Request):
@@ -25,6 +27,14 @@ class _VersionRequest(Request):
 class BuildRequest(_VersionRequest):
     recipe: dict[str, Any] = Field(description="As /v1/template-recipe.schema.json describes it")
     no_cache: bool = Field(False, description="Run every step again")
+
+
+class CheckRequest(Request):
+    recipe: dict[str, Any] = Field(description="As for a build, but its files need not be uploaded")
+
+
+class RecipeCheck(Reply):
+    steps: list[str] = Field(description="What a build would do, in order")
 
 
 class SaveRequest(_VersionRequest):
@@ -95,7 +105,9 @@ class Provenance(Reply):
 class Build(Reply):
     id: str
     template_slug: str
-    state: BuildState = Field(description="`published` once the version exists, even without auto_publish")
+    state: BuildState = Field(
+        description="Once the version exists: `published` with auto_publish, or else `succeeded`"
+    )
     registration: Registration
     target_version: int
     auto_publish: bool

@@ -264,6 +264,7 @@ class LifecycleReply(Reply):
     operation: Operation | None = None
     tool_token: ToolToken | None = None
     created: bool | None = None
+    notice: str | None = Field(None, description="What an open has asked for and not got")
 
 
 class AttachmentReply(Reply):

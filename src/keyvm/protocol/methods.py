@@ -199,8 +199,61 @@ PROCESSES_SIGNAL = Method[ProcessSignal]("processes.signal")
 PROCESSES_END_CROWDS = Method[CrowdSize]("processes.end_crowds")
 
 
+class CellContext(TypedDict):
+    """A context's kernel starts with these."""
+
+    context: str
+    cwd: NotRequired[str]
+    env: NotRequired[dict[str, str]]
+
+
+class RunCell(Session, CellContext):
+    """The request's data is the code. With `offsets`, it is answered as soon as there is more text."""
+
+    restart: bool
+    timeout_ms: int
+    wait_ms: int
+    offsets: NotRequired[dict[str, int]]
+
+
+CELLS_RUN = Method[RunCell]("cells.run")
+CELLS_INTERRUPT = Method[Session]("cells.interrupt")
+CONTEXTS_LIST = Method[Nothing]("contexts.list")
+CONTEXTS_CLOSE = Method[CellContext]("contexts.close")
+
+
+class JournalPlace(TypedDict):
+    after: int
+
+
+class Limit(TypedDict):
+    limit: int
+
+
+JOURNAL_FETCH = Method[JournalPlace]("journal.fetch")
+EXEC_LIST = Method[Limit]("exec.list")
+USAGE = Method[Nothing]("usage")
+
+
 class File(TypedDict):
     path: str
+
+
+class Patterns(TypedDict):
+    patterns: list[str]
+
+
+class Watch(TypedDict):
+    watch_id: str
+
+
+class StartWatch(Watch, File):
+    recursive: bool
+
+
+class ReadWatch(Watch):
+    after: int
+    wait_ms: int
 
 
 class ReadFile(File):
@@ -278,6 +331,14 @@ FILES_SEARCH = Method[Search]("files.search")
 FILES_WRITE = Method[WriteFile]("files.write")
 FILES_PATCH = Method[PatchFile]("files.patch")
 FILES_REMOVE = Method[RemoveFile]("files.remove")
+# The limit is that of the picture's longer edge.
+FILES_PICTURE = Method[FileWithLimit]("files.picture")
+FILES_ARCHIVE = Method[File]("files.archive")
+FILES_MATCHES = Method[Patterns]("files.matches")
+FILES_UNPACK = Method[File]("files.unpack")
+WATCHES_START = Method[StartWatch]("watches.start")
+WATCHES_READ = Method[ReadWatch]("watches.read")
+WATCHES_STOP = Method[Watch]("watches.stop")
 FILES_WALK = Method[Walk]("files.walk")
 FILES_HASH = Method[WalkedFile]("files.hash")
 VOLUMES_IN_USE = Method[Volume]("volumes.in_use")
@@ -353,6 +414,8 @@ class ApplyLayer(TypedDict, total=False):
     root: str
     root_mode: str | None
     owner: str
+    # With this, an upload's entries keep the owners that the archive names.
+    keeps_owners: bool
     skip: int
     resumed: ResumedApply
 

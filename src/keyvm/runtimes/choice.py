@@ -6,10 +6,12 @@ import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from keyvm.common.errors import KeyvmError
 from keyvm.common.home import Home, cache_folder
 from keyvm.common.settings import DaemonSettings
+from keyvm.runtimes.abilities import PROFILES, Ability
 from keyvm.runtimes.contract import Accelerator, MachineError, Runtime
 from keyvm.runtimes.images.store import ImageStore, Report
 
@@ -51,6 +53,9 @@ class Runtimes:
         if self.choice:
             return self.choice.runtime.name
         return self.wanted if self.wanted != "auto" else "qemu" if sys.platform == "linux" else "microsandbox"
+
+    def lacking_abilities(self) -> list[str]:
+        return sorted(set(get_args(Ability)) - PROFILES[self.likely].abilities)
 
     def able_to_remove(self, folder: Path) -> Runtime:
         """Return a runtime that can delete a machine's folder for which there is no record."""

@@ -26,6 +26,8 @@ from keyvm.features.builds.builder import Builder
 from keyvm.features.builds.service import Builds
 from keyvm.features.consent import Consent
 from keyvm.features.decisions.service import Decider
+from keyvm.features.events.log import EventLog
+from keyvm.features.events.sources import EventSources
 from keyvm.features.file_first.executions import Executions
 from keyvm.features.file_first.nodes import Trees
 from keyvm.features.file_first.revisions import Revisions
@@ -99,6 +101,10 @@ class Assembly:
         await exposures.load()
         agent_accounts = AgentAccountCatalog(store, self.vault, directory.projects)
 
+        event_log = EventLog(store)
+        EventSources(event_log, events, self.supervisor)
+        self.stack.push_async_callback(event_log.flush_last)
+
         tenancy = Tenancy(directory.projects, limits, exposures.ports_of, agent_accounts.variables)
         core = Workspaces(
             home, settings, store, self.runtimes, self.vault, events, self.supervisor, deployment, tenancy
@@ -147,6 +153,7 @@ class Assembly:
             billing,
             core,
             exposures,
+            event_log,
             self._builds(store, core, limits),
             revisions,
             executions,
@@ -175,6 +182,7 @@ class Assembly:
             core.commands,
             core.egress,
             host_mib,
+            self.home.staging,
         )
         return Builds(
             store,
@@ -192,6 +200,7 @@ class Assembly:
             make_builder,
             host_mib,
             self.home.build_logs,
+            self.events,
         )
 
     async def internal_secret(self) -> bytes:
@@ -212,6 +221,7 @@ class Assembly:
             self.supervisor.start(name, loop)
         services.billing.start(self.supervisor)
         self.supervisor.start("audit log", services.accounts.audit.flush_periodically)
+        self.supervisor.start("events", services.events.keep_storing)
         # These run in the opposite order, so what the loops have left is stored after they have ended.
         for last_step in (services.accounts.audit.flush, services.billing.flush, self.supervisor.close):
             self.stack.push_async_callback(last_step)

@@ -25,6 +25,7 @@ from keyvm.store import tables
 from keyvm.store.marks import Mark, key_reused
 from keyvm.store.records import (
     CheckpointRecord,
+    EventRecord,
     MarkedRecord,
     OperationRecord,
     Record,
@@ -138,6 +139,50 @@ class Store(abc.ABC):
         rows = _rows(records)
         gone = _rows(deleting)
         return self._run(lambda connection: _write(connection, rows, gone))
+
+    def _take_turn_at_events(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Keep other daemons from adding events until the transaction ends. One host has no other."""
+
+    def append_events(self, records: Sequence[EventRecord]) -> asyncio.Future[None]:
+        """Number and store the events, so that a reader who has seen one has seen all with lower numbers."""
+
+        def write(connection: sa.Connection) -> None:
+            self._take_turn_at_events(connection)
+            last = connection.scalar(sa.select(sa.func.max(tables.events.c.serial))) or 0
+            rows = [vars(record) | {"serial": serial} for serial, record in enumerate(records, last + 1)]
+            connection.execute(tables.events.insert(), rows)
+
+        return self._run(write)
+
+    async def page_events(
+        self, after: int | None, limit: int, **equal: object
+    ) -> tuple[int, int, list[EventRecord]]:
+        """Return the oldest and the newest number of all events, and those that follow `after` and match."""
+        table = tables.events
+
+        def read(connection: sa.Connection) -> tuple[int, int, list[EventRecord]]:
+            oldest, newest = (
+                connection.scalar(sa.select(end(table.c.serial))) or 0 for end in (sa.func.min, sa.func.max)
+            )
+            if after is None or after >= newest:
+                return oldest, newest, []
+            query = table.select().filter_by(**equal).where(table.c.serial.between(after + 1, newest))
+            rows = connection.execute(query.order_by(table.c.serial).limit(limit)).mappings()
+            return oldest, newest, [EventRecord(**row) for row in rows]
+
+        return await self._run(read)
+
+    async def trim_events(self, before: datetime, most: int) -> None:
+        """Delete the oldest events. The newest always stays, since the next one is numbered after it."""
+        serial = tables.events.c.serial
+
+        def trim(connection: sa.Connection) -> None:
+            newest = connection.scalar(sa.select(sa.func.max(serial))) or 0
+            recent = sa.select(serial).where(tables.events.c.created_at >= before).order_by(serial).limit(1)
+            first_kept = max(connection.scalar(recent) or newest, newest - most)
+            connection.execute(tables.events.delete().where(serial < first_kept))
+
+        await self._run(trim)
 
     def delete(self, *records: Record) -> asyncio.Future[None]:
         """Delete the records in one transaction."""

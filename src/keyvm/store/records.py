@@ -309,3 +309,14 @@ class RunRecord(Record):
     # The keys are `stdout`, `stderr` and, until a burst's changes are applied, `layer`.
     blobs: dict[str, str] = field(default_factory=dict)
     completed_at: datetime | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventRecord(Record):
+    # The store numbers events in the order in which they become visible.
+    serial: int = 0
+    project_id: str
+    type: str
+    workspace_id: str | None
+    workspace_key: str | None
+    data: dict[str, Any]

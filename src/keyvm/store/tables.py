@@ -38,7 +38,7 @@ _SQL_TYPES: dict[object, Any] = {
     dict: sa.JSON,
 }
 # Integer fields with these endings can outgrow 32 bits.
-_LARGE = ("_bytes", "_cents", "size")
+_LARGE = ("_bytes", "_cents", "size", "serial")
 
 
 def _column(name: str, annotation: Any, references: str | None, nullable: bool) -> sa.Column[Any]:
@@ -132,6 +132,12 @@ runs = _table(
     records.RunRecord,
     sa.Index("runs_by_name", "workspace_id", "name", unique=True),
     workspace_id="workspaces",
+)
+events = _table(
+    "events",
+    records.EventRecord,
+    sa.Index("events_in_order", "serial", unique=True),
+    sa.Index("events_by_project", "project_id", "serial"),
 )
 people = _table("people", team_records.PersonRecord, sa.Index("people_by_email", "email", unique=True))
 sessions = _table("sessions", team_records.SessionRecord, person_id="people")

@@ -19,9 +19,11 @@ from keyvm.store.records import ProjectRecord
 from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.bursts.service import Bursts
 from keyvm.workspaces.calls.access import Access
+from keyvm.workspaces.calls.code import Code
 from keyvm.workspaces.calls.commands import Commands
 from keyvm.workspaces.calls.files import Files
 from keyvm.workspaces.calls.git import Git
+from keyvm.workspaces.calls.observation import Observation
 from keyvm.workspaces.calls.terminals import Terminals
 from keyvm.workspaces.calls.tunnels import Tunnels
 from keyvm.workspaces.checkpoints import Checkpoints
@@ -111,7 +113,7 @@ class Workspaces:
         self.volumes = volumes = Volumes(store, home.volumes, deployment.locator)
         self.catalog = catalog = Catalog(store)
         self.sources = Sources(home.root, runtimes.images_folder, cache_folder(), backend.download_images)
-        self.egress = egress = Egress(tasks, secrets, Authority(home.authority), tenancy.projects)
+        self.egress = egress = Egress(tasks, events, secrets, Authority(home.authority), tenancy.projects)
         private = [home.root, cache_folder(), settings_folder()]
         private += [folder.resolve() for folder in private]
         host = Host(store, runtimes, backend, admission, egress, events, tasks, home.machines, private)
@@ -126,7 +128,10 @@ class Workspaces:
         self.terminals = Terminals(access, commands)
         self.git = Git(commands)
         self.files = Files(access)
-        helpers = Helpers(access, Installer(catalog, access, commands, supervisor, runtimes.downloads))
+        self.observation = Observation(access, events)
+        installer = Installer(catalog, access, commands, supervisor, runtimes.downloads)
+        self.code = Code(access, commands, installer)
+        helpers = Helpers(access, installer)
         self.browser = Browser(helpers)
         self.desktop = Desktop(registry, catalog, access, helpers)
 

@@ -18,7 +18,7 @@ from keyvm.runtimes.contract import Machine, Runtime
 from keyvm.store.records import OperationRecord, Record, WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.activity import Activity
-from keyvm.workspaces.events import WorkspaceChanged
+from keyvm.workspaces.events import StateChanged, WorkspaceChanged
 from keyvm.workspaces.machine.driver import MachineDriver
 from keyvm.workspaces.machine.sessions import Sessions
 from keyvm.workspaces.machine.state import Awake, MachineState, Remote, Stopped, WithProcess, residency_of
@@ -117,16 +117,22 @@ class WorkspaceController:
         return self.run(run_and_dequeue)
 
     def _set_machine_state(self, state: MachineState) -> None:
+        before = self.residency
         self._machine_state = state
+        if self.residency != before:
+            self._host.events.emit(StateChanged(self, is_of_lifecycle=False))
 
     def _enter(self, state: State) -> None:
         assert state == self.state or state in _NEXT[self.state], f"{self.state} cannot become {state}"
+        before = self.state
         if state in ("running", "suspended", "failed", "deleted"):
             self._transition = None
             self.observe(observed_state=state, updated_at=now())
         else:
             self._transition = state
             self.observe(updated_at=now())
+        if state != before:
+            self._host.events.emit(StateChanged(self, is_of_lifecycle=True))
 
     def retire(self) -> None:
         """Make this controller refuse everything, since another node may own the workspace from now on."""

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from keyvm.models.egress import Denial
 from keyvm.runtimes.contract import Machine
-from keyvm.store.records import Record
+from keyvm.store.records import OperationRecord, Record
 
 if TYPE_CHECKING:
     from keyvm.workspaces.controller import WorkspaceController
@@ -17,6 +18,30 @@ class WorkspaceEvent:
 
 class WorkspaceChanged(WorkspaceEvent):
     """The workspace's state or policies may have changed, and with them the time at which it should park."""
+
+
+@dataclass(frozen=True)
+class StateChanged(WorkspaceEvent):
+    """The workspace has just entered another lifecycle state, or else has another residency."""
+
+    is_of_lifecycle: bool
+
+
+@dataclass(frozen=True)
+class OperationEnded(WorkspaceEvent):
+    operation: OperationRecord
+
+
+@dataclass(frozen=True)
+class ExecutionEnded(WorkspaceEvent):
+    """A command has ended that ran in another machine on the workspace's behalf."""
+
+    outcome: dict[str, object]
+
+
+@dataclass(frozen=True)
+class ConnectionDenied(WorkspaceEvent):
+    denial: Denial
 
 
 class WorkStarting(WorkspaceEvent):

@@ -114,6 +114,17 @@ class Registry:
             raise no_workspace()
         return workspace
 
+    async def has_any(self, **equal: object) -> bool:
+        return bool(
+            await self._store.page_workspaces(
+                after=None, limit=1, key_prefix="", newest_first=False, deleted_at=None, **equal
+            )
+        )
+
+    async def record_of(self, workspace_id: str) -> WorkspaceRecord | None:
+        loaded = self._loaded.get(workspace_id)
+        return loaded.record if loaded else await self._store.find_one(WorkspaceRecord, id=workspace_id)
+
     async def look_at_key(self, project_id: str, key: str) -> WorkspaceController | None:
         record = await self._store.find_one(WorkspaceRecord, project_id=project_id, key=key, deleted_at=None)
         return self.peek(record) if record and record.purpose != "scratch" else None

@@ -57,7 +57,7 @@ def execute(
     command: Annotated[
         list[str], typer.Argument(help="One text for bash, or after `--` a program and its arguments.")
     ],
-    cwd: Annotated[str | None, typer.Option(help="An absolute path. Default: /home/user.")] = None,
+    cwd: Annotated[str | None, typer.Option(help="Absolute, or from /home/user.")] = None,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
     user: Annotated[str | None, typer.Option(help="Run as this user.")] = None,
     timeout: Annotated[

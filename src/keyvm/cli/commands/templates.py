@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.cli.options import Key
+from keyvm.cli.options import Key, parse_pairs
 from keyvm.cli.output import (
     Json,
     connect,
@@ -30,6 +30,14 @@ Slug = Annotated[str, typer.Argument(help="The template's name, in lower case.")
 Named = Annotated[str, typer.Argument(metavar="SLUG[@VERSION]")]
 Publish = Annotated[bool, typer.Option("--publish", help="Make it the version that new workspaces get.")]
 Description = Annotated[str | None, typer.Option(help="What is new in this version.")]
+File = Annotated[
+    Path, typer.Argument(help="A recipe in YAML or JSON, or a Dockerfile, whose folder is its context.")
+]
+BuildArgs = Annotated[
+    list[str] | None,
+    typer.Option("--build-arg", metavar="NAME=VALUE", help="For a Dockerfile's ARG. May be repeated."),
+]
+Target = Annotated[str | None, typer.Option(metavar="STAGE", help="A Dockerfile's stage. Default: the last.")]
 
 
 def _split(name: str) -> tuple[str, int | None]:
@@ -65,18 +73,39 @@ def _follow(client: "Client", build: "Build", as_json: bool, *, is_ours: bool = 
 @app.command()
 def build(
     slug: Slug,
-    file: Annotated[Path, typer.Argument(help="The recipe, in YAML or JSON.")] = Path("template.yaml"),
+    file: File = Path("template.yaml"),
+    build_args: BuildArgs = None,
+    target: Target = None,
     publish: Publish = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
     description: Description = None,
     as_json: Json = False,
 ) -> None:
-    """Build the next version of a template from a recipe, and show its log."""
+    """Build the next version of a template from a recipe or a Dockerfile, and show its log."""
     with connect(as_json) as client:
         queued = client.templates.build(
-            slug, file, publish=publish, no_cache=no_cache, description=description
+            slug,
+            file,
+            publish=publish,
+            no_cache=no_cache,
+            description=description,
+            build_args=parse_pairs("--build-arg", build_args),
+            target=target,
         )
         _follow(client, queued, as_json)
+
+
+@app.command()
+def check(
+    file: File = Path("template.yaml"),
+    build_args: BuildArgs = None,
+    target: Target = None,
+    as_json: Json = False,
+) -> None:
+    """Check a recipe or a Dockerfile without building it, and list its steps."""
+    with connect(as_json) as client:
+        found = client.templates.check(file, build_args=parse_pairs("--build-arg", build_args), target=target)
+    print_result(found, as_json, "\n".join([*map(printable, found.steps), f"{file} is valid"]))
 
 
 def save(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keyvm.cli.commands import (
+    code,
     desktop,
     ports,
     revisions,
@@ -12,10 +13,11 @@ from keyvm.cli.commands import (
     templates,
     terminal,
     volumes,
+    watching,
     workspace_state,
 )
 from keyvm.cli.commands.execute import cancel, execute, follow
-from keyvm.cli.commands.files import copy
+from keyvm.cli.commands.files import copy, link
 from keyvm.cli.options import Elastic, HeldMib, Key, Labels, allocation_mode, parse_pairs
 from keyvm.cli.output import Json, connect, print_json, print_models, print_table, printable, show, tell, when
 
@@ -220,6 +222,13 @@ def remove(key: Key, as_json: Json = False) -> None:
 
 
 for command in (
+    link,
+    code.code,
+    code.contexts,
+    watching.commands,
+    watching.logs,
+    watching.watch,
+    watching.stats,
     terminal.shell,
     terminal.ps,
     terminal.kill,

@@ -15,10 +15,12 @@ from keyvm.client.connection.wire import Exchange, RefusedError, checked, millis
 from keyvm.client.operations import read_wait_ms, seconds_left
 from keyvm.client.output_stream import Follower
 from keyvm.common.errors import KeyvmError
+from keyvm.models.base import Page
 from keyvm.models.commands import (
     CancelRequest,
     Excerpt,
     ExecRequest,
+    ListedCommand,
     OutputEvent,
     ReadReply,
     RunReply,
@@ -144,7 +146,7 @@ class AsyncCommands:
             RunRequest, command, options, session_id, stdin=stdin, max_output_bytes=max_output_bytes
         )
         exchange = Exchange("POST", "/exec/run", body=body, before_attempt=lambda: _fit_into_deadline(body))
-        notices: list[str] = []
+        notices = list[str]()
         is_burst = options.get("burst") == "always"
         async with nullcontext() if is_burst else self._cancelled_if_abandoned(body["session_id"]):
             while (reply := parse(RunReply, await self._cell.send(exchange))).session.active:
@@ -205,6 +207,10 @@ class AsyncCommands:
         body = _request(ExecRequest, command, options, session_id, stdin=stdin, stdin_open=stdin_open)
         return await self._cell.call(Session, "POST", "/exec", body=body)
 
+    async def list(self) -> Sequence[ListedCommand]:
+        """Return the services, and the running and the latest commands, newest first. That is no use."""
+        return (await self._cell.call(Page[ListedCommand], "GET", "/exec")).data
+
     async def get(self, session_id: str) -> Session:
         return await self._cell.call(Session, "GET", _path(session_id))
 
@@ -216,9 +222,17 @@ class AsyncCommands:
         stderr_offset: int | None = None,
         max_bytes: int = 65_536,
         wait: float = 0,
+        if_awake: bool = False,
     ) -> ReadReply:
-        """Read output from each offset, or else its end. Wait up to `wait` s (at most 60) for the exit."""
-        offsets = {"stdout_offset": stdout_offset, "stderr_offset": stderr_offset}
+        """Read output from each offset, or else its end. Wait up to `wait` s (at most 60) for the exit.
+
+        With `if_awake`, the workspace is left to park, and then this raises `workspace_asleep`.
+        """
+        offsets = {
+            "stdout_offset": stdout_offset,
+            "stderr_offset": stderr_offset,
+            "if_awake": if_awake or None,
+        }
         query = {"max_bytes": max_bytes} | {
             name: value for name, value in offsets.items() if value is not None
         }

@@ -1,35 +1,50 @@
 """Files in a workspace. Paths are absolute, or start from the user's home."""
 
+import contextlib
+import hashlib
 import os
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
+from urllib.parse import quote
 
 import anyio
 import httpx
 
+from keyvm.client import folders
 from keyvm.client.connection.cell import Cell
 from keyvm.client.connection.wire import Exchange, checked, if_match, once, parse
+from keyvm.client.folders import OnProgress, Progress
 from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Request
 from keyvm.models.files import (
     Changes,
     Edit,
+    FileChange,
     FileInfo,
+    FileLink,
+    FileLinkRequest,
     GuestPath,
     Listing,
     PatchReply,
     PatchRequest,
+    Picture,
     SealedReply,
     SealedRequest,
     SearchReply,
     SearchRequest,
+    Watch,
+    WatchChanges,
+    WatchRequest,
     WriteReply,
 )
 
 _CHUNK_BYTES = 256 * 1024
+_WATCH_MS = 20_000
+_ABANDON_SECONDS = 3
 
 
 class WriteOptions(TypedDict, total=False):
@@ -66,6 +81,15 @@ def _query(path: str, **more: object) -> dict[str, Any]:
     return checked(_Place, path=path) | {name: value for name, value in more.items() if value is not None}
 
 
+@contextlib.contextmanager
+def _local_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"{error.strerror}: {error.filename}."
+        raise KeyvmError("bad_request", message, reason="local_file", hint="Check the local path.") from error
+
+
 class AsyncFiles:
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
@@ -83,9 +107,21 @@ class AsyncFiles:
         return await self._put(path, lambda: data, options)
 
     async def upload(
-        self, source: str | os.PathLike[str], path: str, **options: Unpack[WriteOptions]
+        self,
+        source: str | os.PathLike[str],
+        path: str,
+        *,
+        on_progress: OnProgress = lambda _: None,
+        **options: Unpack[WriteOptions],
     ) -> WriteReply:
-        """Copy a local file of any size into the workspace, with the options of `write`."""
+        """Copy a local file of any size into the workspace, with the options of `write`.
+
+        A folder's content is copied into `path`, with its modes, times and links, and nothing is deleted.
+        """
+        if await anyio.Path(source).is_dir():
+            if given := [name for name, value in options.items() if value is not None]:
+                raise KeyvmError("validation_failed", f"{given[0]} is only for a file.", hint="Leave it out.")
+            return await self._upload_folder(Path(source), path, on_progress)
         async with await anyio.open_file(source, "rb") as file:
             if not file.wrapped.seekable():
                 raise KeyvmError(
@@ -99,12 +135,63 @@ class AsyncFiles:
                 await file.seek(0)
                 while chunk := await file.read(_CHUNK_BYTES):
                     yield chunk
+                    on_progress(Progress(0, file.wrapped.tell()))
 
             return await self._put(path, chunks, options)
 
-    async def download(self, path: str, target: str | os.PathLike[str]) -> int:
-        """Copy a file of any size to a local file, which appears only when whole. Return its size."""
+    async def _upload_folder(self, source: Path, path: str, on_progress: OnProgress) -> WriteReply:
+        attempts: list[tuple[Progress, Any]] = []
+
+        async def chunks() -> AsyncIterator[bytes]:
+            attempts.append((progress := Progress(), digest := hashlib.sha256()))
+            archive = folders.pack(source, progress)
+            with _local_errors():
+                while chunk := await anyio.to_thread.run_sync(next, archive, b""):
+                    digest.update(chunk)
+                    yield chunk
+                    on_progress(progress)
+
+        headers = {"Content-Type": "application/x-tar"}
+        await self._cell.send(
+            Exchange("PUT", "/files/archive", _query(path), headers=headers, content=chunks)
+        )
+        progress, digest = attempts[-1]
+        folder = await self.stat(path)
+        return WriteReply(
+            path=folder.path,
+            bytes_written=progress.bytes,
+            sha256=digest.hexdigest(),
+            revision=None,
+            durable=True,
+            file=folder,
+        )
+
+    async def _download_folder(self, path: str, target: Path, on_progress: OnProgress) -> int:
+        copied: list[Progress] = []
+
+        async def unpack(response: httpx.Response) -> None:
+            chunks = response.aiter_bytes(_CHUNK_BYTES)
+
+            async def next_chunk() -> bytes:
+                return await anext(chunks, b"")
+
+            read = partial(anyio.from_thread.run, next_chunk)
+            with _local_errors():
+                copied.append(await anyio.to_thread.run_sync(folders.unpack, read, target, on_progress))
+
+        await self._cell.send(Exchange("GET", "/files/archive", _query(path), consume=unpack))
+        return copied[-1].bytes
+
+    async def download(
+        self, path: str, target: str | os.PathLike[str], *, on_progress: OnProgress = lambda _: None
+    ) -> int:
+        """Copy a file of any size to a local file, which appears only when whole. Return its size.
+
+        A folder's content is copied into `target`, as `upload` does it. Nothing is written outside that.
+        """
         destination = Path(target).resolve()
+        if (await self.stat(path)).type == "directory":
+            return await self._download_folder(path, destination, on_progress)
         if destination.exists() and not destination.is_file():
             raise KeyvmError(
                 "validation_failed",
@@ -118,6 +205,7 @@ class AsyncFiles:
             async with await anyio.open_file(draft, "wb") as file:
                 async for chunk in response.aiter_bytes(_CHUNK_BYTES):
                     await file.write(chunk)
+                    on_progress(Progress(0, file.wrapped.tell()))
 
         try:
             await self._cell.send(Exchange("GET", "/files", _query(path), consume=save))
@@ -126,6 +214,48 @@ class AsyncFiles:
             return draft.replace(destination).stat().st_size
         finally:
             draft.unlink(missing_ok=True)
+
+    async def picture(self, path: str, *, max_edge: int | None = None) -> Picture:
+        """Read a picture as a PNG or JPEG that is scaled down to `max_edge` pixels, by default 1,568."""
+        return await self._cell.call(Picture, "GET", "/files/picture", _query(path, max_edge=max_edge))
+
+    async def link(
+        self, path: str, *, upload: bool = False, ttl_seconds: int | None = None, max_bytes: int | None = None
+    ) -> FileLink:
+        """Return a URL from which its holder can GET the file or, with `upload`, to which they can PUT it."""
+        action = "upload" if upload else "download"
+        body = checked(
+            FileLinkRequest, path=path, action=action, ttl_seconds=ttl_seconds, max_bytes=max_bytes
+        )
+        return await self._cell.call(FileLink, "POST", "/files/links", body=body)
+
+    async def watch(
+        self,
+        path: str,
+        on_change: Callable[[FileChange], object],
+        *,
+        recursive: bool = True,
+        on_ready: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Pass on the changes in a folder until `on_change` returns True. The workspace may park meanwhile.
+
+        `on_ready` is called once no change can be missed. Both are called from threads, and may block.
+        """
+        body = checked(WatchRequest, path=path, recursive=recursive)
+        watch = await self._cell.call(Watch, "POST", "/files/watches", body=body)
+        place = f"/files/watches/{quote(watch.id, safe='')}"
+        try:
+            await anyio.to_thread.run_sync(on_ready)
+            while True:
+                exchange = Exchange("GET", place, {"after": watch.cursor, "wait_ms": _WATCH_MS})
+                found = parse(WatchChanges, await self._cell.send(exchange, wake=False))
+                watch.cursor = found.cursor
+                for change in found.changes:
+                    if await anyio.to_thread.run_sync(on_change, change) is True:
+                        return
+        finally:
+            with anyio.move_on_after(_ABANDON_SECONDS, shield=True), contextlib.suppress(KeyvmError):
+                await self._cell.send(Exchange("DELETE", place), wake=False)
 
     async def stat(self, path: str, *, revision: bool = False) -> FileInfo:
         return await self._cell.call(FileInfo, "GET", "/files/stat", _query(path, revision=revision))

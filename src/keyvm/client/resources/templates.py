@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from urllib.parse import quote
 
 import anyio
@@ -22,13 +22,18 @@ from keyvm.models.templates import (
     BuildLog,
     BuildRequest,
     Languages,
+    RecipeCheck,
     Template,
     UploadReply,
     VersionRecipe,
 )
 
+if TYPE_CHECKING:
+    from keyvm.client.recipe_uploads import Source
+
 OnLog = Callable[[bytes], object]
 _CHUNK_BYTES = 256 * 1024
+_SUCCEEDED = ("published", "succeeded")
 
 
 class VersionOptions(TypedDict, total=False):
@@ -82,70 +87,64 @@ class AsyncTemplates:
         publish: bool = False,
         no_cache: bool = False,
         within: str | os.PathLike[str] | None = None,
+        build_args: Mapping[str, str] | None = None,
+        target: str | None = None,
         **options: Unpack[VersionOptions],
     ) -> Build:
-        """Upload the files that a recipe names, and queue its build. Follow the build with `wait`.
+        """Upload the files that a recipe or a Dockerfile names, and queue its build. Follow it with `wait`.
 
         No `from` may lead out of `within`: the working directory, or the folder of a file that is elsewhere.
         """
-        from keyvm.client.recipe_files import RecipeFile
+        from keyvm.client.recipe_sources import LocalRecipe
 
         request = checked(
             BuildRequest, template_slug=slug, recipe={}, auto_publish=publish, no_cache=no_cache, **options
         )
-        file = None
-        start = Path(within or ".").resolve()
-        if not isinstance(recipe, Mapping):
-            file = await anyio.to_thread.run_sync(RecipeFile, Path(recipe))
-            start = Path(recipe).parent.resolve()
-        limit = (
-            Path(within).resolve() if within else Path.cwd() if start.is_relative_to(Path.cwd()) else start
-        )
-        try:
-            parsed = recipes.parse(recipes.Recipe, file.document if file else recipe)
-            await self._upload_sources(parsed, start, limit)
-            body = request | {"recipe": parsed.model_dump(exclude_unset=True, exclude_none=True)}
+        local = await anyio.to_thread.run_sync(LocalRecipe, recipe, within, build_args, target)
+        with local.placing_errors():
+            for field, source, entry in local.sources:
+                await self._upload_source(field, source, entry)
+            body = request | {"recipe": local.document()}
             return await self._transport.call(Build, "POST", await self._builds(), body=body, headers=once())
-        except KeyvmError as error:
-            if file and str(field := error.details.get("field")).startswith("recipe"):
-                error.details["file"] = file.place_of(str(field))
-                problem = error.message.removeprefix("recipe.").removeprefix("recipe: ")
-                error.message = f"{error.details['file']}: {problem}"
-            raise
 
-    async def _upload_sources(self, recipe: recipes.Recipe, start: Path, within: Path) -> None:
-        """Upload the recipe's local files. All of them are checked before the first is sent."""
+    async def check(
+        self,
+        recipe: Mapping[str, Any] | str | os.PathLike[str],
+        *,
+        within: str | os.PathLike[str] | None = None,
+        build_args: Mapping[str, str] | None = None,
+        target: str | None = None,
+    ) -> RecipeCheck:
+        """Raise what `build` would raise before its first step. Nothing is uploaded, pulled or built."""
+        from keyvm.client.recipe_sources import LocalRecipe
+
+        local = await anyio.to_thread.run_sync(LocalRecipe, recipe, within, build_args, target)
+        with local.placing_errors():
+            return await self._transport.call(
+                RecipeCheck, "POST", "/v1/template-checks", body={"recipe": local.document()}
+            )
+
+    async def _upload_source(self, field: str, source: "Source", entry: recipes.FileEntry) -> None:
         from keyvm.client import recipe_uploads
 
-        local = {
-            f"recipe.build.files[{at}]": one
-            for at, one in enumerate(recipe.build.files)
-            if one.source is not None
-        }
-        sources = [
-            await anyio.to_thread.run_sync(recipe_uploads.check, one, field, start, within)
-            for field, one in local.items()
-        ]
-        for (field, entry), source in zip(local.items(), sources, strict=True):
-            entry.kind = "tar" if source.entries is not None else entry.kind or "file"
-            with tempfile.TemporaryDirectory() as scratch:
-                content = source.path if source.entries is None else Path(scratch, "folder.tar")
-                try:
-                    if source.entries is not None:
-                        await anyio.to_thread.run_sync(recipe_uploads.pack, source, content)
-                    sha256, size = await anyio.to_thread.run_sync(recipe_uploads.measure, content)
-                    await self._upload(content, {"sha256": sha256, "size": size, "kind": entry.kind})
-                except OSError as error:
-                    raise recipes.refuse(
-                        f"{field}.from", "invalid_path", str(error), "Make it readable."
-                    ) from None
-                except KeyvmError as error:
-                    if error.code == "validation_failed":
-                        error.message = f"{field}.from: {error.message}"
-                        error.details["field"] = f"{field}.from"
-                    raise
-            entry.source = None
-            entry.upload = f"sha256:{sha256}"
+        field += ".from" * (".files[" in field)
+        entry.kind = "tar" if source.entries is not None else entry.kind or "file"
+        with tempfile.TemporaryDirectory() as scratch:
+            content = source.path if source.entries is None else Path(scratch, "folder.tar")
+            try:
+                if source.entries is not None:
+                    await anyio.to_thread.run_sync(recipe_uploads.pack, source, content)
+                sha256, size = await anyio.to_thread.run_sync(recipe_uploads.measure, content)
+                await self._upload(content, {"sha256": sha256, "size": size, "kind": entry.kind})
+            except OSError as error:
+                raise recipes.refuse(field, "invalid_path", str(error), "Make it readable.") from None
+            except KeyvmError as error:
+                if error.code == "validation_failed":
+                    error.message = f"{field}: {error.message}"
+                    error.details["field"] = field
+                raise
+        entry.source = None
+        entry.upload = f"sha256:{sha256}"
 
     async def _upload(self, content: Path, body: dict[str, Any]) -> None:
         async def chunks() -> AsyncIterator[bytes]:
@@ -184,7 +183,7 @@ class AsyncTemplates:
                 if log.data and on_log:
                     on_log(log.data)
                 if log.build.done and not log.data:
-                    progress.finish("succeeded" if log.build.state == "published" else "failed")
+                    progress.finish("succeeded" if log.build.state in _SUCCEEDED else "failed")
                     return _if_succeeded(log.build)
         progress.finish("timed_out")
         message = "The build is taking longer than this call may wait. It goes on in the daemon."
@@ -194,7 +193,7 @@ class AsyncTemplates:
 
 
 def _if_succeeded(build: Build) -> Build:
-    if build.state == "published":
+    if build.state in _SUCCEEDED:
         return build
     details = {
         "build_id": build.id,

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
 
+from keyvm.common import spaces
 from keyvm.common.errors import invalid_setting
 from keyvm.models.base import Request
 from keyvm.models.usage import WebAddress
@@ -66,6 +67,8 @@ def load_plans(path: Path) -> Plans:
         hint = "Make it readable, or remove it to have no limits."
         raise invalid_setting(f"{path} cannot be read: {error.strerror}.", hint) from None
     except (ValueError, RecursionError) as error:
+        if odd := spaces.odd_space_in(path.read_text(errors="replace")):
+            raise invalid_setting(f"{path}:{odd[0]}: {odd[1]}.", spaces.HINT) from None
         raise invalid_setting(f"{path}: {error}.", "Save it as TOML, in UTF-8.") from None
     if loaded.plans.setdefault(UNLIMITED, Plan()) != Plan():
         raise invalid_setting(f"{path}: the plan {UNLIMITED} is built in.", "Give yours another name.")

@@ -46,22 +46,28 @@ def _leaves(start: tuple[str, ...], target: str, links: set[tuple[str, ...]]) ->
     return posixpath.isabs(target)
 
 
-def check_archive(path: Path) -> None:
-    members = []
+def read_members(path: Path) -> Iterator[tarfile.TarInfo]:
+    """Yield an archive's entries, and refuse one that is malformed or too large."""
     size = 0
     try:
         with _HeadersOnly(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            while member := archive.next():
+            for count, member in enumerate(iter(archive.next, None), 1):
                 archive.members.clear()  # type: ignore[attr-defined]
-                members.append((member.name, member.type, member.linkname))
-                if not (member.isreg() or member.isdir() or member.issym() or member.islnk()):
-                    raise _refuse(f"has {member.name[:200]!r}, which is a device or a pipe")
-                if len(members) > MAX_ARCHIVE_ENTRIES:
+                if count > MAX_ARCHIVE_ENTRIES:
                     raise _refuse(f"has more than {MAX_ARCHIVE_ENTRIES:,} entries", "too_many_files")
                 if (size := size + member.size + len(member.name + member.linkname)) > MAX_UPLOAD_BYTES:
                     raise _refuse(f"unpacks to more than {MAX_UPLOAD_BYTES >> 30} GiB", "upload_too_large")
+                yield member
     except (tarfile.TarError, ValueError, RecursionError) as error:
         raise _refuse(f"is not an uncompressed tar file ({error})", "invalid_archive") from None
+
+
+def check_archive(path: Path) -> None:
+    members = []
+    for member in read_members(path):
+        members.append((member.name, member.type, member.linkname))
+        if not (member.isreg() or member.isdir() or member.issym() or member.islnk()):
+            raise _refuse(f"has {member.name[:200]!r}, which is a device or a pipe")
     links = {_parts(name) for name, kind, _ in members if kind == tarfile.SYMTYPE}
     files = {_parts(name) for name, kind, _ in members if kind in tarfile.REGULAR_TYPES} - links
     for name, kind, target in members:

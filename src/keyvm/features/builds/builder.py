@@ -5,7 +5,9 @@ import contextlib
 import hashlib
 import posixpath
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from keyvm.common.errors import KeyvmError
@@ -17,7 +19,7 @@ from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import FileEntry, Recipe, Settings
 from keyvm.protocol import methods
 from keyvm.resources.egress import ceilings
-from keyvm.resources.templates.catalog import Version
+from keyvm.resources.templates.catalog import FROM_IMAGE, Version
 from keyvm.resources.templates.services import TAIL_BYTES, StepError, argv_of
 from keyvm.resources.templates.sources import Sources
 from keyvm.runtimes import abilities
@@ -45,8 +47,23 @@ from keyvm.workspaces.scratch.machines import Scratch, record_like
 _NOT_KEPT = ("/tmp",)
 
 
+def _not_kept(recipe: Recipe) -> tuple[str, ...]:
+    """A Dockerfile's steps often hand each other files through /tmp, which a cached step must do too."""
+    return () if recipe.dockerfile else _NOT_KEPT
+
+
 def _chain(key: str, *more: object) -> str:
     return hashlib.sha256(repr((key, *more)).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Ground:
+    """This is what steps start from: a template's version or else an image, and its files."""
+
+    recipe: Recipe
+    version: Version
+    image: str | None
+    base: Base
 
 
 @dataclass
@@ -63,76 +80,124 @@ class Builder:
     commands: Commands
     egress: Egress
     host_mib: int
+    staging: Path
     job: Job
 
     def __post_init__(self) -> None:
         self._request = self.job.record.request
         self._settings = Settings.model_validate(self._request["settings"])
+        self._has_listed_steps = False
+        self._has_run_steps = False
 
     def _within_ceiling(self, policy: EgressPolicy) -> EgressPolicy:
         """Narrow the policy to the ceiling of the key that asked. The project's applies to every machine."""
         return ceilings.narrowed(policy.model_dump(), self._request.get("egress_ceiling"))
 
-    async def _stack(self, runtime: Runtime, base: Base, blobs: list[str], *, is_whole: bool = False) -> Base:
+    async def stack(
+        self,
+        runtime: Runtime,
+        base: Base,
+        blobs: list[str],
+        *,
+        is_whole: bool = False,
+        defaults: Mapping[str, object] = {},
+    ) -> Base:
         paths = tuple(self._request["immutable_paths"])
-        if not blobs and not paths:
+        if not blobs and not paths and not defaults:
             return base
-        stacked = Layers(tuple([await self.blobs.fetch(blob) for blob in blobs]), paths, is_whole)
+        if self._has_run_steps:
+            self.job.say("Putting the layers together")
+        stacked = Layers(tuple([await self.blobs.fetch(blob) for blob in blobs]), paths, is_whole, defaults)
         return await runtime.images.stack(base, stacked, lambda step: None)
 
-    async def from_recipe(self, runtime: Runtime, recipe: Recipe, version: Version) -> Base:
+    async def ground(
+        self, runtime: Runtime, recipe: Recipe, version: Version | None, image: str | None
+    ) -> Ground:
+        """Build or pull the base, which is the image unless there is a version."""
         abilities.require(runtime.name, "layers")
+        version, image = (version, None) if version and version is not FROM_IMAGE else (FROM_IMAGE, image)
+        async with kept_alive(self.job.say) as report:
+            return Ground(recipe, version, image, await self.sources.files(runtime, version, image, report))
+
+    async def from_recipe(self, runtime: Runtime, recipe: Recipe, version: Version) -> Base:
+        ground = await self.ground(runtime, recipe, version, recipe.image)
+        made = await self.run_steps(ground, plan.steps_of(recipe, version, self._settings.env))
+        return await self.stack(runtime, ground.base, made)
+
+    def _key_of(self, ground: Ground) -> str:
+        return _chain(self.job.record.organization_id, ground.base.folder.name, ground.version.settings.env)
+
+    async def _cached(self, key: str) -> str | None:
+        cached = None if self._request["no_cache"] else await self.store.find_one(StepRecord, id=key)
+        is_kept = cached is not None and await asyncio.to_thread(self.blobs.use, cached.layer)
+        return cached.layer if cached and is_kept else None
+
+    async def run_steps(self, ground: Ground, steps: list[plan.Step]) -> list[str]:
+        """Return the layer of each step, from the cache or from running it."""
         job = self.job
-        async with kept_alive(job.say) as report:
-            base = await self.sources.files(runtime, version, recipe.image, report)
-        steps = plan.steps_of(recipe, version, self._settings.env)
-        job.observe(steps=[{"name": step.name, "state": "pending"} for step in steps])
-        key = _chain(job.record.organization_id, base.folder.name, version.settings.env)
+        earlier = job.record.steps if self._has_listed_steps else []
+        self._has_listed_steps = True
+        job.observe(steps=[*earlier, *({"name": step.name, "state": "pending"} for step in steps)])
+        key = self._key_of(ground)
         made = list[str]()
         async with contextlib.AsyncExitStack() as stack:
             machine = None
-            for index, step in enumerate(steps):
+            for index, step in enumerate(steps, len(earlier)):
                 # A step that is run again may have another result, so the next follows from that result.
                 key = _chain(key, made[-1:], step.identity)
-                skips_cache = machine or self._request["no_cache"]
-                cached = None if skips_cache else await self.store.find_one(StepRecord, id=key)
-                if cached is not None and await asyncio.to_thread(self.blobs.use, cached.layer):
+                if not machine and (layer := await self._cached(key)):
                     job.say(f"{step.name} (cached)")
-                    made.append(cached.layer)
+                    made.append(layer)
                     job.observe_step(index, "cached")
                     continue
-                machine = machine or await self._start(stack, recipe, version, made)
+                machine = machine or await self._start(stack, ground, made)
+                self._has_run_steps = True
                 job.say(step.name)
                 job.observe_step(index, "running")
-                made.append(await self._run(machine, step, recipe))
+                made.append(await self._run(machine, step, ground.recipe))
                 await self.store.save(StepRecord(id=key, layer=made[-1]))
                 job.observe_step(index, "built")
-        if machine:
-            job.say("Putting the layers together")
-        return await self._stack(runtime, base, made)
+        return made
+
+    async def files_of(self, ground: Ground, made: list[str], patterns: list[str]) -> Path:
+        """Return an archive of the files that match, in a machine that has these layers."""
+        key = _chain(self._key_of(ground), made, "files", patterns)
+        if not (blob := await self._cached(key)):
+            async with contextlib.AsyncExitStack() as stack:
+                agent = await stack.enter_async_context(
+                    self.access.agent(await self._start(stack, ground, made))
+                )
+                blob = await layers.store_matches(agent, self.blobs, patterns)
+            await self.store.save(StepRecord(id=key, layer=blob))
+        return await self.blobs.fetch(blob)
 
     async def _start(
-        self, stack: contextlib.AsyncExitStack, recipe: Recipe, version: Version, cached: list[str]
+        self, stack: contextlib.AsyncExitStack, ground: Ground, cached: list[str]
     ) -> WorkspaceController:
         host_mib = self.host_mib
-        size = default_size(self._settings, host_mib).changed(recipe.build.caps, host_mib)
-        record = blank(self.job.record.project_id, "", self.runtimes.wanted, version, size)
-        record = replace(record, image=recipe.image, egress=self._within_ceiling(EgressPolicy()).model_dump())
+        size = default_size(self._settings, host_mib).changed(ground.recipe.build.caps, host_mib)
+        record = blank(self.job.record.project_id, "", self.runtimes.wanted, ground.version, size)
+        record = replace(record, image=ground.image, egress=self._within_ceiling(EgressPolicy()).model_dump())
         machine = await stack.enter_async_context(self.scratch.machine(record, report=self.job.say))
         async with self.access.agent(machine) as agent:
             for blob in cached:
                 await layers.apply(agent, layers.chunks_of(await self.blobs.fetch(blob)), {})
-            await layers.mark(agent, _NOT_KEPT)
+            await layers.mark(agent, _not_kept(ground.recipe))
         return machine
 
     async def _run(self, machine: WorkspaceController, step: plan.Step, recipe: Recipe) -> str:
-        if step.file:
-            await self._put_files(machine, step.name, step.file)
+        if put := step.put or (step.file and partial(self._put_files, step.file)):
+            try:
+                async with self.access.agent(machine) as agent:
+                    await put(agent)
+            except KeyvmError as error:
+                error.details["step"] = step.name
+                raise
         else:
             await self._set_egress(machine, self._within_ceiling(step.egress(recipe.build.network)))
             await self._run_script(machine, step)
         async with self.access.agent(machine) as agent:
-            return (await layers.export(agent, self.blobs, _NOT_KEPT)).blob
+            return (await layers.export(agent, self.blobs, _not_kept(recipe))).blob
 
     async def _set_egress(self, machine: WorkspaceController, policy: EgressPolicy) -> None:
         """Set the policy, then pause and wake the guest, which gets its variables at a wake."""
@@ -145,7 +210,7 @@ class Builder:
             await self.egress.set_policy(machine, policy)
             await machine.run(wake_again)
 
-    async def _put_files(self, machine: WorkspaceController, name: str, entry: FileEntry) -> None:
+    async def _put_files(self, entry: FileEntry, agent: AgentConnection) -> None:
         upload = await self.blobs.fetch(str(entry.upload).removeprefix("sha256:"))
         fields: methods.ApplyLayer = {"root": entry.to, "root_mode": entry.mode}
         archive = layers.chunks_of(upload)
@@ -153,12 +218,7 @@ class Builder:
             folder, file_name = posixpath.split(entry.to)
             fields = {"root": folder}
             archive = as_archive(upload, file_name, int(entry.mode or "644", 8))
-        try:
-            async with self.access.agent(machine) as agent:
-                await layers.apply(agent, archive, {**fields, "owner": entry.owner or "0"})
-        except KeyvmError as error:
-            error.details["step"] = name
-            raise
+        await layers.apply(agent, archive, {**fields, "owner": entry.owner or "0"})
 
     async def _run_script(self, machine: WorkspaceController, step: plan.Step) -> None:
         tail = bytearray()
@@ -170,7 +230,7 @@ class Builder:
 
         request = ExecRequest(
             session_id=uuid.uuid4().hex,
-            argv=argv_of(f"exec 2>&1; {step.script}"),
+            argv=list(step.argv) or argv_of(f"exec 2>&1; {step.script}"),
             user=step.user,
             cwd=step.cwd,
             env=step.env,
@@ -223,7 +283,7 @@ class Builder:
             await layers.make_pipes(agent, pipes or [])
             everything = await layers.export(agent, self.blobs, _NOT_KEPT, through=immutable)
         base = read_base(self.runtimes.images_folder / str(source.record.base))
-        return source.runtime, await self._stack(source.runtime, base, [everything.blob], is_whole=True)
+        return source.runtime, await self.stack(source.runtime, base, [everything.blob], is_whole=True)
 
     async def boot_once(self, runtime: Runtime, version: Version) -> None:
         """Boot the version in its usual size, which leaves the snapshot that its first workspace needs."""

@@ -6,10 +6,11 @@ import hashlib
 import json
 import time
 from collections.abc import AsyncIterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from keyvm.common.events import Events
 from keyvm.models.templates import Build
 from keyvm.store.database import Store
 from keyvm.store.records import BuildRecord, Record
@@ -18,8 +19,21 @@ MAX_LOG_BYTES = 16 << 20
 _QUIET_SECONDS = 4
 
 
+@dataclass(frozen=True)
+class BuildChanged:
+    """The build has begun to wait, or has entered another state."""
+
+    job: "Job"
+
+
+def shown_state(record: BuildRecord) -> str:
+    """Return the state for callers. A record says `published` of every build that has made a version."""
+    return "succeeded" if record.state == "published" and not record.request["auto_publish"] else record.state
+
+
 class Job:
-    def __init__(self, record: BuildRecord, logs: Path) -> None:
+    def __init__(self, record: BuildRecord, logs: Path, events: Events) -> None:
+        self._events = events
         self.record = record
         self.log_file = logs / f"{record.id}.v1.log"
         self.task: asyncio.Task[None] | None = None
@@ -38,6 +52,8 @@ class Job:
         """Show how far the build is. That need not be stored, since a restart works it out again."""
         self.record = replace(self.record, **progress)
         self.announce()
+        if "state" in progress:
+            self._events.emit(BuildChanged(self))
 
     def observe_step(self, index: int, state: str) -> None:
         steps = list(self.record.steps)
@@ -115,6 +131,7 @@ class Job:
         digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest() if recipe else None
         fields = {
             "template_slug": record.slug,
+            "state": shown_state(record),
             "registration": {"state": "registered" if record.state == "published" else "pending"},
             "provenance": {"recipe_sha256": digest},
         }

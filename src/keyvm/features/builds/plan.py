@@ -1,12 +1,14 @@
 """A recipe as a list of steps, each of which makes one layer."""
 
 import shlex
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import FileEntry, Network, Recipe
 from keyvm.resources.templates import languages
 from keyvm.resources.templates.catalog import Version
+from keyvm.runtimes.connection import AgentConnection
 
 _PYTHON, _NODE = languages.OFFERS[:2]
 
@@ -21,13 +23,22 @@ class Step:
     env: dict[str, str] = field(default_factory=dict)
     timeout_seconds: int = 3600
     installs_packages: bool = False
+    # A Dockerfile's step has a command line in place of a script, or else puts files with this content.
+    argv: tuple[str, ...] = ()
+    content: str = ""
+    put: Callable[[AgentConnection], Awaitable[None]] | None = None
 
     @property
     def identity(self) -> str:
         """Return everything that decides the step's result, apart from the outside world."""
-        return repr(
-            (self.script, self.file and self.file.model_dump(), self.user, self.cwd, sorted(self.env.items()))
+        usual = (
+            self.script,
+            self.file and self.file.model_dump(),
+            self.user,
+            self.cwd,
+            sorted(self.env.items()),
         )
+        return repr((usual, self.argv, self.content) if self.argv or self.content else usual)
 
     def egress(self, network: Network) -> EgressPolicy:
         if network.mode != "auto":

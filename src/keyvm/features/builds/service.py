@@ -5,19 +5,21 @@ import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from keyvm.common.errors import KeyvmError
+from keyvm.common.events import Events
 from keyvm.features.builds import validation
 from keyvm.features.builds.builder import Builder
-from keyvm.features.builds.job import Job
+from keyvm.features.builds.dockerfiles.build import from_dockerfile
+from keyvm.features.builds.job import BuildChanged, Job, shown_state
+from keyvm.features.builds.requests import Asked, read_recipe
 from keyvm.features.builds.uploads import Uploads
-from keyvm.models.egress import EgressPolicy
 from keyvm.models.recipes import Recipe, Settings, parse, refuse
 from keyvm.models.templates import BuildRequest, SaveRequest
 from keyvm.protocol import methods
-from keyvm.resources.templates import languages
 from keyvm.resources.templates.catalog import Catalog, Version
 from keyvm.resources.templates.services import StepError
 from keyvm.runtimes import abilities
@@ -68,6 +70,7 @@ class Builds:
     make_builder: Callable[[Job], Builder]
     host_mib: int
     logs: Path
+    events: Events
 
     def __post_init__(self) -> None:
         self.uploads = Uploads(self.store, self.blobs)
@@ -90,43 +93,66 @@ class Builds:
         )
 
     def _job_of(self, stored: BuildRecord) -> Job:
-        return self._jobs.get(stored.id) or Job(stored, self.logs)
+        return self._jobs.get(stored.id) or Job(stored, self.logs, self.events)
 
     async def page(self, before: str | None, limit: int, state: str | None, **equal: object) -> list[Job]:
-        if state:
+        if stored := "published" if state == "succeeded" else state:
             equal |= (
-                {"state": state} if state in ("published", "failed", "canceled") else {"completed_at": None}
+                {"state": stored} if stored in ("published", "failed", "canceled") else {"completed_at": None}
             )
-        jobs = map(self._job_of, await self.store.page(BuildRecord, before=before, limit=limit, **equal))
-        return [job for job in jobs if state in (None, job.record.state)]
+        found: list[Job] = []
+        while len(found) < limit and (
+            batch := await self.store.page(BuildRecord, before=before, limit=limit, **equal)
+        ):
+            found += [job for job in map(self._job_of, batch) if state in (None, shown_state(job.record))]
+            before = batch[-1].id
+        return found[:limit]
 
-    async def build(self, clearance: Clearance, request: BuildRequest, mark: Mark | None) -> Job:
-        organization_id = clearance.project.organization_id
+    def check(self, clearance: Clearance, document: object, require_images: Callable[[], None]) -> Asked:
         abilities.require(self.runtimes.likely, "layers")
-        recipe = parse(Recipe, request.recipe)
-        base = validation.base_of(self.catalog, organization_id, recipe.base)
-        network = recipe.build.network
-        # The mode auto takes whatever the ceilings leave.
-        asked = EgressPolicy(
-            mode="allowlist" if network.mode == "auto" else network.mode, allow=network.allow
-        )
-        clearance.require_network(asked)
-        offers = languages.choose(recipe.build.languages, base.languages is not None)
-        settings = validation.carried_forward(base, recipe.settings)
-        settings["env"] = base.settings.env | recipe.settings.env
-        has = None if base.languages is None else sorted({*base.languages, *(offer.key for offer in offers)})
+        asked = read_recipe(self.catalog, clearance, document, require_images)
+        self._require_settings(clearance, asked.settings)
+        validation.immutable_paths(asked.recipe.immutable, None)
+        return asked
+
+    def _require_settings(self, clearance: Clearance, settings: dict[str, Any]) -> None:
+        parsed = parse(Settings, settings, "recipe.settings")
+        # Whoever opens the template would bind these, in a workspace that this caller may be able to use.
+        clearance.require_secrets(parsed.secret_inputs)
+        default_size(parsed, self.host_mib)
+
+    async def explain_missing(self, organization_id: str, slug: str, error: KeyvmError) -> None:
+        """Say in the error if the template that was not found has a build, which has made no version."""
+        for job in await self.page(None, 1, None, organization_id=organization_id, slug=slug):
+            if not job.record.completed_at:
+                error.message = f"The template {slug} is still being built, and has no version yet."
+                error.details |= {
+                    "build_id": job.record.id,
+                    "hint": f"Wait for it: `keyvm template log {slug}`.",
+                }
+            elif job.record.state != "published":
+                ending = "failed" if job.record.state == "failed" else "was canceled"
+                error.message = f"The template {slug} has no version, since its build {ending}."
+                error.details |= {"build_id": job.record.id, "hint": f"See why: `keyvm template log {slug}`."}
+
+    async def build(
+        self,
+        clearance: Clearance,
+        request: BuildRequest,
+        mark: Mark | None,
+        require_images: Callable[[], None],
+    ) -> Job:
+        organization_id = clearance.project.organization_id
+        asked = self.check(clearance, request.recipe, require_images)
+        recipe = asked.recipe
         async with self.store.locked(f"builds of {organization_id}"):
             if earlier := await self.store.find_repeat(BuildRecord, mark):
                 return self._job_of(earlier)
-            await validation.check_files(recipe, self.uploads, organization_id)
-            given = {
-                "recipe": validation.in_request_form(recipe, base),
-                "languages": has,
-                "no_cache": request.no_cache,
-                "egress_ceiling": clearance.egress_ceiling,
-                "is_operators": clearance.has_host_folders and base.is_operators_choice(recipe.base),
-            }
-            record = await self._record(clearance, request, given, settings, recipe.immutable)
+            await validation.check_uploads(recipe, self.uploads, organization_id)
+            given = {"recipe": validation.in_request_form(recipe, asked.base), "no_cache": request.no_cache}
+            record = await self._record(
+                clearance, request, given | asked.facts, asked.settings, recipe.immutable
+            )
             record = replace(record, mark=marks.stored(mark))
             await self.store.save(record)
             return self._begin(record)
@@ -197,10 +223,7 @@ class Builds:
         earlier = await self.store.find(BuildRecord, organization_id=organization_id, slug=slug)
         unfinished = [one for one in earlier if not one.completed_at]
         clearance.require_may_change(self.catalog.versions(organization_id, slug), unfinished)
-        parsed = parse(Settings, settings, "recipe.settings")
-        # Whoever opens the template would bind these, in a workspace that this caller may be able to use.
-        clearance.require_secrets(parsed.secret_inputs)
-        default_size(parsed, self.host_mib)
+        self._require_settings(clearance, settings)
         self.dispatcher.refuse_while_stopping()
         self.limits.require_standing(project_id)
         if len(self._jobs) >= _MAX_UNFINISHED:
@@ -233,7 +256,8 @@ class Builds:
                 await asyncio.wait([job.task])
 
     def _begin(self, record: BuildRecord) -> Job:
-        job = self._jobs[record.id] = Job(record, self.logs)
+        job = self._jobs[record.id] = Job(record, self.logs, self.events)
+        self.events.emit(BuildChanged(job))
         job.task = self.scratch.spawn(self._run(job))
         return job
 
@@ -289,8 +313,12 @@ class Builds:
             recipe = parse(Recipe, document)
             async with kept_alive(job.say) as report:
                 runtime = (await self.runtimes.choose(report)).runtime
-            below = validation.base_of(self.catalog, record.organization_id, recipe.base)
-            base = await builder.from_recipe(runtime, recipe, below)
+            base_of = partial(validation.base_of, self.catalog, record.organization_id)
+            if recipe.dockerfile:
+                bases = {name: base_of(pinned) for name, pinned in record.request["bases"].items()}
+                base = await from_dockerfile(builder, runtime, recipe, bases)
+            else:
+                base = await builder.from_recipe(runtime, recipe, base_of(recipe.base))
         else:
             runtime, base = await builder.from_workspace()
         version = await self._draft(record, base)

@@ -1,14 +1,18 @@
 """Checks of a recipe beyond its schema, and the settings that a version inherits."""
 
+import shlex
 from pathlib import PurePosixPath
 from typing import Any
 
 from keyvm.common.errors import KeyvmError
+from keyvm.features.builds.dockerfiles.stages import service_of
 from keyvm.features.builds.uploads import Uploads
-from keyvm.models.recipes import OWN_FOLDERS, SCHEMA, Recipe, Settings, refuse
+from keyvm.models.dockerfiles import Dockerfile, refuse_line
+from keyvm.models.recipes import LOCAL_IMAGES, OWN_FOLDERS, SCHEMA, Recipe, Settings, refuse
 from keyvm.resources.templates import builtin
 from keyvm.resources.templates.catalog import FROM_IMAGE, Catalog, Version
 from keyvm.workspaces.config.attachments import overlap
+from keyvm.workspaces.requests.clearance import Clearance
 
 # The guest's agent must write to these folders, or no command could start.
 _NEVER_IMMUTABLE = ("/etc", "/home", "/home/user", "/usr", "/usr/local", "/var")
@@ -26,18 +30,68 @@ def base_of(catalog: Catalog, organization_id: str, name: str | None, field: str
         return catalog.resolve(organization_id, name, or_unpublished=True) if name else FROM_IMAGE
     except KeyvmError as error:
         hint = f"{error.hint} An OCI image goes in `image`."
-        raise refuse(field, error.reason or "", error.message.rstrip("."), hint) from None
+        raise refuse(
+            field, error.reason or "", error.message.rstrip("."), hint, template=error.details.get("template")
+        ) from None
 
 
-async def check_files(recipe: Recipe, uploads: Uploads, organization_id: str) -> None:
+def bases_of(catalog: Catalog, clearance: Clearance, dockerfile: Dockerfile) -> dict[str, Version]:
+    """Return the template for each name in a FROM that means one. Any other name is an image's."""
+    organization_id = clearance.project.organization_id
+    bases = {}
+    for stage in dockerfile.needed:
+        start = stage.lineage[0].start
+        if catalog.versions(organization_id, stage.root.lower().partition("@")[0]):
+            try:
+                bases[stage.root] = catalog.resolve(organization_id, stage.root, or_unpublished=True)
+            except KeyvmError as error:
+                raise refuse_line(start, error.message.rstrip("."), str(error.hint)) from None
+        elif clearance.agent_secrets is not None and stage.root.startswith(LOCAL_IMAGES):
+            raise refuse_line(start, "an agent's image must be in a registry, not a file of the host")
+    return bases
+
+
+def settings_of(recipe: Recipe, base: Version, dockerfile: Dockerfile | None) -> dict[str, Any]:
+    settings = carried_forward(base, recipe.settings)
+    # A Dockerfile's result has the base's variables among its own, where ENV may have changed them.
+    settings["env"] = ({} if dockerfile else base.settings.env) | recipe.settings.env
+    if dockerfile and (argv := service_of(dockerfile.target)):
+        settings["services"] = {**settings.get("services", {}), "cmd": {"run": f"exec {shlex.join(argv)}"}}
+    return settings
+
+
+def check_places(recipe: Recipe) -> None:
+    for index, entry in enumerate(recipe.build.files):
+        if any(PurePosixPath(entry.to).is_relative_to(folder) for folder in OWN_FOLDERS):
+            problem = f"{entry.to} is each workspace's own, and is not kept"
+            raise refuse(
+                f"recipe.build.files[{index}].to",
+                "platform_owned_path",
+                problem,
+                "Use a path such as /opt/app.",
+            )
+    for index, path in enumerate(recipe.build.packages.pip.requirements):
+        if not path.startswith("/"):
+            fix = "Build it with `keyvm template build`, which uploads it, or write its path in the template."
+            raise refuse(
+                f"recipe.build.packages.pip.requirements[{index}]",
+                "upload_required",
+                "it is a local file",
+                fix,
+            )
+
+
+async def check_uploads(recipe: Recipe, uploads: Uploads, organization_id: str) -> None:
+    context = recipe.dockerfile and recipe.dockerfile.context
+    if context and not await uploads.find(organization_id, context.removeprefix("sha256:"), "tar"):
+        raise refuse(
+            "recipe.dockerfile.context", "upload_missing", "there is no such tar", "Upload it first."
+        )
     for index, entry in enumerate(recipe.build.files):
         field = f"recipe.build.files[{index}]"
         if entry.source is not None or not entry.upload:
             fix = "Give `from` to `keyvm template build`, which uploads it."
             raise refuse(field, "upload_required", "it has no upload", fix)
-        if any(PurePosixPath(entry.to).is_relative_to(folder) for folder in OWN_FOLDERS):
-            problem = f"{entry.to} is each workspace's own, and is not kept"
-            raise refuse(f"{field}.to", "platform_owned_path", problem, "Use a path such as /opt/app.")
         entry.kind = entry.kind or "file"
         if not await uploads.find(organization_id, entry.upload.removeprefix("sha256:"), entry.kind):
             raise refuse(

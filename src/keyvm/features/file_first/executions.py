@@ -22,16 +22,17 @@ from keyvm.features.file_first.revisions import Revisions
 from keyvm.models.base import ErrorDetail
 from keyvm.models.commands import ExecRequest, Session, StreamName
 from keyvm.models.trees import MAX_CHANGES, ROOT, Execution, ExecutionRequest
+from keyvm.protocol.paths import resolve
 from keyvm.runtimes.host import usage
 from keyvm.store.blobs import Blobs
 from keyvm.store.database import Store
 from keyvm.store.records import RunRecord, now
 from keyvm.workspaces import refusals
-from keyvm.workspaces.calls.commands import Commands, check_cwd
+from keyvm.workspaces.calls.commands import Commands
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.config.environment import Environment
 from keyvm.workspaces.controller import WorkspaceController
-from keyvm.workspaces.events import Deleting
+from keyvm.workspaces.events import Deleting, ExecutionEnded
 from keyvm.workspaces.monitors.quotas import pause_after
 from keyvm.workspaces.requests.dispatcher import Dispatcher
 from keyvm.workspaces.requests.limits import Limits
@@ -105,7 +106,6 @@ class Executions:
         self, workspace: WorkspaceController, request: ExecutionRequest, seconds: float | None
     ) -> tuple[Execution, bool]:
         """Return the result at its end or after `seconds`, and whether this request started it."""
-        check_cwd(request)
         fingerprint = hashlib.sha256(request.model_dump_json().encode()).hexdigest()
         name = request.execution_id
         async with self.revisions.changing(workspace):
@@ -184,6 +184,10 @@ class Executions:
             await self.store.save(_end(record, result, _lost("Its machine stopped.") if is_lost else error))
         else:
             self._checkouts[workspace.id] = checkout
+        outcome = result.model_dump(
+            include={"execution_id", "state", "exit_code", "timed_out"}, exclude_none=True
+        )
+        self.events.emit(ExecutionEnded(workspace, outcome | {"kind": "execution"}))
 
     async def _check_out(self, workspace: WorkspaceController, checkout: Checkout) -> str:
         """Bring the checkout to the workspace's tree, and return that tree's root."""
@@ -234,7 +238,7 @@ class Executions:
         command = ExecRequest(
             session_id="execution", **request.model_dump(exclude={"execution_id", "output_limit_bytes"})
         )
-        command.cwd = command.cwd or ROOT
+        command.cwd = resolve(command.cwd or ".", ROOT)
         command.env = {"HOME": ROOT} | (command.env or {})
         began = time.monotonic()
         async with scratch.machine(plan, works_for=workspace) as machine:

@@ -42,6 +42,8 @@ async def blobs_in_use(store: Store, blobs: Blobs, *, with_caches: bool) -> set[
     recipes += await store.values(TemplateVersionRecord, "recipe")
     files = (entry for recipe in recipes if recipe for entry in recipe.get("build", {}).get("files", ()))
     used = {entry["upload"].removeprefix("sha256:") for entry in files}
+    contexts = (recipe.get("dockerfile", {}).get("context") for recipe in recipes if recipe)
+    used |= {context.removeprefix("sha256:") for context in contexts if context}
     used |= {blob for named in await store.values(RunRecord, "blobs") for blob in named.values()}
     for kind, column, seconds in (
         (StepRecord, "layer", _STEP_SECONDS),

@@ -21,7 +21,7 @@ from keyvm.store.database import Store
 from keyvm.store.records import PortRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.controller import WorkspaceController
-from keyvm.workspaces.events import Deleted
+from keyvm.workspaces.events import Deleted, WorkspaceEvent
 
 RESERVED_PATH = "/__shardflux/"
 LINK_PATH = RESERVED_PATH + "auth"
@@ -33,6 +33,15 @@ def _not_exposed(port: int) -> KeyvmError:
     return KeyvmError(
         "not_found", message, reason="port_not_exposed", hint="Expose it first.", details={"port": port}
     )
+
+
+@dataclass(frozen=True)
+class PortExposed(WorkspaceEvent):
+    port: int
+
+
+class PortUnexposed(PortExposed):
+    pass
 
 
 @dataclass
@@ -100,6 +109,7 @@ class Exposure:
 
 class Exposures:
     def __init__(self, store: Store, accounts: Accounts, events: Events, url_pattern: str) -> None:
+        self._events = events
         """`url_pattern` has `{}` in place of the first label of the host's name."""
         self._store = store
         self._accounts = accounts
@@ -166,6 +176,7 @@ class Exposures:
         if workspace.state == "deleted":
             self.close_all(workspace)
             raise refusals.deleted()
+        self._events.emit(PortExposed(workspace, port))
         return exposure.view(newly_exposed=True)
 
     def _forget(self, exposure: Exposure) -> None:
@@ -178,6 +189,7 @@ class Exposures:
             if exposure := self._by_workspace.get(workspace.id, {}).get(port):
                 await self._store.delete(exposure.record)
                 self.follow(exposure.record, is_gone=True)
+                self._events.emit(PortUnexposed(workspace, port))
 
     def close_all(self, workspace: WorkspaceController) -> None:
         """Forget the ports of a deleted workspace. A row that stays behind opens nothing."""

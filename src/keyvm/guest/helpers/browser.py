@@ -9,6 +9,7 @@ from keyvm.guest.helpers.calls import Channel, serve
 from keyvm.guest.helpers.desktop_tab import shown_tab
 from keyvm.guest.helpers.devtools import Chromium, DevToolsError, crashed
 from keyvm.guest.helpers.page import Page
+from keyvm.guest.helpers.problems import Problems
 from keyvm.guest.helpers.sign_in import SignIn
 from keyvm.protocol import helper_methods
 from keyvm.protocol.concurrency import until_first_ends
@@ -17,6 +18,8 @@ from keyvm.protocol.messages import Message, RefusalError, Request
 _TABS = 4
 _START_SECONDS = 100
 _CLEAR_SECONDS = 5
+# An app often fetches its data, and fails, only after its page has loaded.
+_SETTLE_SECONDS = 1
 _MAX_CHARACTERS = 1 << 20
 _MAX_IMAGE_BYTES = 15 << 20
 _READINESS_HINT = "Give it more time, or declare in `readiness` only what you need of it."
@@ -40,6 +43,8 @@ async def _screenshot(page: Page, _: object) -> Message:
 
 
 async def _content(page: Page, fields: helper_methods.Visit) -> Message:
+    if not fields.get("readiness"):
+        await page.wait_for_requests(_SETTLE_SECONDS)
     return Message(await page.run(_CONTENT, {"format": fields["format"], "most": _MAX_CHARACTERS}))
 
 
@@ -127,16 +132,33 @@ class Browser:
             self._spare = asyncio.create_task(self._cleared(page))
 
     async def screenshot(self, request: Request[helper_methods.Visit], _: Channel) -> Message:
-        return await self._visit(request.fields, _screenshot)
-
-    async def content(self, request: Request[helper_methods.Visit], _: Channel) -> Message:
-        return await self._visit(request.fields, _content)
-
-    async def _visit(self, fields: helper_methods.Visit, capture: Capture) -> Message:
+        fields = request.fields
         async with self._tabs, self._tab() as page:
             return await _within_limits(
-                page, fields["timeout_ms"], _observe(page, fields, capture), _READINESS_HINT
+                page, fields["timeout_ms"], _observe(page, fields, _screenshot), _READINESS_HINT
             )
+
+    async def content(self, request: Request[helper_methods.Visit], _: Channel) -> Message:
+        fields = request.fields
+        async with self._tabs, self._tab() as page:
+            page.observer = (problems := Problems(page.frame)).observe
+            # Sites can tell that these are on, so a sign-in in the same tab must not have them.
+            for domain in ("Runtime", "Log"):
+                page.tell(f"{domain}.enable")
+            try:
+                answer = await _within_limits(
+                    page, fields["timeout_ms"], _observe(page, fields, _content), _READINESS_HINT
+                )
+            except RefusalError as refusal:
+                # A page that has thrown is often why the state that was awaited never came.
+                if said := problems.summary():
+                    refusal.fields["message"] += f" The page reported: {said}"
+                raise
+            finally:
+                page.observer = None
+            for command in ("Runtime.discardConsoleEntries", "Runtime.disable", "Log.clear", "Log.disable"):
+                page.tell(command)
+            return Message(answer.fields | problems.describe())
 
     async def sign_in(self, request: Request[helper_methods.SignIn], channel: Channel) -> Message:
         fields = request.fields

@@ -9,6 +9,7 @@ from keyvm.guest.helpers.devtools import Chromium, DevToolsError
 from keyvm.protocol.messages import Fields, RefusalError
 
 _POLL_SECONDS = 0.025
+_QUIET_LOOKS = 3
 # This script returns the first condition that does not hold, or null.
 _UNMET = """async ({dom, images, fonts, focus}) => {
     const find = selector => document.querySelector(selector);
@@ -40,9 +41,10 @@ class Page:
     def __init__(self, chromium: Chromium, session: str, frame: str) -> None:
         self.chromium = chromium
         self._session = session
-        self._frame = frame
+        self.frame = frame
         self._world: tuple[str, int] | None = None
         self._loaded: set[str] = set()
+        self._requests: set[str] = set()
         self._changed = asyncio.Event()
         # This names the document that the tab has now.
         self.loader = ""
@@ -59,7 +61,11 @@ class Page:
     def _on_event(self, name: str, event: Fields) -> None:
         if self.observer:
             self.observer(name, event)
-        if name == "Page.lifecycleEvent" and event["frameId"] == self._frame:
+        if name == "Network.requestWillBeSent" and event.get("type") != "EventSource":
+            self._requests.add(event["requestId"])
+        elif name in ("Network.loadingFinished", "Network.loadingFailed"):
+            self._requests.discard(event["requestId"])
+        elif name == "Page.lifecycleEvent" and event["frameId"] == self.frame:
             if event["name"] == "init":
                 self.loader = event["loaderId"]
             elif event["name"] == "load":
@@ -75,6 +81,17 @@ class Page:
     async def ask(self, method: str, **params: object) -> Fields:
         return await self.chromium.ask(method, self._session, **params)
 
+    def tell(self, method: str) -> None:
+        self.chromium.tell(method, self._session)
+
+    async def wait_for_requests(self, seconds: float) -> None:
+        """Wait until no request has been under way for a moment, or for this long at most."""
+        quiet_looks = 0
+        for _ in range(round(seconds / _POLL_SECONDS)):
+            await asyncio.sleep(_POLL_SECONDS)
+            if (quiet_looks := 0 if self._requests else quiet_looks + 1) == _QUIET_LOOKS:
+                return
+
     async def prepare(self) -> None:
         preparations: dict[str, Fields] = {
             "Inspector.enable": {},
@@ -89,7 +106,7 @@ class Page:
 
     def close(self) -> None:
         self.chromium.listeners.pop(self._session, None)
-        self.chromium.tell("Target.closeTarget", targetId=self._frame)
+        self.chromium.tell("Target.closeTarget", targetId=self.frame)
 
     async def clear(self) -> None:
         """Go to a blank page, so that the last one stops running and the tab can be used again."""
@@ -105,11 +122,13 @@ class Page:
     async def _navigate(self, url: str) -> None:
         previous = self.loader
         self._loaded.clear()
+        self._requests.clear()
         try:
             problem = (await self.ask("Page.navigate", url=url)).get("errorText")
         except DevToolsError as error:
             problem = str(error)
-        if problem:
+        # Chromium shows a page of its own for an error that has no body, and the status says more than that.
+        if problem and problem != "net::ERR_HTTP_RESPONSE_CODE_FAILURE":
             hint = "Check the address, that its server runs, and that it is a page and not a download."
             raise RefusalError("conflict", "navigation_failed", f"The page did not open: {problem}.", hint)
         self.waits_for = "something in it is still loading"
@@ -124,7 +143,7 @@ class Page:
         """Run a function in an isolated world, where the page's scripts cannot replace what it calls."""
         if not self._world or self._world[0] != self.loader:
             loader = self.loader
-            world = await self.ask("Page.createIsolatedWorld", frameId=self._frame)
+            world = await self.ask("Page.createIsolatedWorld", frameId=self.frame)
             self._world = loader, world["executionContextId"]
         answer = await self.ask(
             "Runtime.callFunctionOn",

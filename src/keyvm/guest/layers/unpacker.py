@@ -90,6 +90,7 @@ class _Unpacker:
         self._open_files = OpenFiles(None if owner else archive.pax_headers.get(layers.OPEN_FILES))
         self._folders: dict[str, tarfile.TarInfo] = {}
         self._conflicts = conflicts
+        self.keeps_owners = False
 
     def _path_of(self, name: str) -> str:
         return self._conflicts.place_of(os.path.normpath(os.path.join(self._root, name)))
@@ -144,8 +145,9 @@ class _Unpacker:
         if not (path := self._place(member)):
             return
         if self._owner:
-            member.uid = self._owner.uid
-            member.gid = self._owner.gid
+            if not self.keeps_owners:
+                member.uid = self._owner.uid
+                member.gid = self._owner.gid
             make_folders(os.path.dirname(path), self._owner)
             if os.path.isdir(path) and member.isdir():
                 return
@@ -234,6 +236,7 @@ def _apply(channel: Channel, fields: methods.ApplyLayer) -> list[str]:
     conflicts = Conflicts(fields.get("resumed"))
     with tarfile.open(fileobj=cast(IO[bytes], channel), mode="r|", bufsize=layers.CHUNK_BYTES) as archive:
         unpacker = _Unpacker(archive, root, owner, conflicts)
+        unpacker.keeps_owners = fields.get("keeps_owners", False)
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             try:
@@ -253,3 +256,13 @@ async def apply(request: Request[methods.ApplyLayer], stream: Stream) -> Message
     conflicts = await asyncio.to_thread(_apply, Channel(stream), request.fields)
     named = [as_text(path) for path in conflicts[: layers.MOST_NAMED_CONFLICTS]]
     return Message({"conflicts": len(conflicts), "conflict_paths": named})
+
+
+async def unpack_upload(folder: str, owner: str, stream: Stream) -> Message:
+    try:
+        await asyncio.to_thread(_apply, Channel(stream), {"root": folder, "owner": owner})
+    except tarfile.TarError as error:
+        message = f"The upload is not a whole, uncompressed tar archive ({error})."
+        hint = "Send it again. The entries before the fault have been written."
+        raise RefusalError("validation_failed", "invalid_archive", message, hint) from None
+    return Message({})

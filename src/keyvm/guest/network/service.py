@@ -100,10 +100,13 @@ class Network:
         with contextlib.suppress(OSError):
             self._resolver.sendto(packet, asker)
 
-    async def list_listening(self, _: object, __: Stream) -> Message:
-        """List the ports on which the user's programs listen."""
+    def listening_ports(self) -> set[int]:
+        """Return the ports on which the user's programs listen."""
         own = {self._listener.getsockname()[1], *desktop.VIEWER_PORTS.values(), desktop.DEVTOOLS_PORT}
-        return Message({"ports": sorted({one.port for one in inbound.listeners()} - own)})
+        return {one.port for one in inbound.listeners()} - own
+
+    async def list_listening(self, _: object, __: Stream) -> Message:
+        return Message({"ports": sorted(self.listening_ports())})
 
     async def _accept_connections(
         self, listener: socket.socket, carry: Callable[[socket.socket], Coroutine[None, None, None]]

@@ -4,6 +4,7 @@ from keyvm.mcp.tools import (
     account,
     approvals,
     browser,
+    code,
     commands,
     computer,
     decisions,
@@ -31,12 +32,14 @@ TOOLS = [
     commands.exec_command,
     commands.exec_read,
     commands.exec_cancel,
+    code.run_code,
     files.read_file,
     files.write_file,
     files.list_files,
     files.search_files,
     files.edit_file,
     files.delete_file,
+    files.file_link,
     terminals.list_processes,
     terminals.signal_process,
     terminals.terminal_open,
@@ -47,9 +50,6 @@ TOOLS = [
     browser.browser_screenshot,
     browser.browser_content,
     computer.workspace_set_computer_use,
-    computer.computer,
-    computer.computer_batch,
-    computer.workspace_computer_stream,
     ports.workspace_expose_port,
     ports.workspace_close_port,
     ports.workspace_port_link,
@@ -91,6 +91,9 @@ UNLISTED_TOOLS = [
 FILE_FIRST_TOOLS = [revisions.workspace_revisions, revisions.workspace_diff, revisions.workspace_restore]
 # These are listed on request, or while their feature is in use.
 FEATURE_TOOLS = [
+    computer.computer,
+    computer.computer_batch,
+    computer.workspace_computer_stream,
     approvals.approval_request,
     approvals.approval_wait,
     approvals.egress_request,
@@ -108,3 +111,4 @@ FEATURE_TOOLS = [
 TEMPLATE_BUILD = templates.template_build
 HOSTED_BUILD = templates.hosted_build
 WORKSPACE_HINT = lifecycle.workspace_hint
+EVERY_TOOL = [*TOOLS, WORKSPACE_HINT, *UNLISTED_TOOLS, *FILE_FIRST_TOOLS, *FEATURE_TOOLS]

@@ -10,7 +10,7 @@ from keyvm.mcp.schema import array, choice, integer, record, string
 from keyvm.mcp.tool import Fields, tool
 
 _MAX_CHARACTERS = 50_000
-_URL = {"url": string("An http or https address. localhost is the workspace itself.", 8, 8192)}
+_URL = {"url": string("http, https or file. localhost is the workspace.", 8, 8192)}
 _SELECTOR = string("A CSS selector.", longest=1024)
 _DOM = record(
     {"selector": _SELECTOR, "equals": string("The exact text or value to wait for.", 0, 8192)},
@@ -55,7 +55,7 @@ def _seconds(timeout_ms: int) -> float:
 async def browser_screenshot(
     workspace: AsyncWorkspace, *, url: str, timeout_ms: int, **options: Any
 ) -> Fields:
-    """See a web page, opened afresh in the workspace's headless Chromium. To click or type, use computer."""
+    """See a web page, opened afresh in the workspace's headless Chromium."""
     image = await workspace.browser.screenshot(url, timeout=_seconds(timeout_ms), **options)
     return {"mime_type": "image/png", "bytes": len(image), IMAGES: [("png", image)]}
 
@@ -70,7 +70,10 @@ async def browser_screenshot(
 )
 @in_workspace
 async def browser_content(workspace: AsyncWorkspace, *, url: str, timeout_ms: int, **options: Any) -> Fields:
-    """Read a web page's text or HTML after its scripts have run, in the workspace's headless Chromium."""
+    """Read a web page's text or HTML after its scripts have run, with its HTTP status, console errors,
+    uncaught exceptions and failed requests.
+    """
     page = await workspace.browser.content(url, timeout=_seconds(timeout_ms), **options)
     is_cut = page.truncated or len(page.content) > _MAX_CHARACTERS
-    return page.model_dump() | {"content": page.content[:_MAX_CHARACTERS], "truncated": is_cut}
+    reported = {name: value for name, value in page.model_dump(exclude_none=True).items() if value != []}
+    return reported | {"content": page.content[:_MAX_CHARACTERS], "truncated": is_cut}

@@ -16,7 +16,7 @@ from keyvm.mcp.tool import ANY_MODE, Fields, tool
 _FRAME_BYTES = 65_536
 _SESSION_ID = string("The session_id from exec.", longest=64, pattern="^[A-Za-z0-9][A-Za-z0-9._:-]*$")
 _COMMAND = {"command": string("Any text that bash accepts, also over several lines.", longest=1_000_000)}
-_CWD = string("An absolute path. Default: /home/user.")
+_CWD = string("Absolute, or from /home/user.")
 _HINT = choice(
     "With elastic memory, heavy grows it to its maximum before the command starts. Default: auto.",
     "auto",

@@ -79,6 +79,7 @@ def _result(result: ActionResult) -> Fields:
 @tool(
     "computer",
     "destroys",
+    feature="desktop",
     open_world=True,
     permission="computer",
     required=_ACTION,
@@ -99,6 +100,7 @@ async def computer(workspace: AsyncWorkspace, *, screenshot: bool, **given: Any)
 @tool(
     "computer_batch",
     "destroys",
+    feature="desktop",
     open_world=True,
     permission="computer",
     required={
@@ -131,8 +133,8 @@ async def computer_batch(
     required={"state": choice("With inherit, the template's setting applies.", "on", "off", "inherit")},
 )
 async def workspace_set_computer_use(call: Call, *, state: str) -> Fields:
-    """Switch on the desktop of a workspace with the template python-node-browser, before you open a program
-    on it or use computer.
+    """Switch on the desktop of a workspace with the default template, to click and type in programs. That
+    adds the tools computer and computer_batch.
     """
     use = await (await call.look_up()).set_computer_use({"on": True, "off": False}.get(state))
     return {"computer_use": use.model_dump()}
@@ -163,6 +165,7 @@ async def workspace_computer_desktop(call: Call, *, action: str, **size: int) ->
 @tool(
     "workspace_computer_stream",
     "changes",
+    feature="desktop",
     permission="computer",
     optional={
         "interactive": boolean("Whoever has the link can also use the mouse and keyboard."),

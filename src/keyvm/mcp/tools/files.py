@@ -1,18 +1,22 @@
 """Tools that read and change files."""
 
+import base64
 from typing import Any
 
-from keyvm.client import AsyncWorkspace
+from keyvm.client import AsyncWorkspace, FileContent, KeyvmError
 from keyvm.mcp import text
 from keyvm.mcp.call import Call, in_workspace
-from keyvm.mcp.results import present
-from keyvm.mcp.schema import array, boolean, integer, record, string
+from keyvm.mcp.file_kinds import PICTURES, binary_kind
+from keyvm.mcp.results import IMAGES, present
+from keyvm.mcp.schema import array, boolean, choice, integer, invalid_arguments, record, string
 from keyvm.mcp.tool import ANY_MODE, Fields, tool
 
 _PATH = string("Absolute, or from /home/user.")
 _GLOB = string("A glob, as in .gitignore.", longest=256)
-_OFFSET = "How many to skip, such as the last next_offset."
+_OFFSET = "How many to skip."
 _LONGEST_READ = 64 * 1024
+_SIGNATURE_BYTES = 8192
+_LARGEST_PICTURE = 3 << 20
 _MAX_ENTRIES = 10_000
 _MAX_MATCHES = 5000
 _ENTRY_FIELDS = {"name", "path", "type", "size", "modified_at"}
@@ -25,31 +29,72 @@ _ENTRY_FIELDS = {"name", "path", "type", "size", "modified_at"}
     permission="files",
     required={"path": _PATH},
     optional={
-        "offset": integer("The byte to start from, such as the last next_offset.", 0, default=0),
-        "length": integer(
-            "The most bytes to read. One call gives up to 65536.", 1, 10 << 20, default=text.BUDGET
-        ),
+        "offset": integer("The byte to start from.", 0, default=0),
+        "length": integer("Bytes, up to 65536.", 1, 10 << 20, default=text.BUDGET),
+        "encoding": choice("base64 gives any file's bytes.", "utf8", "base64"),
     },
 )
 @in_workspace
-async def read_file(workspace: AsyncWorkspace, *, path: str, offset: int, length: int) -> Fields:
-    """Read a text file. If `truncated` is true, read on from next_offset. A suspended workspace is read
-    without waking it.
-    """
+async def read_file(
+    workspace: AsyncWorkspace, *, path: str, offset: int, length: int, encoding: str | None = None
+) -> Fields:
+    """Read a text file, or see a picture. If `truncated`, read on from next_offset."""
     length = min(length, _LONGEST_READ)
-    file = await workspace.files.read(path, offset=offset, length=length + text.LONGEST_CHARACTER)
+    if encoding == "base64":
+        file = await workspace.files.read(
+            path, offset=offset, length=min(length, max(length, text.BUDGET) * 3 // 4)
+        )
+        return _piece(path, file, offset + len(file.data), base64.b64encode(file.data).decode()) | {
+            "encoding": encoding
+        }
+    file = await workspace.files.read(
+        path, offset=offset, length=max(length + text.LONGEST_CHARACTER, _SIGNATURE_BYTES)
+    )
+    if not offset and not encoding and (kind := binary_kind(file.data[:_SIGNATURE_BYTES])):
+        return present(path=path, size=file.size, revision=file.revision) | await _binary(
+            workspace, path, file, *kind
+        )
     data = text.fit_start(_whole_characters(file.data, length), max(length, text.BUDGET))
-    end = offset + len(data)
-    note = "Bytes that are not valid UTF-8 are shown as U+FFFD. Run base64 with exec to get them."
+    note = "Bytes that are not valid UTF-8 are shown as U+FFFD. The encoding base64 gets them."
+    return _piece(path, file, offset + len(data), text.decode(data)) | present(
+        note=None if text.is_utf8(data) else note
+    )
+
+
+def _piece(path: str, file: FileContent, end: int, content: str) -> Fields:
     return present(
         path=path,
-        content=text.decode(data),
+        content=content,
         truncated=end < file.size,
         next_offset=end if end < file.size else None,
         size=file.size,
         revision=file.revision,
-        note=None if text.is_utf8(data) else note,
     )
+
+
+async def _binary(
+    workspace: AsyncWorkspace, path: str, file: FileContent, media_type: str, name: str
+) -> Fields:
+    why_not = f"This is not UTF-8 text, but {name}."
+    if media_type in PICTURES:
+        try:
+            picture = await workspace.files.picture(path)
+            return picture.model_dump(exclude={"data", "format"}) | {IMAGES: [(picture.format, picture.data)]}
+        except KeyvmError as error:
+            if error.reason not in ("not_a_picture", "guest_feature_unavailable", "not_supported_for_mode"):
+                raise
+            # A file-first workspace and an older agent cannot scale, so a picture that fits goes as it is.
+            if (
+                error.reason != "not_a_picture"
+                and media_type in PICTURES[:2]
+                and file.size <= _LARGEST_PICTURE
+            ):
+                return {
+                    IMAGES: [(media_type.removeprefix("image/"), (await workspace.files.read(path)).data)]
+                }
+            why_not = error.message
+    note = f"{why_not} Use a command on it, read it with the encoding base64, or give the user a file_link."
+    return present(binary=True, media_type=media_type or None, note=note)
 
 
 def _whole_characters(data: bytes, length: int) -> bytes:
@@ -65,19 +110,47 @@ def _whole_characters(data: bytes, length: int) -> bytes:
     "destroys",
     modes=ANY_MODE,
     permission="files",
-    required={"path": _PATH, "content": string("Written as UTF-8, exactly as given.", 0, 10 << 20)},
+    required={"path": _PATH, "content": string("Written exactly as given.", 0, 10 << 20)},
     optional={
-        "append": boolean("Add to the end of the file instead of replacing it."),
+        "encoding": choice("base64 for binary content.", "utf8", "base64"),
+        "append": boolean("Add to the file's end."),
         "create_parents": boolean("Make missing folders.", default=True),
     },
 )
 @in_workspace
 async def write_file(
-    workspace: AsyncWorkspace, *, path: str, content: str, append: bool, create_parents: bool
+    workspace: AsyncWorkspace,
+    *,
+    path: str,
+    content: str,
+    append: bool,
+    create_parents: bool,
+    encoding: str = "utf8",
 ) -> Fields:
     """Create or replace a file in one step. To change part of a file, use edit_file."""
-    written = await workspace.files.write(path, content, append=append, create_parents=create_parents)
+    try:
+        data = base64.b64decode("".join(content.split()), validate=True) if encoding == "base64" else content
+    except ValueError:
+        raise invalid_arguments(("/content", "is not base64")) from None
+    written = await workspace.files.write(path, data, append=append, create_parents=create_parents)
     return written.model_dump(include={"path", "bytes_written", "sha256", "revision", "durable"})
+
+
+@tool(
+    "file_link",
+    "changes",
+    modes=ANY_MODE,
+    permission="files",
+    required={"path": _PATH},
+    optional={
+        "upload": boolean("A link to PUT the file to."),
+        "ttl_seconds": integer("Default: an hour.", 1, 604_800),
+    },
+)
+@in_workspace
+async def file_link(workspace: AsyncWorkspace, *, path: str, **options: Any) -> Fields:
+    """Get an expiring link with which the user downloads, or uploads, one file."""
+    return (await workspace.files.link(path, **options)).model_dump(mode="json")
 
 
 @tool(
@@ -93,9 +166,7 @@ async def write_file(
 )
 @in_workspace
 async def list_files(workspace: AsyncWorkspace, *, path: str, limit: int, offset: int) -> Fields:
-    """List one folder by name, hidden files included. If `truncated` is true, go on from next_offset. A
-    suspended workspace is listed without waking it.
-    """
+    """List one folder by name, hidden files included. If `truncated`, go on from next_offset."""
     listing = await workspace.files.list(path, limit=min(offset + limit, _MAX_ENTRIES))
     found = [entry.model_dump(mode="json", include=_ENTRY_FIELDS) for entry in listing.entries[offset:]]
     entries = text.fit_items(found)
@@ -132,8 +203,7 @@ async def search_files(
     workspace: AsyncWorkspace, *, path: str, pattern: str, max_matches: int, offset: int, **options: Any
 ) -> Fields:
     """Find text in a file, or in all files below a folder. Binary files, links and files over 1 MiB are
-    skipped. If `truncated` is true, narrow the search or go on from next_offset. A suspended workspace is
-    searched without waking it.
+    skipped. If `truncated`, narrow the search or go on from next_offset.
     """
     wanted = min(offset + max_matches, _MAX_MATCHES)
     reply = await workspace.files.search(path, pattern, max_matches=wanted, **options)
@@ -169,7 +239,7 @@ _EDIT = record(
     required={"path": _PATH, "edits": array("Applied in order.", _EDIT, 1, 100)},
     optional={
         "expected_revision": string(
-            "Refuse if the file is no longer at this revision, from read_file, write_file or edit_file.",
+            "Refuse unless the file still has this revision.",
             64,
             64,
             pattern="^[0-9a-f]{64}$",

@@ -11,17 +11,18 @@ from keyvm.mcp.schema import array, boolean, choice, integer, invalid_arguments,
 from keyvm.mcp.tool import ANY_MODE, Fields, tool
 from keyvm.mcp.tools.shared import (
     LABELS,
-    LOCAL_IMAGES,
     OPERATION_ID,
     RETENTION,
     SIZE,
     WAIT,
     describe,
+    describe_briefly,
     describe_operation,
     outcome,
     require_own_operation,
 )
 from keyvm.models.egress import EgressPolicy
+from keyvm.models.recipes import LOCAL_IMAGES
 from keyvm.models.workspaces import MAX_FORKS, MAX_KEY_LENGTH, State
 
 _LIFETIME = choice("A session is deleted once it has been idle for ten minutes.", "persistent", "session")
@@ -166,7 +167,10 @@ async def workspace_status(call: Call) -> Fields:
     """Get a workspace's state and its five latest operations, without waking it."""
     workspace = await call.look_up()
     operations = await workspace.operations(limit=_RECENT_OPERATIONS)
-    return {"workspace": describe(workspace.view), "operations": list(map(describe_operation, operations))}
+    return {
+        "workspace": describe(workspace.view),
+        "operations": [describe_operation(one, with_times=True) for one in operations],
+    }
 
 
 @tool(
@@ -199,7 +203,7 @@ async def workspace_suspend(
     else:
         message = "It is suspended, or being suspended, already."
     return present(
-        workspace=describe(reply.workspace),
+        workspace=describe_briefly(reply.workspace),
         suspend_request=request and request.model_dump(mode="json"),
         operation=describe_operation(reply.operation),
         message=message,

@@ -17,8 +17,6 @@ SIZE = {
         "The memory that an elastic workspace keeps when idle. Default: 1024.", 512, 1 << 20
     ),
 }
-# Images with these prefixes would let an agent read files of the host.
-LOCAL_IMAGES = ("oci:", "oci-archive:", "docker-archive:")
 WAIT = boolean("Return when it is done, rather than at once with an operation for operation_wait.")
 OPERATION_ID = string("From a result or a timeout error.", longest=64, pattern="^[A-Za-z0-9-]+$")
 RETENTION = record({"delete_after_idle_days": integer("Days without use.", 1, 3650)}, {}) | {
@@ -34,6 +32,23 @@ _DETAIL_FIELDS = (
     "forked_from_workspace_id", "failure", "created_at", "deleted_at", "ended_reason", "pending_reason",
     "idle_timeout_seconds", "retention", "upgrade_available", "upgrade_pending", "tree_revision", "startup",
 )  # fmt: skip
+_ONLY_IN_STATUS = (
+    "memory",
+    "disk_layout",
+    "created_at",
+    "active_operation",
+    "forked_from_workspace_id",
+    "runtime",
+)
+_USUAL = {
+    "residency": "resident",
+    "mode": "processful",
+    "lifetime": "persistent",
+    "purpose": "standard",
+    "idle_policy": "adaptive",
+    "upgrade_available": False,
+    "upgrade_pending": False,
+}
 
 
 def describe(view: WorkspaceView) -> Fields:
@@ -57,17 +72,29 @@ def describe(view: WorkspaceView) -> Fields:
     )
 
 
-def describe_operation(operation: Operation | None) -> Fields | None:
+def describe_briefly(view: WorkspaceView) -> Fields:
+    """Describe a workspace without what is usual. workspace_status has it all."""
+    usual = _USUAL | {"desired_state": view.observed_state}
+    fields = describe(view)
+    return {
+        name: value
+        for name, value in fields.items()
+        if name not in _ONLY_IN_STATUS and usual.get(name) != value
+    }
+
+
+def describe_operation(operation: Operation | None, *, with_times: bool = False) -> Fields | None:
     if operation is None:
         return None
-    fields = operation.model_dump(mode="json", exclude_none=True, exclude={"input", "updated_at", "result"})
+    shown = {"id", "kind", "state", "state_reason", "error", *(("created_at", "completed_at") * with_times)}
+    fields = operation.model_dump(mode="json", exclude_none=True, include=shown)
     return fields | (operation.result.model_dump(mode="json", exclude_none=True) if operation.result else {})
 
 
 def outcome(call: Call, workspace: AsyncWorkspace, operation: Operation | None, *, timed: bool) -> Fields:
     if not timed and not call.waited.loss:
         call.waited.waits.clear()
-    return {"workspace": describe(workspace.view), "operation": describe_operation(operation)}
+    return {"workspace": describe_briefly(workspace.view), "operation": describe_operation(operation)}
 
 
 async def require_own_operation(call: Call, operation_id: str) -> None:

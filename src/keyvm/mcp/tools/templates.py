@@ -10,8 +10,8 @@ from keyvm.mcp.call import Call
 from keyvm.mcp.results import as_json, present
 from keyvm.mcp.schema import boolean, integer, invalid_arguments, string
 from keyvm.mcp.tool import Fields, tool
-from keyvm.mcp.tools.shared import LOCAL_IMAGES
 from keyvm.models import recipes
+from keyvm.models.recipes import LOCAL_IMAGES
 from keyvm.models.templates import Build
 
 _SLUG = "The template's name, in lower case."
@@ -94,9 +94,18 @@ def _confined(file: str) -> Path:
     return Path(file)
 
 
+def _names_local_files(build: recipes.Building) -> bool:
+    has_local_requirements = any(not path.startswith("/") for path in build.packages.pip.requirements)
+    return has_local_requirements or any(one.source is not None for one in build.files)
+
+
 def _require_no_local_image(recipe: Fields | Path) -> None:
+    from keyvm.client.dockerfiles import is_dockerfile
     from keyvm.client.recipe_files import RecipeFile
 
+    # The daemon itself refuses an agent such an image in a Dockerfile.
+    if isinstance(recipe, Path) and is_dockerfile(recipe):
+        return
     document = RecipeFile(recipe).document if isinstance(recipe, Path) else recipe
     images = (str(value) for name, value in document.items() if str(name).strip().lower() == "image")
     if any(image.strip().startswith(LOCAL_IMAGES) for image in images):
@@ -112,7 +121,7 @@ def _require_no_local_image(recipe: Fields | Path) -> None:
     required={"template": string(_SLUG, longest=63)},
     optional={
         "recipe": {"type": "object", "description": f"Only base is needed. For example: {as_json(_EXAMPLE)}"},
-        "file": string("In place of recipe: a YAML or JSON file in the server's working directory."),
+        "file": string("In place of recipe: a YAML file or a Dockerfile in the server's working directory."),
         "publish": boolean("Make it the version that workspace_open uses."),
         "wait": boolean("Return when it is built. Otherwise template_get shows how far it is."),
     },
@@ -138,9 +147,7 @@ async def template_build(
         raise invalid_arguments(("/recipe", "or file must be given, and not both"))
     given = _confined(file) if file else recipe or {}
     _require_no_local_image(given)
-    if call.config.is_hosted and any(
-        one.source is not None for one in recipes.parse(recipes.Recipe, given).build.files
-    ):
+    if call.config.is_hosted and _names_local_files(recipes.parse(recipes.Recipe, given).build):
         raise invalid_arguments(
             (
                 "/recipe/build/files",

@@ -20,6 +20,7 @@ _DESKTOP = [
     *("tigervnc-standalone-server", "openbox", "xterm", "novnc"),
     *("python3-pil", "python3-xlib", "python3-websockets"),
 ]
+_KERNEL = ["python3-ipykernel", "python3-numpy", "python3-pandas", "python3-matplotlib"]
 RECIPES: dict[str, dict[str, Any]] = {
     "minimal": {
         "schema": SCHEMA,
@@ -40,16 +41,16 @@ RECIPES: dict[str, dict[str, Any]] = {
     "python-node-browser": {
         "schema": SCHEMA,
         "base": "python-node@1",
-        "build": {"packages": {"apt": [*_BROWSER, *_DESKTOP]}},
+        "build": {"packages": {"apt": [*_BROWSER, *_DESKTOP, *_KERNEL]}},
     },
 }
 # A workspace that was made from an OCI image shows this as its template.
 IMAGE_SLUG = "image"
 ALIASES = {"default": "python-node-browser"}
 # Until the whole default template has been built, its workspaces start from this one. Each then gets the
-# packages of the browser or the desktop when it first uses them.
+# packages of the browser, the desktop or the kernel when it first uses them.
 FIRST_LAYERS = "python-node"
-PACKAGES_OF_HELPER = {"browser": _BROWSER, "desktop": [*_BROWSER, *_DESKTOP]}
+PACKAGES_OF_HELPER = {"browser": _BROWSER, "desktop": [*_BROWSER, *_DESKTOP], "kernel": _KERNEL}
 WITHOUT_DESKTOP = ("minimal", "python-node")
 
 
@@ -82,7 +83,7 @@ def no_template(name: str | None, known: list[str]) -> KeyvmError:
         f"There is no template {name!r}.",
         reason="template_not_found",
         hint=f"Use one of: {', '.join(known[:50])}.",
-        details={"field": "template"},
+        details={"field": "template", "template": name},
     )
 
 

@@ -34,10 +34,11 @@ class StepError(KeyvmError):
     """A command of a template failed. `details` names it, and has its `exit_code` and `output_tail`."""
 
     def __init__(
-        self, what: str, session: Session, output: bytes, reason: str | None = None, **named: str
+        self, what: str, session: Session, output: bytes, awaited: str | None = None, **named: str
     ) -> None:
-        if reason:
-            ending = "did not become ready in time"
+        if awaited:
+            reason = "not_ready"
+            ending = f"did not become ready in time: {awaited}"
         elif session.state != "exited":
             reason = "exec_failed_to_start"
             ending = f"could not run ({session.error})"
@@ -103,7 +104,11 @@ async def wait_until_ready(call: Call, name: str, service: Service, env: Mapping
         if not ready or seen.listens:
             return
         if left <= 0:
-            raise StepError(f"The service {name}", seen.session, answer.data, "not_ready", service=name)
+            awaited = (
+                f"nothing listened on port {ready.port}" if ready.port else "its `ready.command` still failed"
+            )
+            awaited += f" after {ready.timeout_seconds} s"
+            raise StepError(f"The service {name}", seen.session, answer.data, awaited, service=name)
         if ready.command:
             probe, _ = await run(call, uuid.uuid4().hex, service, ready.command, env, left + 1)
             if probe.exit_code == 0:

@@ -17,7 +17,8 @@ def interpreter_recipe() -> Recipe:
     async def make(build: Build) -> dict[str, str]:
         versions = await unpack_packages(build, PROGRAMS, build.output)
         await asyncio.to_thread(shutil.rmtree, build.output / "usr/share")
-        await _compile(build.output, build.output)
+        for library in (python_library(build.output), build.output / "usr/lib/python3/dist-packages/PIL"):
+            await _compile(build.output, library)
         return versions
 
     return debian_recipe("interpreter", PROGRAMS, make)
@@ -32,12 +33,12 @@ def agent_recipe(interpreter: Path) -> Recipe:
         (tree / "loader").symlink_to(f"lib/{this_architecture().loader}")
         # Under this name, a user's `pkill -f python` does not match the agent.
         (tree / "usr/bin/agent").symlink_to("python3")
-        await _compile(interpreter, tree, "keyvm")
+        await _compile(interpreter, python_library(tree), "keyvm")
 
     return Recipe("agent", repr((interpreter.name, agent_digest())), make)
 
 
-async def _compile(interpreter: Path, tree: Path, package: str = "") -> None:
+async def _compile(interpreter: Path, library: Path, package: str = "") -> None:
     """Compile the modules. The guest cannot write there, so it would otherwise compile them at every boot."""
     arguments = ["-B", "-m", "compileall", "-q", "--invalidation-mode=unchecked-hash", f"/agent/{package}"]
-    await run_jailed(interpreter, "python3", *arguments, writable={"/agent": python_library(tree)})
+    await run_jailed(interpreter, "python3", *arguments, writable={"/agent": library})

@@ -2,7 +2,8 @@
 
 import functools
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ class Layers:
     immutable_paths: tuple[str, ...]
     # With this, the first archive has every file, and not only changes.
     is_whole: bool = False
+    # These replace the base's `user`, `cwd` or `env`.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 def read_base(folder: Path) -> Base:

@@ -11,7 +11,7 @@ from typing import Any
 from keyvm.common.errors import KeyvmError
 from keyvm.protocol.paths import PIPES_FILE
 from keyvm.runtimes.images.bases import ARCHIVE, IMMUTABLE, STACKED, Base, Layers, write_defaults
-from keyvm.runtimes.images.oci.adapt import make_mount_points
+from keyvm.runtimes.images.oci.adapt import make_mount_points, resolve_user
 from keyvm.runtimes.images.oci.flatten import Flattener
 from keyvm.runtimes.images.oci.tree import File, Folder, split
 from keyvm.runtimes.images.oci.worker import run_in_worker, serve
@@ -19,18 +19,27 @@ from keyvm.runtimes.images.store import Build, Recipe
 
 # Raise it when the same layers would give different files.
 _FORMAT = 2
+_MAX_ACCOUNTS_BYTES = 8 << 20
 
 
 def stack_recipe(base: Base, layers: Layers) -> Recipe:
     archives = [*([] if layers.is_whole else [base.folder / ARCHIVE]), *layers.archives]
 
     async def make(build: Build) -> None:
-        given = json.dumps({"archives": list(map(str, archives)), "immutable": layers.immutable_paths})
-        await run_in_worker(__name__, [given, str(build.output)], build.report)
-        write_defaults(build.output, base.defaults)
+        given = {"archives": list(map(str, archives)), "immutable": layers.immutable_paths}
+        arguments = [json.dumps(given | {"user": layers.defaults.get("user")}), str(build.output)]
+        user = await run_in_worker(__name__, arguments, build.report)
+        write_defaults(build.output, base.defaults | dict(layers.defaults) | user)
 
     names = [one.name for one in layers.archives]
-    inputs = (_FORMAT, base.folder.name, names, layers.immutable_paths, layers.is_whole)
+    inputs = (
+        _FORMAT,
+        base.folder.name,
+        names,
+        layers.immutable_paths,
+        layers.is_whole,
+        *layers.defaults.items(),
+    )
     return Recipe(STACKED, repr(inputs), make, is_private=True, is_repeatable=True)
 
 
@@ -91,7 +100,13 @@ def _stack(given_json: str, folder: str) -> dict[str, Any]:
             _unpack(files, path, output / IMMUTABLE / str(number))
         with (output / ARCHIVE).open("wb") as result:
             files.write(result)
-    return {}
+        if not given["user"]:
+            return {}
+        accounts = (
+            files.read_file(path, _MAX_ACCOUNTS_BYTES) or b"" for path in (b"/etc/passwd", b"/etc/group")
+        )
+        user, uid, gid = resolve_user(given["user"], *accounts)
+    return {"user": user, "owner": [uid, gid]}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
-PROGRAMS = ["python3-minimal", "libpython3-stdlib", "ripgrep"]
+PROGRAMS = ["python3-minimal", "libpython3-stdlib", "ripgrep", "python3-pil"]
 _ROOT = Path(__file__).parents[2]
 
 

@@ -19,11 +19,14 @@ from keyvm.server.api import (
     browser,
     builds,
     checkpoints,
+    code,
     commands,
     computer,
     daemon,
     decisions,
     egress,
+    events,
+    file_links,
     files,
     git,
     logins,
@@ -79,6 +82,7 @@ def create_app(
     app.state.former_ports = former_ports
     for module in (
         commands,
+        code,
         files,
         terminals,
         git,
@@ -90,6 +94,7 @@ def create_app(
         policies,
         checkpoints,
         *(trees, secrets, volumes, templates, builds, browser, computer, backup),
+        *(events, file_links),
         *(approvals, logins, agent_accounts, decisions),
         *(auth, teams, audit, usage, admin, daemon),
     ):

@@ -34,7 +34,11 @@ async def list_features(reach: Reader, request: Request) -> Features:
     """List the optional features in use. An MCP server offers the tools of these."""
     services = services_of(request)
     in_use = await services.consent.features(reach.organization_id)
-    return Features(in_use=in_use + ["decide"] * services.decider.has_model)
+    in_use += ["decide"] * services.decider.has_model
+    in_use += ["desktop"] * await services.workspaces.desktop.is_in_use(
+        reach.organization_id, reach.project_id
+    )
+    return Features(in_use=in_use, lacking=services.workspaces.runtimes.lacking_abilities())
 
 
 @router.post("/approval-requests", status_code=201)

@@ -5,7 +5,7 @@ from starlette.types import Scope
 from keyvm.features.accounts.audit import Audit, Trail
 
 # Clients ask for these all the time, and they change nothing.
-_ROUTINE = ("issue_tool_token", "decide")
+_ROUTINE = ("issue_tool_token", "decide", "check_recipe")
 
 
 def address_of(scope: Scope) -> str:

@@ -1,5 +1,6 @@
 """Control-plane routes for uploads and builds."""
 
+from functools import partial
 from typing import Annotated
 from xml.sax.saxutils import escape
 
@@ -13,8 +14,10 @@ from keyvm.models.templates import (
     BuildLog,
     BuildRequest,
     BuildState,
+    CheckRequest,
     LogUrl,
     Put,
+    RecipeCheck,
     SaveReply,
     SaveRequest,
     Upload,
@@ -79,11 +82,18 @@ async def create_build(
     control.require_own_organization(organization_id)
     control.require_tool("exec")
     control.trail.target(None, body.template_slug)
-    if any(name.strip().lower() == "image" and value for name, value in body.recipe.items()):
-        control.require_operator("use images")
-        control.clearance.require_may_pull()
     mark = await control.mark(idempotency_key)
-    return (await control.services.builds.build(control.clearance, body, mark)).view()
+    require_images = partial(control.require_operator, "use images")
+    return (await control.services.builds.build(control.clearance, body, mark, require_images)).view()
+
+
+@router.post("/template-checks")
+async def check_recipe(body: CheckRequest, control: InProject) -> RecipeCheck:
+    """Refuse a recipe as a build would before its first step. Nothing is pulled, built or stored."""
+    require_images = partial(control.require_operator, "use images")
+    return RecipeCheck(
+        steps=control.services.builds.check(control.clearance, body.recipe, require_images).steps
+    )
 
 
 @router.post("/workspaces/{workspace_id}/save-as-template", status_code=202)

@@ -7,12 +7,14 @@ from fastapi import APIRouter, Body, Query, Request, Response
 from pydantic import Discriminator, Tag
 
 from keyvm.common.errors import KeyvmError
+from keyvm.models.base import Page
 from keyvm.models.commands import (
     MAX_READ_BYTES,
     MAX_WAIT_MS,
     CancelRequest,
     ErrorEvent,
     ExecRequest,
+    ListedCommand,
     ReadReply,
     RunReply,
     RunRequest,
@@ -118,6 +120,13 @@ async def start_command(
     return burst.describe() if burst else await commands.start(workspace, body)
 
 
+@router.get("")
+async def list_commands(workspace_id: str, request: Request) -> Page[ListedCommand]:
+    """List the running commands, the services and the latest 200 others, newest first. That is no use."""
+    _, workspace = await _target(request, workspace_id)
+    return await services_of(request).workspaces.observation.commands(workspace)
+
+
 @router.get("/{session_id}")
 async def get_session(workspace_id: str, session_id: str, request: Request) -> Session:
     commands, workspace = await _target(request, workspace_id)
@@ -155,11 +164,16 @@ async def read_output(
     stderr_offset: OptionalOffset = None,
     max_bytes: Annotated[int, Query(ge=1, le=MAX_READ_BYTES)] = 65_536,
     wait_ms: Annotated[int, Query(ge=0, le=MAX_WAIT_MS, description="How long to wait for its end")] = 0,
+    if_awake: Annotated[
+        bool, Query(description="Leave the workspace to park, and refuse with `workspace_asleep` once it has")
+    ] = False,
 ) -> ReadReply:
     commands, workspace = await _target(request, workspace_id)
     if burst := await _burst(request, workspace, session_id):
         return await burst.read_reply((stdout_offset, stderr_offset), max_bytes, wait_ms)
-    return await commands.read(workspace, session_id, (stdout_offset, stderr_offset), max_bytes, wait_ms)
+    return await commands.read(
+        workspace, session_id, (stdout_offset, stderr_offset), max_bytes, wait_ms, if_awake
+    )
 
 
 @router.post("/{session_id}/stdin")

@@ -22,6 +22,7 @@ from keyvm.features.billing.service import Billing
 from keyvm.features.builds.service import Builds
 from keyvm.features.consent import Consent
 from keyvm.features.decisions.service import Decider
+from keyvm.features.events.log import EventLog
 from keyvm.features.file_first.executions import Executions
 from keyvm.features.file_first.revisions import Revisions
 from keyvm.features.gc.prune import GarbageCollector
@@ -51,6 +52,7 @@ class Services:
     billing: Billing
     workspaces: Workspaces
     exposures: Exposures
+    events: EventLog
     builds: Builds
     revisions: Revisions
     executions: Executions

@@ -66,7 +66,15 @@ def _translate(error: Exception) -> KeyvmError:
 
 def handle_errors(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> Response:
-        return error_response(_translate(error), request.state.request_id)
+        refusal = _translate(error)
+        if refusal.reason == "template_not_found" and (
+            organization_id := request.state.trail.organization_id
+        ):
+            # Templates are the core's, which knows nothing of builds.
+            await request.app.state.services.builds.explain_missing(
+                organization_id, refusal.details.get("template"), refusal
+            )
+        return error_response(refusal, request.state.request_id)
 
     for kind in (
         KeyvmError,

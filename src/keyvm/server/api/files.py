@@ -1,7 +1,9 @@
 """Data-plane routes for files."""
 
+import posixpath
 from collections.abc import AsyncIterator
 from typing import Annotated
+from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 
@@ -16,6 +18,7 @@ from keyvm.models.files import (
     Mode,
     PatchReply,
     PatchRequest,
+    Picture,
     SealedReply,
     SealedRequest,
     SearchReply,
@@ -24,6 +27,7 @@ from keyvm.models.files import (
 )
 from keyvm.server.api.context import IdempotencyKey, IfMatch, services_of, workspace_for_tool
 from keyvm.server.api.streaming import GuestStream
+from keyvm.workspaces.calls import archives
 from keyvm.workspaces.calls.changes import list_changes
 from keyvm.workspaces.calls.files import FileHead, Files, served_from
 from keyvm.workspaces.calls.sealed import read_sealed
@@ -32,34 +36,46 @@ from keyvm.workspaces.controller import WorkspaceController
 router = APIRouter(prefix="/v1/workspaces/{workspace_id}/files", tags=["files"])
 changes_router = APIRouter(prefix="/v1/workspaces/{workspace_id}", tags=["files"])
 _BYTES = "application/octet-stream"
+_TAR = "application/x-tar"
+# A browser must never show or run a guest's file on the API's origin.
+_ONLY_TO_SAVE = {
+    "Content-Security-Policy": "default-src 'none'; sandbox",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 PathQuery = Annotated[GuestPath, Query()]
+
+
+def files_of(
+    request: Request, workspace: WorkspaceController, expected: int | None = None
+) -> Files | TreeFiles:
+    services = services_of(request)
+    if workspace.is_file_first:
+        return TreeFiles(services.revisions, expected)
+    if expected is not None:
+        raise not_for_mode("processful", "If-Match")
+    return services.workspaces.files
 
 
 async def _target(
     request: Request, workspace_id: str, expected: int | None = None
 ) -> tuple[Files | TreeFiles, WorkspaceController]:
-    services = services_of(request)
     workspace = await workspace_for_tool(request, workspace_id, "files", None)
-    if workspace.is_file_first:
-        return TreeFiles(services.revisions, expected), workspace
-    if expected is not None:
-        raise not_for_mode("processful", "If-Match")
-    return services.workspaces.files, workspace
+    return files_of(request, workspace, expected), workspace
 
 
-@router.get("", response_class=Response, responses={200: {"content": {_BYTES: {}}}})
-async def read_file(
-    workspace_id: str,
-    path: PathQuery,
-    request: Request,
-    offset: Annotated[int, Query(ge=0)] = 0,
-    length: Annotated[int | None, Query(ge=0)] = None,
+async def file_response(
+    files: Files | TreeFiles,
+    workspace: WorkspaceController,
+    path: str,
+    offset: int = 0,
+    length: int | None = None,
 ) -> Response:
-    files, workspace = await _target(request, workspace_id)
     parts = files.read(workspace, path, offset, length)
     head = await anext(parts)
     assert isinstance(head, FileHead)
-    headers = {
+    headers = _ONLY_TO_SAVE | {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(posixpath.basename(path), safe='')}",
         "Content-Length": str(head.length),
         "X-File-Size": str(head.size),
         "X-Served-From": head.served_from,
@@ -73,6 +89,46 @@ async def read_file(
             yield part
 
     return GuestStream(content(), parts, _BYTES, headers=headers)
+
+
+@router.get("", response_class=Response, responses={200: {"content": {_BYTES: {}}}})
+async def read_file(
+    workspace_id: str,
+    path: PathQuery,
+    request: Request,
+    offset: Annotated[int, Query(ge=0)] = 0,
+    length: Annotated[int | None, Query(ge=0)] = None,
+) -> Response:
+    files, workspace = await _target(request, workspace_id)
+    return await file_response(files, workspace, path, offset, length)
+
+
+@router.get("/picture")
+async def read_picture(
+    workspace_id: str,
+    path: PathQuery,
+    request: Request,
+    max_edge: Annotated[int, Query(ge=16, le=8000, description="In pixels")] = 1568,
+) -> Picture:
+    """Read a picture as a PNG or JPEG of at most 3 MiB, upright and scaled down to fit."""
+    workspace = await workspace_for_tool(request, workspace_id, "files")
+    return await services_of(request).workspaces.files.picture(workspace, path, max_edge)
+
+
+@router.get("/archive", response_class=Response, responses={200: {"content": {_TAR: {}}}})
+async def download_folder(workspace_id: str, path: PathQuery, request: Request) -> Response:
+    """Read a folder as a tar archive. The guest writes it, so do not trust its names and links."""
+    workspace = await workspace_for_tool(request, workspace_id, "files")
+    chunks = archives.pack(services_of(request).workspaces.access, workspace, path)
+    await anext(chunks)
+    return GuestStream(chunks, chunks, _TAR, headers=_ONLY_TO_SAVE)
+
+
+@router.put("/archive", status_code=204, openapi_extra={"requestBody": {"content": {_TAR: {}}}})
+async def upload_folder(workspace_id: str, path: PathQuery, request: Request) -> None:
+    """Unpack a tar archive into a folder. Each file is replaced in one step, and nothing else is deleted."""
+    workspace = await workspace_for_tool(request, workspace_id, "files")
+    await archives.unpack(services_of(request).workspaces.access, workspace, path, request.stream())
 
 
 @router.put("", openapi_extra={"requestBody": {"content": {_BYTES: {}}}})

@@ -23,6 +23,7 @@ from keyvm.models.files import spell_bytes
 from keyvm.server.api.audit_trail import note_change
 from keyvm.server.api.context import Services
 from keyvm.server.api.errors import error_response
+from keyvm.server.api.file_links import FILE_LINKS
 from keyvm.server.api.identity import MCP_PATH, MCP_SCOPE, SUBPROTOCOL, identify
 from keyvm.server.api.limits import MAX_JSON_BYTES, with_checked_body
 from keyvm.server.api.origins import own_origin, require_no_other_site
@@ -37,7 +38,7 @@ OAUTH_PATHS = (
 _ANSWERS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 _MAX_STRANGERS_BYTES = 16 << 10
 # These routes take a body of any size, and pass it on as it arrives.
-_UPLOADS = re.compile(f"/v1/workspaces/[^/]+/files|{SIGNED_PATH}uploads/[^/]+")
+_UPLOADS = re.compile(f"/v1/workspaces/[^/]+/files(/archive)?|{SIGNED_PATH}(uploads|files)/.+")
 _NOT_ASCII = re.compile(rb"(?:%[89a-fA-F][0-9a-fA-F]|[\x80-\xff])+")
 _log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class Guard:
         headers = exchange.headers
         scope["query_string"] = _NOT_ASCII.sub(_as_utf8, scope["query_string"])
         state["origin"] = own_origin(scope, headers, self._services.public_url)
-        if path not in OAUTH_PATHS:
+        if path not in OAUTH_PATHS and not path.startswith(FILE_LINKS):
             require_no_other_site(headers, state["origin"])
         is_public = path in self._public_paths or path.startswith((SIGNED_PATH, "/console/"))
         if not is_public:
@@ -124,6 +125,9 @@ class _Exchange:
                 and (notice := workspace.notices.take_loss())
             ):
                 headers.append((NOTICE_HEADER.encode(), quote(notice).encode()))
+        if scope["path"].startswith(FILE_LINKS):
+            # The link is its own proof, so any page that holds it may use it.
+            headers.append((b"access-control-allow-origin", b"*"))
         if status == 101 and SUBPROTOCOL in scope["subprotocols"]:
             message["subprotocol"] = SUBPROTOCOL
         if status == 401:

@@ -52,7 +52,10 @@ async def open_workspace(body: OpenRequest, control: InProject, submit: Submit) 
     granted_tools(control.caller, body)
     is_alone = body.replace_mounts and await control.services.accounts.is_operator_alone(project_id)
     opener = Opener(control.clearance, is_alone=is_alone)
-    return await submit(lambda attempt: opens.open(opener, body, model, attempt), body)
+    reply = await submit(lambda attempt: opens.open(opener, body, model, attempt), body)
+    if body.template and not reply.created:
+        reply.notice = opens.explain_other_template(control.organization_id, body.template, reply.workspace)
+    return reply
 
 
 @router.get("/workspaces", response_model=Page[WorkspaceView])

@@ -36,7 +36,7 @@ from keyvm.workspaces.calls.access import Access
 from keyvm.workspaces.calls.commands import Commands
 from keyvm.workspaces.config import attachments
 from keyvm.workspaces.controller import Turn, WorkspaceController
-from keyvm.workspaces.events import Deleting, DiskReplacing
+from keyvm.workspaces.events import Deleting, DiskReplacing, ExecutionEnded
 from keyvm.workspaces.operations.base import Operation, Toolbox
 from keyvm.workspaces.operations.handle import OperationHandle
 from keyvm.workspaces.requests.dispatcher import Dispatcher
@@ -196,6 +196,10 @@ class Bursts:
             burst.burst.overhead_ms += round((time.monotonic() - began) * 1000) - command_ms
         try:
             burst.record = replace(burst.record, completed_at=now())
+            outcome = burst.describe().model_dump(
+                include={"session_id", "exit_code", "timed_out"}, exclude_none=True
+            )
+            self.events.emit(ExecutionEnded(turn.workspace, outcome | {"kind": "burst"}))
             await self._save(burst)
             if workspace.state == "running" and workspace.record.desired_state != "deleted":
                 await turn.machine.wake()

@@ -40,6 +40,22 @@ def seconds_waited(request: AnyRequest) -> float:
     return int(request.fields.get("wait_ms", 0) + request.fields.get("grace_ms", 0)) / 1000
 
 
+async def peek(
+    workspace: WorkspaceController, request: AnyRequest, parse: Callable[[Message], T]
+) -> T | None:
+    """Ask the guest without keeping it awake. Return None if it is not, or parks before it has answered."""
+    if not (agent := workspace.ready_agent):
+        return None
+    try:
+        # A guest that is frozen during a call answers only once it is thawed.
+        async with asyncio.timeout(_PING_SECONDS + seconds_waited(request)):
+            return parse(await agent.call(request))
+    except (LinkDownError, TimeoutError):
+        return None
+    except GUEST_FAULTS as error:
+        raise refusals.unresponsive("gave an answer that makes no sense") from error
+
+
 class Access:
     def __init__(self, limits: Limits, backend: Backend, events: Events, tasks: Tasks) -> None:
         self._limits = limits
@@ -102,15 +118,24 @@ class Access:
 
     @contextlib.asynccontextmanager
     async def agent(
-        self, workspace: WorkspaceController, *, reads_only: bool = False, is_transfer: bool = False
+        self,
+        workspace: WorkspaceController,
+        *,
+        reads_only: bool = False,
+        is_transfer: bool = False,
+        is_use: bool = True,
     ) -> AsyncIterator[AgentConnection]:
         """Yield the agent. The workspace does not park meanwhile, and a suspend gives transfers time to end.
 
         LinkDownError passes through; any other misbehaviour of the guest becomes a KeyvmError.
         """
         try:
-            with workspace.activity.calls.add(None):
-                await workspace.cancel_suspend_when_idle()
+            with (
+                workspace.activity.calls.add(None),
+                contextlib.nullcontext() if is_use else workspace.activity.uncounted(),
+            ):
+                if is_use:
+                    await workspace.cancel_suspend_when_idle()
                 agent = await self._reach(workspace, reads_only)
                 with workspace.activity.transfers.add(None) if is_transfer else contextlib.nullcontext():
                     yield agent
@@ -126,7 +151,8 @@ class Access:
         except GUEST_FAULTS as error:
             raise refusals.unresponsive("gave an answer that makes no sense") from error
         finally:
-            workspace.note_use()
+            if is_use:
+                workspace.note_use()
 
     async def ask(
         self,
@@ -135,11 +161,12 @@ class Access:
         *,
         reads_only: bool = False,
         waits: float = 0,
+        is_use: bool = True,
     ) -> T:
         """Ask again if the link drops. The agent recognises a repeat by its session id or idempotency key."""
         for _ in range(_LINK_ATTEMPTS):
             with contextlib.suppress(LinkDownError):
-                async with self.agent(workspace, reads_only=reads_only) as agent:
+                async with self.agent(workspace, reads_only=reads_only, is_use=is_use) as agent:
                     async with asyncio.timeout(ANSWER_SECONDS + waits):
                         return await question(agent)
         raise refusals.unresponsive("keeps breaking its link")

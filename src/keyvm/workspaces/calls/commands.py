@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field
 
 from keyvm.common.errors import KeyvmError
 from keyvm.models.commands import (
-    CommandContext,
     Excerpt,
     ExecRequest,
     ExitEvent,
@@ -26,14 +25,16 @@ from keyvm.models.commands import (
     StdinRequest,
     StreamName,
 )
+from keyvm.models.files import FileInfo
 from keyvm.models.secrets import Tool
 from keyvm.protocol import methods
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, Stream
 from keyvm.protocol.messages import Message, Request
+from keyvm.protocol.paths import resolve
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.workspaces.backend import Backend
-from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access, seconds_waited
+from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access, peek, seconds_waited
 from keyvm.workspaces.calls.explanations import explain_failure
 from keyvm.workspaces.config import mounts
 from keyvm.workspaces.config.environment import Environment
@@ -62,18 +63,6 @@ class _Output(BaseModel):
         return [data[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(self.sizes)])]
 
 
-def check_cwd(request: CommandContext) -> None:
-    if request.cwd is not None and not request.cwd.startswith("/"):
-        likely = "/home/user/" + request.cwd.removeprefix("~").removeprefix("./").lstrip("/")
-        raise KeyvmError(
-            "validation_failed",
-            f"cwd must be an absolute path, such as {likely}.",
-            reason="invalid_cwd",
-            hint="Begin it with a slash.",
-            details={"field": "cwd"},
-        )
-
-
 class Commands:
     def __init__(self, access: Access, environment: Environment, backend: Backend) -> None:
         self._backend = backend
@@ -84,7 +73,6 @@ class Commands:
         self, workspace: WorkspaceController, request: Launch, tool: Tool | None = "exec"
     ) -> methods.Command:
         """Return the request that starts a command. Without a tool, the command gets no secret."""
-        check_cwd(request)
         fields = cast(methods.Command, request.model_dump(exclude=_NOT_FOR_THE_GUEST, exclude_none=True))
         if tool:
             fields["env"] = self._environment.variables(workspace, tool, request)
@@ -95,6 +83,12 @@ class Commands:
     ) -> methods.Command:
         """Return `start_fields`, with the active agent accounts' variables beneath all others."""
         fields = self.start_fields(workspace, request, tool)
+        if "cwd" in fields and not fields["cwd"].startswith("/"):
+            # It starts from the user's home, as a file's path does, and only the guest knows where that is.
+            home = await self._access.call(
+                workspace, methods.FILES_STAT({"path": ".", "revision": False}), FileInfo
+            )
+            fields["cwd"] = resolve(fields["cwd"], home.path)
         if tool:
             fields["env"] = await self._environment.of_accounts(workspace) | fields["env"]
         return fields
@@ -199,6 +193,7 @@ class Commands:
         offsets: tuple[int | None, int | None],
         max_bytes: int,
         wait_ms: int,
+        if_awake: bool = False,
     ) -> ReadReply:
         def parse(answer: Message) -> ReadReply:
             output = _Output.model_validate(answer.fields)
@@ -208,8 +203,13 @@ class Commands:
                 Slice(offset=offset, data=data)
                 for offset, data in zip(output.offsets, output.split(answer.data, 2), strict=True)
             )
-            notices = mounts.take_notices(workspace) + explain_failure(workspace, output.session, answer.data)
-            return ReadReply(session=output.session, stdout=stdout, stderr=stderr, notices=notices)
+            reply = ReadReply(session=output.session, stdout=stdout, stderr=stderr)
+            # Notices are for whoever works in the workspace, and are given only once.
+            if not if_awake:
+                reply.notices = mounts.take_notices(workspace) + explain_failure(
+                    workspace, output.session, answer.data
+                )
+            return reply
 
         def if_lost(lost: Session) -> ReadReply:
             stdout, stderr = (Slice(offset=offset or 0, data=b"") for offset in offsets)
@@ -222,7 +222,14 @@ class Commands:
             "max_bytes": max_bytes,
             "wait_ms": wait_ms,
         }
-        return await self.ask(workspace, methods.EXEC_READ(fields), parse, if_lost)
+        if not if_awake or workspace.sessions.if_lost(session_id):
+            return await self.ask(workspace, methods.EXEC_READ(fields), parse, if_lost)
+        if reply := await peek(workspace, methods.EXEC_READ(fields), parse):
+            return reply
+        message = "The workspace is not awake, so its commands write nothing."
+        raise KeyvmError(
+            "conflict", message, reason="workspace_asleep", hint="Ask again later.", retryable=True
+        )
 
     async def start_and_follow(
         self, workspace: WorkspaceController, request: ExecRequest

@@ -17,6 +17,7 @@ from keyvm.models.files import (
     Listing,
     PatchReply,
     PatchRequest,
+    Picture,
     SearchReply,
     SearchRequest,
     WriteReply,
@@ -36,6 +37,7 @@ M = TypeVar("M", bound=BaseModel)
 _CHUNK_BYTES = 256 * 1024
 # Saved machines keep their agent. Earlier ones list each stray byte as a bare U+FFFD, and empty mounts.
 _CAREFUL_SINCE = 3
+_SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
 
 
 class FileHead(BaseModel):
@@ -43,6 +45,12 @@ class FileHead(BaseModel):
     length: int = Field(ge=0)
     revision: str | None = Field(pattern=r"^[0-9a-f]{64}$")
     served_from: str = "guest"
+
+
+def checked_image(data: bytes, kind: str) -> bytes:
+    if not data.startswith(_SIGNATURES.get(kind, ())):
+        raise ProtocolError("an image that is none")
+    return data
 
 
 def served_from(workspace: WorkspaceController) -> str:
@@ -121,6 +129,17 @@ class Files:
 
     async def list(self, workspace: WorkspaceController, path: str, limit: int) -> Listing:
         return await self._ask(workspace, methods.FILES_LIST({"path": path, "limit": limit}), Listing)
+
+    async def picture(self, workspace: WorkspaceController, path: str, max_edge: int) -> Picture:
+        async def question(agent: AgentConnection) -> Picture:
+            answer = await agent.call(
+                _addressed(agent, methods.FILES_PICTURE({"path": path, "limit": max_edge}))
+            )
+            picture = Picture.model_validate(answer.fields | {"data": answer.data})
+            checked_image(picture.data, picture.format)
+            return picture
+
+        return await self._access.ask(workspace, question, reads_only=True)
 
     async def search(self, workspace: WorkspaceController, request: SearchRequest) -> SearchReply:
         fields = cast(methods.Search, request.model_dump(exclude_none=True))

@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from keyvm.common.errors import KeyvmError
 from keyvm.protocol import methods
 from keyvm.protocol.layers import MOST_NAMED_CONFLICTS
-from keyvm.protocol.link import StreamClosedError
-from keyvm.protocol.messages import send
+from keyvm.protocol.link import Stream, StreamClosedError
+from keyvm.protocol.messages import Fields, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
 from keyvm.store.blobs import Blobs
 from keyvm.workspaces.machine.disk_space import require_disk_space
@@ -112,23 +112,37 @@ async def export(
         "through": through,
         "with_fingerprints": with_fingerprints,
     }
+    async with agent.open_call(methods.LAYERS_EXPORT(scope)) as stream:
+        blob, summary = await _store(stream, blobs)
+    return Layer.model_validate(summary | {"blob": blob, "leftover_killed": killed})
+
+
+async def store_matches(agent: AgentConnection, blobs: Blobs, patterns: list[str]) -> str:
+    """Store an archive of the files that match, and return its blob."""
+    async with agent.open_call(methods.FILES_MATCHES({"patterns": patterns})) as stream:
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            await receive_answer(stream)
+        return (await _store(stream, blobs))[0]
+
+
+async def _store(stream: Stream, blobs: Blobs) -> tuple[str, Fields]:
+    """Store a stream's bytes, and return their blob with the fields of the message that ends them."""
     with blobs.batch() as batch:
-        async with agent.open_call(methods.LAYERS_EXPORT(scope)) as stream:
-            with contextlib.closing(batch.draft()) as draft:
-                while True:
-                    async with asyncio.timeout(_SILENCE_SECONDS):
-                        answer = await receive_answer(stream)
-                    if not answer.data:
-                        break
-                    require_disk_space(blobs.drafts)
-                    draft.write(answer.data)
-                    if draft.size > _MAX_BYTES:
-                        message = f"The changes have more than {_MAX_BYTES >> 30} GiB."
-                        raise KeyvmError(
-                            "payload_too_large", message, reason="layer_too_large", hint="Use a volume."
-                        )
+        with contextlib.closing(batch.draft()) as draft:
+            while True:
+                async with asyncio.timeout(_SILENCE_SECONDS):
+                    answer = await receive_answer(stream)
+                if not answer.data:
+                    break
+                require_disk_space(blobs.drafts)
+                draft.write(answer.data)
+                if draft.size > _MAX_BYTES:
+                    message = f"The changes have more than {_MAX_BYTES >> 30} GiB."
+                    raise KeyvmError(
+                        "payload_too_large", message, reason="layer_too_large", hint="Use a volume."
+                    )
         await asyncio.to_thread(batch.commit)
-    return Layer.model_validate(answer.fields | {"blob": draft.name, "leftover_killed": killed})
+    return draft.name, answer.fields
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:

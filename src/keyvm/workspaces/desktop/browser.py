@@ -13,6 +13,7 @@ from keyvm.protocol import helper_methods
 from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.messages import Fields, Message, Method, send
 from keyvm.runtimes.connection import AgentConnection, receive_answer
+from keyvm.workspaces.calls.files import checked_image
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop import helpers
 
@@ -55,7 +56,7 @@ class Browser:
             workspace,
             helper_methods.SCREENSHOT,
             request,
-            lambda answer: helpers.checked_image(answer.data, "png"),
+            lambda answer: checked_image(answer.data, "png"),
         )
 
     async def content(self, workspace: WorkspaceController, request: ContentRequest) -> PageContent:

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from keyvm.common.errors import KeyvmError
-from keyvm.protocol.frames import ProtocolError
 from keyvm.protocol.link import LinkDownError, StreamClosedError
 from keyvm.protocol.messages import AnyRequest, Message
 from keyvm.runtimes.connection import AgentConnection
@@ -14,13 +13,6 @@ from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop.installer import Installer
 
 T = TypeVar("T")
-_SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
-
-
-def checked_image(data: bytes, kind: str) -> bytes:
-    if not data.startswith(_SIGNATURES.get(kind, ())):
-        raise ProtocolError("an image that is none")
-    return data
 
 
 def crashed(helper: str) -> KeyvmError:

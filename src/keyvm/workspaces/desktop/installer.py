@@ -1,4 +1,4 @@
-"""Installing the browser or the desktop in a workspace that was made before they had been built.
+"""Installing the browser, the desktop or the kernel in a workspace that was made before they were built.
 
 The host downloads the packages and the guest's own apt installs them. So the workspace needs no network, and
 what it has installed itself is taken into account.
@@ -31,7 +31,11 @@ from keyvm.workspaces.tasks import Supervisor, log_failure
 _HOLD_SECONDS = 2
 _INSTALL_SECONDS = 3600
 _MAX_OUTPUT_BYTES = 4 << 20
-_UNAVAILABLE = {"browser": "browser_unavailable", "desktop": "computer_use_unavailable"}
+_UNAVAILABLE = {
+    "browser": "browser_unavailable",
+    "desktop": "computer_use_unavailable",
+    "kernel": "kernel_unavailable",
+}
 
 
 @dataclass

@@ -26,6 +26,7 @@ from keyvm.resources.templates.catalog import Catalog
 from keyvm.runtimes.connection import receive_answer
 from keyvm.workspaces import refusals
 from keyvm.workspaces.calls.access import ANSWER_SECONDS, Access
+from keyvm.workspaces.calls.files import checked_image
 from keyvm.workspaces.controller import WorkspaceController
 from keyvm.workspaces.desktop import computer_use, helpers
 from keyvm.workspaces.registry import Registry
@@ -38,7 +39,7 @@ def _with_images(answer: Message) -> ActionsReply:
     try:
         pictures = [*(one.get("image") for one in answer.fields["results"]), answer.fields.get("screenshot")]
         for picture in filter(None, pictures):
-            picture["data"] = helpers.checked_image(data.read(picture["size"]), picture["format"])
+            picture["data"] = checked_image(data.read(picture["size"]), picture["format"])
     except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ProtocolError("results that are none") from error
     return ActionsReply.model_validate(answer.fields)
@@ -47,7 +48,7 @@ def _with_images(answer: Message) -> ActionsReply:
 async def next_frame(stream: Stream, number: int) -> tuple[FrameHeader, bytes]:
     frame = await receive_answer(stream)
     header = FrameHeader.model_validate(frame.fields | {"seq": number, "bytes": len(frame.data)})
-    return header, helpers.checked_image(frame.data, header.format)
+    return header, checked_image(frame.data, header.format)
 
 
 class Desktop:
@@ -56,6 +57,13 @@ class Desktop:
         self._registry = registry
         self._catalog = catalog
         self._access = access
+
+    async def is_in_use(self, organization_id: str, project_id: str | None) -> bool:
+        """Tell whether one of the project's workspaces, or a template, has its desktop switched on."""
+        templates = (version.template for version in self._catalog.by_id.values())
+        if any(one and one.computer_use and one.organization_id == organization_id for one in templates):
+            return True
+        return bool(project_id) and await self._registry.has_any(project_id=project_id, computer_use=True)
 
     def use_of(self, workspace: WorkspaceController) -> ComputerUse:
         return computer_use.of(workspace.record, self._catalog)

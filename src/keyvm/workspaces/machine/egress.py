@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from keyvm.common.events import Events
 from keyvm.models.egress import Denial, EgressPolicy, EgressView
 from keyvm.protocol import methods
 from keyvm.protocol.link import Stream
@@ -17,6 +18,7 @@ from keyvm.resources.egress.refusals import DeniedError, UnreachableError
 from keyvm.resources.secrets.catalog import Secrets
 from keyvm.store.records import ProjectRecord, Record, WorkspaceRecord, now
 from keyvm.workspaces.controller import WorkspaceController
+from keyvm.workspaces.events import ConnectionDenied
 from keyvm.workspaces.record import Change
 from keyvm.workspaces.tasks import Tasks
 
@@ -31,11 +33,17 @@ _Denials = dict[tuple[Host, int | None], Denial]
 
 class Egress:
     def __init__(
-        self, tasks: Tasks, secrets: Secrets, authority: Authority, projects: Mapping[str, ProjectRecord]
+        self,
+        tasks: Tasks,
+        events: Events,
+        secrets: Secrets,
+        authority: Authority,
+        projects: Mapping[str, ProjectRecord],
     ) -> None:
         self._projects = projects
         self._secrets = secrets
         self._tasks = tasks
+        self._events = events
         self._uplink = Uplink(authority)
         self._gateways: weakref.WeakKeyDictionary[WorkspaceController, Gateway] = weakref.WeakKeyDictionary()
         self._denials: weakref.WeakKeyDictionary[WorkspaceController, _Denials] = weakref.WeakKeyDictionary()
@@ -158,5 +166,6 @@ class Egress:
         denials[host, port] = Denial(
             host=str(host), port=port, reason=failure.reason, message=message, count=count, last_at=now()
         )
+        self._events.emit(ConnectionDenied(workspace.principal, denials[host, port]))
         if len(denials) > _MAX_DENIALS:
             del denials[next(iter(denials))]

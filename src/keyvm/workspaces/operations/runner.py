@@ -15,7 +15,7 @@ from keyvm.store.records import OperationRecord, WorkspaceRecord, now
 from keyvm.workspaces import refusals
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.controller import Turn, WorkspaceController
-from keyvm.workspaces.events import Deleted, WorkspaceChanged, WorkStarting
+from keyvm.workspaces.events import Deleted, OperationEnded, WorkspaceChanged, WorkStarting
 from keyvm.workspaces.operations.base import PASSIVE_KINDS, Operation, Toolbox
 from keyvm.workspaces.operations.delete import Delete, clear_the_way
 from keyvm.workspaces.operations.handle import OperationHandle, failed, succeeded
@@ -89,6 +89,7 @@ class OperationRunner:
             if isinstance(error, MovedError) and workspace.has_left:
                 raise
             ended = self._fail(workspace, operation, handle.record, error)
+        self._host.events.emit(OperationEnded(workspace, ended))
         # The caller is about to look at what a failure or a delete has left.
         is_urgent = bool(ended.error) or workspace.state == "deleted"
         return ended, is_urgent and await self._store_end(workspace, handle, ended)

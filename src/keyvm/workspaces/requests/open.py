@@ -6,7 +6,7 @@ from pathlib import Path
 from keyvm.common.errors import KeyvmError, not_for_mode
 from keyvm.models.mounts import Mount
 from keyvm.models.trees import ROOT
-from keyvm.models.workspaces import OpenRequest
+from keyvm.models.workspaces import OpenRequest, WorkspaceView
 from keyvm.resources.egress import ceilings
 from keyvm.resources.templates.catalog import FROM_IMAGE, Catalog, Version
 from keyvm.runtimes.abilities import PROFILES
@@ -97,6 +97,19 @@ class OpenRequests:
             if outcome := await self.pool.open(record, attempt):
                 return outcome
             return await self.dispatcher.create(self.registry.add(record), Open(), attempt)
+
+    def explain_other_template(self, organization_id: str, name: str, found: WorkspaceView) -> str | None:
+        """Say so if an existing workspace is not of the template that an open has named."""
+        slug, _, number = name.strip().lower().partition("@")
+        slugs = {slug, *(version.slug for version in self.catalog.versions(organization_id, slug))}
+        has = found.template
+        if has.slug in slugs and number in ("", str(has.version)):
+            return None
+        made_from = found.image or (f"{has.slug}@{has.version}" if has.slug in slugs else has.slug)
+        return (
+            f"This key's workspace exists already. It was made from {made_from}, and stays so. "
+            f"To get one of {name.strip()}, open another key."
+        )
 
     def _new(
         self,

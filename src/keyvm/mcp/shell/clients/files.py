@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from keyvm.common import spaces
 from keyvm.common.errors import KeyvmError
 from keyvm.mcp.shell.clients import jsonc, toml
 from keyvm.mcp.shell.clients.edits import Edit, FormatError, Keys
@@ -44,6 +45,7 @@ class ConfigFile:
     def __init__(self, project: Path, name: str) -> None:
         self._path = project / name
         self._name = name
+        self._text = ""
         self._format = toml if name.endswith(".toml") else jsonc
         with self._as_keyvm_error():
             if os.path.realpath(self._path) != os.path.join(os.path.realpath(project), *name.split("/")):
@@ -86,6 +88,8 @@ class ConfigFile:
         except OSError as error:
             raise self._refusal(str(error.strerror)) from None
         except FormatError as error:
+            if odd := spaces.odd_space_in(self._text):
+                raise self._refusal(f"on line {odd[0]} {odd[1]}") from None
             raise self._refusal(str(error)) from None
 
     def _refusal(self, why: str) -> KeyvmError:

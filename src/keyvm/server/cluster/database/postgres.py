@@ -150,6 +150,9 @@ class PostgresStore(Store):
                 raise unavailable(error, hint) from error
             raise unavailable(error, "Check PostgreSQL, and KEYVM_DATABASE_URL.") from error
 
+    def _take_turn_at_events(self, connection: sa.Connection) -> None:
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_lock_number("events"))))
+
     def transact(self, work: Callable[[sa.Connection], T]) -> asyncio.Future[T]:
         return self._run(work)
 

@@ -23,7 +23,9 @@ from keyvm.server.cluster.ownership.registry import NodeRegistry
 from keyvm.workspaces.backend import MovedError
 
 _OF_A_WORKSPACE = re.compile(r"/v1/workspaces/([0-9a-f-]{36})(/.*)?")
-_ANY_NODES = re.compile(r"/|/(console|mcp|metrics|v1/(workspaces|operations|health|me|daemon|storage))(/.*)?")
+_ANY_NODES = re.compile(
+    r"/|/(console|mcp|metrics|v1/(workspaces|operations|events|health|me|daemon|storage))(/.*)?"
+)
 _OPERATIONS = ("/resume", "/suspend", "/fork", "/caps", "/snapshot", "/rollback", "/reset", "/upgrade")
 _MOVED = b"x-keyvm-moved"
 _STARTS = ("http.response.start", "websocket.http.response.start")

@@ -1,0 +1,1 @@
+"""Building a template from a Dockerfile."""

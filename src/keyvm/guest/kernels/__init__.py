@@ -1,0 +1,1 @@
+"""Jupyter kernels, which run code cells. The agent loads this at the first cell."""
