@@ -36,6 +36,7 @@ async def run(daemon, scratch):
         mcp_server(daemon, module="bench.bare_server") as no_op,
     ):
         await _awake(daemon, call, no_op, bare)
+        await _cell(daemon, call)
         await _agent(bare)
         await _frozen(daemon, call, bare)
         await _large(daemon, bare, scratch)
@@ -62,6 +63,18 @@ async def _awake(daemon, call, no_op, bare):
     for name in ("read", "write"):
         samples.add_up(bound := f"3 no-op calls and a bare {name}", ("no-op", 3), (f"bare {name}", 1))
         samples.report(f"{name.title()} 4 KiB", name, bound, times=1)
+
+
+async def _cell(daemon, call):
+    # Asking for the desktop has the whole default template built, with its kernel.
+    key, samples = daemon.open(template="default", computer_use=True, idle_policy="never").key, Samples()
+    for number in range(110):
+        kept = samples if number >= 10 else Samples()
+        with kept.timing("cell"):
+            await call("run_code", workspace_key=key, code="1 + 1")
+        with kept.timing("`exec` of `true`"):
+            await call("exec", workspace_key=key, command="true")
+    samples.report("`run_code` of `1 + 1`", "cell", "`exec` of `true`", times=1)
 
 
 async def _agent(bare):
