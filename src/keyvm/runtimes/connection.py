@@ -44,6 +44,7 @@ class AgentConnection(asyncio.BufferedProtocol):
         self.name = ""
         self._complained = False
         self._paid_until = 0.0
+        self._held: list[bytes] | None = None
 
     @classmethod
     async def establish(
@@ -72,8 +73,27 @@ class AgentConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport: asyncio.Transport = transport  # type: ignore[assignment]
-        self._link = Link(self._transport.write, is_host=True, on_stream=self._on_stream)
+        self._link = Link(self._write, is_host=True, on_stream=self._on_stream)
         self._transport.write(PADDING + encode(Kind.HELLO, 0, self._nonce))
+
+    def _write(self, data: bytes) -> None:
+        if self._held is None:
+            self._transport.write(data)
+        else:
+            self._held.append(data)
+
+    def hold_writes(self) -> None:
+        """Send nothing until `release_writes`, as is needed while the machine is frozen.
+
+        gVisor notes arriving bytes even while it saves. Its image may then say that the guest has been told
+        of them when it has not, and a guest that is restored from that image never hears its link again.
+        """
+        self._held = self._held or []
+
+    def release_writes(self) -> None:
+        held, self._held = self._held, None
+        if held and self.is_up:
+            self._transport.write(b"".join(held))
 
     def get_buffer(self, sizehint: int) -> bytearray:
         return self._buffer

@@ -63,6 +63,18 @@ _AT_RISK = TypeAdapter(list[str])
 _log = logging.getLogger(__name__)
 
 
+async def _freeze(state: WithProcess) -> None:
+    if state.agent:
+        state.agent.hold_writes()
+    await state.machine.freeze()
+
+
+async def _thaw(state: WithProcess) -> None:
+    await state.machine.thaw()
+    if state.agent:
+        state.agent.release_writes()
+
+
 class MachineDriver:
     def __init__(
         self,
@@ -231,7 +243,7 @@ class MachineDriver:
                 if self.is_shrunk:
                     await self._readmit()
                 try:
-                    await state.machine.thaw()
+                    await _thaw(state)
                     return await self._greet(state.machine, shares, _ANSWER_SECONDS)
                 except (*GUEST_FAULTS, MachineError) as error:
                     self._disconnect()
@@ -297,7 +309,7 @@ class MachineDriver:
         await self.pause(drains=drains)
         if isinstance(state := self._state, Paused):
             self._set(Frozen(state.machine, state.agent))
-            await state.machine.freeze()
+            await _freeze(state)
             faults.reach("guest.frozen")
 
     async def shrink(self) -> None:
@@ -311,7 +323,7 @@ class MachineDriver:
         if not isinstance(state := self._state, WithProcess):
             raise refusals.not_running()
         if isinstance(state, Frozen):
-            await state.machine.thaw()
+            await _thaw(state)
         self._set(paused := Paused(state.machine, await self._connect()))
         return paused
 
@@ -340,7 +352,7 @@ class MachineDriver:
             return []
         finally:
             # A machine that was thawed, and whose agent could not be reached, still counts as frozen.
-            await (machine.freeze() if isinstance(self._state, Frozen) else self.freeze())
+            await (_freeze(self._state) if isinstance(self._state, Frozen) else self.freeze())
 
     async def _write_image(self, *, force: bool = False) -> None:
         if not isinstance(state := self._state, Frozen):
