@@ -1,6 +1,6 @@
 """Follows a command's output across dropped connections, with no byte lost or repeated."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any
 
@@ -28,7 +28,7 @@ class Follower:
         self,
         cell: Cell,
         session_path: str,
-        on_output: Callable[[OutputEvent], object],
+        on_output: Callable[[OutputEvent], Awaitable[object]],
         stdout_offset: int = 0,
         stderr_offset: int = 0,
     ) -> None:
@@ -58,13 +58,20 @@ class Follower:
                     retryable=True,
                 )
             await anyio.sleep(self._empty_reconnects * _RECONNECT_SECONDS)
+            await self.before_attaching()
             self._empty_reconnects += 1
             path = f"{self._session_path}/output"
             await self._cell.send(Exchange("GET", path, self._query, headers=_NDJSON, consume=self._consume))
         return self._ended
 
-    async def _consume(self, response: httpx.Response) -> None:
+    async def before_attaching(self) -> None:
+        """A subclass may raise here, so that the workspace is not woken."""
+
+    async def on_attached(self, response: httpx.Response) -> None:
         self.attached.set()
+
+    async def _consume(self, response: httpx.Response) -> None:
+        await self.on_attached(response)
         # Only whole lines count: a dropped connection may leave half of one.
         unfinished = b""
         try:
@@ -91,4 +98,4 @@ class Follower:
                 event.offset = event.offset + seen
                 event.data = event.data[seen:]
                 self._query[f"{event.stream}_offset"] = event.offset + len(event.data)
-                await anyio.to_thread.run_sync(self._on_output, event, abandon_on_cancel=True)
+                await self._on_output(event)

@@ -6,7 +6,7 @@ import re
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
-_CREDENTIAL = re.compile(r"\b(sfk|sfu|sfp|sfcb|kv[a-z])_[A-Za-z0-9_.=-]+")
+_CREDENTIAL = re.compile(r"\b(sfk|sfu|sfp|sfcb|e2b|kv[a-z])_[A-Za-z0-9_.=-]+")
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 _LEVEL_NAMES = {"WARNING": "warn", "CRITICAL": "error"}
 

@@ -44,6 +44,7 @@ class DaemonSettings(BaseSettings):
     ports_domain: str | None = Field(None, pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")
     ports_certificate: FilePath | None = None
     ports_key: FilePath | None = None
+    e2b_public_ports: bool = False
     secrets_key_file: Path | None = None
     decide_model: str | None = None
     decide_url: str | None = Field(None, pattern=r"^https?://[^\s/?#]+(/[^\s?#]*)?$")

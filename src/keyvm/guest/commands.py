@@ -26,6 +26,7 @@ MAX_RUNNING = 256
 MAX_REMEMBERED = 2000
 _KEPT_UNPACKED = 16
 _SUMMARY_CHARACTERS = 200
+_LISTED_CHARACTERS = 2000
 # These begin the ids of keyvm's helpers and of the commands that warm a machine up.
 _OWN_PREFIXES = ("helper-", "-")
 _ENDING = (
@@ -59,7 +60,7 @@ class Commands:
         self._sessions: dict[str, Session | bytes] = {}
         self._ended_ids: deque[str] = deque()
         self._ended_with_output: dict[Session, None] = {}
-        self._running: set[Session] = set()
+        self._running: dict[Session, methods.Command] = {}
         self.last_end = 0.0
         self.on_end: Callable[[], object] = lambda: None
         # Spawning enters the command's group, which would freeze the agent too while users are frozen.
@@ -121,7 +122,7 @@ class Commands:
             session.remark(command=_summary(fields["argv"]), kind="service" if kind is Service else "command")
         if "save_stdout_over" in fields:
             session.stdout_file = OutputFile(session_id, fields["save_stdout_over"])
-        self._running.add(session)
+        self._running[session] = fields
         self._memory.heavy_commands += heavy
 
         def on_end() -> None:
@@ -165,7 +166,7 @@ class Commands:
             session.set_deadline(fields["timeout_ms"] / 1000, grace_ms / 1000)
 
     def _retire(self, session_id: str, session: Session) -> None:
-        self._running.remove(session)
+        del self._running[session]
         self._ended_with_output[session] = None
         # A service that keeps failing must not keep the workspace awake.
         if not isinstance(session, Service):
@@ -313,6 +314,23 @@ class Commands:
         sessions = [*filter(None, map(self._known, [*latest, *services])), *self._running]
         listed = {fields["session_id"]: fields for one in sessions if "kind" in (fields := one.describe())}
         return Message({"data": sorted(listed.values(), key=lambda fields: -fields["created_at"])})
+
+    async def list_running(self, _: object, __: Stream) -> Message:
+        listed = [
+            session.describe()
+            | {
+                "argv": _shortened(fields["argv"]),
+                "cwd": fields.get("cwd"),
+                "stdin_offset": session.stdin_offset,
+            }
+            for session, fields in self._running.items()
+            if not isinstance(session, Service) and not fields["session_id"].startswith(_OWN_PREFIXES)
+        ]
+        return Message({"data": listed})
+
+
+def _shortened(argv: list[str]) -> list[str]:
+    return "\0".join(argv)[:_LISTED_CHARACTERS].split("\0")
 
 
 def _summary(argv: list[str]) -> str:

@@ -1,6 +1,7 @@
 """The file calls. They act as root, and give new files to the workspace's user."""
 
 import asyncio
+import contextlib
 import hashlib
 import heapq
 import io
@@ -11,11 +12,12 @@ from typing import cast
 
 from keyvm.guest import paths
 from keyvm.guest.defaults import Defaults
-from keyvm.guest.file_changes import Draft, remove_tree, require_no_mount, sync_folder
+from keyvm.guest.file_changes import Draft, make_folders, remove_tree, require_no_mount, sync_folder
+from keyvm.guest.users import User, find_user, names_by_id
 from keyvm.protocol import edits, methods
 from keyvm.protocol.link import Stream
 from keyvm.protocol.messages import Fields, Message, RefusalError, Request, receive, send
-from keyvm.protocol.paths import past_the_end, resolve
+from keyvm.protocol.paths import as_text, past_the_end, resolve
 
 _CHUNK_BYTES = 256 * 1024
 _READ_REVISION_BYTES = 16 << 20
@@ -62,7 +64,7 @@ class Files:
 
     async def stat(self, request: Request[methods.StatFile], _: Stream) -> Message:
         path = self.path_of(request)
-        info = paths.describe(path, os.stat(path) if os.path.exists(path) else os.lstat(path))
+        info = _describe(path, os.lstat(path), names_by_id(), follows=True)
         if request.fields["revision"] and info["type"] == "file" and info["size"] <= _STAT_REVISION_BYTES:
             info["revision"] = await asyncio.to_thread(paths.revision_of, path)
         return Message(info)
@@ -74,7 +76,7 @@ class Files:
         """Write the bytes that follow the request, up to the message that has their hash."""
         path = self.path_of(request)
         fields = request.fields
-        draft = Draft(path, self._defaults.user, fields["create_parents"])
+        draft = Draft(path, self._user(fields.get("owner")), fields["create_parents"])
         try:
             while not (part := await receive(stream)).fields:
                 draft.file.write(part.data)
@@ -121,6 +123,43 @@ class Files:
     async def remove(self, request: Request[methods.RemoveFile], _: Stream) -> Message:
         path = self.path_of(request)
         return await self._change_once(request, lambda: _remove(path, request.fields["recursive"]))
+
+    def _user(self, name: str | None) -> User:
+        if user := self._defaults.user if name is None else find_user(name):
+            return user
+        raise RefusalError("not_found", "user_not_found", f"There is no user {name}.", "See /etc/passwd.")
+
+    async def describe_user(self, request: Request[methods.UserName], _: Stream) -> Message:
+        return Message(self._user(request.fields["name"])._asdict())
+
+    async def make_folder(self, request: Request[methods.MakeFolder], _: Stream) -> Message:
+        path = self.path_of(request)
+        owner = self._user(request.fields.get("owner"))
+
+        def make() -> Fields:
+            if (existed := os.path.lexists(path)) and not os.path.isdir(path):
+                message = f"{as_text(path)} already exists, and is no folder."
+                raise RefusalError("conflict", "not_a_directory", message, "Choose another path.")
+            make_folders(path, owner)
+            return {"created": not existed, "file": _describe(path, os.stat(path), names_by_id())}
+
+        return await self._change_once(request, make)
+
+    async def move(self, request: Request[methods.MoveFile], _: Stream) -> Message:
+        path = self.path_of(request)
+        target = resolve(request.fields["to"], self._defaults.user.home)
+        owner = self._user(request.fields.get("owner"))
+
+        def move() -> Fields:
+            if stat.S_ISDIR(os.lstat(path).st_mode):
+                require_no_mount(os.path.realpath(path))
+            make_folders(os.path.dirname(target), owner)
+            os.rename(path, target)
+            for folder in {os.path.dirname(path), os.path.dirname(target)}:
+                sync_folder(folder)
+            return _describe(target, os.lstat(target), names_by_id())
+
+        return await self._change_once(request, move)
 
     async def _change_once(
         self,
@@ -177,14 +216,30 @@ def _open_for_reading(path: str) -> tuple[io.BufferedIOBase, int, str | None]:
     return io.BytesIO(content), len(content), hashlib.sha256(content).hexdigest()
 
 
+def _describe(
+    path: str, status: os.stat_result, names: tuple[dict[int, str], dict[int, str]], *, follows: bool = False
+) -> Fields:
+    """Describe an entry with its owners' names and, for a link, with where that leads."""
+    link: Fields = {}
+    if stat.S_ISLNK(status.st_mode):
+        link["link_target"] = as_text(os.path.realpath(path))
+        with contextlib.suppress(OSError):
+            behind = os.stat(path)
+            link["link_target_type"] = paths.describe(path, behind)["type"]
+            status = behind if follows else status
+    owners = {"owner": names[0].get(status.st_uid), "group": names[1].get(status.st_gid)}
+    return paths.describe(path, status) | owners | link
+
+
 def _list(folder: str, limit: int) -> Fields:
     with os.scandir(folder) as found:
         names = heapq.nsmallest(limit + 1, (entry.name for entry in found))
     entries = []
+    owners = names_by_id()
     for name in names[:limit]:
         path = os.path.join(folder, name)
         try:
-            entries.append(paths.describe(path, os.lstat(path)))
+            entries.append(_describe(path, os.lstat(path), owners))
         except FileNotFoundError:
             continue
     return {"entries": entries, "truncated": len(names) > limit}

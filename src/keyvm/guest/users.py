@@ -51,3 +51,17 @@ def _find_user(name: str, _changes_with_the_files: object) -> User | None:
         return user
     gid = next((entry[2] for entry in groups if entry[0] == group), group)
     return user._replace(gid=int(gid)) if gid.isdecimal() else None
+
+
+def names_by_id() -> tuple[dict[int, str], dict[int, str]]:
+    """Return the names of the users, and those of the groups."""
+    return _names_by_id((_stamp("/etc/passwd"), _stamp("/etc/group")))
+
+
+@functools.lru_cache(maxsize=1)
+def _names_by_id(_changes_with_the_files: object) -> tuple[dict[int, str], dict[int, str]]:
+    users, groups = (
+        {int(row[2]): row[0] for row in reversed(rows)}
+        for rows in (_rows("/etc/passwd", 7), _rows("/etc/group", 4))
+    )
+    return users, groups

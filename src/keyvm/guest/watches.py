@@ -47,6 +47,7 @@ class _Watch:
         self._queue = libc.watch_queue()
         self._folders: dict[int, str] = {}
         self.changes: deque[Fields] = deque(maxlen=_KEPT_CHANGES)
+        self._was_draft = False
         self.count = 0
         self.fetched = 0
         self.changed = asyncio.Event()
@@ -96,6 +97,8 @@ class _Watch:
         folder = self._folders.pop(number, None) if events & _IGNORED else self._folders.get(number)
         if events & _OVERFLOW:
             self._note("overflow", "", True)
+        is_written = self._was_draft and events & _MOVED_TO
+        self._was_draft = bool(events & _MOVED_FROM) and name.startswith(_OWN_DRAFTS)
         # A folder's own events come through its parent too.
         if folder is None or (folder and not name) or name.startswith(_OWN_DRAFTS):
             return
@@ -104,6 +107,8 @@ class _Watch:
         for bit, kind in _KINDS.items():
             if events & bit:
                 self._note(kind, path, is_folder)
+        if is_written:
+            self._note("modified", path, is_folder)
         if is_folder and events & _MOVED_FROM:
             self._folders = {
                 n: one for n, one in self._folders.items() if not f"{one}/".startswith(f"{path}/")
@@ -160,7 +165,7 @@ class Watches:
 
     async def read(self, request: Request[methods.ReadWatch], _: Stream) -> Message:
         watch = self._find(request.fields["watch_id"])
-        after = request.fields["after"]
+        after = watch.fetched if request.fields["after"] is None else request.fields["after"]
         if after == watch.count:
             watch.changed.clear()
             with contextlib.suppress(TimeoutError):

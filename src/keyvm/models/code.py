@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from keyvm.models.base import Reply, Request
-from keyvm.models.commands import MAX_WAIT_MS, Argument, SessionId
+from keyvm.models.commands import MAX_WAIT_MS, Argument, EnvName, SessionId
 
 ContextName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,47}$")]
 CellState = Literal["running", "succeeded", "failed", "timed_out", "interrupted", "kernel_died"]
@@ -23,6 +23,7 @@ class CellRequest(Request):
     cwd: Annotated[Argument, Field(max_length=4096)] | None = Field(
         None, description="Where a new kernel starts"
     )
+    env: dict[EnvName, Argument] = Field({}, max_length=4096, description="Variables for this cell alone")
     timeout_ms: int = Field(300_000, ge=1, le=86_400_000, description="When the code is interrupted")
     wait_ms: int = Field(MAX_WAIT_MS, ge=0, le=MAX_WAIT_MS)
     offsets: dict[Literal["stdout", "stderr"], Annotated[int, Field(ge=0)]] | None = Field(

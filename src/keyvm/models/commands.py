@@ -13,6 +13,8 @@ Argument = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 EnvName = Annotated[str, Field(pattern=r"^[^\x00=]+$")]
 StreamName = Literal["stdout", "stderr"]
 
+# An answer that streams a command's output names its process in this header.
+PID_HEADER = "X-Keyvm-Pid"
 MAX_WAIT_MS = 60_000
 MAX_READ_BYTES = 1 << 20
 
@@ -136,6 +138,13 @@ class Session(Reply):
 class ListedCommand(Session):
     command: str = Field(description="Its first 200 characters")
     kind: Literal["command", "service"]
+
+
+class RunningSession(Session):
+    argv: list[str] = Field(description="Cut at 2,000 characters")
+    cwd: str | None = None
+    is_terminal: bool = False
+    stdin_offset: int = Field(0, description="Where the next input goes")
 
 
 class Excerpt(Reply):

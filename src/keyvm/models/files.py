@@ -32,6 +32,9 @@ Globs = Annotated[
 ]
 
 
+UserName = Annotated[str, Field(pattern=r"^[^\x00/]{1,64}$")]
+
+
 class FileInfo(Reply):
     path: str
     name: str
@@ -42,6 +45,33 @@ class FileInfo(Reply):
     gid: int
     modified_at: datetime
     revision: str | None = None
+    owner: str | None = None
+    group: str | None = None
+    link_target: str | None = Field(
+        None, description="Where a symbolic link leads, through all further links"
+    )
+    link_target_type: str | None = Field(None, description="The `type` of what is there, if anything")
+
+
+class FolderRequest(Request):
+    path: GuestPath
+    owner: UserName | None = Field(None, description="Who gets new folders. Default: the workspace's user")
+
+
+class FolderReply(Reply):
+    created: bool
+    file: FileInfo
+
+
+class MoveRequest(FolderRequest):
+    to: GuestPath
+
+
+class GuestUser(Reply):
+    name: str
+    uid: int
+    gid: int
+    home: str
 
 
 class Listing(Reply):

@@ -15,6 +15,7 @@ class TerminalRequest(Launch):
     argv: Argv = Field(default_factory=lambda: ["bash", "-l"])
     rows: Extent = 24
     cols: Extent = 80
+    timeout_ms: Annotated[int, Field(ge=1, le=86_400_000)] | None = None
 
 
 class TerminalInput(Request):

@@ -214,6 +214,7 @@ class RunCell(Session, CellContext):
     timeout_ms: int
     wait_ms: int
     offsets: NotRequired[dict[str, int]]
+    cell_env: NotRequired[dict[str, str]]
 
 
 CELLS_RUN = Method[RunCell]("cells.run")
@@ -232,6 +233,7 @@ class Limit(TypedDict):
 
 JOURNAL_FETCH = Method[JournalPlace]("journal.fetch")
 EXEC_LIST = Method[Limit]("exec.list")
+EXEC_RUNNING = Method[Nothing]("exec.running")
 USAGE = Method[Nothing]("usage")
 
 
@@ -252,7 +254,7 @@ class StartWatch(Watch, File):
 
 
 class ReadWatch(Watch):
-    after: int
+    after: int | None
     wait_ms: int
 
 
@@ -291,6 +293,19 @@ class WriteFile(FileChange):
     mode: str | None
     create_parents: bool
     append: bool
+    owner: NotRequired[str]
+
+
+class MakeFolder(FileChange):
+    owner: NotRequired[str]
+
+
+class MoveFile(MakeFolder):
+    to: str
+
+
+class UserName(TypedDict):
+    name: str
 
 
 class EndOfContent(TypedDict):
@@ -332,6 +347,9 @@ FILES_WRITE = Method[WriteFile]("files.write")
 FILES_PATCH = Method[PatchFile]("files.patch")
 FILES_REMOVE = Method[RemoveFile]("files.remove")
 # The limit is that of the picture's longer edge.
+FILES_MAKE_FOLDER = Method[MakeFolder]("files.make_folder")
+FILES_MOVE = Method[MoveFile]("files.move")
+USERS_GET = Method[UserName]("users.get")
 FILES_PICTURE = Method[FileWithLimit]("files.picture")
 FILES_ARCHIVE = Method[File]("files.archive")
 FILES_MATCHES = Method[Patterns]("files.matches")

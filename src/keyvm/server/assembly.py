@@ -35,6 +35,7 @@ from keyvm.features.gc.leftovers import remove_leftovers
 from keyvm.features.gc.prune import GarbageCollector
 from keyvm.features.ports.exposures import Exposures
 from keyvm.features.ports.server import PortServer
+from keyvm.features.sandboxes.service import Sandboxes
 from keyvm.resources.secrets.agent_accounts import AgentAccountCatalog
 from keyvm.resources.secrets.vault import Vault
 from keyvm.runtimes.choice import Runtimes
@@ -154,6 +155,7 @@ class Assembly:
             core,
             exposures,
             event_log,
+            Sandboxes(store, self.vault, accounts, core.registry, core.lifecycle, events),
             self._builds(store, core, limits),
             revisions,
             executions,
@@ -222,6 +224,7 @@ class Assembly:
         services.billing.start(self.supervisor)
         self.supervisor.start("audit log", services.accounts.audit.flush_periodically)
         self.supervisor.start("events", services.events.keep_storing)
+        self.supervisor.start("sandboxes", services.sandboxes.keep_ending)
         # These run in the opposite order, so what the loops have left is stored after they have ended.
         for last_step in (services.accounts.audit.flush, services.billing.flush, self.supervisor.close):
             self.stack.push_async_callback(last_step)

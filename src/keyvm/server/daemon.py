@@ -25,6 +25,8 @@ from keyvm.server.api.app import create_app
 from keyvm.server.api.limits import BoundedHttp
 from keyvm.server.assembly import Assembly
 from keyvm.server.console import Console
+from keyvm.server.e2b import E2bFront
+from keyvm.server.e2b.hosts import SandboxHosts
 from keyvm.server.hosted_mcp import Hosted
 from keyvm.server.listeners import Channel, Listeners, open_channel, open_listeners
 
@@ -108,6 +110,9 @@ async def _serve(
         services = assembly.services
         hosted = await stack.enter_async_context(contextlib.aclosing(Hosted(services.accounts, services.url)))
         app = await assembly.front(create_app(services, Console(), hosted, listeners.former_ports))
+        app = await stack.enter_async_context(contextlib.aclosing(E2bFront(app, services, settings, home)))
+        port_server = assembly.port_server()
+        port_server.otherwise = SandboxHosts(services, settings, port_server).serve
         ports = listeners.ports
         tls_port = channel.listener.getsockname()[1] if channel.tls else None
         app = _as_from_loopback(app, services.url, tls_port)
@@ -135,7 +140,7 @@ async def _serve(
             "serving",
             extra={"fields": {"url": services.url, "public_url": settings.public_url, "pid": os.getpid()}},
         )
-        async with assembly.port_server().serving(ports.sockets, ports.tls):
+        async with port_server.serving(ports.sockets, ports.tls):
             await _serve_all(server, sockets, others)
         await assembly.stop()
         _log.info("stopped")

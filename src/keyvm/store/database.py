@@ -30,6 +30,7 @@ from keyvm.store.records import (
     OperationRecord,
     Record,
     RunRecord,
+    SandboxRecord,
     WorkspaceRecord,
     now,
 )
@@ -296,6 +297,11 @@ class Store(abc.ABC):
         table = tables.TABLE_OF[kind]
         query = table.select().filter_by(**equal).where(table.c.expires_at > now())
         return await self._select(kind, query.order_by(table.c.id))
+
+    async def sandboxes_that_end(self, before: datetime) -> list[SandboxRecord]:
+        table = tables.sandboxes
+        query = table.select().where(table.c.ends_at < before).order_by(table.c.ends_at)
+        return await self._select(SandboxRecord, query)
 
     async def expired_checkpoints(self, at: datetime) -> list[CheckpointRecord]:
         table = tables.checkpoints

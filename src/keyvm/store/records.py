@@ -320,3 +320,29 @@ class EventRecord(Record):
     workspace_id: str | None
     workspace_key: str | None
     data: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxRecord(Record):
+    """What a workspace has besides its own record if it was made through E2B's API."""
+
+    # This is the id that E2B's clients know.
+    name: str
+    project_id: str
+    workspace_id: str
+    template: str
+    sealed_env: str | None = None
+    # These keys have been given its tokens.
+    key_ids: list[str] = field(default_factory=list)
+    is_public: bool = False
+    timeout_seconds: int = 0
+    pauses_at_timeout: bool = False
+    resumes_on_use: bool = False
+    retention_seconds: int | None = None
+    is_paused: bool = False
+    started_at: datetime = field(default_factory=now)
+    # This is when it times out or, if it is paused, when it is deleted.
+    ends_at: datetime | None = None
+    # A snapshot names the sandbox that it was taken of, and may have a name of the user's.
+    snapshot_of: str | None = None
+    alias: str | None = None

@@ -139,6 +139,14 @@ events = _table(
     sa.Index("events_in_order", "serial", unique=True),
     sa.Index("events_by_project", "project_id", "serial"),
 )
+sandboxes = _table(
+    "sandboxes",
+    records.SandboxRecord,
+    sa.Index("sandboxes_by_name", "name", unique=True),
+    sa.Index("sandboxes_by_workspace", "workspace_id"),
+    sa.Index("sandboxes_by_alias", "project_id", "alias"),
+    sa.Index("sandboxes_by_end", "ends_at"),
+)
 people = _table("people", team_records.PersonRecord, sa.Index("people_by_email", "email", unique=True))
 sessions = _table("sessions", team_records.SessionRecord, person_id="people")
 members = _table("members", team_records.MemberRecord, organization_id="organizations", person_id="people")

@@ -89,3 +89,7 @@ def env() -> None:
     for prefix in PREFIXES:
         print(f"export {prefix}API_URL={shlex.quote(address.url)}")
         print(f"export {prefix}API_KEY={shlex.quote(local.read_key())}")
+    for name in ("E2B_API_URL", "E2B_SANDBOX_URL"):
+        print(f"export {name}={shlex.quote(address.url)}")
+    # Some versions of E2B's SDK take only a key of this form.
+    print(f"export E2B_API_KEY=e2b_{local.read_key().encode().hex()}")

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, Unpack
@@ -23,6 +23,7 @@ from keyvm.models.commands import (
     ListedCommand,
     OutputEvent,
     ReadReply,
+    RunningSession,
     RunReply,
     RunRequest,
     Session,
@@ -124,6 +125,10 @@ def _path(session_id: str) -> str:
     return f"/exec/{quote(session_id, safe='')}"
 
 
+def _in_thread(on_output: Callable[[OutputEvent], object]) -> Callable[[OutputEvent], Awaitable[object]]:
+    return lambda event: anyio.to_thread.run_sync(on_output, event, abandon_on_cancel=True)
+
+
 class AsyncCommands:
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
@@ -174,7 +179,7 @@ class AsyncCommands:
         """
         body = _request(ExecRequest, command, options, session_id, stdin_open=stdin is not None)
         session_id = body["session_id"]
-        follower = Follower(self._cell, _path(session_id), on_output)
+        follower = Follower(self._cell, _path(session_id), _in_thread(on_output))
 
         async def feed(chunks: Iterable[bytes]) -> None:
             await follower.attached.wait()
@@ -210,6 +215,10 @@ class AsyncCommands:
     async def list(self) -> Sequence[ListedCommand]:
         """Return the services, and the running and the latest commands, newest first. That is no use."""
         return (await self._cell.call(Page[ListedCommand], "GET", "/exec")).data
+
+    async def running(self) -> Sequence[RunningSession]:
+        """List the commands and terminals that run, oldest first."""
+        return (await self._cell.call(Page[RunningSession], "GET", "/sessions")).data
 
     async def get(self, session_id: str) -> Session:
         return await self._cell.call(Session, "GET", _path(session_id))
@@ -252,7 +261,8 @@ class AsyncCommands:
         stderr_offset: int = 0,
     ) -> Session:
         """Pass on the output of a command that was started earlier, until it ends."""
-        return await Follower(self._cell, _path(session_id), on_output, stdout_offset, stderr_offset).follow()
+        deliver = _in_thread(on_output)
+        return await Follower(self._cell, _path(session_id), deliver, stdout_offset, stderr_offset).follow()
 
     async def write_stdin(self, session_id: str, data: bytes, *, offset: int, close: bool = False) -> int:
         """Write input to a command started with `stdin_open`, and return the offset for the next write."""

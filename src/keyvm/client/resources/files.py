@@ -27,8 +27,11 @@ from keyvm.models.files import (
     FileInfo,
     FileLink,
     FileLinkRequest,
+    FolderReply,
+    FolderRequest,
     GuestPath,
     Listing,
+    MoveRequest,
     PatchReply,
     PatchRequest,
     Picture,
@@ -51,6 +54,7 @@ class WriteOptions(TypedDict, total=False):
     append: bool
     create_parents: bool
     mode: str | None
+    owner: str | None
     if_tree_revision: int | None
 
 
@@ -291,6 +295,16 @@ class AsyncFiles:
                 headers=once() | if_match(if_tree_revision),
             )
         )
+
+    async def make_folder(self, path: str, *, owner: str | None = None) -> bool:
+        """Make a folder and those above it. Return False if it was there already."""
+        body = checked(FolderRequest, path=path, owner=owner)
+        return (await self._cell.call(FolderReply, "POST", "/files/mkdir", body=body, headers=once())).created
+
+    async def move(self, path: str, to: str, *, owner: str | None = None) -> FileInfo:
+        """Rename a file or a folder. That replaces a file at `to`, and makes the folders above it."""
+        body = checked(MoveRequest, path=path, to=to, owner=owner)
+        return await self._cell.call(FileInfo, "POST", "/files/move", body=body, headers=once())
 
     async def read_sealed(self, paths: Sequence[str], *, generation: str | None = None) -> SealedReply:
         """Read up to 8 files (1 MiB in all) from one state of a suspended workspace, without waking it."""

@@ -109,8 +109,8 @@ class Exposure:
 
 class Exposures:
     def __init__(self, store: Store, accounts: Accounts, events: Events, url_pattern: str) -> None:
-        self._events = events
         """`url_pattern` has `{}` in place of the first label of the host's name."""
+        self._events = events
         self._store = store
         self._accounts = accounts
         self._url_pattern = url_pattern
@@ -129,6 +129,16 @@ class Exposures:
         self._by_label[exposure.label] = exposure
         self._by_workspace.setdefault(record.workspace_id, {})[record.port] = exposure
         return exposure
+
+    def unlisted(self, workspace_id: str, port: int, handle: str) -> Exposure:
+        """Describe a port that is not exposed, for a caller who decides by itself who may visit it."""
+        record = PortRecord(workspace_id=workspace_id, port=port, handle=handle, secret=secrets.token_hex(32))
+        return Exposure(record, self._url_pattern.format(f"{port}-{handle}"), self._accounts)
+
+    @property
+    def domain(self) -> str:
+        """Return what follows the first label in a port's URL."""
+        return self._url_pattern.partition("{}.")[2]
 
     def follow(self, record: PortRecord, is_gone: bool) -> None:
         known = self._by_label.get(f"{record.port}-{record.handle}")

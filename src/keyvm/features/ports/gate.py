@@ -15,6 +15,7 @@ from keyvm.features.ports.exposures import CALLBACK_PATH, LINK_PATH, RESERVED_PA
 
 Headers = list[tuple[bytes, bytes]]
 _TOKEN_HEADER = b"x-shardflux-token"
+SANDBOX_TOKEN_HEADER = b"e2b-traffic-access-token"
 _OUR_BEARER = re.compile(rb"(?i:bearer) +((?:sf[kpu]|kvt)_\S*)")
 _OUR_COOKIE = re.compile(rb"\s*=?\s*(__host-)?keyvm-(port|frame)\b", re.IGNORECASE)
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
@@ -140,7 +141,9 @@ def for_guest(exposure: Exposure, request: h11.Request, admitted: Admitted, addr
         key = name.lower()
         if key == b"cookie":
             value = b";".join(part for part in value.split(b";") if not _OUR_COOKIE.match(part)).strip()
-        is_ours = key == _TOKEN_HEADER or (key == b"authorization" and _OUR_BEARER.match(value))
+        is_ours = key in (_TOKEN_HEADER, SANDBOX_TOKEN_HEADER) or (
+            key == b"authorization" and _OUR_BEARER.match(value)
+        )
         is_replaced = key in _OF_ONE_HOP or key.startswith(b"x-forwarded-") or key == b"forwarded"
         is_void = (key == b"cookie" and not value) or (key == b"content-length" and is_chunked)
         if not (is_ours or is_replaced or is_void):

@@ -57,6 +57,10 @@ async def _answer(
     await visitor.send(response, h11.Data(body * with_body), h11.EndOfMessage())
 
 
+async def _refuse(*_: object) -> None:
+    raise gate.private()
+
+
 class PortServer:
     def __init__(self, exposures: Exposures, registry: Registry, tunnels: Tunnels) -> None:
         self._exposures = exposures
@@ -64,6 +68,8 @@ class PortServer:
         self._tunnels = tunnels
         self._tasks = Tasks()
         self._connections = 0
+        # This serves the requests whose host names no exposed port. It also gets the visitor's address.
+        self.otherwise: Callable[[Peer, h11.Request, str], Awaitable[None]] = _refuse
 
     @contextlib.asynccontextmanager
     async def serving(
@@ -126,16 +132,11 @@ class PortServer:
             return False
         try:
             if not (exposure := self._exposures.at_host(gate.header(request, b"host"))):
-                raise gate.private()
-            if isinstance(admitted := gate.admit(exposure, request), gate.Redirect):
+                await self.otherwise(visitor, request, address)
+            elif isinstance(admitted := gate.admit(exposure, request), gate.Redirect):
                 await _answer(visitor, 303, "", admitted.headers)
             else:
-                task = asyncio.current_task()
-                assert task
-                with exposure.visit(task, admitted.issuer):
-                    await self._visit(
-                        exposure, visitor, gate.for_guest(exposure, request, admitted, address), admitted
-                    )
+                await self.visit(exposure, visitor, request, admitted, address)
         except KeyvmError as error:
             if visitor.http.our_state is h11.SEND_RESPONSE:
                 status = 502 if error.reason == "port_not_listening" else error.status or 500
@@ -157,6 +158,16 @@ class PortServer:
             with contextlib.ExitStack() as transfer:
                 transfer.enter_context(workspace.activity.transfers.add(None))
                 yield GuestConnection(read, stream.write, transfer.close)
+
+    async def visit(
+        self, exposure: Exposure, visitor: Peer, request: h11.Request, admitted: gate.Admitted, address: str
+    ) -> None:
+        task = asyncio.current_task()
+        assert task
+        with exposure.visit(task, admitted.issuer):
+            await self._visit(
+                exposure, visitor, gate.for_guest(exposure, request, admitted, address), admitted
+            )
 
     async def _visit(
         self, exposure: Exposure, visitor: Peer, request: h11.Request, admitted: gate.Admitted

@@ -23,6 +23,20 @@ _LOOK_SECONDS = 0.02
 # A kernel ignores an interrupt that comes before the code has begun, so there is a second one.
 _INTERRUPT_SECONDS = (1.5, 3)
 # A data frame also comes as rows and columns. pandas 3 names its classes' module differently.
+_SET_VARIABLES = """
+import os as _keyvm_os
+_keyvm_set = {!r}
+_keyvm_was = {{name: _keyvm_os.environ.get(name) for name in _keyvm_set}}
+_keyvm_os.environ.update(_keyvm_set)
+"""
+# A variable that the cell has set itself keeps that value.
+_RESTORE_VARIABLES = """
+for _keyvm_name, _keyvm_value in _keyvm_was.items():
+    if _keyvm_os.environ.get(_keyvm_name) == _keyvm_set[_keyvm_name]:
+        del _keyvm_os.environ[_keyvm_name]
+        if _keyvm_value is not None:
+            _keyvm_os.environ[_keyvm_name] = _keyvm_value
+"""
 _START_UP = f"""
 def _keyvm_table(frame):
     import json
@@ -141,10 +155,14 @@ class Kernel:
         if parent == number and kind == "status" and content and content["execution_state"] == "idle":
             self._is_idle.set()
 
-    async def run(self, cell: Cell, code: str) -> None:
+    async def run(self, cell: Cell, code: str, env: dict[str, str]) -> None:
         """Run the cell, and return once the kernel is free again or has died."""
         self._is_idle.clear()
+        if env:
+            self._execute(_SET_VARIABLES.format(env), is_silent=True)
         self._current = self._execute(code), cell
+        if env:
+            self._execute(_RESTORE_VARIABLES, is_silent=True)
         await until_first_ends(
             self._is_idle.wait(), self.session.ended.wait(), self._interrupt_when_asked(cell)
         )

@@ -85,7 +85,7 @@ class Kernels:
                 )
             else:
                 limit = loop.call_later(fields["timeout_ms"] / 1000, cell.stop, "timed_out")
-                await kernel.run(cell, code)
+                await kernel.run(cell, code, fields.get("cell_env", {}))
                 if context.is_closed:
                     cell.end("interrupted", f"The context was restarted. {_GONE}")
                 elif not cell.ended.is_set():

@@ -11,6 +11,7 @@ from keyvm.models.base import Page
 from keyvm.models.commands import (
     MAX_READ_BYTES,
     MAX_WAIT_MS,
+    PID_HEADER,
     CancelRequest,
     ErrorEvent,
     ExecRequest,
@@ -66,7 +67,8 @@ async def _steerable(
 
 async def _stream(request: Request, events: AsyncGenerator[Event], status: int) -> Response:
     # The first item comes before the headers, so that a refusal still gets its own status.
-    await anext(events)
+    first = await anext(events)
+    headers = {PID_HEADER: str(first.pid)} if isinstance(first, Session) and first.pid else {}
 
     async def lines() -> AsyncIterator[bytes]:
         try:
@@ -76,7 +78,7 @@ async def _stream(request: Request, events: AsyncGenerator[Event], status: int) 
             failure = ErrorEvent(error=error_body(error, request.state.request_id))
             yield failure.model_dump_json().encode() + b"\n"
 
-    return GuestStream(lines(), events, _NDJSON, status)
+    return GuestStream(lines(), events, _NDJSON, status, headers)
 
 
 @router.post("/run")

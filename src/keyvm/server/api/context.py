@@ -27,6 +27,7 @@ from keyvm.features.file_first.executions import Executions
 from keyvm.features.file_first.revisions import Revisions
 from keyvm.features.gc.prune import GarbageCollector
 from keyvm.features.ports.exposures import Exposures
+from keyvm.features.sandboxes.service import Sandboxes
 from keyvm.models.accounts import TokenRequest, ToolToken
 from keyvm.models.base import NOTICE_HEADER
 from keyvm.models.workspaces import Mode, WorkspaceView
@@ -53,6 +54,7 @@ class Services:
     workspaces: Workspaces
     exposures: Exposures
     events: EventLog
+    sandboxes: Sandboxes
     builds: Builds
     revisions: Revisions
     executions: Executions

@@ -84,7 +84,9 @@ async def read_watch(
     workspace_id: str,
     watch_id: str,
     request: Request,
-    after: Annotated[int, Query(ge=0, lt=1 << 63)] = 0,
+    after: Annotated[
+        int | None, Query(ge=0, lt=1 << 63, description="Without it, the changes that no answer has had yet")
+    ] = None,
     wait_ms: Annotated[int, Query(ge=0, le=MAX_WAIT_MS)] = 0,
 ) -> WatchChanges:
     workspace = await workspace_for_tool(request, workspace_id, "files")

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated
 from urllib.parse import quote
 
@@ -13,9 +14,13 @@ from keyvm.models.files import (
     AbsolutePath,
     Changes,
     FileInfo,
+    FolderReply,
+    FolderRequest,
     GuestPath,
+    GuestUser,
     Listing,
     Mode,
+    MoveRequest,
     PatchReply,
     PatchRequest,
     Picture,
@@ -23,6 +28,7 @@ from keyvm.models.files import (
     SealedRequest,
     SearchReply,
     SearchRequest,
+    UserName,
     WriteReply,
 )
 from keyvm.server.api.context import IdempotencyKey, IfMatch, services_of, workspace_for_tool
@@ -139,12 +145,16 @@ async def write_file(
     mode: Annotated[Mode | None, Query()] = None,
     create_parents: bool = False,
     append: bool = False,
+    owner: Annotated[UserName | None, Query(description="Who gets a new file and new folders")] = None,
     idempotency_key: IdempotencyKey = None,
     if_match: IfMatch = None,
 ) -> WriteReply:
     """Write a file atomically. It is on the host's disk when the response comes."""
     files, workspace = await _target(request, workspace_id, if_match)
-    return await files.write(
+    if owner and not isinstance(files, Files):
+        raise not_for_mode("file_first", "owner")
+    write = partial(files.write, owner=owner) if isinstance(files, Files) else files.write
+    return await write(
         workspace,
         path,
         request.stream(),
@@ -166,6 +176,31 @@ async def delete_file(
 ) -> None:
     files, workspace = await _target(request, workspace_id, if_match)
     await files.remove(workspace, path, recursive, idempotency_key)
+
+
+@router.post("/mkdir")
+async def make_folder(
+    workspace_id: str, body: FolderRequest, request: Request, idempotency_key: IdempotencyKey = None
+) -> FolderReply:
+    """Make a folder and those above it, unless they exist."""
+    workspace = await workspace_for_tool(request, workspace_id, "files")
+    return await services_of(request).workspaces.files.make_folder(workspace, body, idempotency_key)
+
+
+@router.post("/move")
+async def move_file(
+    workspace_id: str, body: MoveRequest, request: Request, idempotency_key: IdempotencyKey = None
+) -> FileInfo:
+    """Rename a file or a folder within one file system. That replaces a file at `to`."""
+    workspace = await workspace_for_tool(request, workspace_id, "files")
+    return await services_of(request).workspaces.files.move(workspace, body, idempotency_key)
+
+
+@router.get("/owner")
+async def get_owner(workspace_id: str, name: Annotated[UserName, Query()], request: Request) -> GuestUser:
+    """Describe one of the workspace's users."""
+    workspace = await workspace_for_tool(request, workspace_id, "files")
+    return await services_of(request).workspaces.files.user(workspace, name)
 
 
 @router.get("/stat")

@@ -9,7 +9,8 @@ from fastapi import APIRouter, Path, Query, Request, WebSocket, WebSocketDisconn
 from starlette.requests import HTTPConnection
 
 from keyvm.common.errors import KeyvmError
-from keyvm.models.commands import MAX_READ_BYTES, MAX_WAIT_MS, HeartbeatEvent, OutputEvent
+from keyvm.models.base import Page
+from keyvm.models.commands import MAX_READ_BYTES, MAX_WAIT_MS, HeartbeatEvent, OutputEvent, RunningSession
 from keyvm.models.terminals import (
     ProcessList,
     ProcessSignal,
@@ -51,6 +52,13 @@ async def signal_process(
 ) -> None:
     terminals, workspace = await _target(request, workspace_id, "process")
     await terminals.signal_process(workspace, pid, body)
+
+
+@router.get("/sessions")
+async def list_running_sessions(workspace_id: str, request: Request) -> Page[RunningSession]:
+    """List the commands and terminals that run, oldest first."""
+    terminals, workspace = await _target(request, workspace_id, "exec")
+    return await terminals.running(workspace)
 
 
 @router.post("/pty", status_code=201)

@@ -47,6 +47,7 @@ class Code:
             workspace, Launch(session_id=request.cell_id, cwd=request.cwd)
         )
         fields = {**launch, **request.model_dump(include={"context", "restart", "timeout_ms", "wait_ms"})}
+        fields["cell_env"] = request.env
         if request.offsets is not None:
             fields["offsets"] = {"stdout": 0, "stderr": 0, **request.offsets}
         run = methods.CELLS_RUN(cast(methods.RunCell, fields), request.code.encode(errors="replace"))

@@ -14,7 +14,11 @@ from pydantic import BaseModel, Field
 from keyvm.common.errors import KeyvmError
 from keyvm.models.files import (
     FileInfo,
+    FolderReply,
+    FolderRequest,
+    GuestUser,
     Listing,
+    MoveRequest,
     PatchReply,
     PatchRequest,
     Picture,
@@ -157,6 +161,21 @@ class Files:
         _add_key("remove", fields, key)
         await self._access.ask(workspace, remove)
 
+    async def user(self, workspace: WorkspaceController, name: str) -> GuestUser:
+        return await self._access.call(workspace, methods.USERS_GET({"name": name}), GuestUser)
+
+    async def make_folder(
+        self, workspace: WorkspaceController, request: FolderRequest, key: str | None
+    ) -> FolderReply:
+        fields = cast(methods.MakeFolder, request.model_dump(exclude_none=True))
+        _add_key("make_folder", fields, key)
+        return await self._ask(workspace, methods.FILES_MAKE_FOLDER(fields), FolderReply, reads_only=False)
+
+    async def move(self, workspace: WorkspaceController, request: MoveRequest, key: str | None) -> FileInfo:
+        fields = cast(methods.MoveFile, request.model_dump(exclude_none=True) | {"to": from_text(request.to)})
+        _add_key("move", fields, key)
+        return await self._ask(workspace, methods.FILES_MOVE(fields), FileInfo, reads_only=False)
+
     async def patch(
         self, workspace: WorkspaceController, request: PatchRequest, key: str | None
     ) -> PatchReply:
@@ -199,6 +218,7 @@ class Files:
         create_parents: bool,
         append: bool,
         key: str | None,
+        owner: str | None = None,
     ) -> WriteReply:
         """Write a file. Raise LinkDownError if the link drops."""
         fields: methods.WriteFile = {
@@ -207,6 +227,9 @@ class Files:
             "create_parents": create_parents,
             "append": append,
         }
+        if owner:
+            # An agent that would ignore the owner refuses this call.
+            fields["owner"] = (await self.user(workspace, owner)).name
         _add_key("write", fields, key)
         async with (
             self._access.agent(workspace, is_transfer=True) as agent,

@@ -113,7 +113,7 @@ class Observation:
         return watch
 
     async def read_watch(
-        self, workspace: WorkspaceController, watch_id: str, after: int, wait_ms: int
+        self, workspace: WorkspaceController, watch_id: str, after: int | None, wait_ms: int
     ) -> WatchChanges:
         """Wait for changes. A workspace that sleeps has none to tell until something else wakes it."""
         give_up_at = time.monotonic() + wait_ms / 1000
@@ -126,7 +126,7 @@ class Observation:
             if changes := await _peek(workspace, request, WatchChanges):
                 return changes
             if not left:
-                return WatchChanges(changes=[], cursor=after)
+                return WatchChanges(changes=[], cursor=after or 0)
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def stop_watch(self, workspace: WorkspaceController, watch_id: str) -> None:

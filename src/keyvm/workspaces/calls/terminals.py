@@ -4,7 +4,8 @@ import contextlib
 import uuid
 from collections.abc import AsyncGenerator
 
-from keyvm.models.commands import ExitEvent, HeartbeatEvent, OutputEvent
+from keyvm.models.base import Page
+from keyvm.models.commands import ExitEvent, HeartbeatEvent, OutputEvent, RunningSession
 from keyvm.models.terminals import (
     ProcessList,
     ProcessSignal,
@@ -44,6 +45,13 @@ class Terminals:
             starts=starts,
         )
         return _shown(terminal)
+
+    async def running(self, workspace: WorkspaceController) -> Page[RunningSession]:
+        listed = await self._access.call(workspace, methods.EXEC_RUNNING({}), Page[RunningSession])
+        for one in listed.data:
+            one.is_terminal = one.session_id.startswith(PREFIX)
+            one.session_id = one.session_id.removeprefix(PREFIX)
+        return listed
 
     async def open(self, workspace: WorkspaceController, request: TerminalRequest) -> Terminal:
         fields = await self._commands.launch_fields(workspace, request, "pty")

@@ -1,0 +1,1 @@
+"""Sandboxes: workspaces that were made through E2B's API, and that end or pause at a deadline."""
