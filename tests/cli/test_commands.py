@@ -42,7 +42,7 @@ def test_the_examples_in_the_docs_run(daemon, tmp_path):
     shell = ["bash", "-eo", "pipefail", "-c", script]
     printed = subprocess.check_output(shell, env=env, cwd=tmp_path, stdin=subprocess.DEVNULL, text=True)
     assert (tmp_path / "loud.txt").read_text() == "HELLO\n"
-    assert printed.endswith("Deleted acme/dev-2\nsite/\nsite/index.html\n")
+    assert printed.endswith("Copied 10 bytes to /home/user/site\nCopied 10 bytes to site-copy\n")
 
 
 @pytest.mark.heavy
@@ -104,7 +104,7 @@ def test_an_interrupted_exec_kills_its_command(daemon, workspace, interrupt, cod
 
 def test_cp_explains_what_it_cannot_do(daemon, workspace, tmp_path):
     assert b"KEY:PATH" in keyvm(daemon, "ws", "cp", "a", "./b:c", code=2).stderr
-    assert b"tar" in keyvm(daemon, "ws", "cp", str(tmp_path), f"{workspace.key}:", code=1).stderr
+    assert b"Add -r" in keyvm(daemon, "ws", "cp", str(tmp_path), f"{workspace.key}:", code=1).stderr
     assert (
         b"path_not_found"
         in keyvm(daemon, "ws", "cp", f"{workspace.key}:missing", str(tmp_path), code=1).stderr

@@ -35,8 +35,9 @@ def kill_machine(daemon, workspace_id):
     eventually(lambda: daemon.api.get(f"/v1/workspaces/{workspace_id}").json()["observed_state"] != "running")
 
 
-def keyvm(daemon, *arguments, code=0, input=b"", **options):
-    ended = subprocess.run([*KEYVM, *arguments], env=daemon.env, input=input, capture_output=True, **options)
+def keyvm(daemon, *arguments, code=0, input=b"", env=(), **options):
+    env = daemon.env | dict(env)
+    ended = subprocess.run([*KEYVM, *arguments], env=env, input=input, capture_output=True, **options)
     assert ended.returncode == code, ended.stderr.decode()
     return ended
 

@@ -148,6 +148,8 @@ class _Wire(asyncio.Transport):
         self._reading = asyncio.create_task(self._read())
 
     def write(self, data):
+        # Bytes that reach gVisor while it saves can leave the restored guest deaf.
+        assert not self._process.is_frozen, "the host wrote to a frozen machine"
         self._received.put_nowait(bytes(data))
 
     async def _read(self):

@@ -52,6 +52,7 @@ def test_an_export_brings_its_template_and_says_what_it_leaves(client, new_daemo
 
 @pytest.mark.single_host
 def test_a_tree_moves_and_a_bad_file_changes_nothing(daemon, client, tmp_path, key):
+    staged = set(daemon.home.glob("staging/*"))
     file, workspace = tmp_path / "tree", client.open(key, template="minimal", mode="file_first")
     workspace.files.write("a", "text")
     with refused("invalid_path"):
@@ -73,7 +74,10 @@ def test_a_tree_moves_and_a_bad_file_changes_nothing(daemon, client, tmp_path, k
             archive.writestr("manifest.json", json.dumps(manifest | change))
         with refused(reason):
             client.import_workspace(cut, key="bad")
-    assert (client.list_workspaces(key="bad").data, list(daemon.home.glob("staging/*"))) == ([], [])
+    assert (client.list_workspaces(key="bad").data, set(daemon.home.glob("staging/*")) - staged) == (
+        [],
+        set(),
+    )
 
 
 @pytest.mark.heavy

@@ -174,3 +174,12 @@ def test_commands_are_listed_with_their_logs_and_what_they_use(daemon, client, k
 def test_the_pages_code_runs(daemon, tmp_path, page):
     env = daemon.env | {"KEYVM_API_URL": daemon.url, "KEYVM_API_KEY": daemon.api_key}
     subprocess.run([KEYVM[0], "-c", "\n".join(examples(page, "python"))], env=env, cwd=tmp_path, check=True)
+
+
+def test_a_daemon_that_stops_under_a_follower_logs_no_fault(new_daemon):
+    daemon = new_daemon()
+    with daemon.api.stream("GET", "/v1/events", headers={"Accept": "text/event-stream"}) as stream:
+        lines = stream.iter_lines()
+        assert next(lines).startswith("id: ")
+        keyvm(daemon, "stop")
+    assert "Traceback" not in daemon.log

@@ -133,10 +133,6 @@ def test_a_command_that_cannot_start_says_why(ws, fields, named):
 
 
 def test_bad_requests(ws):
-    assert refusal(ws.request("POST", "/exec", json=ws.command("true", cwd="src")))[::2] == (
-        422,
-        "invalid_cwd",
-    )
     assert refusal(ws.request("POST", "/exec", json=ws.command("a\0b")))[0] == 422
     assert refusal(ws.request("POST", "/exec", json=ws.command("true", burst="sometimes")))[0] == 422
     assert refusal(ws.request("GET", f"/exec/{uuid.uuid4().hex}"))[::2] == (404, "session_not_found")

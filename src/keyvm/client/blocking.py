@@ -100,6 +100,7 @@ class Commands(_Twin[AsyncCommands]):
     stream = _blocking(AsyncCommands.stream)
     start = _blocking(AsyncCommands.start)
     list = _blocking(AsyncCommands.list)
+    running = _blocking(AsyncCommands.running)
     get = _blocking(AsyncCommands.get)
     read = _blocking(AsyncCommands.read)
     follow = _blocking(AsyncCommands.follow)
@@ -132,6 +133,8 @@ class Files(_Twin[AsyncFiles]):
     search = _blocking(AsyncFiles.search)
     edit = _blocking(AsyncFiles.edit)
     remove = _blocking(AsyncFiles.remove)
+    make_folder = _blocking(AsyncFiles.make_folder)
+    move = _blocking(AsyncFiles.move)
     read_sealed = _blocking(AsyncFiles.read_sealed)
     changes = _blocking(AsyncFiles.changes)
 

@@ -68,7 +68,9 @@ def for_listing(schema: Schema, without: Collection[str] = ()) -> Schema:
         shown["items"] = for_listing(shown["items"])
     if "properties" in shown:
         shown["properties"] = {
-            name: for_listing(one) for name, one in shown["properties"].items() if name not in without
+            name: for_listing(one, without)
+            for name, one in shown["properties"].items()
+            if name not in without
         }
     return shown
 

@@ -18,7 +18,7 @@ from keyvm.mcp.config import Config
 from keyvm.mcp.invocation import answer, deadline
 from keyvm.mcp.schema import Arguments, Schema, for_listing, integer, string
 from keyvm.mcp.tool import Fields, Tool
-from keyvm.mcp.tool_list import announce_change, callable_tools, listed_tools
+from keyvm.mcp.tool_list import announce_change, callable_tools, listed_tools, rare_arguments
 from keyvm.mcp.updates import check_for_update
 from keyvm.models.workspaces import MAX_KEY_LENGTH
 
@@ -77,7 +77,10 @@ def assemble(
         context: ServerRequestContext[T], _: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
         shown, refused = await listed_tools(connection_of(context))
-        listed = [tool.listing(for_listing(tools[tool.name][1].schema, refused)) for tool in shown]
+        listed = [
+            tool.listing(for_listing(tools[tool.name][1].schema, refused | rare_arguments(tool, config)))
+            for tool in shown
+        ]
         return types.ListToolsResult(tools=listed)
 
     async def call_tool(

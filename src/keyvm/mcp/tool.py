@@ -47,7 +47,7 @@ class Tool(Generic[R]):
 
     def listing(self, schema: Schema) -> types.Tool:
         # A hint that says nothing is left out, since every client would put it before its model.
-        hints = {"read_only_hint": True} if self.effect == "reads" else {}
+        hints = {"read_only_hint": True}
         if self.effect != "reads":
             hints = {"destructive_hint": self.effect == "destroys"} | (
                 {"idempotent_hint": True} if self.idempotent else {}

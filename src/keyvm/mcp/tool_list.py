@@ -31,6 +31,28 @@ _NEEDS = {
     **dict.fromkeys(("burst", "burst_vcpus", "burst_memory_mib", "template_build"), "layers"),
     **dict.fromkeys(("volumes", "volume_open", "execution_id"), "volumes"),
 }
+# A model seldom needs these arguments, so they are listed only with KEYVM_MCP_TOOLS=all. They always work.
+_RARE = {
+    "workspace_list": ("purpose", "include_deleted", "workspace_key"),
+    "workspace_open": ("memory_mib_held", "like", "retention", "computer_use"),
+    "workspace_suspend": ("durable",),
+    "workspace_fork": ("cpu_millis", "disk_gib", "allocation_mode", "memory_mib_held", "lifetime"),
+    "workspace_resize": ("memory_mib_held",),
+    "workspace_port_link": ("embed_origins",),
+    "operation_wait": ("workspace_key",),
+    "exec": ("resource_hint", "burst_vcpus", "burst_memory_mib", "execution_id"),
+    "git_clone": ("parallelism", "filter"),
+    "volume_open": ("wait",),
+    "send_feedback": ("request_id", "error_code", "command", "workspace"),
+    **dict.fromkeys(("browser_screenshot", "browser_content"), ("images", "fonts", "focus")),
+}
+
+
+def rare_arguments(tool: Tool[Fields], config: Config) -> set[str]:
+    if "all" in config.tools:
+        return set()
+    # The server's instructions describe the timeout_ms that every tool takes.
+    return {*_RARE.get(tool.name, ()), *({"timeout_ms"} - tool.optional.keys())}
 
 
 def callable_tools(config: Config) -> list[Tool[Fields]]:

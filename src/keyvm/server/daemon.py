@@ -73,7 +73,13 @@ def serve(home: Home, *, allows_plain_http: bool = False, kind: type[Assembly] =
             uvloop.run(serving)
 
 
+def _is_fault(record: logging.LogRecord) -> bool:
+    """Tell a fault from a request that still waited, for events or a command, when the daemon stopped."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
 def _server(app: ASGIApp, settings: DaemonSettings, tls: ssl.SSLContext | None = None) -> _Server:
+    logging.getLogger("uvicorn.error").addFilter(_is_fault)
     config = uvicorn.Config(
         app,
         lifespan="off",

@@ -216,7 +216,7 @@ def test_feedback_is_sent_only_once_it_is_approved(server, owner):
         return [one for one in found if one["organization_id"] == owner.organization]
 
     with hosted(server, owner.new_key().secret) as client:
-        assert "send_feedback" in client.failure("workspace_status", workspace_key="none")["feedback"]
+        assert "feedback" not in client.failure("workspace_status", workspace_key="none")
         letter = {"message": f"It broke with {owner.key.secret}", "category": "bug", "error_code": "timeout"}
         preview = client.call("send_feedback", **letter)
         assert (preview["sent"], preview["authorization_required"], inbox()) == (False, True, [])

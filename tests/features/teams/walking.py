@@ -86,6 +86,7 @@ class Walk:
         """The status, and the error or else the whole text, with the ids taken out of an error."""
         method, path, options = request
         known = ids | {"port": 8000, "pid": 2, "number": 1, "execution_id": "a" * 8}
+        known |= {"cell_id": "a" * 8, "watch_id": "a" * 32, "context": "a"}
         path = re.sub(r"{(\w+)}", lambda name: str(known[name[1]]), path)
         if method == "SOCKET":
             headers = {"Authorization": f"Bearer {token}"} | (

@@ -43,7 +43,7 @@ def test_there_are_four_tools_with_the_references_arguments(shell, project):
     }
     limit = tools["shell"].input_schema["properties"]["timeout_ms"]
     assert (limit["default"], limit["maximum"]) == (120_000, 600_000)
-    assert [tool.annotations.read_only_hint for tool in tools.values()] == [False, True, False, True]
+    assert [bool(tool.annotations.read_only_hint) for tool in tools.values()] == [False, True, False, True]
     assert f"{project} is at /workspace" in tools["shell"].description
     assert len(tools["shell"].description.encode()) < 2048
     assert "timeout_ms" in shell("true", timeout_ms=600_001, is_error=True)

@@ -29,8 +29,9 @@ def test_long_text_is_cut_between_characters_and_can_be_read_in_full(workspace):
 def test_bytes_that_are_not_text_are_replaced_and_explained(workspace):
     done = workspace.run(r"printf 'a\377\000b' | tee $'\377'.bin data")
     assert (done["stdout"], "UTF-8" in done["note"]) == ("a\ufffd\0b", True)
+    workspace.run(r"printf 'a\377b' >data")
     read = workspace.call("read_file", path="data")
-    assert (read["content"], "UTF-8" in read["note"]) == ("a\ufffd\0b", True)
+    assert (read["content"], "UTF-8" in read["note"]) == ("a\ufffdb", True)
     listing = workspace.call("list_files", path=".")
     assert (listing["entries"][-1]["name"], "UTF-8" in listing["note"]) == ("\ufffdFF.bin", True)
 

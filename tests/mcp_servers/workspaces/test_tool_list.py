@@ -10,6 +10,8 @@ def test_the_default_list_is_small(server):
     tools = server.tools()
     listed = [tool.model_dump(by_alias=True, exclude_none=True) for tool in tools.values()]
     assert len(json.dumps(listed, separators=(",", ":"))) <= 28_000
+    assert "purpose" not in tools["workspace_list"].input_schema["properties"]
+    assert server.call("workspace_list", purpose="template_draft")["workspaces"] == []
     assert ("run_code" in tools, "computer" in tools, len(tools) <= 40) == (True, False, True)
 
 
@@ -20,12 +22,13 @@ def test_tools_and_groups_can_be_named_and_others_still_work(configured):
     assert {"exec", "computer", "computer_batch"} <= set(configured(KEYVM_MCP_TOOLS="used,computer").tools())
 
 
+@pytest.mark.heavy
 def test_the_desktops_tools_appear_once_it_is_on(configured, key):
     server = configured()
     workspace = OnKey(server, key)
-    workspace.call("workspace_open", template="minimal")
+    workspace.call("workspace_open", template="python-node-browser")
     assert "computer" not in server.tools()
-    workspace.call("workspace_set_computer_use", enabled=True)
+    workspace.call("workspace_set_computer_use", state="on")
     assert "computer" in (tools := server.tools())
     assert len(tools) <= 40
 

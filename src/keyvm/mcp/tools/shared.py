@@ -37,7 +37,6 @@ _ONLY_IN_STATUS = (
     "disk_layout",
     "created_at",
     "active_operation",
-    "forked_from_workspace_id",
     "runtime",
 )
 _USUAL = {

@@ -12,8 +12,8 @@ OF_THE_ADAPTER = {
     "test_write_file_as_user": NO_USER,
     "test_exec_permission_error": "The adapter never raises PermissionError.",
     "test_exec_as_nonexistent_user": "The adapter lets the SDK's exception for an unknown user through.",
-    "test_exec_large_command": "The adapter joins all arguments into one, which passes Linux's limit for one.",
-    "test_exec_timeout_not_raised_on_fast_signal_death": "The adapter passes on the exit code -1 of a signal.",
+    "test_exec_large_command": "The adapter joins all arguments into one, too long for Linux.",
+    "test_exec_timeout_not_raised_on_fast_signal_death": "The adapter passes on a signal's code, -1.",
 }
 CHECKS = [
     pytest.param(
