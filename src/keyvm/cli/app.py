@@ -14,6 +14,7 @@ from keyvm.cli.commands import (
     egress,
     installation,
     operator,
+    removals,
     reports,
     secrets,
     shell,
@@ -85,6 +86,10 @@ app.add_typer(auth.app, name="auth")
 app.add_typer(teams.keys, name="keys")
 app.add_typer(teams.projects, name="projects")
 app.add_typer(teams.members, name="members")
+app.add_typer(removals.organizations, name="organizations")
+app.add_typer(removals.account, name="account")
+teams.projects.command("rename")(removals.rename_project)
+teams.projects.command("rm")(removals.delete_project)
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(credentials.logins, name="logins")
 app.add_typer(credentials.accounts, name="agent-accounts")

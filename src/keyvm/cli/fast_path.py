@@ -31,7 +31,10 @@ People:
               Switch the credentials that every command gets
   auth        Sign up or sign in at a team's server
   keys        Make, list and revoke API keys
-  projects    Make, list and choose projects
+  projects    Make, list, choose, rename and delete projects
+  organizations
+              List, rename and delete organizations
+  account     Rename or delete your own account
   members     Invite people and change their roles
   usage       Show the CPU, memory, storage and egress that were used
   audit       Show who changed what

@@ -21,6 +21,7 @@ from keyvm.client.local_daemon import LocalDaemon
 from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Page, Reply
 from keyvm.models.teams import Link, SignedIn
+from keyvm.models.workspaces import Operation
 
 _LOCAL = "local"
 
@@ -35,6 +36,14 @@ class SignIn(Reply):
 class _SignIns(Reply):
     format: Literal[1] = 1
     servers: dict[str, SignIn] = Field(default_factory=dict)
+
+
+class _Named(Reply):
+    id: str
+
+
+class _Started(Reply):
+    operation: Operation | None = None
 
 
 def token_of(link: str) -> str:
@@ -65,6 +74,7 @@ class PersonClient:
             httpx.Client(timeout=60, **self._route.http_options(httpx.HTTPTransport))
         )
         self._file = self._local.home.sign_ins
+        self._project_headers: dict[str, str] = {}
 
     def close(self) -> None:
         self._held.close()
@@ -105,6 +115,7 @@ class PersonClient:
         headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {token}"} if token else {}
         )
+        headers |= self._project_headers
         extensions = None
         if self._route.needs_proof and token:
             extensions = on_blocking_connect(self._route.url, token)
@@ -172,6 +183,20 @@ class PersonClient:
             yield from page.data
             if not (cursor := page.next_cursor):
                 return
+
+    def empty_project(self, project_id: str) -> None:
+        """Delete a project's workspaces, and then its volumes."""
+        self._project_headers = {"X-Keyvm-Project": project_id, "Prefer": "wait=20"}
+        try:
+            for workspace in list(self.every(_Named, "/v1/workspaces", lifetime="any", purpose="any")):
+                operation = self.call(_Started, "DELETE", f"/v1/workspaces/{workspace.id}").operation
+                while operation and not operation.completed_at:
+                    operation = self.call(_Started, "GET", f"/v1/operations/{operation.id}").operation
+            volumes = f"/v1/projects/{project_id}/volumes"
+            for volume in list(self.every(_Named, volumes)):
+                self.request("DELETE", f"{volumes}/{volume.id}").close()
+        finally:
+            self._project_headers = {}
 
 
 def _parsed(model: type[M], response: httpx.Response) -> M:

@@ -163,6 +163,7 @@ class RuleRequest(Request):
     match: Match | None = Field(None, description="By default a summary is a prefix. A host or site is exact")
     project_id: Id | None = Field(None, description="Null for every project")
     organization_id: Id | None = None
+    may_approve: list[Id] | None = Field(None, max_length=1000, description="As for a change of the policy")
 
 
 class Rule(RuleText):
@@ -175,6 +176,11 @@ class PolicyChange(Request):
     default: Mode | None = None
     projects: dict[Id, Mode | None] = Field({}, max_length=1000, description="Null follows the default")
     spend_limit_usd: Usd | None = Field(None, description="Null removes the budget; left out, it stays")
+    may_approve: list[Id] | None = Field(
+        None,
+        max_length=1000,
+        description="If given, refuse with `would_approve` unless it allows no other waiting request",
+    )
     organization_id: Id | None = None
 
 

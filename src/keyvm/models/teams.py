@@ -69,6 +69,35 @@ class NameRequest(Request):
     name: Name
 
 
+class PersonChange(Request):
+    display_name: Name | None
+
+
+class Contents(Reply):
+    """What a project or an organization holds. It cannot be deleted while it has any of the first three."""
+
+    workspaces: int = 0
+    volumes: int = 0
+    unfinished_builds: int = 0
+    api_keys: int = 0
+    secrets: int = 0
+    logins: int = 0
+    projects: int = 0
+    members: int = 0
+    templates: int = 0
+    agent_accounts: int = 0
+
+    def in_words(self, *only: str) -> str:
+        counts = {
+            name.replace("_", " ").replace("api", "API"): count
+            for name, count in self
+            if not only or name in only
+        }
+        return ", ".join(
+            f"{count} {name[: -1 if count == 1 else None]}" for name, count in counts.items() if count
+        )
+
+
 class SignInOptions(Reply):
     signup: bool
     oidc_name: str | None = Field(description="Null without an OpenID provider")
@@ -148,6 +177,7 @@ class ApiKey(KeyLimits):
     created_at: datetime
     expires_at: datetime | None
     revoked_at: datetime | None
+    last_used_at: datetime | None = Field(None, description="Given in a list. A cluster may lag by a minute")
 
 
 class NewKey(Reply):

@@ -29,6 +29,7 @@ class UsageRow(Meters):
         description="The day, project, key or label's value. Null for what lacks the label"
     )
     id: str | None = Field(None, description="The id of the project, workspace or volume")
+    project: str | None = Field(None, description="The name of a workspace's or volume's project")
 
 
 class UsageReport(Reply):
@@ -113,6 +114,7 @@ class Customer(Reply):
     id: str
     name: str
     created_at: datetime
+    deleted_at: datetime | None = None
     owners: list[str]
     billing: BillingState
     usage: UsageSummary

@@ -35,6 +35,7 @@ from keyvm.features.gc.leftovers import remove_leftovers
 from keyvm.features.gc.prune import GarbageCollector
 from keyvm.features.ports.exposures import Exposures
 from keyvm.features.ports.server import PortServer
+from keyvm.features.removals import Removals
 from keyvm.features.sandboxes.service import Sandboxes
 from keyvm.resources.secrets.agent_accounts import AgentAccountCatalog
 from keyvm.resources.secrets.vault import Vault
@@ -149,6 +150,7 @@ class Assembly:
         await remove_leftovers(home, self.runtimes, core.blobs)
         decider = Decider(settings, accounts.throttle)
         self.stack.push_async_callback(decider.close)
+        consent = Consent(store, self.vault, accounts, agent_accounts, core.browser)
         self.services = Services(
             accounts,
             billing,
@@ -161,7 +163,8 @@ class Assembly:
             executions,
             gc,
             backups,
-            Consent(store, self.vault, accounts, agent_accounts, core.browser),
+            consent,
+            Removals(store, accounts, consent, core),
             decider,
             f"http://127.0.0.1:{listeners.local.getsockname()[1]}",
             settings.public_url,
@@ -223,6 +226,8 @@ class Assembly:
             self.supervisor.start(name, loop)
         services.billing.start(self.supervisor)
         self.supervisor.start("audit log", services.accounts.audit.flush_periodically)
+        self.supervisor.start("keys' uses", services.accounts.keys.keep_storing_uses)
+        self.stack.push_async_callback(services.accounts.keys.store_uses)
         self.supervisor.start("events", services.events.keep_storing)
         self.supervisor.start("sandboxes", services.sandboxes.keep_ending)
         # These run in the opposite order, so what the loops have left is stored after they have ended.

@@ -254,11 +254,15 @@ class Store(abc.ABC):
         action: str,
         since: datetime | None,
         until: datetime | None,
-        **equal: object,
+        search: str = "",
+        **equal: Any,
     ) -> list[AuditRecord]:
-        """Return audit events whose action begins with `action`, newest first."""
+        """Return audit events whose action begins with `action` and that have each word, newest first."""
         table = tables.audit_events
         query = table.select().filter_by(**equal).where(table.c.action.startswith(action, autoescape=True))
+        searched = (table.c.action, table.c.target_name, table.c.target_id, table.c.actor_name)
+        for word in search.split():
+            query = query.where(sa.or_(*(one.icontains(word, autoescape=True) for one in searched)))
         for column, end in ((table.c.id, before), (table.c.created_at, until)):
             query = query.where(column < end) if end else query
         query = query.where(table.c.created_at >= since) if since else query

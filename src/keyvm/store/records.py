@@ -36,6 +36,7 @@ class OrganizationRecord(Record):
     name: str
     # This is a `BillingState`.
     billing: dict[str, Any] | None = None
+    deleted_at: datetime | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,15 @@ class ProjectRecord(Record):
     retention: dict[str, Any] | None = None
     # This is an `EgressPolicy` that limits all of the project's machines.
     egress_ceiling: dict[str, Any] | None = None
+    # A deleted project keeps its row, so that its usage keeps a name.
+    deleted_at: datetime | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyUseRecord(Record):
+    """When an API key was last used. Its id is the key's."""
+
+    used_at: datetime
 
 
 @dataclass(frozen=True, kw_only=True)

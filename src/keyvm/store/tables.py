@@ -73,6 +73,7 @@ api_keys = _table(
     sa.Index("api_keys_by_key_id", "key_id", unique=True),
     project_id="projects",
 )
+key_uses = _table("key_uses", records.KeyUseRecord)
 _LIVE = sa.text("deleted_at IS NULL")
 workspaces = _table(
     "workspaces",

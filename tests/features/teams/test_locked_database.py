@@ -101,6 +101,8 @@ def test_refused_changes_leave_everything_as_it_was(server, owner):
 
     def everything():
         shown = {path: owner.json("GET", path, project=owner.project) for path in lists}
+        for listed in shown[f"{project}/api-keys"]["data"]:
+            del listed["last_used_at"]
         keys = [one.api.get("/v1/me").status_code for one in (key, member_key)]
         return shown, keys, workspace.sh("echo $A $B"), sorted(server.home.glob("volumes/v1/*"))
 

@@ -40,7 +40,9 @@ def test_a_provider_signs_in_the_invited_and_nobody_else(new_server):
             refusal(ada.send("POST", "/v1/auth/password/change", json={"new_password": PASSWORD}))[2]
             == "oidc_account"
         )
-        with_password = operator.colleague().user["email"]
+        former = operator.colleague().user
+        succeeded(operator.send("DELETE", f"{operator.path}/members/{former['id']}"))
+        with_password = former["email"]
         operator.invite(email=with_password)
         assert refusal(sign_in(sub="2", email=with_password))[2] == "email_taken"
 

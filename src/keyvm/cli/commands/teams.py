@@ -67,10 +67,11 @@ def list_keys(project: InProject = None, as_json: Json = False) -> None:
                 " ".join(key.tool_permissions) or "-",
                 _limits(key),
                 when(key.created_at),
+                when(key.last_used_at) if key.last_used_at else "-",
                 state,
             )
         )
-    print_list(found, as_json, ("NAME", "ID", "TOOLS", "REACH", "CREATED", "STATE"), rows)
+    print_list(found, as_json, ("NAME", "ID", "TOOLS", "REACH", "CREATED", "LAST USED", "STATE"), rows)
 
 
 @keys.command("create")

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from keyvm.common.errors import KeyvmError
 from keyvm.common.logs import REQUEST_ID
@@ -102,7 +103,7 @@ class Audit:
         action: str,
         since: datetime | None,
         until: datetime | None,
-        **equal: object,
+        **equal: Any,
     ) -> list[AuditEvent]:
         await self.flush()
         since, until = (one and min(max(one, _EPOCH), now() + KEPT).astimezone(UTC) for one in (since, until))

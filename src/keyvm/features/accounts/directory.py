@@ -94,7 +94,8 @@ class Directory:
         return next(iter(self.projects.values()))
 
     def projects_of(self, organization_id: str) -> list[ProjectRecord]:
-        return [one for one in self.projects.values() if one.organization_id == organization_id]
+        living = (one for one in self.projects.values() if not one.deleted_at)
+        return [one for one in living if one.organization_id == organization_id]
 
     def view(self, member: MemberRecord) -> Organization:
         name = self.organizations[member.organization_id].name
@@ -110,7 +111,8 @@ class Directory:
 
     def member_of_project(self, project_id: str, person_id: str) -> MemberRecord:
         project = self.projects.get(project_id)
-        return self.member(project.organization_id if project else "", person_id, "project")
+        is_living = project and not project.deleted_at
+        return self.member(project.organization_id if project and is_living else "", person_id, "project")
 
     async def create_organization(self, name: str, person_id: str, *with_it: Record) -> ProjectRecord:
         """Create an organization with one owner and one project. The lock must be held."""
@@ -122,20 +124,34 @@ class Directory:
         await self.note_members_changed(organization.id)
         return project
 
+    def _require_free_name(self, project: ProjectRecord) -> None:
+        others = (one for one in self.projects_of(project.organization_id) if one.id != project.id)
+        if project.name.casefold() in (one.name.casefold() for one in others):
+            raise KeyvmError(
+                "conflict",
+                "A project has this name.",
+                reason="name_taken",
+                hint="Choose another.",
+                details={"field": "name"},
+            )
+
     async def add_project(self, organization_id: str, name: str) -> ProjectRecord:
         async with self.lock:
-            others = self.projects_of(organization_id)
-            require_room(len(others), _MOST_PROJECTS, "projects in an organization")
-            if name.casefold() in (one.name.casefold() for one in others):
-                raise KeyvmError(
-                    "conflict", "A project has this name.", reason="name_taken", hint="Choose another."
-                )
-            await self.save(project := ProjectRecord(organization_id=organization_id, name=name))
+            require_room(
+                len(self.projects_of(organization_id)), _MOST_PROJECTS, "projects in an organization"
+            )
+            self._require_free_name(project := ProjectRecord(organization_id=organization_id, name=name))
+            await self.save(project)
         return project
+
+    async def rename_organization(self, organization_id: str, name: str) -> None:
+        async with self.lock:
+            await self.save(replace(self.organizations[organization_id], name=name))
 
     async def update_project(self, project_id: str, **fields: Any) -> ProjectRecord:
         async with self.lock:
-            await self.save(project := replace(self.projects[project_id], **fields))
+            self._require_free_name(project := replace(self.projects[project_id], **fields))
+            await self.save(project)
         return project
 
     def require_may_change(self, actor: MemberRecord, person_id: str, role: Role | None) -> MemberRecord:

@@ -2,12 +2,13 @@
 
 import asyncio
 import base64
+import contextlib
 import hmac
 import os
 import re
 import secrets
 from dataclasses import dataclass, replace
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from keyvm.models.accounts import PERMISSIONS, ApiKeyInfo
 from keyvm.models.teams import ApiKey, KeyRequest, NewKey
 from keyvm.runtimes.host.files import write_atomically
 from keyvm.store.database import Store
-from keyvm.store.records import ApiKeyRecord, now
+from keyvm.store.records import ApiKeyRecord, KeyUseRecord, now
 
 _KEY = re.compile(r"sfk_([a-z2-7]{16})_([A-Za-z0-9]+)")
 _MOST_IN_A_PROJECT = 1000
+_STORE_USES_SECONDS = 60
 _LONGEST_LIFE = timedelta(days=3660)
 
 
@@ -88,6 +90,7 @@ class Keys:
         self._streams = streams
         self._unrevoked: dict[str, tuple[ApiKeyRecord, Caller]] = {}
         self._internal_secret = internal_secret
+        self._unstored_uses: dict[str, datetime] = {}
 
     async def has_ever_issued(self, project_id: str) -> bool:
         """Tell whether the project has had any key besides the operator's."""
@@ -130,9 +133,25 @@ class Keys:
         return record if record and not (record.expires_at and record.expires_at <= now()) else None
 
     def caller(self, key_id: str) -> Caller:
-        if not self.living(key_id):
+        if not (record := self.living(key_id)):
             raise unauthenticated()
+        self._unstored_uses[record.id] = now()
         return self._unrevoked[key_id][1]
+
+    async def store_uses(self) -> None:
+        """Store when keys were last used. If the store fails, a key's next use makes up for it."""
+        uses, self._unstored_uses = self._unstored_uses, {}
+        if uses:
+            with contextlib.suppress(KeyvmError):
+                await self._store.save_tallies([KeyUseRecord(id=one, used_at=at) for one, at in uses.items()])
+
+    async def keep_storing_uses(self) -> None:
+        while True:
+            await asyncio.sleep(_STORE_USES_SECONDS)
+            await self.store_uses()
+
+    def living_in(self, project_id: str) -> list[ApiKeyRecord]:
+        return [record for record, _ in self._unrevoked.values() if record.project_id == project_id]
 
     def authenticate(self, key: str) -> Caller:
         return self.caller(self._find(key) or "")
@@ -161,8 +180,7 @@ class Keys:
             raise KeyvmError(
                 "validation_failed", "expires_at is out of range.", hint=hint, details={"field": "expires_at"}
             )
-        count = sum(record.project_id == project_id for record, _ in self._unrevoked.values())
-        require_room(count, _MOST_IN_A_PROJECT, "keys in a project")
+        require_room(len(self.living_in(project_id)), _MOST_IN_A_PROJECT, "keys in a project")
         record, secret = _draft(project_id, request)
         record = replace(record, created_by=person_id, oauth_client_id=oauth_client_id)
         await self._store.save(record)
@@ -171,7 +189,11 @@ class Keys:
 
     async def page(self, project_id: str, before: str | None, limit: int) -> list[ApiKey]:
         found = await self._store.page(ApiKeyRecord, before=before, limit=limit, project_id=project_id)
-        return list(map(key_view, found))
+        views = list(map(key_view, found))
+        for view in views:
+            stored = await self._store.find_one(KeyUseRecord, id=view.id)
+            view.last_used_at = self._unstored_uses.get(view.id) or (stored.used_at if stored else None)
+        return views
 
     async def get(self, project_id: str, api_key_id: str) -> ApiKeyRecord:
         if record := await self._store.find_one(ApiKeyRecord, id=api_key_id, project_id=project_id):

@@ -59,6 +59,8 @@ class People:
             self.keep(person)
 
     def keep(self, person: PersonRecord) -> None:
+        if known := self.by_id.get(person.id):
+            self.by_email.pop(known.email, None)
         self.by_id[person.id] = self.by_email[person.email] = person
 
     async def hash(self, password: str) -> str:
@@ -79,7 +81,7 @@ class People:
         stored = person.password_hash if person else None
         if (
             not await loop.run_in_executor(self._thread, _matches, stored, password)
-            or self.by_email[email] is not person
+            or self.by_email.get(email) is not person
         ):
             return None
         for name, rate in buckets:

@@ -68,6 +68,11 @@ class Accounts:
         credential = self.keys.living(name) or self.sessions.named(name)
         return credential.secret_sha256 if credential else None
 
+    async def rename_person(self, person_id: str, name: str | None) -> None:
+        async with self.directory.lock:
+            await self.directory.save(person := replace(self.people.by_id[person_id], display_name=name))
+            self.people.keep(person)
+
     def member_view(self, member: MemberRecord) -> Member:
         person = self.people.by_id[member.person_id]
         return Member(

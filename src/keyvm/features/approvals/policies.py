@@ -9,7 +9,7 @@ from keyvm.common.errors import KeyvmError, no_such
 from keyvm.features.accounts.credentials import require_room
 from keyvm.features.accounts.directory import Directory
 from keyvm.features.approvals import verdicts
-from keyvm.features.approvals.views import cents, event_view, policy_view
+from keyvm.features.approvals.views import cents, event_view, item_view, policy_view
 from keyvm.models.approvals import EnforcedKind, Event, Policy, PolicyChange, Rule, RuleRequest, RuleText
 from keyvm.models.logins import origin_of
 from keyvm.resources.egress.policy import parse_host
@@ -26,7 +26,8 @@ def _invalid_rule(message: str, hint: str) -> KeyvmError:
 
 def _written_rule(request: RuleRequest) -> RuleText:
     tool = request.tool
-    pattern = request.pattern
+    # A prefix may end in a space on purpose, so that "git " does not also allow "gitleaks".
+    pattern = request.pattern.lstrip() or request.pattern
     if request.match == "exact" and not (pattern := pattern.strip()):
         raise _invalid_rule("An exact rule needs a pattern.", "Give one, or leave match out to allow all.")
     if not pattern or tool not in get_args(EnforcedKind):
@@ -40,6 +41,17 @@ def _written_rule(request: RuleRequest) -> RuleText:
     raise _invalid_rule(
         f"The pattern of a rule for {tool} is one whole {thing}.", "Name one, or leave it empty to allow all."
     )
+
+
+def _require_expected(granted: list[RequestRecord], expected: list[str] | None) -> None:
+    if expected is not None and {one.id for one in granted} - set(expected):
+        raise KeyvmError(
+            "conflict",
+            "This change would approve requests that are waiting.",
+            reason="would_approve",
+            hint="Look at them, and send it again with their ids in may_approve.",
+            details={"requests": [item_view(one).model_dump(mode="json") for one in granted]},
+        )
 
 
 class Edit:
@@ -104,15 +116,19 @@ class Policies:
         return policy_view(await self.record(organization_id), project_id)
 
     @contextlib.asynccontextmanager
-    async def editing(self, organization_id: str, actor: str) -> AsyncIterator[Edit]:
+    async def editing(
+        self, organization_id: str, actor: str, may_approve: list[str] | None = None
+    ) -> AsyncIterator[Edit]:
         """Yield an edit, then store it in one transaction with the answers that follow from it."""
         async with self.locked(organization_id):
             yield (edit := Edit(await self.record(organization_id), actor))
             if any(isinstance(record, ActivityRecord) for record in edit.records):
-                await self._judge_again(edit)
+                _require_expected(await self._judge_again(edit), may_approve)
             await self._store.save(edit.policy, *edit.records)
 
-    async def _judge_again(self, edit: Edit) -> None:
+    async def _judge_again(self, edit: Edit) -> list[RequestRecord]:
+        """Apply the changed policy to the requests, and return those that it now allows."""
+        granted = []
         answered = {record.id for record in edit.records}
         for request in await self._store.unexpired(RequestRecord, organization_id=edit.policy.id):
             if request.id in answered:
@@ -121,9 +137,11 @@ class Policies:
             if request.state == "pending" and is_allowed:
                 edit.policy, allowed, event = verdicts.grant(edit.policy, request)
                 edit.records += [allowed, event]
+                granted.append(request)
             elif request.state == "allowed" and request.subject and not (request.decision or is_allowed):
                 # A permission that the policy gave for a sign-in or a host ends with that policy.
                 edit.records.append(replace(request, expires_at=now()))
+        return granted
 
     async def without_logins(self, organization_id: str, actor: str, login_ids: Set[str]) -> list[Record]:
         """Return the records that end the rules and requests for these logins. The lock must be held."""
@@ -137,12 +155,12 @@ class Policies:
 
     def _project_name(self, organization_id: str, project_id: str) -> str:
         project = self._directory.projects.get(project_id)
-        if not project or project.organization_id != organization_id:
+        if not project or project.deleted_at or project.organization_id != organization_id:
             raise no_such("project")
         return project.name
 
     async def change(self, organization_id: str, actor: str, change: PolicyChange) -> Policy:
-        async with self.editing(organization_id, actor) as edit:
+        async with self.editing(organization_id, actor, change.may_approve) as edit:
             if change.default and change.default != edit.policy.default_mode:
                 edit.change(f"The default mode is {change.default}", default_mode=change.default)
             for project_id, mode in change.projects.items():
@@ -161,7 +179,7 @@ class Policies:
 
     async def add_rule(self, organization_id: str, actor: str, request: RuleRequest) -> Rule:
         text = _written_rule(request)
-        async with self.editing(organization_id, actor) as edit:
+        async with self.editing(organization_id, actor, request.may_approve) as edit:
             return edit.add_rule(text, request.project_id)
 
     async def holder_of_rule(self, rule_id: str, organization_ids: list[str]) -> str:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable
 
-from keyvm.common.errors import KeyvmError
+from keyvm.common.errors import KeyvmError, no_such
 from keyvm.common.events import Events
 from keyvm.features.accounts.directory import Directory
 from keyvm.features.accounts.keys import Caller
@@ -64,6 +64,8 @@ class PlanLimits:
                 del self._started[organization_id]
 
     def require_standing(self, project_id: str) -> None:
+        if self._directory.projects[project_id].deleted_at:
+            raise no_such("project")
         if refusal := self._customers.standing(self._organization(project_id)).refusal():
             raise refusal
 

@@ -30,7 +30,7 @@ _SHARE_OF_TIME = 0.05
 _COLUMNS = {
     "day": ["day"],
     "project": ["project_id"],
-    "workspace": ["subject_id", "name"],
+    "workspace": ["subject_id", "name", "project_id"],
     "label": ["labels"],
 }
 
@@ -127,6 +127,7 @@ class Billing:
             id=organization.id,
             name=organization.name,
             created_at=organization.created_at,
+            deleted_at=organization.deleted_at,
             owners=[
                 self.accounts.people.by_id[one.person_id].email
                 for one in members.values()
@@ -163,7 +164,10 @@ class Billing:
                 name = self._directory.projects[found["project_id"]].name
             elif group_by == "label":
                 name = json.loads(found["labels"]).get(label)
-            for sums in (total, rows.setdefault((name, identity), UsageRow(name=name, id=identity))):
+            row = rows.setdefault((name, identity), UsageRow(name=name, id=identity))
+            if group_by == "workspace":
+                row.project = self._directory.projects[found["project_id"]].name
+            for sums in (total, row):
                 for meter in METERS:
                     setattr(sums, meter, getattr(sums, meter) + found[meter])
         data = sorted(rows.values(), key=lambda row: (row.name is None, row.name or "", row.id or ""))

@@ -11,13 +11,11 @@ from keyvm.features.billing.plans import Plan, Plans
 from keyvm.models.usage import Allowance, BillingState, Meters, OverageLine, SpendCap, UsageSummary
 
 _NEAR = 0.8
+_PAYER = "An owner or billing member can"
 _WAYS_ON = {
-    "allowance_used": (
-        "An allowance of the plan is used up.",
-        "turn on overage if the plan has it, or change the plan",
-    ),
-    "overage_paused": ("An allowance is used up, and a payment is past due.", "settle the payment"),
-    "spend_cap_reached": ("The spend cap is reached.", "raise the cap, or change the plan"),
+    "allowance_used": ("An allowance of the plan is used up.", f"{_PAYER} turn on overage"),
+    "overage_paused": ("An allowance is used up, and a payment is past due.", f"{_PAYER} settle the payment"),
+    "spend_cap_reached": ("The spend cap is reached.", f"{_PAYER} raise the cap"),
 }
 
 
@@ -142,7 +140,9 @@ class Standing:
             return KeyvmError("entitlement_required", "The trial has ended.", reason="trial_ended", hint=hint)
         if reason := self.exhausted_reason:
             message, way = _WAYS_ON[reason]
-            hint = f"An owner or billing member can {way}. Trying again does not help."
+            if self.spend_cap.overage_state == "unavailable":
+                way = "Wait for the next month, or ask this server's operator for another plan"
+            hint = f"{way}. Trying again does not help."
             details = {"spend_cap": self.spend_cap.model_dump(mode="json")}
             return KeyvmError("allowance_exhausted", message, reason=reason, hint=hint, details=details)
         return None

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 from Xlib.error import ConnectionClosedError
@@ -95,10 +95,16 @@ class Desktop:
 
         await self._x_server.running()
         await send(channel, {})
-        self._controllers += (controls := request.fields["control"])
+        with self._controlled(controls := request.fields["control"]):
+            await carry(self._x_server, channel.read, channel.write, controls)
+
+    @contextlib.contextmanager
+    def _controlled(self, controls: bool) -> Iterator[None]:
+        """Hold the agent's actions back meanwhile, if this viewer controls the desktop."""
+        self._controllers += controls
         self._uncontrolled.clear()
         try:
-            await carry(self._x_server, channel.read, channel.write, controls)
+            yield
         finally:
             self._controllers -= controls
             if not self._controllers:
@@ -112,7 +118,9 @@ class Desktop:
         async with self._changing_viewers:
             if (interactive := request.fields["interactive"]) not in self._viewers:
                 try:
-                    self._viewers[interactive] = await open_viewer(self._x_server, interactive)
+                    self._viewers[interactive] = await open_viewer(
+                        self._x_server, interactive, self._controlled
+                    )
                 except OSError as error:
                     hint = "End the program that has the port."
                     raise RefusalError(

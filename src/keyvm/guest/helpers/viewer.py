@@ -52,7 +52,11 @@ def _file(path: str, interactive: bool) -> tuple[str, bytes] | None:
     return None
 
 
-async def open_viewer(x_server: XServer, interactive: bool) -> Server:
+async def open_viewer(
+    x_server: XServer,
+    interactive: bool,
+    controlled: Callable[[bool], contextlib.AbstractContextManager[None]],
+) -> Server:
     def answer_http(connection: ServerConnection, request: Request) -> Response | None:
         # keyvm adds this header. A page in the workspace's own browser cannot.
         if "X-Forwarded-Host" not in request.headers:
@@ -69,7 +73,8 @@ async def open_viewer(x_server: XServer, interactive: bool) -> Server:
         return Response(200, "OK", Headers(headers), found[1])
 
     async def watch(connection: ServerConnection) -> None:
-        with contextlib.suppress(RefusalError):
+        asks_for_control = bool(connection.request and connection.request.path.endswith("?control"))
+        with contextlib.suppress(RefusalError), controlled(interactive and asks_for_control):
             await x_server.running()
             await carry(x_server, lambda: connection.recv(decode=False), connection.send, interactive)
 

@@ -33,6 +33,7 @@ from keyvm.server.api import (
     operations,
     policies,
     ports,
+    removals,
     secrets,
     teams,
     templates,
@@ -96,7 +97,7 @@ def create_app(
         *(trees, secrets, volumes, templates, builds, browser, computer, backup),
         *(events, file_links),
         *(approvals, logins, agent_accounts, decisions),
-        *(auth, teams, audit, usage, admin, daemon),
+        *(auth, teams, removals, audit, usage, admin, daemon),
     ):
         app.include_router(module.router)
     app.include_router(files.changes_router)

@@ -21,12 +21,28 @@ from keyvm.models.approvals import (
     RuleRequest,
 )
 from keyvm.models.base import Page
-from keyvm.server.api.account import Personal
+from keyvm.server.api.account import Account, Personal
 from keyvm.server.api.context import Cursor, Hold, IdempotencyKey, InProject, Limit, services_of
 from keyvm.server.api.reach import Reader, organizations_of, reach_of_person
 from keyvm.server.api.replies import page_of
 
 router = APIRouter(prefix="/v1", tags=["approvals"])
+
+
+def _require_seat(account: Account, organization_id: str) -> None:
+    account.services.billing.customers.require_seat(account.member(organization_id))
+
+
+def _in_words(account: Account, change: PolicyChange) -> str:
+    parts = [f"default mode {change.default}"] if change.default else []
+    for project in account.directory.projects_of(account.trail.organization_id or ""):
+        if project.id in change.projects:
+            parts.append(f"mode of {project.name} {change.projects[project.id] or 'as the default'}")
+    if "spend_limit_usd" in change.model_fields_set:
+        parts.append(
+            "no budget" if change.spend_limit_usd is None else f"budget ${change.spend_limit_usd:,.2f}"
+        )
+    return ", ".join(parts)[:500]
 
 
 @router.get("/features")
@@ -85,6 +101,7 @@ async def answer_request(
         )
         account.trail.target(asked.id, f"{body.decision or 'save a login'}: {asked.summary}")
         account.in_project(asked.project_id, MANAGERS if body.decision == "allow_always" else WORKERS)
+        _require_seat(account, asked.organization_id)
         return await consent.answer(asked, account.person, body)
 
     return await account.once(idempotency_key, answer)
@@ -99,6 +116,8 @@ async def get_approval_policy(reach: Reader, request: Request) -> Policy:
 async def set_approval_policy(body: PolicyChange, account: Personal) -> Policy:
     """Change the given fields of the policy, and answer the waiting requests that it now allows."""
     reach = reach_of_person(account, body.organization_id, None, MANAGERS)
+    account.trail.target(None, _in_words(account, body))
+    _require_seat(account, reach.organization_id)
     return await account.services.consent.policies.change(reach.organization_id, account.person.email, body)
 
 
@@ -115,6 +134,7 @@ async def list_approval_activity(
 async def add_approval_rule(body: RuleRequest, account: Personal) -> Rule:
     reach = reach_of_person(account, body.organization_id, body.project_id, MANAGERS)
     account.trail.target(None, f"{body.tool}: {body.pattern}")
+    _require_seat(account, reach.organization_id)
     return await account.services.consent.policies.add_rule(reach.organization_id, account.person.email, body)
 
 
@@ -123,4 +143,7 @@ async def remove_approval_rule(rule_id: str, account: Personal, organization_id:
     policies = account.services.consent.policies
     holder = await policies.holder_of_rule(rule_id, organizations_of(account, organization_id))
     account.member(holder, MANAGERS)
+    for rule in (await policies.get(holder, None)).rules:
+        if rule.id == rule_id:
+            account.trail.target(rule_id, f"{rule.tool}: {rule.pattern}")
     return await policies.remove_rule(holder, account.person.email, rule_id)

@@ -23,6 +23,7 @@ async def _filters(
     organization_id: str,
     account: Personal,
     action: Annotated[str, Query(description="How it begins")] = "",
+    search: Annotated[str, Query(max_length=200, description="Words of the action, target or actor")] = "",
     actor_type: Literal["user", "api_key"] | None = None,
     actor_id: str | None = None,
     project_id: str | None = None,
@@ -33,6 +34,7 @@ async def _filters(
 ) -> dict[str, Any]:
     account.member(organization_id, MANAGERS)
     equal = {
+        "search": search,
         "actor_type": actor_type,
         "actor_id": actor_id,
         "project_id": project_id,

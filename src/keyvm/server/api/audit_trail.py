@@ -21,6 +21,8 @@ async def note_change(audit: Audit, trail: Trail, scope: Scope, status: int) -> 
         return
     if not trail.target_name and (named := list(scope["path_params"].values())):
         trail.target_id = str(named[-1])[:100]
+        if slug := scope["path_params"].get("slug"):
+            trail.target_name = "@".join(map(str, [slug, *named[1:]]))[:100]
     outcome = "success" if status < 400 else "denied" if status in (401, 402, 403) else "failure"
     audit.add(trail.event(scope["route"].name, outcome, address_of(scope)))
     await audit.flush()

@@ -21,6 +21,7 @@ async def import_workspace(body: ImportRequest, control: InProject) -> Imported:
     control.require_operator("import")
     opener = Opener(control.clearance)
     workspace, left_out = await control.services.backups.import_workspace(opener, body.path, body.key)
+    control.trail.target(workspace.id, workspace.record.key)
     return Imported(workspace=control.view(workspace), left_out=left_out)
 
 
@@ -28,4 +29,5 @@ async def import_workspace(body: ImportRequest, control: InProject) -> Imported:
 async def back_up(body: PathRequest, control: InProject) -> Written:
     """Copy the home to a new folder, while its workspaces run."""
     control.require_operator("take a backup")
+    control.trail.target(None, body.path[:500])
     return await control.services.backups.back_up(body.path)

@@ -136,6 +136,7 @@ async def get_build(organization_id: str, build_id: str, control: InProject, hol
 @router.post(_BUILDS + "/{build_id}/cancel")
 async def cancel_build(organization_id: str, build_id: str, control: InProject) -> Build:
     job = await _job(control, organization_id, build_id)
+    control.trail.target(build_id, f"{job.record.slug}@{job.record.target_version}")
     control.require_own_project(job.record.project_id)
     await control.services.builds.cancel(job)
     return job.view()

@@ -27,6 +27,7 @@ from keyvm.features.file_first.executions import Executions
 from keyvm.features.file_first.revisions import Revisions
 from keyvm.features.gc.prune import GarbageCollector
 from keyvm.features.ports.exposures import Exposures
+from keyvm.features.removals import Removals
 from keyvm.features.sandboxes.service import Sandboxes
 from keyvm.models.accounts import TokenRequest, ToolToken
 from keyvm.models.base import NOTICE_HEADER
@@ -61,6 +62,7 @@ class Services:
     gc: GarbageCollector
     backups: BackupService
     consent: Consent
+    removals: Removals
     decider: Decider
     url: str
     public_url: str | None

@@ -62,6 +62,7 @@ async def cancel_suspend(operation_id: str, control: InProject) -> CancelReply:
     """Cancel a suspend. Once that has been accepted, repeating the request is harmless."""
     found = await _find(control, operation_id)
     assert found.operation
+    control.trail.target(found.workspace.id, found.workspace.record.key)
     await control.workspaces.lifecycle.cancel_suspend(found.workspace, found.operation)
     operation = Operation.model_validate(found.operation.record, from_attributes=True)
     return CancelReply(operation=operation, progress=progress_of(found.workspace, found.operation.record))

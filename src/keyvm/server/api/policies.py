@@ -55,6 +55,7 @@ async def set_project_retention(
     project_id: str, control: InProject, body: Annotated[ProjectRetention | None, Body()] = None
 ) -> ProjectRetention | None:
     control.require_own_project(project_id)
+    control.trail.target(project_id, f"{body.delete_after_idle_days} idle days" if body else "none")
     await control.services.accounts.directory.update_project(project_id, retention=stored_policy(body))
     return body
 

@@ -28,6 +28,7 @@ def _view(record: object) -> Secret:
 
 async def _require_may_change(control: Control, secret_id: str) -> None:
     secret = await control.workspaces.secrets.get(control.project_id, secret_id)
+    control.trail.target(secret.id, secret.name)
     control.clearance.require_may_manage_secrets()
     if not control.clearance.has_host_folders and any(
         one.mounts for one in await control.workspaces.environment.holders_of(secret)

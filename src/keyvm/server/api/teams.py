@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from keyvm.common.errors import KeyvmError
 from keyvm.features.accounts.directory import EVERYONE, MANAGERS, WORKERS, as_ceiling, require_role
 from keyvm.models.base import Page
 from keyvm.models.egress import EgressPolicy
@@ -199,6 +200,15 @@ async def invite(
 ) -> Invitation:
     sender = account.member(organization_id)
     account.trail.target(None, f"{body.email} as {body.role}")
+    invited = account.accounts.people.by_email.get(body.email)
+    if invited and invited.id in account.directory.members[organization_id] and sender.role in MANAGERS:
+        raise KeyvmError(
+            "conflict",
+            f"{body.email} is a member already.",
+            reason="already_member",
+            hint="Change their role instead.",
+            details={"field": "email"},
+        )
     invitation, token = await account.once(
         idempotency_key, lambda: account.accounts.invitations.create(sender, body)
     )
@@ -221,6 +231,7 @@ async def accept_invitation(body: TicketRequest, account: Personal) -> Organizat
     invitations = account.accounts.invitations
     async with account.directory.lock:
         member = await invitations.accept(await invitations.find(body.token), account.person)
+    account.trail.target(None, f"{account.person.email} as {member.role}")
     return account.directory.view(account.member(member.organization_id))
 
 

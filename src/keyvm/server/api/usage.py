@@ -93,7 +93,15 @@ async def get_spend_policy(organization_id: str, account: Personal) -> SpendCap:
 async def set_spend_policy(organization_id: str, body: SpendPolicyRequest, account: Personal) -> SpendCap:
     """Change the given fields of the spend policy."""
     account.member(organization_id, PAYERS)
-    account.trail.target(None, body.model_dump_json(exclude_unset=True))
+    said = {
+        "overage_enabled": f"overage {'on' if body.overage_enabled else 'off'}",
+        "spend_cap_minor": "no cap"
+        if body.spend_cap_minor is None
+        else f"cap ${body.spend_cap_minor / 100:,.2f}",
+    }
+    account.trail.target(
+        None, ", ".join(text for name, text in said.items() if name in body.model_fields_set)
+    )
     await account.services.billing.customers.set_spend_policy(organization_id, body)
     return await get_spend_policy(organization_id, account)
 
@@ -118,6 +126,7 @@ async def set_seats(organization_id: str, body: SeatsRequest, account: Personal)
 @router.put(_ORGANIZATION + "/seats/auto-assign")
 async def set_auto_assign(organization_id: str, body: AutoAssignRequest, account: Personal) -> Seats:
     account.member(organization_id, SEAT_KEEPERS)
+    account.trail.target(None, "on" if body.enabled else "off")
     await account.services.billing.customers.set_auto_assign(organization_id, body.enabled)
     return account.services.billing.customers.seats(organization_id)
 

@@ -81,6 +81,7 @@ async def delete_volume(
     """Delete the volume: with `force` and its name, even if attached. Repeating this is harmless."""
     control.require_own_project(project_id)
     volume = control.workspaces.volumes.get(control.organization_id, project_id, volume_id)
+    control.trail.target(volume.id, volume.name)
     control.require_own_project(volume.project_id)
     if confirm_name != volume.name and (force or confirm_name):
         hint = "Give the volume's name in confirm_name."
@@ -88,7 +89,9 @@ async def delete_volume(
             "validation_failed", "That is not confirmed.", reason="confirm_name_mismatch", hint=hint
         )
     await control.workspaces.volumes.locator.require_not_elsewhere(volume.id)
-    await control.workspaces.attachments.delete(volume, force)
+    await control.workspaces.attachments.delete(
+        volume, force, lambda one: one.project_id == project_id and control.clearance.sees(one)
+    )
     return VolumeReply(volume=volume_view(control.workspaces.volumes.by_id[volume.id]))
 
 

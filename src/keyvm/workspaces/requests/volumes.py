@@ -1,6 +1,7 @@
 """Attaching volumes to workspaces, and taking them away."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -25,6 +26,8 @@ from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.record import Edit
 from keyvm.workspaces.registry import Loss, Registry
 from keyvm.workspaces.requests.lifecycle import Lifecycle
+
+_NAMED_WORKSPACES = 20
 
 
 class _Count(BaseModel):
@@ -157,7 +160,9 @@ class VolumeRequests:
         stored = await self.store.living_workspaces_that_mention("attachments", volume.id)
         return [self.registry.load(one) for one in stored if one.purpose != "scratch"]
 
-    async def delete(self, volume: VolumeRecord, force: bool) -> None:
+    async def delete(
+        self, volume: VolumeRecord, force: bool, may_name: Callable[[WorkspaceRecord], bool]
+    ) -> None:
         users = await self.users_of(volume)
         held = [
             user.record
@@ -165,10 +170,14 @@ class VolumeRequests:
             if any(one["source"] == volume.id for one in attachments.attached(user.record))
         ]
         if held and not force:
+            named = [one.key for one in held if may_name(one)][:_NAMED_WORKSPACES]
+            rest = len(held) - len(named)
+            others = [f"{rest} {'more' if named else 'of other projects or people'}"] if rest else []
             raise KeyvmError(
                 "conflict",
-                f"The volume is attached to {len(held)} workspaces.",
+                f"These workspaces have the volume: {', '.join([*named, *others])}.",
                 reason="volume_in_use",
                 hint="Detach it or delete them, or use force.",
+                details={"workspace_keys": named},
             )
         await self.volumes.delete(volume, partial(self.registry.deprive, held, Loss(volume_id=volume.id)))

@@ -1,4 +1,4 @@
-"""Each project's events, and the sandboxes of E2B's API."""
+"""Events, the sandboxes of E2B's API, keys' last use, and deleted projects and organizations."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -46,3 +46,11 @@ def upgrade() -> None:
         sa.Index("sandboxes_by_alias", "project_id", "alias"),
         sa.Index("sandboxes_by_end", "ends_at"),
     )
+    op.create_table(
+        "key_uses",
+        sa.Column("id", sa.String, primary_key=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("used_at", sa.DateTime(timezone=True), nullable=False),
+    )
+    for table in ("organizations", "projects"):
+        op.add_column(table, sa.Column("deleted_at", sa.DateTime(timezone=True)))
