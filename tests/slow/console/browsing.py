@@ -4,9 +4,12 @@ import contextlib
 import os
 
 from playwright.sync_api import expect, sync_playwright
+from slow.console.axe import serious_findings
 from slow.web.chromium import started
 
 MARKUP = "<img src=x onerror=alert(1)>"
+_OFF_SCREEN = """() => [...document.querySelectorAll("button, .chip")]
+    .filter((one) => one.getBoundingClientRect().right > innerWidth).map((one) => one.textContent)"""
 expect.set_options(timeout=60_000)
 
 
@@ -18,6 +21,11 @@ def open_browser(scratch):
 
 def sign_in_link(server):
     return server.api.post("/v1/admin/links").json()["url"]
+
+
+def enter(page, person, name):
+    page.goto(person.json("POST", "/v1/auth/links")["url"])
+    click(page, name, "link")
 
 
 def click(page, name, role="button"):
@@ -35,15 +43,17 @@ def submit(page, opener, closer, **fields):
 
 
 def look(page, name, text):
-    """Waits for the text, and checks that the page fits a narrow screen too."""
+    """Waits for the text, and checks the page: light and wide, then dark and narrow."""
     expect(page.locator("body")).to_contain_text(text)
     size, folder = page.viewport_size, os.environ.get("KEYVM_TEST_SCREENSHOTS")
     if folder:
         page.screenshot(path=f"{folder}/{name}.png")
+    assert serious_findings(page) == [], name
     page.set_viewport_size({"width": 380, "height": 760})
     page.emulate_media(color_scheme="dark")
     assert page.evaluate("() => document.documentElement.scrollWidth") <= 380, name
     if folder:
         page.screenshot(path=f"{folder}/{name}.narrow.png")
+    assert (page.evaluate(_OFF_SCREEN), serious_findings(page)) == ([], []), name
     page.emulate_media(color_scheme="light")
     page.set_viewport_size(size)

@@ -2,12 +2,7 @@
 
 from features.teams.asking import SECRET, SITE, ask, save_login, set_policy, state_of
 from playwright.sync_api import expect
-from slow.console.browsing import MARKUP, click, look, submit
-
-
-def enter(page, person, name):
-    page.goto(person.json("POST", "/v1/auth/links")["url"])
-    click(page, name, "link")
+from slow.console.browsing import MARKUP, click, enter, look, submit
 
 
 def test_a_person_answers_and_sets_the_policy(page, server):
@@ -27,6 +22,7 @@ def test_a_person_answers_and_sets_the_policy(page, server):
     expect(page.get_by_role("article")).to_have_count(2)
     click(page, "Always allow")
     look(page, "always-allow", "Exactly “Deploy the shop to production”")
+    expect(page.get_by_label("Where")).to_contain_text("In the project default")
     click(page.get_by_role("dialog"), "Always allow")
     expect(page.get_by_role("link", name="Needs you 1")).to_be_visible()
     assert [state_of(owner.key, one) for one in (deploy, hostile, payment)] == [
@@ -36,9 +32,14 @@ def test_a_person_answers_and_sets_the_policy(page, server):
     ]
 
     click(page, "Policy", "link")
-    page.get_by_label("Mode of default").select_option("autonomous")
+    click(page, "Change")
+    page.get_by_role("dialog").get_by_label("Mode", exact=True).select_option("autonomous")
+    click(page, "Save")
     expect(page.locator("main")).to_contain_text("The mode of default is autonomous")
     submit(page, "Set the budget", "Save", **{"US dollars in a calendar month": "20"})
+    expect(page.get_by_role("dialog", name="Approve what is waiting?")).to_contain_text("$12.50")
+    assert state_of(owner.key, payment) == "pending"
+    click(page, "Save and approve")
     assert state_of(owner.key, payment, wait=20) == "allowed"
     submit(page, "Add a rule", "Add", Allows=MARKUP)
     look(page, "policy", f"Always allow deploy: Exactly “{MARKUP}”")

@@ -9,6 +9,7 @@ import httpx
 import pytest
 from client.support import keyvm
 from features.teams.people import PASSWORD, hosted
+from harness import wait_until
 from mcp.client.auth import AuthorizationCodeResult, OAuthClientProvider
 from mcp.shared.auth import OAuthClientMetadata
 from playwright.sync_api import expect
@@ -59,7 +60,7 @@ def test_from_sign_up_to_a_terminal(page, server):
     page.keyboard.type("echo still$answer\n")
     expect(page.locator(".xterm-rows")).to_contain_text("still42")
     page.keyboard.press("Shift+Tab")
-    expect(page.get_by_role("link", name="Agent sessions")).to_be_focused()
+    expect(page.get_by_role("button", name="Close")).to_be_focused()
     click(page, "Overview", "link")
     look(page, "overview", "Memory restored")
     submit(page, "Delete", "Delete")
@@ -114,7 +115,7 @@ def test_every_page_of_a_project_shows_hostile_text_as_text(page, server):
     click(page, MARKUP, "link")
 
     click(page, "Files", "link")
-    page.locator("input[type=file]").set_input_files(
+    page.locator("input[multiple]").set_input_files(
         {"name": "up.txt", "mimeType": "text/plain", "buffer": b"up"}
     )
     look(page, "files", "up.txt")
@@ -123,11 +124,14 @@ def test_every_page_of_a_project_shows_hostile_text_as_text(page, server):
     expect(page.get_by_role("dialog").locator("pre")).to_have_text(MARKUP)
     page.keyboard.press("Escape")
     with page.expect_download() as download:
-        click(page, "Download")
+        click(page.get_by_role("row", name="up.txt"), "Download")
     assert download.value.suggested_filename == "up.txt"
     click(page, "Ports", "link")
     submit(page, "Expose a port", "Expose", Port="3000")
-    look(page, "ports", "3000-")
+    look(page, "ports", "Whoever has a link")
+    click(page, "Get a link")
+    expect(page.get_by_role("dialog")).to_contain_text("3000-")
+    page.keyboard.press("Escape")
     click(page, "Checkpoints", "link")
     submit(page, "Take a checkpoint", "Take it", Name=MARKUP)
     submit(page, "Roll back", "Roll back")
@@ -229,6 +233,23 @@ def test_the_desktop_is_shown_live(page, server):
     look(page, "desktop-live", "Live view")
     click(page, "Take control")
     expect(page.get_by_role("dialog")).to_contain_text("61003-")
+
+    def agent_types():
+        typing = {"actions": [{"action": "type", "text": "a"}], "screenshot": False}
+        reply = workspace.request("POST", "/computer/actions", json=typing, timeout=120)
+        return reply.is_success and reply.json()["results"][0]["ok"]
+
+    with page.context.expect_page() as opened:
+        click(page, "Open it in a new tab", "link")
+    expect(opened.value.locator("canvas")).to_have_js_property("width", 1280)
+    assert not agent_types()
+    page.bring_to_front()
+    page.keyboard.press("Escape")
+    click(page, "Give control back")
+    wait_until(agent_types, "the agent to type again")
+    submit(page, "Stop", "Stop")
+    expect(page.locator("main")).to_contain_text("The desktop is not running")
+    assert not workspace.json("GET", "/computer")["running"]
 
 
 class Memory:

@@ -1,5 +1,6 @@
 // Calling /v1. The session is kept in this origin's storage and never in a cookie: a cookie would also go to
 // every other port of this host, where a workspace's server may be forwarded.
+import { inOwnWords } from "./messages.js";
 
 // The session whose pages this tab shows. Whatever holds a person's data drops it at the event `sessionchange`.
 let current = localStorage.getItem("keyvm.session");
@@ -28,11 +29,26 @@ for (const name of ["storage", "pageshow"])
   addEventListener(name, () => followStorage() && dispatchEvent(new Event("popstate")));
 
 export class Refusal extends Error {
-  constructor({ code, message, details = {}, request_id }) {
+  constructor(error) {
+    const { message, ...advice } = inOwnWords(error);
     super(message);
-    const { reason, hint, progress } = details;
-    Object.assign(this, { code, reason, hint, progress, requestId: request_id });
+    Object.assign(this, advice, { code: error.code, reason: error.details?.reason, details: error.details ?? {} });
   }
+}
+
+const unanswered = () =>
+  new Refusal({
+    code: "network_error",
+    message: "The server does not answer.",
+    details: { hint: "Check that it runs." },
+  });
+
+async function refusalOf(response) {
+  const foreign = { error: { code: "protocol_error", message: `The server answered ${response.status}.` } };
+  const refusal = new Refusal((await response.json().catch(() => foreign)).error);
+  const isSignedOut = response.status === 401 && [undefined, "session_required"].includes(refusal.reason);
+  if (isSignedOut) dispatchEvent(new Event("signedout"));
+  return refusal;
 }
 
 const given = (query) =>
@@ -47,30 +63,38 @@ export class Api {
     this.projectId = projectId;
   }
 
-  async request(method, path, { query, body } = {}) {
-    const headers = {};
-    const { token } = session;
-    if (token) headers.Authorization = `Bearer ${token}`;
-    if (this.projectId) headers["X-Keyvm-Project"] = this.projectId;
-    if (method !== "GET") headers.Prefer = "wait=2";
-    if (body !== undefined && !(body instanceof Blob))
-      [headers["Content-Type"], body] = ["application/json", JSON.stringify(body)];
-    const response = await fetch(`/v1${path}?${given(query)}`, { method, headers, body, cache: "no-store" }).catch(
-      () => {
-        throw new Refusal({
-          code: "network_error",
-          message: "The server does not answer.",
-          details: { hint: "Check that it runs." },
-        });
-      },
-    );
+  get #headers() {
+    return {
+      ...(session.token && { Authorization: `Bearer ${session.token}` }),
+      ...(this.projectId && { "X-Keyvm-Project": this.projectId }),
+    };
+  }
+
+  // The server may hold its answer for `wait` seconds, until there is something to say.
+  async request(method, path, { query, body, signal, wait = method === "GET" ? 0 : 2 } = {}) {
+    const [headers, { token }] = [this.#headers, session];
+    if (wait) headers.Prefer = `wait=${wait}`;
+    if (body !== undefined) [headers["Content-Type"], body] = ["application/json", JSON.stringify(body)];
+    const options = { method, headers, body, signal, cache: "no-store" };
+    const response = await fetch(`/v1${path}?${given(query)}`, options).catch(() => Promise.reject(unanswered()));
     // An answer for the person who was signed in before must not appear on the next person's page.
     if (token !== session.token) return new Promise(() => {});
     if (response.ok) return response;
-    const foreign = { error: { code: "protocol_error", message: `The server answered ${response.status}.` } };
-    const refusal = new Refusal((await response.json().catch(() => foreign)).error);
-    if (refusal.reason === "session_required" && response.status === 401) dispatchEvent(new Event("signedout"));
-    throw refusal;
+    throw await refusalOf(response);
+  }
+
+  // `fetch` does not tell how much it has sent.
+  async upload(path, query, file, report) {
+    const request = new XMLHttpRequest();
+    request.open("PUT", `/v1${path}?${given(query)}`);
+    for (const header of Object.entries(this.#headers)) request.setRequestHeader(...header);
+    request.upload.onprogress = ({ loaded }) => report(loaded);
+    await new Promise((resolve) => {
+      request.onloadend = resolve;
+      request.send(file);
+    });
+    if (!request.status) throw unanswered();
+    if (request.status >= 400) throw await refusalOf(new Response(request.response, { status: request.status }));
   }
 
   async get(path, query) {
@@ -105,8 +129,14 @@ export class Api {
   }
 
   // As plain bytes: a guest's page must never open in this origin.
-  async download(name, path, query) {
-    const content = await (await this.request("GET", path, { query })).blob();
+  async download(name, path, query, report) {
+    let done = 0;
+    function transform(chunk, next) {
+      report?.((done += chunk.length));
+      next.enqueue(chunk);
+    }
+    const { body } = await this.request("GET", path, { query });
+    const content = await new Response(body.pipeThrough(new TransformStream({ transform }))).blob();
     const link = document.createElement("a");
     Object.assign(link, {
       download: name,

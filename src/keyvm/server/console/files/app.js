@@ -1,14 +1,17 @@
 // The frame, and which page an address shows: /console/PROJECT/PAGE/…, or one of the entrances.
 import { account, Api, session } from "./api.js";
 import { fill, h, icon } from "./dom.js";
+import { followEvents } from "./live.js";
 import * as admin from "./pages/admin.js";
-import { needsYou, policy, waitingCount } from "./pages/approvals.js";
+import { needsYou, waitingCount } from "./pages/approvals.js";
 import { audit } from "./pages/audit.js";
-import { ENTRANCES, nowhere, projectsOf } from "./pages/entrances.js";
+import { ENTRANCES, nowhere, projectsOf, signOut } from "./pages/entrances.js";
 import { keys } from "./pages/keys.js";
 import { agentAccounts, logins } from "./pages/logins.js";
 import { members } from "./pages/members.js";
+import { organizationPage } from "./pages/organization.js";
 import { accountPage, newProject } from "./pages/person.js";
+import { policy } from "./pages/policy.js";
 import { secrets, volumes } from "./pages/resources.js";
 import { setup } from "./pages/setup.js";
 import { templates } from "./pages/templates.js";
@@ -18,6 +21,7 @@ import { brand, button, door, empty, faint, problem } from "./parts.js";
 import { go, signInFirst } from "./routing.js";
 
 const works = ({ organization }) => organization.role !== "billing";
+const manages = (context) => context.manages;
 const operates = ({ me }) => me.user.is_operator;
 const SECTIONS = {
   Project: {
@@ -37,7 +41,8 @@ const SECTIONS = {
   Organization: {
     usage: ["Usage", usage],
     members: ["Members", members],
-    audit: ["Audit log", audit, ({ manages }) => manages],
+    audit: ["Audit log", audit, manages],
+    settings: ["Settings", organizationPage, manages],
   },
   Operator: {
     organizations: ["Organizations", admin.organizations, operates],
@@ -125,6 +130,7 @@ async function inProject([projectId, pageName, ...rest], signal) {
   localStorage.setItem("keyvm.project", project.id);
   const [title, page] = (isKnown && PAGES[pageName]) || ["Not found", notFound];
   document.title = `${title} · keyvm`;
+  if (works(context)) followEvents(context.api, signal);
 
   const main = h("main.stack", { tabindex: -1 }, faint("Loading…"));
   const skip = h("button.skip", { onclick: () => main.focus() }, "Skip to the page");
@@ -162,15 +168,16 @@ async function render() {
     } else if (session.token) await inProject(parts, signal);
     else signInFirst();
   } catch (error) {
-    if (!signal.aborted)
-      fill(root, door("That did not work", problem(error), h("a", { href: "/console/" }, "Go to the console")));
+    const ways = [h("a", { href: "/console/" }, "Go to the console"), session.token && button("Sign out", signOut)];
+    if (!signal.aborted) fill(root, door("That did not work", problem(error), ways));
   }
 }
 
 addEventListener("signedout", () => {
   if (!session.token) return;
   session.token = null;
-  signInFirst();
+  // A page that needs a session leads to the sign-in, and an invitation needs none.
+  render();
 });
 addEventListener("sessionchange", () => {
   leaving.abort();

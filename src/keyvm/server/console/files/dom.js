@@ -30,6 +30,7 @@ const ICONS = {
   members: "M13 8a4 4 0 1 1-8 0 4 4 0 0 1 8 0M2 21c0-8 14-8 14 0m0-16c4 1 4 5 0 6m3 5c2 1 3 3 3 5",
   usage: "M4 20V12m5 8V5m6 15v-9m5 9V8",
   audit: "M6 3h12v18H6zM9 8h6m-6 4h6m-6 4h4",
+  settings: "M4 7h9m4 0h3M4 17h3m4 0h9M15 4v6M9 14v6",
   inbox: "M3 13l3-8h12l3 8v6H3zh5l1 3h6l1-3h5",
   organizations: "M5 21V4h9v17m0-11h5v11M3 21h18M8 8h3m-3 4h3m-3 4h3",
   account: "M16 8a4 4 0 1 1-8 0 4 4 0 0 1 8 0M4 21c0-8 16-8 16 0",
@@ -67,11 +68,17 @@ export function bytes(size) {
   return `${Number((size / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-// Until the page is left, and only while it is in sight.
-export function every(milliseconds, signal, work) {
-  setTimeout(async () => {
-    if (signal.aborted) return;
-    if (!document.hidden) await work();
-    every(milliseconds, signal, work);
-  }, milliseconds);
+const COLOURS = /\x1b\[[0-9;?]*[A-Za-z]/g;
+
+// Output that grows. `add` takes base64, and returns how many bytes that was.
+export function logView(label) {
+  const [log, decoder] = [h("pre", { tabindex: 0, role: "log", "aria-label": label }), new TextDecoder()];
+  function add(encoded) {
+    const followsEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    const data = Uint8Array.from(atob(encoded), (one) => one.charCodeAt(0));
+    if (data.length) log.append(decoder.decode(data, { stream: true }).replace(COLOURS, ""));
+    if (followsEnd) log.scrollTop = log.scrollHeight;
+    return data.length;
+  }
+  return Object.assign(log, { add });
 }

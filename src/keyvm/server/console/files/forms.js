@@ -1,89 +1,61 @@
 // Forms and dialogs.
-import { fill, h, list } from "./dom.js";
-import { button, faint, problem, select } from "./parts.js";
+import { fill, h } from "./dom.js";
+import { issueText } from "./messages.js";
+import { button, faint, notice, problem, select, toast } from "./parts.js";
 
-export const TOOLS = {
-  exec: "Commands",
-  files: "Files",
-  pty: "Terminals",
-  process: "Processes",
-  git: "Git",
-  browser: "Browser",
-  computer: "Desktop",
-};
-export const NETWORKS = {
-  internet: "The public internet",
-  registries: "Package registries and the hosts below",
-  allowlist: "Only the hosts below",
-  none: "Nothing",
-};
 let fields = 0;
 
-export function field(label, name, { about, options, multiline, value, ...attributes } = {}) {
+// `fills` is the API's name for the value, if that is not `name`, and `scale` is how many of its units make one here.
+// `title` says what a valid value looks like.
+export function field(label, name, { about, options, multiline, value, fills = name, scale, ...attributes } = {}) {
   const id = `field-${++fields}`;
   const control = options
     ? select(label, options, value)
     : multiline
       ? h("textarea", attributes, value)
       : h("input", { autocomplete: "off", value, ...attributes });
-  Object.assign(control, { id, name });
+  Object.assign(control, { id, name, fills, scale });
   return h(".field", {}, h("label", { for: id }, label), control, about && faint(about));
 }
 
-export const checkbox = (label, name, checked, value = "on") =>
-  h("label.row", {}, h("input", { type: "checkbox", name, checked, value }), label);
+export const checkbox = (label, name, checked) =>
+  h("label.row", {}, h("input", { type: "checkbox", name, checked }), label);
 
-// The list of hosts is shown only for the modes that have one.
-export function networkFields(label, policy) {
-  const mode = field(label, "mode", { options: NETWORKS, value: policy?.mode });
-  const hosts = field("Hosts", "allow", {
-    multiline: true,
-    value: policy?.allow.join("\n"),
-    about: "One on each line: a domain, *.domain or an address range.",
-  });
-  const follow = () => (hosts.hidden = !hasHosts(mode.querySelector("select").value));
-  mode.addEventListener("change", follow);
-  follow();
-  return [mode, hosts];
-}
+// What follows the colon, in the names of the ticked boxes that are called `group:…`.
+export const ticked = (values, group) =>
+  Object.keys(values).flatMap((name) => (name.startsWith(`${group}:`) ? name.slice(group.length + 1) : []));
 
-const hasHosts = (mode) => ["registries", "allowlist"].includes(mode);
-export const networkOf = ({ mode, allow }) => ({ mode, allow: hasHosts(mode) ? list(allow) : [] });
-
-export function networkText(policy) {
-  const parts = [policy?.mode === "registries" && "Package registries", ...(policy?.allow ?? [])].filter(Boolean);
-  return parts.join(", ") || NETWORKS[policy && policy.mode !== "internet" ? "none" : "internet"];
-}
-
-// What a key or a connector is given. `grantOf` reads it back.
-export function grantFields(me) {
-  const names = field("Secrets", "secrets", { placeholder: "API_TOKEN DB_PASSWORD", about: "Leave it empty for none." });
-  const limited = checkbox("Limit it to some secrets", "limits_secrets", false);
-  names.hidden = true;
-  limited.addEventListener("change", ({ target }) => (names.hidden = !target.checked));
-  return [
-    toolChoice(),
-    networkFields("At most, its workspaces may reach"),
-    limited,
-    names,
-    me.user.is_operator && checkbox("Let it work in the folders that you have mounted", "host_folders", false),
-  ];
-}
-
-export const grantOf = (values) => ({
-  tool_permissions: values.tools,
-  egress_ceiling: networkOf(values),
-  secrets: values.limits_secrets ? list(values.secrets) : null,
-  host_folders: Boolean(values.host_folders),
-});
-
-const toolChoice = () =>
-  h(
-    "fieldset",
-    {},
-    h("legend", {}, "Tools that it may use"),
-    Object.entries(TOOLS).map(([tool, label]) => checkbox(label, "tools", true, tool)),
+// Spaces around a name are a slip. In a password or a longer text they may be meant.
+const valuesOf = (form) =>
+  Object.fromEntries(
+    [...new FormData(form)].map(([name, value]) => [name, form.elements[name].type === "text" ? value.trim() : value]),
   );
+
+// Puts an error beside the fields that it is about, and says whether all of it found a place.
+function markFields(form, error) {
+  const controlOf = (names) => [...form.elements].findLast((one) => names.includes(one.fills));
+  const marks = error.issues?.length
+    ? error.issues.map(({ names, message }) => {
+        const control = controlOf(names);
+        return [control, issueText(message, { rule: control?.title, scale: control?.scale })];
+      })
+    : [[controlOf(error.field?.split(".") ?? []), [error.message, error.hint].join(" ")]];
+  if (!marks.every(([control]) => control)) return false;
+  for (const [control, text] of new Map(marks.reverse())) {
+    control.after(h("p.mistake", { id: `${control.id}-mistake`, role: "alert" }, text));
+    control.ariaInvalid = "true";
+    control.setAttribute("aria-describedby", `${control.id}-mistake`);
+    control.closest("details")?.setAttribute("open", "");
+    control.focus();
+  }
+  return true;
+}
+
+function unmarkFields(form) {
+  for (const mark of form.querySelectorAll(".mistake")) mark.remove();
+  for (const control of form.querySelectorAll("[aria-invalid]"))
+    for (const name of ["aria-invalid", "aria-describedby"]) control.removeAttribute(name);
+}
 
 // `submit` gets the values by name. What it throws is shown in the form, which keeps what was typed.
 export function form(content, label, submit, { kind = "", beside } = {}) {
@@ -91,16 +63,18 @@ export function form(content, label, submit, { kind = "", beside } = {}) {
   async function onsubmit(event) {
     event.preventDefault();
     if (send.ariaBusy) return;
-    const data = new FormData(event.target);
     [send.ariaBusy, trouble.hidden] = ["true", true];
+    unmarkFields(element);
     try {
-      await submit({ ...Object.fromEntries(data), tools: data.getAll("tools") });
+      await submit(valuesOf(element));
     } catch (error) {
-      fill(trouble, problem(error)).hidden = false;
+      if (!element.isConnected) toast(problem(error));
+      else if (!markFields(element, error)) fill(trouble, problem(error)).hidden = false;
     }
     send.ariaBusy = null;
   }
-  return h("form.stack", { onsubmit }, content, trouble, h("footer.row", {}, beside, send));
+  const element = h("form.stack", { onsubmit }, content, trouble, h("footer.row", {}, beside, send));
+  return element;
 }
 
 function modal(title, build) {
@@ -124,9 +98,42 @@ export const show = (title, ...content) =>
   modal(title, (close) => [content, h("footer.row", {}, button("Close", close))]);
 
 export function ask(title, content, label, submit, kind) {
-  modal(title, (close) =>
-    form(content, label, (values) => submit(values).then(close), { kind, beside: button("Cancel", close) }),
+  const note = h("", { hidden: true, role: "status" });
+  const say = (text) => (fill(note, text && notice("cool", text)).hidden = !text);
+  let hasText = false;
+  const dialog = modal(title, (close) => {
+    const cancel = button("Cancel", close);
+    // The server goes on with a request that it has taken, so the button must not promise to stop it.
+    async function run(values) {
+      fill(cancel, "Close");
+      say(null);
+      const slow = setTimeout(() => say("This has begun, and goes on if you close the dialog."), 500);
+      try {
+        await submit(values);
+        close();
+      } finally {
+        clearTimeout(slow);
+        fill(cancel, "Cancel");
+        say(null);
+      }
+    }
+    return form([content, note], label, run, { kind, beside: cancel });
+  });
+  dialog.addEventListener(
+    "input",
+    ({ target }) => (hasText ||= target.matches("textarea, input:not([type=checkbox])")),
   );
+  dialog.addEventListener("keydown", (event) => {
+    if (event.key !== "Escape" || !hasText) return;
+    event.preventDefault();
+    say("Press Cancel to discard what you typed.");
+  });
+}
+
+// For what takes much with it. `work` gets the name as it was typed.
+export function confirmByName(name, about, work) {
+  const typed = field(`Type “${name}” to confirm`, "confirm_name", { required: true });
+  ask(`Delete ${name}?`, [notice("warn", about), typed], "Delete", (values) => work(values.confirm_name), "danger");
 }
 
 // A button for something that cannot be undone.

@@ -21,8 +21,9 @@ const TONES = {
     "paused",
     "confusing",
     "missing",
+    "asked_a_person",
   ],
-  bad: ["failed", "failure", "denied", "bug", "blocked", "refused"],
+  bad: ["failed", "failure", "denied", "bug", "blocked", "start_failed", "failed_to_start", "lost"],
 };
 
 export const badge = (state) =>
@@ -56,7 +57,7 @@ export const facts = (pairs) =>
 export function toast(content) {
   const shown = typeof content === "string" ? notice("good", content) : content;
   document.getElementById("toasts").append(shown);
-  setTimeout(() => shown.remove(), shown.matches(".bad") ? 10_000 : 3000);
+  setTimeout(() => shown.remove(), shown.matches(".bad, .warn") ? 10_000 : 3000);
 }
 
 // It ignores clicks while its work goes on, and shows what went wrong.

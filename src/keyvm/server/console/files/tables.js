@@ -1,9 +1,10 @@
 // Tables, and lists that come a page at a time.
-import { every, fill, h } from "./dom.js";
+import { fill, h } from "./dom.js";
+import { every } from "./live.js";
 import { button, problem } from "./parts.js";
 
 const PAGE = 25;
-const LIVE_MILLISECONDS = 2000;
+const LIVE_MILLISECONDS = 3000;
 
 // `columns` maps each heading to a function of a row. The one named Actions shows no heading.
 export function table(columns, rows) {
@@ -11,7 +12,9 @@ export function table(columns, rows) {
     h("th", { scope: "col" }, name === "Actions" ? h("span.unseen", {}, name) : name),
   );
   const cells = (row) =>
-    Object.entries(columns).map(([name, cell]) => h(name === "Actions" ? "td.actions" : "td", {}, cell(row)));
+    Object.entries(columns).map(([name, cell]) =>
+      h(name === "Actions" ? "td.actions" : "td", { "data-label": name }, h("", {}, cell(row))),
+    );
   return h(
     ".card.table",
     {},

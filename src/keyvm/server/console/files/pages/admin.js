@@ -6,11 +6,13 @@ import { badge, button, chips, empty, faint, heading, snippet } from "../parts.j
 import { listing } from "../tables.js";
 import { obstacle } from "./usage.js";
 
-export async function organizations() {
+const stateOf = (one) => badge(one.deleted_at ? "deleted" : obstacle(one.usage) ? "blocked" : "active");
+
+export async function organizations({ signal }) {
   const setPlan =
     ({ id }) =>
     ({ plan }) =>
-      account.send("PATCH", `/admin/organizations/${id}/billing`, { plan: plan.trim() || null }).then(rows.reload);
+      account.send("PATCH", `/admin/organizations/${id}/billing`, { plan: plan || null }).then(rows.reload);
   const planField = (one) =>
     field("Plan", "plan", {
       value: one.billing.plan,
@@ -22,12 +24,13 @@ export async function organizations() {
       Name: (one) => one.name,
       Owners: (one) => chips(one.owners),
       Plan: (one) => one.usage.plan_key,
-      State: (one) => h("span", { title: obstacle(one.usage) }, badge(obstacle(one.usage) ? "blocked" : "active")),
+      State: (one) => h("span", { title: obstacle(one.usage) }, stateOf(one)),
       "CPU hours": (one) => number(one.usage.meters.cpu_hours),
       Created: (one) => when(one.created_at),
       Actions: (one) =>
         button("Set the plan", () => ask(`The plan of ${one.name}`, planField(one), "Save", setPlan(one))),
     },
+    live: signal,
   });
   async function reset({ email }) {
     const { url } = await account.send("POST", "/admin/password-resets", { email });
@@ -42,10 +45,20 @@ export async function organizations() {
   const resetting = button("Reset a password", () =>
     ask("Reset a password", field("Email", "email", { type: "email", required: true }), "Create the link", reset),
   );
-  return [heading("Organizations", "Everyone on this server, and their month so far.", resetting), rows];
+  const leaving = () => [
+    field("Email", "email", { type: "email", required: true }),
+    faint("Their memberships, keys, connectors and saved logins end for good. Workspaces stay with their projects."),
+  ];
+  const remove = ({ email }) => account.send("DELETE", "/admin/people", undefined, { email }).then(rows.reload);
+  const removing = button(
+    "Delete an account",
+    () => ask("Delete an account", leaving(), "Delete", remove, "danger"),
+    "danger",
+  );
+  return [heading("Organizations", "Everyone on this server, and their month so far.", resetting, removing), rows];
 }
 
-export async function inbox() {
+export async function inbox({ signal }) {
   const letter = (one) =>
     h(
       "article.card.stack",
@@ -71,6 +84,7 @@ export async function inbox() {
     draw: (messages) => messages.map(letter),
     empty: () =>
       empty("inbox", "The inbox is empty", "An agent sends feedback only after its user has seen and approved it."),
+    live: signal,
   });
   return [heading("Inbox", "What users and their agents have sent you."), rows];
 }

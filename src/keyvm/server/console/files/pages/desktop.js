@@ -1,7 +1,8 @@
 // Watching the workspace's screen. Using it happens in the viewer, which has an origin of its own.
 import { Refusal } from "../api.js";
 import { fill, h } from "../dom.js";
-import { button, empty, section } from "../parts.js";
+import { dangerous } from "../forms.js";
+import { button, empty, faint, section, toast } from "../parts.js";
 import { showLink } from "./records.js";
 
 export async function desktop({ api, path, view, signal, fail }) {
@@ -10,7 +11,20 @@ export async function desktop({ api, path, view, signal, fail }) {
   async function takeControl() {
     const viewer = await api.send("POST", `${path}/computer/stream`, { interactive: true });
     await api.send("PUT", `${path}/ports/${viewer.port}`);
-    await showLink(api, path, viewer.port, "Use the desktop", viewer.path);
+    await showLink(api, path, viewer.port, "Use the desktop", `${viewer.path}?control`);
+  }
+
+  async function giveBack() {
+    await api.send("DELETE", `${path}/computer/stream`);
+    toast("The viewers are closed, and agents may act again");
+  }
+
+  function stopped() {
+    const about = view.computer_use.enabled
+      ? "An agent's first action starts it too."
+      : "Starting it turns computer use on, for agents too.";
+    const action = button("Start the desktop", start, "primary");
+    return fill(area, empty("workspaces", "The desktop is not running", about, action));
   }
 
   function watch() {
@@ -30,7 +44,17 @@ export async function desktop({ api, path, view, signal, fail }) {
       URL.revokeObjectURL(screen.src);
       if (!signal.aborted) fail(refusal);
     };
-    return fill(area, section("Live view", button("Take control", takeControl)), screen);
+    const stop = dangerous("Stop", "the desktop", "Its windows close, and what is not saved in them is lost.", () => {
+      socket.onclose = null;
+      socket.close();
+      return api.send("DELETE", `${path}/computer`).then(stopped, fail);
+    });
+    return fill(
+      area,
+      section("Live view", button("Take control", takeControl), button("Give control back", giveBack), stop),
+      faint("While the link of Take control is open, agents can look but not click or type."),
+      screen,
+    );
   }
 
   // At its first use the desktop is installed, and each answer meanwhile says how far that is.
@@ -41,7 +65,10 @@ export async function desktop({ api, path, view, signal, fail }) {
         return watch();
       } catch (error) {
         if (error.reason !== "installing") return fail(error);
-        fill(area, empty("workspaces", "Installing the desktop", `This is needed only once: ${error.progress}.`));
+        fill(
+          area,
+          empty("workspaces", "Installing the desktop", `This is needed only once: ${error.details.progress}.`),
+        );
       }
     }
   }
@@ -66,12 +93,5 @@ export async function desktop({ api, path, view, signal, fail }) {
       "Its template has no desktop",
       "The template python-node-browser has one, and so do those built on it.",
     );
-  if (view.computer_use.enabled && (await isRunning())) return watch();
-  const about = view.computer_use.enabled
-    ? "An agent's first action starts it too."
-    : "Starting it turns computer use on, for agents too.";
-  return fill(
-    area,
-    empty("workspaces", "The desktop is not running", about, button("Start the desktop", start, "primary")),
-  );
+  return view.computer_use.enabled && (await isRunning()) ? watch() : stopped();
 }

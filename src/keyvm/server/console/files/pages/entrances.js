@@ -1,8 +1,9 @@
 // The pages outside the frame: signing in, and those that a link leads to.
 import { account, session } from "../api.js";
 import { h } from "../dom.js";
-import { field, form, grantFields, grantOf } from "../forms.js";
-import { button, door, faint, notice } from "../parts.js";
+import { confirmByName, field, form } from "../forms.js";
+import { grantFields, grantOf } from "../grants.js";
+import { button, door, faint, notice, toast } from "../parts.js";
 import { go, signInFirst } from "../routing.js";
 import { saveLogin } from "./logins.js";
 import { keepNewKey } from "./setup.js";
@@ -32,15 +33,29 @@ async function enter(path, body) {
   go(back, { replace: true });
 }
 
+// Even if the server does not answer, the next person at this browser must not find the session.
 export async function signOut() {
-  try {
-    await account.send("POST", "/auth/logout");
-  } finally {
-    // Even if the server does not answer, the next person at this browser must not find the session.
+  const failure = await account.send("POST", "/auth/logout").catch((error) => error);
+  session.token = null;
+  sessionStorage.clear();
+  go("/console/login");
+  if (failure)
+    toast(
+      notice(
+        "warn",
+        "This browser is signed out, but the server could not be told. End the session under Account later.",
+      ),
+    );
+}
+
+export function deleteAccount({ email }) {
+  const about =
+    "Your memberships, keys, connectors and saved logins end for good. Workspaces stay with their projects.";
+  confirmByName(email, about, async (confirm_name) => {
+    await account.send("DELETE", "/account", undefined, { confirm_name });
     session.token = null;
-    sessionStorage.clear();
     go("/console/login");
-  }
+  });
 }
 
 function withProvider({ oidc_name }) {
@@ -53,7 +68,8 @@ function withProvider({ oidc_name }) {
 }
 
 async function login() {
-  const options = await account.get("/auth/options");
+  // If the server is down, the form says so when it is sent.
+  const options = await account.get("/auth/options").catch(() => ({}));
   const password = field("Password", "password", {
     type: "password",
     required: true,
@@ -79,7 +95,7 @@ function signupForm(label, invitation, address) {
     newPassword("password", "Password"),
   ];
   return form(fields, label, ({ name, email, password }) =>
-    enter("signup", { email, password, invitation, display_name: name.trim() || null }),
+    enter("signup", { email, password, invitation, display_name: name || null }),
   );
 }
 
@@ -162,7 +178,9 @@ async function connect(token) {
   ];
   return door(
     `Connect ${asked.client_name}?`,
-    faint("It can open, use and change the project's workspaces, within these limits. Revoke its key to disconnect it."),
+    faint(
+      "It can open, use and change the project's workspaces, within these limits. Revoke its key to disconnect it.",
+    ),
     notice(
       "warn",
       "The client chose this name itself. Go on only if you began this, and trust ",
@@ -185,6 +203,7 @@ export async function nowhere(me) {
     (await account.get("/auth/options")).signup &&
       form(field("Or start one", "name", { required: true }), "Create organization", found),
     button("Sign out", signOut),
+    !me.user.is_operator && button("Delete your account", () => deleteAccount(me.user), "danger"),
   );
 }
 

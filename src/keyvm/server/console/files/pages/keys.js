@@ -1,7 +1,8 @@
 // The project's API keys, and with them its MCP connectors.
 import { account } from "../api.js";
 import { h, when } from "../dom.js";
-import { ask, dangerous, field, grantFields, grantOf, networkFields, networkOf, networkText, show, TOOLS } from "../forms.js";
+import { ask, dangerous, field, show } from "../forms.js";
+import { grantFields, grantOf, networkFields, networkOf, networkText, TOOLS } from "../grants.js";
 import { badge, button, chips, empty, facts, faint, heading, notice, section, snippet } from "../parts.js";
 import { listing } from "../tables.js";
 
@@ -16,11 +17,12 @@ const reachOf = ({ egress_ceiling, secrets, host_folders }) =>
     host_folders && "Host folders",
   ].filter(Boolean);
 
-async function ceiling(project, manages) {
+async function ceiling(project, manages, signal) {
   const path = `/projects/${project.id}`;
   const shown = await listing({
     load: async () => ({ data: [await account.get(path)] }),
     draw: ([one]) => facts({ "At most, workspaces and builds may reach": networkText(one.egress_ceiling) }),
+    live: signal,
   });
   async function edit() {
     const fields = [
@@ -34,20 +36,22 @@ async function ceiling(project, manages) {
   return [section("The project's network ceiling", manages && button("Change", edit)), shown];
 }
 
-export async function keys({ project, me, manages }) {
+export async function keys({ project, me, manages, organizationPath, signal }) {
+  const members = await account.all(`${organizationPath}/members`);
+  const makerOf = ({ created_by }) =>
+    created_by ? (members.find((one) => one.user_id === created_by)?.email ?? "A former member") : "The operator";
   const path = `/projects/${project.id}/api-keys`;
   const mayRevoke = (key) => !key.revoked_at && !key.is_operator && (manages || key.created_by === me.user.id);
   const rows = await listing({
     load: (page) => account.get(path, page),
     columns: {
-      Name: (one) => one.name,
-      Key: (one) => h("code", {}, `sfk_${one.key_id.slice(0, 6)}…`),
+      Name: (one) => [one.name, faint(h("code", {}, `sfk_${one.key_id.slice(0, 6)}…`))],
       Tools: ({ tool_permissions: tools }) =>
         tools.length === Object.keys(TOOLS).length ? "All" : chips(tools.map((tool) => TOOLS[tool])),
       Reach: (one) => chips(reachOf(one)),
-      State: (one) => badge(stateOf(one)),
-      Created: (one) => when(one.created_at),
-      Expires: (one) => when(one.expires_at),
+      State: (one) => [badge(stateOf(one)), one.expires_at && faint("Expires ", when(one.expires_at))],
+      "Made by": (one) => [h("span.wrap", {}, makerOf(one)), faint(when(one.created_at))],
+      "Last used": (one) => (one.last_used_at ? when(one.last_used_at) : "Never"),
       Actions: (one) =>
         mayRevoke(one) &&
         dangerous("Revoke", one.name, "Whatever uses it is cut off at once.", () =>
@@ -56,6 +60,7 @@ export async function keys({ project, me, manages }) {
     },
     empty: () =>
       empty("keys", "No keys yet", "Make one for each program or agent, so that you can revoke them one by one."),
+    live: signal,
   });
   async function create(values) {
     const { name, days } = values;
@@ -77,6 +82,6 @@ export async function keys({ project, me, manages }) {
       button("Create a key", () => ask("Create a key", fields(), "Create", create), "primary"),
     ),
     rows,
-    await ceiling(project, manages),
+    await ceiling(project, manages, signal),
   ];
 }

@@ -1,7 +1,7 @@
 // Saved logins, the page that an agent's link leads to, and agent accounts.
 import { account, session } from "../api.js";
 import { fill, h, list, when } from "../dom.js";
-import { ask, dangerous, field, form, show } from "../forms.js";
+import { ask, checkbox, dangerous, field, form, show } from "../forms.js";
 import { badge, button, chips, door, empty, faint, heading, notice, snippet } from "../parts.js";
 import { signInFirst } from "../routing.js";
 import { listing } from "../tables.js";
@@ -12,7 +12,11 @@ const secret = (label, name, more) => field(label, name, { type: "password", aut
 const authenticator = (about) => secret("Authenticator key", "totp", { about });
 const usernameField = (value) => field("Username", "username", { required: true, maxlength: 256, value });
 const elsewhere = (origins = []) =>
-  field("Also on these sites", "origins", { value: origins.join(" "), placeholder: "Optional, as login.example.com" });
+  field("Also on these sites", "origins", {
+    fills: "related_origins",
+    value: origins.join(" "),
+    placeholder: "Optional, as login.example.com",
+  });
 
 export const credentialFields = (username) => [
   usernameField(username),
@@ -64,26 +68,30 @@ function edit(login, project, reload) {
     usernameField(login.username),
     secret("Password", "password", { maxlength: 1024, about: "Leave it empty to keep it." }),
     authenticator("Leave it empty to keep it."),
+    login.has_totp && checkbox("Remove the authenticator key", "drops_totp", false),
     elsewhere(login.related_origins),
     field("For", "scope", { options: SCOPES, value: login.scope }),
   ];
-  ask(`Change the login for ${login.site}`, fields, "Save", ({ username, password, totp, origins, scope }) =>
-    account
-      .send("PATCH", `/site-logins/${login.id}`, {
-        username,
-        password: password || undefined,
-        totp: totp ? { secret: totp } : undefined,
-        related_origins: list(origins),
-        scope,
-        project_id: project.id,
-      })
-      .then(reload),
+  ask(
+    `Change the login for ${login.site}`,
+    fields,
+    "Save",
+    ({ username, password, totp, drops_totp, origins, scope }) =>
+      account
+        .send("PATCH", `/site-logins/${login.id}`, {
+          username,
+          password: password || undefined,
+          totp: totp ? { secret: totp } : drops_totp ? null : undefined,
+          related_origins: list(origins),
+          scope,
+          project_id: project.id,
+        })
+        .then(reload),
   );
 }
 
 export async function logins({ api, project, me, manages, signal }) {
-  const isOwn = (login) =>
-    !login.is_taken_over && (login.owner_user_id ? login.owner_user_id === me.user.id : manages);
+  const isOwn = (login) => !login.is_taken_over && (login.owner_user_id ? login.owner_user_id === me.user.id : manages);
   const held = (one) => [one.has_password && "Password", one.has_totp && "Codes", one.passkey_count && "Passkey"];
   const rows = await listing({
     load: () => api.get("/site-logins"),
@@ -137,13 +145,13 @@ function variablesOf(text) {
     .filter(([line]) => line && !line.startsWith("#"))
     .map(([line, number]) => {
       const [, name, , value] = line.match(/^(?:export\s+)?(\w+)\s*=\s*(["']?)(.+)\2$/) ?? [];
-      if (!name) throw new Error(`Line ${number} is not NAME=value.`);
+      if (!name) throw Object.assign(new Error(`Line ${number} is not NAME=value.`), { field: "variables" });
       return [name, value];
     });
   return Object.fromEntries(pairs);
 }
 
-export async function agentAccounts({ api, manages }) {
+export async function agentAccounts({ api, manages, signal }) {
   const variables = () =>
     field("Variables", "variables", {
       multiline: true,
@@ -170,6 +178,7 @@ export async function agentAccounts({ api, manages }) {
     },
     empty: () =>
       empty("agent-accounts", "No agent accounts yet", "Add one for each of your accounts at a model's provider."),
+    live: signal,
   });
   const fields = () => [
     field("Label", "label", { required: true, maxlength: 100, placeholder: "work" }),
@@ -177,7 +186,7 @@ export async function agentAccounts({ api, manages }) {
     variables(),
   ];
   const add = ({ label, provider, variables }) =>
-    send("POST", "", { label, provider: provider.trim().toLowerCase(), variables: variablesOf(variables) });
+    send("POST", "", { label, provider: provider.toLowerCase(), variables: variablesOf(variables) });
   return [
     heading(
       "Agent accounts",

@@ -1,10 +1,10 @@
 // Members, their seats, and invitations.
 import { account } from "../api.js";
-import { dollars, fill, h, when, words } from "../dom.js";
-import { ask, checkbox, field, show } from "../forms.js";
+import { dollars, h, when, words } from "../dom.js";
+import { ask, checkbox, field, show, ticked } from "../forms.js";
 import { button, facts, faint, heading, section, snippet } from "../parts.js";
 import { go } from "../routing.js";
-import { listing } from "../tables.js";
+import { listing, redraw } from "../tables.js";
 
 const ROLES = {
   member: "Member: works in every project",
@@ -13,7 +13,7 @@ const ROLES = {
   owner: "Owner: everything",
 };
 
-export async function members({ organization, organizationPath: path, projects, me, manages }) {
+export async function members({ organization, organizationPath: path, projects, me, manages, signal }) {
   const isOwner = organization.role === "owner";
   const roles = Object.fromEntries(Object.entries(ROLES).filter(([role]) => isOwner || role !== "owner"));
   const summary = h(".stack");
@@ -31,8 +31,9 @@ export async function members({ organization, organizationPath: path, projects, 
       checkbox("Give free seats to members who have none", "automatic", seats.auto_assign),
     ];
     ask("Seats", fields, "Save", async ({ quantity, automatic }) => {
-      await change("PUT", "/seats/auto-assign", { enabled: Boolean(automatic) });
+      // Only the number can be refused, so it goes first.
       if (quantity) await change("PUT", "/seats", { quantity: Number(quantity) });
+      await change("PUT", "/seats/auto-assign", { enabled: Boolean(automatic) });
     });
   }
 
@@ -42,21 +43,28 @@ export async function members({ organization, organizationPath: path, projects, 
       Assigned: `${seats.assigned} of ${seats.purchased}`,
       Price: `${dollars(seats.price_usd_per_seat * 100)} a seat each month`,
     };
-    fill(
+    redraw(
       summary,
       seats.plan_per_seat && [
         section("Seats", organization.role !== "member" && button("Change", editSeats)),
         facts(about),
       ],
     );
-    return account.get(`${path}/members`, page);
+    return { ...(await account.get(`${path}/members`, page)), seats };
   }
 
-  function seatButton({ user_id, role }) {
+  function takeSeat({ user_id, email }) {
+    const about =
+      "Their connectors end for good, and they cannot work or approve requests until they have a seat again.";
+    const take = () => change("DELETE", `/seats/assignments/${user_id}`);
+    ask(`Take the seat of ${email} back?`, faint(about), "Take it back", take, "danger");
+  }
+
+  function seatButton({ user_id, email, role }) {
     if (!seats.plan_per_seat || role === "billing") return null;
     const isSeated = seats.assignments.some((one) => one.user_id === user_id);
     if (organization.role === "member") return isSeated ? "Has a seat " : "No seat ";
-    if (isSeated) return button("Take the seat back", () => change("DELETE", `/seats/assignments/${user_id}`));
+    if (isSeated) return button("Take the seat back", () => takeSeat({ user_id, email }));
     return button("Give a seat", () => change("POST", "/seats/assignments", { user_id }));
   }
 
@@ -65,7 +73,10 @@ export async function members({ organization, organizationPath: path, projects, 
     const held = await account.get(`${path}/members/${member.user_id}/credentials`);
     const projectOf = (key) => projects.find(({ id }) => id === key.project_id)?.name;
     const items = [
-      ...held.api_keys.map((key) => [key, `Key “${key.name}” of ${projectOf(key)}`]),
+      ...held.api_keys.map((key) => [
+        key,
+        `${key.is_connector ? "Connector" : "Key"} “${key.name}” of ${projectOf(key)}`,
+      ]),
       ...held.logins.map((login) => [login, `Login ${login.username} at ${login.site}`]),
     ];
     const mayKeep = ([one]) => member.user_id !== me.user.id && !one.is_connector;
@@ -74,7 +85,7 @@ export async function members({ organization, organizationPath: path, projects, 
     return h(
       ".stack",
       {},
-      ending.length > 0 && faint(`These end at once: ${ending.join("; ")}.`),
+      ending.length > 0 && faint(`These end at once and for good: ${ending.join("; ")}.`),
       offered.length > 0 && [
         h("fieldset.column", {}, h("legend", {}, "These end at once, unless you tick one to take it over"), offered),
         faint("Whoever has a copy of a key that you take over can still use it."),
@@ -82,7 +93,7 @@ export async function members({ organization, organizationPath: path, projects, 
     );
   }
 
-  const takenOver = (values) => Object.keys(values).flatMap((name) => name.match(/^keep:(.+)/)?.[1] ?? []);
+  const takenOver = (values) => ticked(values, "keep");
 
   async function editRole(member) {
     const ending = await credentials(member);
@@ -125,7 +136,7 @@ export async function members({ organization, organizationPath: path, projects, 
     Joined: (one) => when(one.joined_at),
     Actions: actions,
   };
-  const rows = await listing({ load, columns });
+  const rows = await listing({ load, columns, live: signal });
   const invitations =
     manages &&
     (await listing({
@@ -142,6 +153,7 @@ export async function members({ organization, organizationPath: path, projects, 
           ),
       },
       empty: () => faint("None is waiting for an answer."),
+      live: signal,
     }));
 
   async function invite({ email, role }) {

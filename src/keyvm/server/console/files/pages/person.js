@@ -5,7 +5,7 @@ import { ask, field, show } from "../forms.js";
 import { button, card, faint, heading, section, select, snippet, toast } from "../parts.js";
 import { go } from "../routing.js";
 import { listing } from "../tables.js";
-import { newPassword, signOut } from "./entrances.js";
+import { deleteAccount, newPassword, signOut } from "./entrances.js";
 
 const nameField = () => field("Name", "name", { required: true, maxlength: 100 });
 
@@ -36,7 +36,15 @@ async function showSignInLink() {
   );
 }
 
-export async function accountPage({ me: { user } }) {
+function rename({ display_name }) {
+  const name = field("Name", "display_name", { maxlength: 100, value: display_name });
+  ask("Your name", name, "Save", async (values) => {
+    await account.send("PATCH", "/account", { display_name: values.display_name || null });
+    go(location.pathname, { replace: true });
+  });
+}
+
+export async function accountPage({ me: { user }, signal }) {
   const sessions = await listing({
     load: () => account.get("/auth/sessions"),
     columns: {
@@ -47,6 +55,7 @@ export async function accountPage({ me: { user } }) {
           ? "This one"
           : button("End it", () => account.send("DELETE", `/auth/sessions/${one.id}`).then(sessions.reload), "danger"),
     },
+    live: signal,
   });
   async function changePassword({ current_password, new_password }) {
     user = (await account.send("POST", "/auth/password/change", { current_password, new_password })).user;
@@ -65,17 +74,19 @@ export async function accountPage({ me: { user } }) {
   const mayFound = user.is_operator || (await account.get("/auth/options")).signup;
   const themes = { system: "As the system", light: "Light", dark: "Dark" };
   return [
-    heading("Account", user.email, button("Sign out", signOut)),
+    heading("Account", [user.display_name, user.email].filter(Boolean).join(", "), button("Sign out", signOut)),
     card(
       "Settings",
       h("label.row", {}, "Theme", select("Theme", themes, document.documentElement.dataset.theme, setTheme)),
       h(
         ".row",
         {},
+        button("Change your name", () => rename(user)),
         user.sign_in !== "oidc" &&
           button("Set a password", () => ask("Set a password", passwords(), "Save", changePassword)),
         button("Sign in on the command line", showSignInLink),
         mayFound && button("New organization", () => ask("A new organization", nameField(), "Create", newOrganization)),
+        !user.is_operator && button("Delete your account", () => deleteAccount(user), "danger"),
       ),
     ),
     section("Sessions"),

@@ -1,16 +1,18 @@
 // The tabs that show what the daemon knows of a workspace.
 import { bytes, duration, h, when, words } from "../dom.js";
-import { ask, dangerous, field, networkFields, networkOf, NETWORKS, networkText, show } from "../forms.js";
+import { ask, dangerous, field, show } from "../forms.js";
+import { networkFields, networkOf, NETWORKS, networkText } from "../grants.js";
 import { badge, button, chips, empty, facts, faint, section, snippet, toast } from "../parts.js";
 import { listing, table } from "../tables.js";
 
+export const labelsOf = (view) => Object.entries(view.labels).map(([name, value]) => `${name}=${value}`);
 const between = (start, end) => (start && end ? new Date(end) - new Date(start) : null);
 
 function operationsTable(operations) {
   const took = (one) => between(one.started_at, one.completed_at);
   const longest = Math.max(1, ...operations.map(took));
-  const outcome = ({ error, result, state_reason }) =>
-    error?.message ??
+  const outcome = ({ error, result, state_reason, failedStart }) =>
+    (error ?? failedStart)?.message ??
     state_reason ??
     result?.notice ??
     (result?.memory_restored
@@ -22,7 +24,7 @@ function operationsTable(operations) {
           : "–");
   const columns = {
     Operation: (one) => words(one.kind),
-    State: (one) => badge(one.state),
+    State: (one) => badge(one.failedStart ? "start_failed" : one.state),
     When: (one) => when(one.created_at),
     Queued: (one) => (one.started_at ? duration(between(one.created_at, one.started_at)) : "–"),
     Took: (one) =>
@@ -34,22 +36,44 @@ function operationsTable(operations) {
   return table(columns, operations);
 }
 
-export async function overview({ api, view, path, signal, labels }) {
-  const { caps, template } = view;
-  return [
+function meters([now]) {
+  const meter = (name, used, limit, text) => [
+    used == null ? `At most ${text(limit)}` : `${text(used)} of ${text(limit)}`,
+    used != null && h("progress", { max: limit, value: used, "aria-label": name }),
+  ];
+  return facts({
+    CPU: meter("CPU", now.cpu_millis, now.cpu_limit_millis, (millis) => Number((millis / 1000).toFixed(2))),
+    Memory: meter("Memory", now.memory_used_bytes, now.memory_limit_bytes, bytes),
+    Disk: meter("Disk", now.disk_used_bytes, now.disk_limit_bytes, bytes),
+  });
+}
+
+// An open succeeds once the machine runs, even if a start command or a service then fails.
+async function loadOperations(api, path, page) {
+  const [found, { startup }] = await Promise.all([api.get(`${path}/operations`, page), api.get(path)]);
+  for (const one of found.data)
+    if (startup?.state === "failed" && startup.operation_id === one.id) one.failedStart = startup;
+  return found;
+}
+
+export async function overview({ api, view, path, signal }) {
+  const about = ([now]) =>
     facts({
-      Template: view.image ?? `${template.slug}@${template.version}`,
-      Runtime: view.runtime ?? "–",
-      Size: `${caps.cpu_millis / 1000} CPUs, ${bytes(caps.memory_mib * 2 ** 20)}, ${caps.disk_gib} GiB disk`,
-      "When idle": view.idle?.policy ?? `Deleted after ${view.idle_timeout_seconds} s`,
-      Created: when(view.created_at),
-      Labels: chips(labels),
-      Volumes: chips(view.volumes.map((one) => `${one.volume_name} at ${one.mount_path}`)),
-      Id: h("code", {}, view.id),
-    }),
+      Template: now.image ?? `${now.template.slug}@${now.template.version}`,
+      Runtime: now.runtime ?? "–",
+      "When idle": now.idle?.policy ?? `Deleted after ${now.idle_timeout_seconds} s`,
+      Created: when(now.created_at),
+      Labels: chips(labelsOf(now)),
+      Id: h("code", {}, now.id),
+    });
+  const live = (suffix, draw) =>
+    listing({ load: async () => ({ data: [await api.get(path + suffix)] }), draw, live: signal });
+  return [
+    await live("", about),
+    view.mode === "processful" && [section("In use now"), await live("/metrics", meters)],
     section("Operations"),
     await listing({
-      load: (page) => api.get(`${path}/operations`, page),
+      load: (page) => loadOperations(api, path, page),
       draw: operationsTable,
       empty: () => faint("None yet."),
       live: signal,
@@ -85,7 +109,8 @@ export async function ports({ api, path, signal }) {
     load: async () => ({ data: (await api.get(`${path}/ports`)).ports }),
     columns: {
       Port: (one) => one.port,
-      Address: (one) => h("code", {}, one.url),
+      // Its bare address opens nothing, so it is not shown.
+      Reach: () => "Whoever has a link",
       Exposed: (one) => when(one.created_at),
       Actions: ({ port }) => [
         button("Get a link", () => showLink(api, path, port, `A link to port ${port}`)),
@@ -168,20 +193,39 @@ export async function network({ api, path, signal }) {
         "Allowed hosts": chips(allow),
         ...(ceiling && { "The project's ceiling": networkText(ceiling) }),
       }),
+    live: signal,
   });
   async function edit() {
     ask("Network policy", networkFields("It may reach", await api.get(`${path}/egress`)), "Save", (values) =>
       api.send("PUT", `${path}/egress`, networkOf(values)).then(policy.reload),
     );
   }
+  async function allow(host) {
+    const { mode, allow } = await api.get(`${path}/egress`);
+    await api.send("PUT", `${path}/egress`, { mode: mode === "none" ? "allowlist" : mode, allow: [...allow, host] });
+    await Promise.all([policy.reload(), denials.reload()]);
+  }
   const denials = await listing({
-    load: async () => ({ data: (await api.get(`${path}/egress`)).denials }),
+    async load() {
+      const { denials, allow, mode } = await api.get(`${path}/egress`);
+      return { data: denials.map((one) => ({ ...one, isAllowed: mode === "internet" || allow.includes(one.host) })) };
+    },
     columns: {
       Host: (one) => one.host,
       Port: (one) => one.port ?? "Lookup",
       Why: (one) => words(one.reason),
       Times: (one) => one.count,
       Last: (one) => when(one.last_at),
+      // No policy opens a private address.
+      Actions: ({ host, reason, isAllowed }) =>
+        reason === "not_allowed" &&
+        (isAllowed
+          ? "Its policy has it now"
+          : button("Allow", () =>
+              ask(`Allow ${host}?`, faint("The workspace may then reach it on every port."), "Allow", () =>
+                allow(host),
+              ),
+            )),
     },
     empty: () =>
       empty(

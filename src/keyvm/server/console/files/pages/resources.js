@@ -19,13 +19,12 @@ export async function volumes({ api, project, signal }) {
           api.send("DELETE", `${path}/${one.id}`).then(rows.reload),
         ),
     },
-    empty: () =>
-      empty("volumes", "No volumes yet", "Name one in volumes when you open a workspace, and it is mounted there."),
+    empty: () => empty("volumes", "No volumes yet", "Create one, and attach it to workspaces in their Settings."),
     live: signal,
   });
   const fields = () => [
-    field("Name", "name", { required: true }),
-    field("Quota in GiB", "quota", { type: "number", min: 1, value: 1, required: true }),
+    field("Name", "name", { required: true, title: "Use letters, digits, dots, dashes and underscores." }),
+    field("Quota in GiB", "quota", { fills: "quota_gib", type: "number", min: 1, value: 1, required: true }),
     checkbox("Share it with the organization's other projects", "shared", false),
   ];
   const create = ({ name, quota, shared }) =>
@@ -40,7 +39,7 @@ export async function volumes({ api, project, signal }) {
   ];
 }
 
-export async function secrets({ api, project }) {
+export async function secrets({ api, project, signal }) {
   const path = `/projects/${project.id}/secrets`;
   const valueField = () => field("Value", "value", { multiline: true, required: true, spellcheck: "false" });
   const rotate =
@@ -65,8 +64,9 @@ export async function secrets({ api, project }) {
       empty(
         "secrets",
         "No secrets yet",
-        "Name one in secrets when you open a workspace, and its commands get it as a variable.",
+        "Add one, and choose it in a workspace's Settings. Its commands then get it as a variable.",
       ),
+    live: signal,
   });
   const fields = () => [
     field("Name", "name", {
@@ -77,6 +77,7 @@ export async function secrets({ api, project }) {
     }),
     valueField(),
     field("Only for these hosts", "hosts", {
+      fills: "allowed_hosts",
       placeholder: "api.example.com",
       about: "Optional. Commands then get a placeholder, and never see the value.",
     }),

@@ -1,7 +1,7 @@
 // From nothing to an agent with a workspace.
 import { account } from "../api.js";
 import { fill, h } from "../dom.js";
-import { TOOLS } from "../forms.js";
+import { TOOLS } from "../grants.js";
 import { button, card, faint, heading, notice, snippet, switcher } from "../parts.js";
 import { listing } from "../tables.js";
 import { COLUMNS } from "./workspaces.js";

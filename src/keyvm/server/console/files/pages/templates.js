@@ -1,34 +1,55 @@
 // Templates, their builds and the builds' logs.
-import { duration, every, fill, h, when } from "../dom.js";
+import { duration, fill, h, logView, when } from "../dom.js";
 import { ask, dangerous, field, show } from "../forms.js";
-import { badge, button, empty, heading, problem, section } from "../parts.js";
+import { every } from "../live.js";
+import { badge, button, empty, faint, heading, problem, section, snippet } from "../parts.js";
 import { go } from "../routing.js";
 import { listing, redraw, table } from "../tables.js";
 
-const EXAMPLE = JSON.stringify(
-  { base: "minimal", build: { steps: [{ name: "greet", run: "echo hello >/etc/motd" }] } },
-  null,
-  2,
-);
-const COLOURS = /\x1b\[[0-9;?]*[A-Za-z]/g;
+const EXAMPLE = { base: "minimal", build: { steps: [{ name: "greet", run: "echo hello >/etc/motd" }] } };
+const asText = (recipe) => JSON.stringify(recipe, null, 2);
 
-async function buildPage({ api, base, organizationPath, rest, signal }) {
+function parsed(text) {
+  try {
+    return JSON.parse(text.trim());
+  } catch (error) {
+    throw Object.assign(new Error("This is not JSON."), { hint: error.message, field: "recipe" });
+  }
+}
+
+function askToBuild({ api, base, organizationPath }, name, recipe = EXAMPLE) {
+  const fields = [
+    field("Name", "template_slug", {
+      required: true,
+      placeholder: "my-tools",
+      value: name,
+      title: "Use small letters, digits and dashes.",
+    }),
+    field("Recipe", "recipe", {
+      multiline: true,
+      rows: 12,
+      value: asText(recipe),
+      spellcheck: "false",
+      about: "In JSON. For YAML, Dockerfiles and local files, use keyvm template build.",
+    }),
+  ];
+  ask("Build a template", fields, "Build", async ({ template_slug, recipe }) => {
+    const body = { template_slug, recipe: parsed(recipe) };
+    go(`${base}/templates/${(await api.send("POST", `${organizationPath}/template-builds`, body)).id}`);
+  });
+}
+
+const rebuilding = (context, name, recipe) => button("Edit and build again", () => askToBuild(context, name, recipe));
+
+async function buildPage(context) {
+  const { api, base, organizationPath, rest, signal } = context;
   const path = `${organizationPath}/template-builds/${rest[0]}`;
-  const [top, log, decoder] = [h(".stack"), h("pre", { tabindex: 0, "aria-label": "Log" }), new TextDecoder()];
+  const [top, log] = [h(".stack"), logView("Log")];
   let [offset, isOver] = [0, false];
 
   async function follow() {
     const { build, data, next_offset } = await api.get(`${path}/log`, { offset });
-    const followsEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-    log.append(
-      decoder
-        .decode(
-          Uint8Array.from(atob(data), (one) => one.charCodeAt(0)),
-          { stream: true },
-        )
-        .replace(COLOURS, ""),
-    );
-    if (followsEnd) log.scrollTop = log.scrollHeight;
+    log.add(data);
     [offset, isOver] = [next_offset, build.completed_at && !data];
     const title = h(
       "",
@@ -48,18 +69,28 @@ async function buildPage({ api, base, organizationPath, rest, signal }) {
       build.steps.length > 0 && table({ Step: (one) => one.name, State: (one) => badge(one.state) }, build.steps),
     );
   }
-  await follow();
+  const [{ recipe, template_slug }] = await Promise.all([api.get(path), follow()]);
   every(700, signal, () => isOver || follow().catch((error) => fill(top, problem(error))));
-  return [top, section("Log"), log];
+  return [
+    top,
+    section("Log"),
+    log,
+    recipe && [section("Recipe", rebuilding(context, template_slug, recipe)), snippet(asText(recipe))],
+  ];
 }
 
-function showVersions(api, template, reload) {
+function showVersions(context, template, reload) {
+  const { api } = context;
   const path = ({ version }) => `/templates/${template.slug}/versions/${version}`;
-  const showRecipe = async (one) =>
+  async function showRecipe(one) {
+    const { recipe } = await api.get(`${path(one)}/recipe`);
     show(
       `${template.slug}@${one.version}`,
-      h("pre", { tabindex: 0 }, JSON.stringify(await api.get(`${path(one)}/recipe`), null, 2)),
+      recipe
+        ? [snippet(asText(recipe)), h("", {}, rebuilding(context, template.slug, recipe))]
+        : faint("It was saved from a workspace, so it has no recipe."),
     );
+  }
   const publish = (one) =>
     api
       .send("POST", `${path(one)}/publish`)
@@ -87,7 +118,7 @@ export async function templates(context) {
       "In use": (one) => (one.open_version ? `Version ${one.open_version.version}` : "Unpublished"),
       Actions: (one) =>
         one.owner !== "platform" && [
-          button("Versions", () => showVersions(api, one, rows.reload)),
+          button("Versions", () => showVersions(context, one, rows.reload)),
           dangerous("Delete", one.slug, "All its versions are gone for good.", () =>
             api.send("DELETE", `/templates/${one.slug}`).then(rows.reload),
           ),
@@ -112,22 +143,7 @@ export async function templates(context) {
       ),
     live: signal,
   });
-  const fields = () => [
-    field("Name", "template_slug", { required: true, placeholder: "my-tools" }),
-    field("Recipe", "recipe", {
-      multiline: true,
-      rows: 12,
-      value: EXAMPLE,
-      spellcheck: "false",
-      about: "In JSON. For YAML and local files, use keyvm template build.",
-    }),
-  ];
-  async function build({ template_slug, recipe }) {
-    go(
-      `${base}/templates/${(await api.send("POST", `${organizationPath}/template-builds`, { template_slug, recipe: JSON.parse(recipe) })).id}`,
-    );
-  }
-  const start = button("Build a template", () => ask("Build a template", fields(), "Build", build), "primary");
+  const start = button("Build a template", () => askToBuild(context), "primary");
   return [
     heading("Templates", "What workspaces start from. All projects of the organization share them.", start),
     rows,

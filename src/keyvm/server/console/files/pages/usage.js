@@ -1,4 +1,4 @@
-// This month's usage: against the plan, by day, and by whom.
+// A month's usage: against the plan, by day, and by whom.
 import { account } from "../api.js";
 import { bytes, dollars, fill, h, number, when, words } from "../dom.js";
 import { ask, checkbox, field } from "../forms.js";
@@ -68,9 +68,10 @@ function meters(summary, days) {
   return [tiles, picture];
 }
 
-async function breakdown(path) {
-  const query = { group_by: "workspace", label: null };
-  const columns = { Name: (row) => row.name ?? "Without this label" };
+async function breakdown(path, days, signal) {
+  const query = { group_by: "workspace", label: null, ...days };
+  const Name = (row) => row.name ?? "Without this label";
+  const columns = {};
   for (const [meter, [name, unit]] of Object.entries(METERS)) columns[`${name}, ${unit}`] = (row) => number(row[meter]);
   let report;
   const rows = await listing({
@@ -81,11 +82,16 @@ async function breakdown(path) {
         next_cursor: report.length > cursor + limit ? cursor + limit : null,
       };
     },
-    draw: (found) => table(columns, found),
+    draw: (found) =>
+      table(
+        { Name, ...(query.group_by === "workspace" && { Project: (row) => row.project ?? "–" }), ...columns },
+        found,
+      ),
+    live: signal,
     empty: () =>
       empty(
         "usage",
-        "Nothing was used this month",
+        "Nothing was used in this month",
         "Label your workspaces, and this page can show what each of your customers used.",
       ),
   });
@@ -128,6 +134,8 @@ function plan(summary, { organization, organizationPath }) {
   const fields = () => [
     checkbox("Go on past the allowances, and pay for it", "enabled", cap.overage_state !== "off"),
     field("Spend cap for a month, in US dollars", "limit", {
+      fills: "spend_cap_minor",
+      scale: 100,
       type: "number",
       min: 0,
       step: 0.01,
@@ -151,27 +159,38 @@ function plan(summary, { organization, organizationPath }) {
   ];
 }
 
+// The last twelve months, newest first, each as its first day.
+function months({ period_start }) {
+  const start = new Date(period_start);
+  const firsts = Array.from(
+    { length: 12 },
+    (_, back) => new Date(Date.UTC(start.getUTCFullYear(), start.getUTCMonth() - back)),
+  );
+  const name = (day) => day.toLocaleDateString("en", { month: "long", year: "numeric", timeZone: "UTC" });
+  return Object.fromEntries(firsts.map((day) => [day.toISOString().slice(0, 10), name(day)]));
+}
+
 export async function usage(context) {
   const path = `${context.organizationPath}/usage`;
-  const [summary, days, details] = await Promise.all([
-    account.get(`${path}/summary`),
-    account.get(path),
-    breakdown(path),
-  ]);
-  const month = new Date(summary.period_start).toLocaleDateString("en", {
-    month: "long",
-    year: "numeric",
-    timeZone: "UTC",
-  });
+  const summary = await account.get(`${path}/summary`);
+  const choices = months(summary);
+  const [current] = Object.keys(choices);
+  const from = Object.hasOwn(choices, context.rest[0]) ? context.rest[0] : current;
+  const end = new Date(Date.UTC(from.slice(0, 4), from.slice(5, 7)));
+  const range = from === current ? {} : { from, to: new Date(end - 1).toISOString().slice(0, 10) };
+  const [days, details] = await Promise.all([account.get(path, range), breakdown(path, range, context.signal)]);
+  // The plan may have been another then, so an earlier month is shown without allowances.
+  const earlier = { period_start: from, period_end: end, meters: days.total, allowances: [] };
+  const month = select("Month", choices, from, (chosen) => go(`${context.base}/usage/${chosen}`));
   const addCard =
     summary.card_required &&
     summary.add_card_url &&
     h("a", { href: summary.add_card_url, rel: "noreferrer" }, "Add a card");
   return [
-    heading("Usage", `${context.organization.name} in ${month}, by days in UTC.`),
+    heading("Usage", `${context.organization.name} in ${choices[from]}, by days in UTC.`, month),
     obstacle(summary) &&
       notice("bad", h("strong", {}, obstacle(summary)), " Workspaces cannot run, and their files are kept. ", addCard),
-    meters(summary, days.data),
+    meters(from === current ? summary : earlier, days.data),
     details,
     plan(summary, context),
   ];

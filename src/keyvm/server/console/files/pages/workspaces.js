@@ -1,10 +1,10 @@
 // The project's workspaces.
 import { bytes, h, when } from "../dom.js";
-import { ask, field } from "../forms.js";
 import { button, chips, empty, heading, select } from "../parts.js";
-import { go } from "../routing.js";
 import { listing } from "../tables.js";
-import { labelsOf, stateOf, workspace } from "./workspace.js";
+import { openWorkspace } from "./opening.js";
+import { labelsOf } from "./records.js";
+import { stateOf, workspace } from "./workspace.js";
 
 export const COLUMNS = ({ base }) => ({
   Key: (one) => h("a", { href: `${base}/workspaces/${one.id}` }, one.workspace_key),
@@ -14,25 +14,6 @@ export const COLUMNS = ({ base }) => ({
   Labels: (one) => chips(labelsOf(one)),
   Created: (one) => when(one.created_at),
 });
-
-async function openWorkspace({ api, base }) {
-  const usable = (await api.all("/templates")).filter((one) => one.open_version);
-  const fields = [
-    field("Key", "key", {
-      required: true,
-      maxlength: 256,
-      placeholder: "customer-42/main",
-      about: "The same key always gives the same workspace.",
-    }),
-    field("Template", "template", {
-      options: Object.fromEntries(usable.map(({ slug }) => [slug, slug])),
-      value: "minimal",
-    }),
-  ];
-  ask("Open a workspace", fields, "Open", async ({ key, template }) => {
-    go(`${base}/workspaces/${(await api.send("POST", "/workspaces/open", { key, template })).workspace.id}`);
-  });
-}
 
 export async function workspaces(context) {
   if (context.rest[0]) return workspace(context);
@@ -60,7 +41,7 @@ export async function workspaces(context) {
     type: "search",
     placeholder: "Key begins with…",
     "aria-label": "Key begins with",
-    oninput: ({ target }) => filter("key_prefix")(target.value),
+    oninput: ({ target }) => filter("key_prefix")(target.value.trim()),
   });
   const states = { "": "Any state", running: "Awake or parked", suspended: "Suspended", failed: "Failed" };
   return [
