@@ -230,3 +230,12 @@ def test_the_shardflux_sdk_manages_an_account(server, owner):
         assert account.audit.list(owner.organization).data[0]["action"] == "revoke_key"
         assert account.members.list(owner.organization).data[0]["role"] == "owner"
         account.auth.logout()
+
+
+def test_a_files_link_ends_with_its_key(server, owner):
+    workspace, key = owner.key.open(), owner.new_key("files")
+    workspace.write("a", b"a")
+    url = succeeded(key.api.post(f"{workspace.path}/files/links", json={"path": "a"}))["url"]
+    assert server.http.get(url).content == b"a"
+    succeeded(owner.revoke(key))
+    assert server.http.get(url).status_code in (401, 403)

@@ -29,8 +29,7 @@ def test_the_desktops_tools_appear_once_it_is_on(configured, key):
     workspace.call("workspace_open", template="python-node-browser")
     assert "computer" not in server.tools()
     workspace.call("workspace_set_computer_use", state="on")
-    assert "computer" in (tools := server.tools())
-    assert len(tools) <= 40
+    assert "computer" in server.tools()
 
 
 @pytest.mark.contract

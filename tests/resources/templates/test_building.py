@@ -2,6 +2,7 @@
 
 import httpx
 import pytest
+from resources.templates import recipes
 
 RECIPE = """
 base: minimal@1
@@ -48,3 +49,9 @@ def test_the_sdk_builds_from_a_file_and_a_workspace_starts_ready(sdk, needs, tmp
     )
     template = sdk.templates.get(name)
     assert (template["open_version"]["version"], len(template["versions"])) == (1, 2)
+
+
+def test_a_service_that_never_listens_names_its_port(client, key, name):
+    service = {"run": "sleep 99", "ready": {"port": 8123, "timeout_seconds": 1}}
+    recipes.build(client, name, settings={"services": {"web": service}})
+    assert "nothing listened on port 8123" in client.open(key, template=name).view.startup.message

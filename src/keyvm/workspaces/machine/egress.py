@@ -151,7 +151,7 @@ class Egress:
             workspace.notices.add(f"Could not connect to {host}{f' port {port}' if port else ''}: {failure}.")
             return
         message = failure.explain(workspace.principal.record.key, self._gateway(workspace).allowed.mode)
-        if workspace.principal.record.purpose == "scratch":
+        if workspace.principal.record.purpose == "scratch" and failure.reason == "not_allowed":
             message = f"The build may not connect to {host}. See build.network, and its key's ceiling."
         only_host = {"mode": "allowlist", "allow": [str(host)]}
         if failure.reason == "not_allowed" and ceilings.excess(only_host, self._ceiling_of(workspace)):
