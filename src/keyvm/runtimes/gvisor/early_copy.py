@@ -63,6 +63,9 @@ def _copy_file(name: str, folder: int, path: str) -> list[int] | None:
             return None
         os.makedirs(path, exist_ok=True)
         stack.callback(os.close, target := os.open(f"{path}/{name}", os.O_WRONLY | os.O_CREAT, 0o600))
+        if status.st_blocks * 512 >= status.st_size:
+            # Space that was reserved and never written looks like a hole, and must stay reserved.
+            os.posix_fallocate(target, 0, status.st_size)
         _copy_content(source, target, status.st_size)
         for attribute in os.listxattr(source):
             os.setxattr(target, attribute, os.getxattr(source, attribute))
