@@ -183,3 +183,4 @@ def test_a_daemon_that_stops_under_a_follower_logs_no_fault(new_daemon):
         assert next(lines).startswith("id: ")
         keyvm(daemon, "stop")
     assert "Traceback" not in daemon.log
+    daemon.start()
