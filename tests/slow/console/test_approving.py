@@ -41,6 +41,8 @@ def test_a_person_answers_and_sets_the_policy(page, server):
     assert state_of(owner.key, payment) == "pending"
     click(page, "Save and approve")
     assert state_of(owner.key, payment, wait=20) == "allowed"
+    ask(owner.key, "spend", "Rent a server", amount_usd=100)
+    expect(page.get_by_role("row", name="Rent a server")).to_contain_text("Asked a person")
     submit(page, "Add a rule", "Add", Allows=MARKUP)
     look(page, "policy", f"Always allow deploy: Exactly “{MARKUP}”")
     submit(page, "Remove", "Remove")
