@@ -47,13 +47,12 @@ class Tool(Generic[R]):
 
     def listing(self, schema: Schema) -> types.Tool:
         # A hint that says nothing is left out, since every client would put it before its model.
-        hints = {"read_only_hint": True}
-        if self.effect != "reads":
-            hints = {"destructive_hint": self.effect == "destroys"} | (
-                {"idempotent_hint": True} if self.idempotent else {}
-            )
-        annotations = types.ToolAnnotations.model_validate(
-            hints | ({} if self.open_world else {"open_world_hint": False})
+        reads = self.effect == "reads"
+        annotations = types.ToolAnnotations(
+            read_only_hint=reads or None,
+            destructive_hint=None if reads else self.effect == "destroys",
+            idempotent_hint=(self.idempotent and not reads) or None,
+            open_world_hint=None if self.open_world else False,
         )
         return types.Tool(
             name=self.name, description=self.description, input_schema=schema, annotations=annotations

@@ -27,13 +27,10 @@ function size({ api, path }, { caps }, reload) {
   ];
 }
 
-function inputs({ reopen }, { template, inputs: values }) {
-  if (!Object.keys(values).length && !template.declared) return null;
+function inputs({ reopen }, { declared, inputs: values }) {
+  if (!Object.keys(values).length && !declared) return null;
   const save = (typed) => reopen({ inputs: opening.inputsOf(typed) });
-  const fields = () => [
-    opening.inputFields(template.declared, values),
-    faint("Commands that start from now on get them."),
-  ];
+  const fields = () => [opening.inputFields(declared, values), faint("Commands that start from now on get them.")];
   return [
     section(
       "Inputs",
@@ -144,7 +141,7 @@ async function declaredInputs(api, { slug, version }) {
 
 export async function settings(context) {
   const { api, path, view, signal } = context;
-  const template = { declared: await declaredInputs(api, view.template) };
+  const declared = await declaredInputs(api, view.template);
   const reload = () => shown.reload();
   const reopen = (changes) =>
     api.operate("POST", "/workspaces/open", { key: view.workspace_key, ...changes }).then(reload);
@@ -154,7 +151,7 @@ export async function settings(context) {
       const [{ caps, volumes, mounts }, { inputs }, { secrets }] = await Promise.all(
         ["", "/inputs", "/secrets"].map((suffix) => api.get(path + suffix)),
       );
-      return { data: [{ caps, volumes, mounts, inputs, secrets, template }] };
+      return { data: [{ caps, volumes, mounts, inputs, secrets, declared }] };
     },
     draw: ([state]) => parts.map((part) => part({ ...context, reopen }, state, reload)),
     live: signal,
