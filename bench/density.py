@@ -1,33 +1,43 @@
-"""How many idle workspaces of the default size stay in a budget of 4 GiB, and all of them growing at once."""
+"""How many workspaces of the default size stay awake in 4 GiB, and all of them growing at once."""
 
 import collections
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import psutil
 
 from bench.rig import other_daemon, row, timing_table, verdict
 from keyvm import Client
 
 COUNT = 30
-GROW = "python3 -c 'bytearray(b\"x\") * (500 << 20)'"
+BUDGET_MIB = 4096
+GROW = "python3 -c 'import time; held = b\"x\" * (500 << 20); time.sleep(1)'"
+
+
+def unreclaimable_mib():
+    """Return the host's memory in use, less the caches of files."""
+    memory = psutil.virtual_memory()
+    return memory.total - memory.available >> 20
 
 
 async def run(daemon, scratch):
     timing_table()
-    with other_daemon(daemon, scratch / "dense", KEYVM_HOST_MEMORY_MIB=4096) as dense:
+    settings = {"KEYVM_HOST_MEMORY_MIB": BUDGET_MIB, "KEYVM_FREEZE_AFTER_SECONDS": 3600}
+    with other_daemon(daemon, scratch / "dense", **settings) as dense:
+        before = peak = unreclaimable_mib()
         workspaces = [dense.open() for _ in range(COUNT)]
         states = collections.Counter(one.view()["residency"] for one in workspaces)
         found = ", ".join(f"{count} {state}" for state, count in states.items())
-        row(
-            "Idle workspaces in a budget of 4 GiB",
-            "",
-            "",
-            found,
-            verdict("30 awake", states["resident"] == COUNT),
-            1,
-        )
+        result = found, verdict("30 awake", states["resident"] == COUNT)
+        row("Idle workspaces in a budget of 4 GiB", f"{unreclaimable_mib() - before} MiB", "", *result, 1)
         with Client(api_url=dense.url, api_key=dense.api_key) as client, ThreadPoolExecutor(COUNT) as pool:
             began = time.monotonic()
-            runs = list(pool.map(lambda one: client.get(one.key).commands.run(GROW), workspaces))
-        ended = sum(one.exit_code == 0 for one in runs)
+            runs = [pool.submit(client.get(one.key).commands.run, GROW) for one in workspaces]
+            while wait(runs, timeout=0.02).not_done:
+                peak = max(peak, unreclaimable_mib())
+        ended = sum(one.result().exit_code == 0 for one in runs)
         took = round((time.monotonic() - began) * 1000)
         row("All take 500 MiB at once", took, "", f"{ended} succeed", verdict(COUNT, ended == COUNT), 1)
+        share = (peak - before) / BUDGET_MIB
+        result = f"{share:.2f}x", verdict("1.1x", share <= 1.1)
+        row("The host's memory meanwhile, at its peak", f"{peak - before} MiB", "the budget", *result, 1)

@@ -105,6 +105,8 @@ class FakeDaemon:
         await asyncio.get_running_loop().wait_for_threads()
         for process in self.host.running():
             process.hang_up()
+            process.limit = None
+            process.is_at_limit = False
         self.store.close()
 
     async def find(self, key):
@@ -152,10 +154,21 @@ class FakeDaemon:
         return await self.core.checkpoints.of(workspace)
 
     def most_memory_mib(self):
-        """Return what the machines could take together, given that a shrunk one stays frozen."""
+        """Return what the machines could take together before any of them is stopped."""
         admission = self.core.admission
-        assert all(self.host.process_in(one.folder).is_frozen for one in admission.shrunk)
-        return admission.counted_mib
+        most = 0
+        for workspace, size in admission.promised.items():
+            process = self.host.process_in(workspace.folder)
+            if admission.is_shrunk(workspace):
+                assert process.is_frozen or process.is_at_limit
+                most += process.mib
+            elif workspace in admission.uses and process.limit and process.limit.is_enforced:
+                most += process.limit.mib
+            elif workspace in admission.uses and process.is_frozen:
+                most += admission.uses[workspace].counted_mib
+            else:
+                most += size
+        return most
 
     def promised(self):
         return {workspace.id for workspace in self.core.admission.promised}

@@ -29,11 +29,32 @@ class Process:
         self.memory = memory or {"cache": {}, "sessions": [], "is_paused": True}
         self.is_frozen = False
         self.is_hung = False
+        self.limit = None
+        self.is_at_limit = False
         self.ended = asyncio.Event()
         self._on_command = on_command
+        self._growing = None
         self._wire = None
         self._calls = set()
         self._changed = asyncio.Event()
+
+    @property
+    def mib(self):
+        return self.memory.get("mib", 100)
+
+    def use(self, mib):
+        """Have the user's processes take this much memory, as soon as they run and as far as they may."""
+        self.memory["wanted_mib"] = mib
+        self.note_change()
+
+    def _grow(self):
+        if self.is_frozen or self.is_at_limit or self.memory["is_paused"]:
+            return
+        self.memory["mib"] = self.memory.get("wanted_mib", self.mib)
+        if self.limit and self.limit.is_enforced and self.mib > self.limit.mib:
+            self.memory["mib"] = self.limit.mib
+            self.is_at_limit = True
+            self.limit.on_reached()
 
     def files(self):
         return json.loads((self.folder / DISK).read_text()) | self.memory["cache"]
@@ -44,6 +65,10 @@ class Process:
         self.memory["cache"] = {}
 
     def note_change(self):
+        # The host sets a limit when it hears that the guest has woken, and a guest needs time to grow.
+        if self._growing:
+            self._growing.cancel()
+        self._growing = asyncio.get_running_loop().call_later(0.1, self._grow)
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -67,7 +92,9 @@ class Process:
         stream.on_end = call.cancel
 
     async def until_running(self, or_paused=True):
-        while self.is_frozen or self.is_hung or (self.memory["is_paused"] and not or_paused):
+        while (
+            self.is_frozen or self.is_hung or self.is_at_limit or (self.memory["is_paused"] and not or_paused)
+        ):
             await self._changed.wait()
 
     async def _serve(self, stream):

@@ -37,6 +37,27 @@ class Host:
         return self._processes[folder]
 
 
+class _Limit:
+    def __init__(self, process, mib, on_reached):
+        self._process = process
+        self.mib = mib
+        self.on_reached = on_reached
+        self.is_enforced = False
+
+    def _let_run(self, *, is_enforced):
+        self.is_enforced = is_enforced
+        self._process.is_at_limit = False
+        self._process.note_change()
+
+    def enforce(self):
+        self._let_run(is_enforced=True)
+
+    def relax(self):
+        self._let_run(is_enforced=False)
+
+    close = relax
+
+
 class FakeMachine:
     pid = None
 
@@ -87,7 +108,11 @@ class FakeMachine:
         return len(self._process.memory["sessions"]) % 2 == 1
 
     def held_mib(self):
-        return 100
+        return self._process.mib
+
+    def limit_growth(self, mib, on_reached):
+        self._process.limit = _Limit(self._process, self._process.mib + mib, on_reached)
+        return self._process.limit
 
     async def set_memory(self, mib):
         await self._step()
@@ -160,6 +185,12 @@ class FakeRuntime(BaseRuntime):
         await self._faults.machine_step()
         await self._consume(folder)
         return FakeMachine(self._host.start(folder, None), self._faults)
+
+    def mib_to_start(self, folder):
+        image = folder / IMAGE
+        return (
+            json.loads(image.read_text()).get("mib", 100) if self.is_saved(folder) and image.exists() else 100
+        )
 
     async def _memory_in(self, folder):
         await self._faults.machine_step()

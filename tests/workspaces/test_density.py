@@ -1,18 +1,93 @@
-"""Idle workspaces count with the memory that they hold, and those at work with their whole size."""
+"""Real machines on a host that is short of memory. test_admission_rules.py has the order of the steps."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+import pytest
 from client.support import client_of
-from harness import Counter, refusal, wait_until
+from harness import Counter, kill_and_wait, refusal, wait_until
 
 SIZE = {"memory_mib": 1024}
 GROW = "date +%s%N; python3 -c 'bytearray(b\"x\") * (700 << 20)'; date +%s%N"
 TOUCH = 'import mmap; f = open("/mnt/held", "r+b"); mmap.mmap(f.fileno(), 0)[::4096] = b"x" * 115200'
+BY_SIZE = {"KEYVM_ADMISSION": "size", "KEYVM_HIBERNATE_AFTER_SECONDS": 3600}
+# It takes 700 MiB, says so, and keeps them until it is told to end.
+KEEP = """python3 -c '
+import os, time
+held = b"x" * (700 << 20)
+open("full", "w").close()
+while not os.path.exists("end"): time.sleep(0.05)'"""
+
+
+@pytest.fixture
+def crowded(new_daemon):
+    """Two workspaces of 1 GiB share 1,300 MiB, and one of them has taken 700."""
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1300, KEYVM_FREEZE_AFTER_SECONDS=3600)
+    full, other = daemon.open(caps=SIZE), daemon.open(caps=SIZE)
+    assert (full.view()["residency"], other.view()["residency"]) == ("resident", "resident")
+    other.start("sleep 999")
+    session = full.start(KEEP)
+    full.sh("until [ -e full ]; do sleep .05; done")
+    return full, session, other
+
+
+def wait_for_end(workspace, session):
+    def ended():
+        found = workspace.read_output(session, wait_ms=10_000)["session"]
+        return found if found["state"] != "running" else None
+
+    return wait_until(ended, "the command's end")
+
+
+def guard_of(daemon):
+    children = psutil.Process(daemon.pid).children()
+    return next((one for one in children if "".join(one.cmdline()).endswith("growth/guard.py")), None)
+
+
+@pytest.mark.heavy
+@pytest.mark.contract
+def test_a_workspace_that_grows_is_held_until_there_is_room_and_its_timeout_waits(crowded, needs):
+    needs("growth_limit")
+    full, _, growing = crowded
+    kill_and_wait((guard := guard_of(full.daemon)).pid)
+    wait_until(lambda: guard_of(full.daemon) not in (None, guard), "another guard")
+    session = growing.start(f"touch end; {KEEP}", timeout_ms=20_000)
+    growing.wait_for(residency="frozen")
+    # Seven refusals take longer than the command's timeout.
+    for _ in range(7):
+        assert refusal(growing.request("POST", "/exec", json=growing.command("true")))[2] == "host_capacity"
+    assert full.sh("touch end; echo alive") == "alive"
+    growing.wait_for(residency="resident")
+    ended = wait_for_end(growing, session)
+    assert (ended["exit_code"], ended["timed_out"]) == (0, False)
+
+
+@pytest.mark.heavy
+@pytest.mark.contract
+def test_watched_machines_stand_still_without_a_daemon_and_go_on_under_the_next(crowded, needs):
+    needs("growth_limit")
+    full, session, watched = crowded
+    daemon = full.daemon
+    counter = Counter(watched)
+    machine = psutil.Process(watched.pids[0])
+    daemon.kill()
+    wait_until(lambda: machine.status() == psutil.STATUS_STOPPED, "the guard's stop")
+    daemon.start()
+    full.sh("touch end")
+    assert (wait_for_end(full, session)["exit_code"], counter.next(), watched.pids[0]) == (0, 1, machine.pid)
+
+
+def test_workspaces_that_all_grow_at_once_all_finish(new_daemon):
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1100, KEYVM_FREEZE_AFTER_SECONDS=3600)
+    workspaces = [daemon.open(caps=SIZE) for _ in range(4)]
+    with client_of(daemon) as client, ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(lambda one: client.get(one.key).commands.run(GROW), workspaces))
+    assert [run.exit_code for run in runs] == [0] * 4
 
 
 def test_frozen_workspaces_stay_in_memory_and_grow_in_turn_even_under_the_next_daemon(new_daemon):
-    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1900, KEYVM_HIBERNATE_AFTER_SECONDS=3600)
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1900, **BY_SIZE)
     workspaces = [daemon.open(caps=SIZE)]
     counter = Counter(workspaces[0])
     workspaces += [daemon.open(caps=SIZE) for _ in range(3)]
@@ -33,7 +108,7 @@ def test_frozen_workspaces_stay_in_memory_and_grow_in_turn_even_under_the_next_d
 
 
 def test_a_frozen_workspace_that_finds_no_room_to_wake_is_hibernated_durably(new_daemon):
-    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1500, KEYVM_HIBERNATE_AFTER_SECONDS=3600)
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1500, **BY_SIZE)
     frozen = daemon.open(caps=SIZE)
     daemon.open(caps=SIZE, idle_policy="never")
     assert frozen.view()["residency"] == "frozen"
@@ -43,7 +118,7 @@ def test_a_frozen_workspace_that_finds_no_room_to_wake_is_hibernated_durably(new
 
 
 def test_memory_that_no_process_has_mapped_is_counted(new_daemon):
-    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1500, KEYVM_HIBERNATE_AFTER_SECONDS=3600)
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=1500, **BY_SIZE)
     full = daemon.open(caps=SIZE)
     full.sh("sudo mount -t tmpfs -o size=500M none /mnt; sudo chmod 777 /mnt; truncate -s 450M /mnt/held")
     daemon.open(caps=SIZE)

@@ -56,7 +56,7 @@ def test_the_same_holds_for_a_machine_that_an_earlier_daemon_started(new_daemon,
 
 @pytest.mark.heavy
 def test_a_silent_machine_holds_up_neither_an_open_nor_its_own_delete(new_daemon):
-    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=512, KEYVM_FREEZE_AFTER_SECONDS=600)
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=512, KEYVM_ADMISSION="size", KEYVM_FREEZE_AFTER_SECONDS=600)
     silent, idle = (daemon.open(caps={"memory_mib": 256}) for _ in range(2))
     for process in jails_using(silent.folder):
         process.suspend()

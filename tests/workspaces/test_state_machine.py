@@ -233,6 +233,8 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(number=numbers, name=st.sampled_from(["suspend", "resume"]), fault=faults)
     def suspend_or_resume(self, number, name, fault):
         model = self.choose(number)
+        # An earlier fault may have left the workspace failed, and then there is nothing to suspend.
+        name = "resume" if self.workspace(model).state == "failed" else name
         if self.succeeded(self.request(name, model, fault)) and not self.has_struck:
             assert self.workspace(model).state == {"suspend": "suspended", "resume": "running"}[name]
 
@@ -329,6 +331,19 @@ class Lifecycle(RuleBasedStateMachine):
         if process := self.daemon.host.process_in(self.workspace(model).folder):
             model.state.may_have_lost_memory = True
             self.loop.call_soon(process.end)
+
+    @precondition(lambda self: self.models)
+    @rule(number=numbers, share=st.sampled_from([0.4, 1]), fault=faults)
+    def use_memory(self, number, share, fault):
+        workspace = self.workspace(self.choose(number))
+
+        async def use(process):
+            process.use(int(256 * share))
+            await asyncio.sleep(1)
+
+        if process := self.daemon.host.process_in(workspace.folder):
+            with contextlib.suppress(CrashedError):
+                self.under(fault, use(process))
 
     @rule(is_clean=st.booleans())
     def restart(self, is_clean):

@@ -26,6 +26,7 @@ class DaemonSettings(BaseSettings):
     disk_reserve_mib: int = Field(2048, ge=0)
     session_idle_seconds: int = Field(600, ge=1, le=86_400)
     host_memory_mib: int | None = Field(None, ge=256)
+    admission: Literal["use", "size"] = "use"
     capacity_wait_seconds: float = Field(900, gt=0, le=86_400)
     listen: _Address | None = None
     public_url: str | None = Field(None, pattern=r"^https?://[a-z0-9.:\[\]-]+$")
@@ -51,7 +52,9 @@ class DaemonSettings(BaseSettings):
     decide_api_key: SecretStr | None = None
     log_level: Literal["debug", "info", "warn", "error"] = "info"
 
-    @field_validator("runtime", "accelerator", "log_level", "ports_domain", "signup", mode="before")
+    @field_validator(
+        "runtime", "accelerator", "admission", "log_level", "ports_domain", "signup", mode="before"
+    )
     @classmethod
     def _any_case(cls, value: str | None) -> str | None:
         return value and value.strip().lower()

@@ -262,9 +262,12 @@ class Agent:
             await asyncio.to_thread(self._system.use_hardware, request.fields["cpus"])
         return Message({})
 
-    async def _pause(self, _: object, __: Stream) -> Message:
+    async def _pause(self, request: Request[methods.Pause], _: Stream) -> Message:
         """Freeze the user's processes and sync. The disk then holds every file, unchanged until a wake."""
         self._journal.on_pause()
+        if request.fields.get("stops_timeouts"):
+            for session in self._commands.running_commands():
+                session.stop_clock()
         async with self._host_changes.stopped():
             self._commands.may_start.clear()
         await self._system.supervisor.freeze()
@@ -292,6 +295,8 @@ class Agent:
         self._defaults.search_first(self._stand_ins.folders)
         if "memory" in fields:
             self._memory.configure(fields["memory"])
+        for session in self._commands.running_commands():
+            session.start_clock()
         self._system.supervisor.thaw()
         self._commands.may_start.set()
         return Message({})

@@ -48,6 +48,9 @@ class Session:
         self._pipes: dict[str, int] = {}
         self._paused: set[str] = set()
         self._timers: list[asyncio.TimerHandle] = []
+        self._deadline: asyncio.TimerHandle | None = None
+        self._time_left: float | None = None
+        self._grace_seconds = 0.0
         self._exit_code: int | None = None
         self._stopping = False
         self._killed_at = 0.0
@@ -237,11 +240,27 @@ class Session:
         self._timers.append(self._loop.call_later(seconds, action))
 
     def _cancel_timers(self) -> None:
+        self._deadline = self._time_left = None
         while self._timers:
             self._timers.pop().cancel()
 
     def set_deadline(self, seconds: float, grace_seconds: float) -> None:
-        self._after(seconds, lambda: self.stop("timed_out", grace_seconds))
+        self._time_left = seconds
+        self._grace_seconds = grace_seconds
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        """Let the timeout run, if the command has one that does not run already."""
+        if self._time_left is not None:
+            self._after(self._time_left, lambda: self.stop("timed_out", self._grace_seconds))
+            self._deadline = self._timers[-1]
+            self._time_left = None
+
+    def stop_clock(self) -> None:
+        if self._deadline and not self._stopping:
+            self._time_left = self._deadline.when() - self._loop.time()
+            self._deadline.cancel()
+            self._deadline = None
 
     def stop(self, flag: str, grace_seconds: float) -> None:
         """End the whole process tree: SIGTERM now, SIGKILL after the grace."""

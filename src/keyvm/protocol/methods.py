@@ -54,6 +54,11 @@ class Settings(CommandDefaults):
     memory: NotRequired[MemoryBounds]
 
 
+class Pause(TypedDict, total=False):
+    # With this, the time until the next wake does not count towards the commands' timeouts.
+    stops_timeouts: bool
+
+
 class Wake(Settings):
     time_ns: int
     machine_id: str
@@ -74,7 +79,7 @@ class Port(TypedDict):
 
 
 PING = Method[Nothing]("ping")
-PAUSE = Method[Nothing]("pause")
+PAUSE = Method[Pause]("pause")
 PREPARE_TO_SAVE = Method[Nothing]("prepare_to_save")
 WAKE = Method[Wake]("wake")
 ACTIVITY = Method[ExposedPorts]("activity")

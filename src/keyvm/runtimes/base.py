@@ -13,11 +13,15 @@ from pathlib import Path
 from keyvm.runtimes import compression
 from keyvm.runtimes.contract import Blueprint, MachineError, MemoryLoss, Shape
 from keyvm.runtimes.folder import Folder, Hardware, Seal
-from keyvm.runtimes.host.usage import measure_plainly
+from keyvm.runtimes.host.usage import allocated_bytes, measure_plainly
 from keyvm.runtimes.images.store import Report
 
 # A rewrite stores an image in another form, for as long as that is wanted, and returns the new files.
 Rewrite = Callable[[Callable[[], bool]], list[Path]]
+
+# A runtime's own processes hold less than this, and so does a guest that has just booted.
+_OVERHEAD_MIB = 128
+_BOOTED_MIB = 384
 
 
 class BaseRuntime(abc.ABC):
@@ -97,6 +101,16 @@ class BaseRuntime(abc.ABC):
 
     async def measure(self, folder: Path) -> int:
         return await asyncio.to_thread(measure_plainly, folder)
+
+    def mib_to_start(self, folder: Path) -> int | None:
+        seal = Folder(folder).read_seal()
+        if not seal or seal.loss:
+            return _BOOTED_MIB
+        # The image may be taking another form just now.
+        with contextlib.suppress(FileNotFoundError):
+            if not compression.is_compressed(seal):
+                return _OVERHEAD_MIB + (sum(map(allocated_bytes, Folder(folder).image_of(seal))) >> 20)
+        return None
 
     def ctime_in_base(self, base: str, path: bytes) -> int | None:
         # A base's archive has no ctimes, so a disk image that is made from it has zeros.

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -186,7 +186,7 @@ class Machine(Protocol):
         """Tell whether `save` and `clone` would share memory that `copy_to` must copy. Freeze it first."""
 
     def held_mib(self) -> int:
-        """Return how much of the host's memory the frozen machine holds. It blocks, and raises OSError."""
+        """Return how much of the host's memory the machine holds. It blocks, and raises OSError."""
 
     async def set_memory(self, mib: int) -> int:
         """Change the running machine's memory, and return the size that it reached. Needs `live_memory`."""
@@ -212,6 +212,26 @@ class CopiesEarly(Protocol):
 
     def copying_early(self, folder: Path) -> AbstractAsyncContextManager[None]:
         """Begin to fill an empty folder. Freeze the machine in the block, then `copy_to` or `clone` it."""
+
+
+class GrowthLimit(Protocol):
+    """A machine that has a limit is stopped if the daemon dies, until the next one adopts it."""
+
+    def enforce(self) -> None:
+        """Let the machine run up to the limit, where it is stopped until the next of these calls."""
+
+    def relax(self) -> None:
+        """Let the machine run past the limit."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class LimitsGrowth(Protocol):
+    """Such a machine's runtime has the ability `growth_limit`."""
+
+    def limit_growth(self, mib: int, on_reached: Callable[[], object]) -> GrowthLimit:
+        """Return a limit that lies this far above the memory that the machine holds now."""
 
 
 @runtime_checkable
@@ -280,6 +300,9 @@ class Runtime(Protocol):
         """Return the machine that an earlier daemon left running or frozen there. End any other process."""
 
     def blueprint_of(self, folder: Path) -> Blueprint: ...
+
+    def mib_to_start(self, folder: Path) -> int | None:
+        """Estimate what the machine will hold once it has started, or return None if that is unknown."""
 
     def ctime_in_base(self, base: str, path: bytes) -> int | None:
         """Return the ctime, in nanoseconds, that a file of the base has in a guest until it is touched."""

@@ -42,6 +42,7 @@ from keyvm.workspaces.monitors.disk_guard import DiskGuard
 from keyvm.workspaces.monitors.expiry import Expiry
 from keyvm.workspaces.monitors.fork_bombs import ForkBombMonitor
 from keyvm.workspaces.monitors.gauges import Gauges
+from keyvm.workspaces.monitors.growth import GrowthMonitor
 from keyvm.workspaces.monitors.host_changes import HostChanges
 from keyvm.workspaces.monitors.idle import IdleMonitor
 from keyvm.workspaces.monitors.quotas import Quotas
@@ -191,17 +192,18 @@ class Workspaces:
             tasks,
         )
         self.gauges = Gauges(store, registry, admission)
-        # These four subscribe to events, and nothing else refers to them.
+        # These five subscribe to events, and nothing else refers to them.
         Quotas(volumes, events, supervisor)
         DiskGuard(settings.disk_reserve_mib, home.root, lifecycle, events, tasks, supervisor)
         ForkBombMonitor(events, supervisor)
+        GrowthMonitor(admission, events, tasks)
         HostChanges(events, supervisor, private)
         self.loops = {
             "expiry": self.expiry.keep_sweeping,
             "compression": lambda: keep_compressing(store, registry, settings.compress_after_seconds),
         }
 
-        self.recovery = Recovery(store, events, tasks, registry, runner, self.bursts, scratch)
+        self.recovery = Recovery(store, events, tasks, admission, registry, runner, self.bursts, scratch)
         self.shutdown = Shutdown(host, registry, dispatcher, lifecycle, runner, scratch, pool)
 
     async def load(self) -> None:

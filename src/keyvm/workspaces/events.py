@@ -59,6 +59,10 @@ class MachineWoke(WorkspaceEvent):
     """The processes in the workspace's machine run again."""
 
 
+class MachinePausing(WorkspaceEvent):
+    """The guest agent is about to be asked to stop the user's processes."""
+
+
 class MachineEnding(WorkspaceEvent):
     """The process of the workspace's machine is about to end, and can still be measured."""
 
@@ -89,9 +93,17 @@ class EvictIfSpare(WorkspaceEvent):
     """Memory is short, and the workspace's machine should go if it only waits in the warm pool."""
 
 
+class CountByUse(WorkspaceEvent):
+    """Memory is still short, and the workspace should count with what it holds and some headroom."""
+
+
 class FreezeIfIdle(WorkspaceEvent):
-    """Memory is still short, and the workspace should freeze and count with its real use, if it is idle."""
+    """Memory is still short, and the workspace should freeze and count with no headroom, if it is idle."""
 
 
 class EvictIfIdle(WorkspaceEvent):
     """Memory is short even so, and the workspace should hibernate if it is idle."""
+
+
+class EvictIfHeld(WorkspaceEvent):
+    """A held machine finds no room at all, and this workspace should hibernate if it is held too."""

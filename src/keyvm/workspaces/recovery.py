@@ -7,7 +7,8 @@ from keyvm.store.database import Store
 from keyvm.store.records import OperationRecord, WorkspaceRecord
 from keyvm.workspaces.bursts.service import Bursts, RunBurst
 from keyvm.workspaces.controller import Turn, WorkspaceController
-from keyvm.workspaces.events import WorkspaceChanged
+from keyvm.workspaces.events import CountByUse, WorkspaceChanged
+from keyvm.workspaces.machine.admission import Admission
 from keyvm.workspaces.machine.drafts import DRAFT_SUFFIX
 from keyvm.workspaces.operations.base import Operation
 from keyvm.workspaces.operations.checkpoint import Checkpoint
@@ -45,6 +46,7 @@ class Recovery:
     store: Store
     events: Events
     tasks: Tasks
+    admission: Admission
     registry: Registry
     runner: OperationRunner
     bursts: Bursts
@@ -60,6 +62,10 @@ class Recovery:
                 await workspace.runtime.remove(folder)
             elif not await workspace.run(lambda turn: turn.machine.adopt()):
                 self.registry.unload(workspace)
+        # The adopted machines count with their sizes, which together may be more than the host has.
+        for workspace in list(self.admission.promised):
+            if self.admission.counted_mib > self.admission.budget_mib:
+                await self.events.emit_and_wait(CountByUse(workspace))
         for record in await self.store.find(WorkspaceRecord, observed_state="running", mode="processful"):
             await self.go_on_running(self.registry.load(record))
         for operation in await self.store.unfinished_operations():

@@ -12,6 +12,7 @@ from keyvm.runtimes.contract import MachineError
 from keyvm.store.records import WorkspaceRecord
 
 GUEST_FAULTS = (LinkDownError, StreamClosedError, ProtocolError, ValidationError, TimeoutError)
+RETRY_AFTER_SECONDS = 1
 
 
 class CanceledError(KeyvmError):
@@ -45,6 +46,17 @@ def unresponsive(why: str = "does not answer") -> KeyvmError:
         f"The agent in the workspace {why}.",
         reason="guest_unresponsive",
         hint="Try again. If it lasts, suspend and resume the workspace, which boots it if need be.",
+    )
+
+
+def no_memory(queue_position: int = 1) -> KeyvmError:
+    return KeyvmError(
+        "service_unavailable",
+        "The host's memory is taken by workspaces that are at work.",
+        reason="host_capacity",
+        hint="Send the same request again shortly, or suspend another workspace.",
+        retryable=True,
+        details={"queue_position": queue_position, "retry_after_seconds": RETRY_AFTER_SECONDS},
     )
 
 

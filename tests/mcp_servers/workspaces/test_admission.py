@@ -13,6 +13,7 @@ def small_host(tmp_path_factory):
     daemon = Daemon(
         tmp_path_factory.mktemp("home"),
         KEYVM_HOST_MEMORY_MIB=600,
+        KEYVM_ADMISSION="size",
         KEYVM_CAPACITY_WAIT_SECONDS=8,
         KEYVM_FREEZE_AFTER_SECONDS=1,
     )

@@ -7,13 +7,14 @@ import os
 import shutil
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from keyvm.runtimes.contract import CannotSaveError, HeldFile, MachineError, Shares
+from keyvm.runtimes.contract import CannotSaveError, GrowthLimit, HeldFile, MachineError, Shares
+from keyvm.runtimes.growth.limits import GrowthGuard
 from keyvm.runtimes.gvisor import control
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.gvisor.held.holders import holders_of_deleted_files, note_holders_of_uncopied_files
@@ -48,26 +49,22 @@ def take_link(stem: Path, pid: int) -> socket.socket:
         os.close(process)
 
 
-def _guest_memory_bytes(pid: int) -> int:
-    """Return the size of the memfd in gVisor's kernel, which can have pages that no process has mapped."""
-    process = os.pidfd_open(pid)
-    sizes = {}
-    try:
+@contextlib.contextmanager
+def _guest_memory(pid: int) -> Iterator[list[int]]:
+    """Yield descriptors of the memfd in gVisor's kernel, which can have pages that no process has mapped."""
+    files = {}
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, process := os.pidfd_open(pid))
         # The kernel runs as another user, whose descriptors can be duplicated but not listed.
         for number in range(_EARLY_DESCRIPTORS):
-            with contextlib.suppress(OSError):
-                descriptor = duplicate_descriptor(process, number)
-                try:
-                    if os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:runsc-memory"):
-                        status = os.fstat(descriptor)
-                        sizes[status.st_ino] = status.st_blocks * 512
-                finally:
-                    os.close(descriptor)
-    finally:
-        os.close(process)
-    if not sizes:
-        raise FileNotFoundError("runsc-memory")
-    return sum(sizes.values())
+            with contextlib.suppress(OSError), contextlib.ExitStack() as unless_found:
+                unless_found.callback(os.close, descriptor := duplicate_descriptor(process, number))
+                if os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:runsc-memory"):
+                    files[os.fstat(descriptor).st_ino] = descriptor
+                    stack.enter_context(unless_found.pop_all())
+        if not files:
+            raise FileNotFoundError("runsc-memory")
+        yield list(files.values())
 
 
 class GvisorMachine:
@@ -78,6 +75,7 @@ class GvisorMachine:
         link: socket.socket,
         trees: Trees,
         held: HeldFiles,
+        guard: GrowthGuard,
         end_in_background: Callable[[Path, Coroutine[None, None, None]], None],
     ) -> None:
         self._files = files
@@ -85,6 +83,7 @@ class GvisorMachine:
         self._link = link
         self._trees = trees
         self._held = held
+        self._guard = guard
         self._end_in_background = end_in_background
         self._kernel: psutil.Process | None = None
         # gVisor counts pauses and dies of one resume too many, so the next daemon must know.
@@ -110,16 +109,22 @@ class GvisorMachine:
             return serves(self._process, shares)
         return True
 
-    def _signal_kernel(self, number: int) -> None:
-        """Stop or continue gVisor's kernel, whose timers use some CPU even while every task is paused."""
+    def _find_kernel(self) -> psutil.Process:
+        """Return gVisor's kernel. Raises ProcessLookupError."""
         with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
             if not self._kernel:
                 threads = Path(f"/proc/{self._process.pid}/task").iterdir()
                 pids = [int(pid) for thread in threads for pid in (thread / "children").read_text().split()]
                 kernels = (one for one in map(psutil.Process, pids) if one.cmdline()[:1] == ["runsc-sandbox"])
                 self._kernel = next(kernels, None)
-            if self._kernel:
-                self._kernel.send_signal(number)
+        if not self._kernel:
+            raise ProcessLookupError
+        return self._kernel
+
+    def _signal_kernel(self, number: int) -> None:
+        """Stop or continue gVisor's kernel, whose timers use some CPU even while every task is paused."""
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            self._find_kernel().send_signal(number)
 
     async def _pause(self) -> None:
         self._signal_kernel(signal.SIGCONT)
@@ -205,9 +210,13 @@ class GvisorMachine:
         return False
 
     def held_mib(self) -> int:
-        if not self._kernel:
-            raise ProcessLookupError
-        return processes.held_mib(self.pid or 0, _guest_memory_bytes(self._kernel.pid))
+        with _guest_memory(self._find_kernel().pid) as files:
+            return processes.held_mib(self.pid or 0, sum(os.fstat(file).st_blocks * 512 for file in files))
+
+    def limit_growth(self, mib: int, on_reached: Callable[[], object]) -> GrowthLimit:
+        """Limit the kernel, without which the guest's processes get no more memory mapped."""
+        with _guest_memory(pid := self._find_kernel().pid) as files:
+            return self._guard.limit(pid, files, mib, on_reached)
 
     async def set_memory(self, mib: int) -> int:
         """Change only the limits, since gVisor takes whatever memory the guest asks for."""

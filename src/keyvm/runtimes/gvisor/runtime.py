@@ -27,6 +27,7 @@ from keyvm.runtimes.contract import (
     plan,
 )
 from keyvm.runtimes.folder import Hardware
+from keyvm.runtimes.growth.limits import GrowthGuard
 from keyvm.runtimes.gvisor.command import Launch, machine_command, machine_jail
 from keyvm.runtimes.gvisor.folder import GvisorFolder
 from keyvm.runtimes.gvisor.held.steps import HeldFiles
@@ -66,6 +67,7 @@ class GvisorRuntime(BaseRuntime):
         self._trees = Trees(store.folder, self._namespaces)
         self._trash = Trash(home.trash, self._trees)
         self._held = HeldFiles(self._namespaces)
+        self._guard = GrowthGuard()
         self._runsc: Runsc | None = None
 
     async def _chosen_runsc(self, report: Report = lambda _: None) -> Runsc:
@@ -225,7 +227,11 @@ class GvisorRuntime(BaseRuntime):
                 stdin=theirs.fileno(),
             )
             unless_started.pop_all()
-        return GvisorMachine(files, process, ours, self._trees, self._held, self._end_in_background)
+        return self._machine(files, process, ours)
+
+    def _machine(self, files: GvisorFolder, process: JailedProcess, link: socket.socket) -> GvisorMachine:
+        parts = self._trees, self._held, self._guard, self._end_in_background
+        return GvisorMachine(files, process, link, *parts)
 
     async def adopt(self, folder: Path) -> Machine | None:
         if reader := await JailedProcess.find(folder / _READER):
@@ -236,10 +242,7 @@ class GvisorRuntime(BaseRuntime):
         # With a seal, the process either had finished saving or had not yet been woken.
         if not self.is_saved(folder) and process.pid:
             with contextlib.suppress(OSError):
-                link = take_link(folder / _MAIN, process.pid)
-                return GvisorMachine(
-                    GvisorFolder(folder), process, link, self._trees, self._held, self._end_in_background
-                )
+                return self._machine(GvisorFolder(folder), process, take_link(folder / _MAIN, process.pid))
         await process.kill()
         return None
 
@@ -267,6 +270,7 @@ class GvisorRuntime(BaseRuntime):
         await self._trash.wait_until_empty()
         descriptions = self._home.machines.glob("*/machine.json")
         await self._trees.remove_bases({self.blueprint_of(one.parent).base for one in descriptions})
+        self._guard.close()
         self._namespaces.close()
 
 

@@ -56,10 +56,13 @@ def resident_bytes(pid: int) -> int:
 
 
 def held_mib(pid: int, shared_bytes: int = 0) -> int:
-    """Return all memory that stopped processes hold, given the size of their memfd. Raises OSError."""
+    """Return all memory that the processes hold, given the size of their memfd. Raises OSError."""
     sizes = collections.Counter[bytes]()
     for one in _tree(pid):
-        with open(f"/proc/{one}/smaps_rollup", "rb") as rollup:
-            sizes.update({name: int(size) << 10 for name, size, *_ in map(bytes.split, list(rollup)[1:])})
+        lines = _read(f"/proc/{one}/smaps_rollup").splitlines()[1:]
+        sizes.update({name: int(size) << 10 for name, size, *_ in map(bytes.split, lines)})
+        # Any process but the first may end meanwhile.
+        if not sizes:
+            raise ProcessLookupError
     unmapped = max(0, shared_bytes - sizes[b"Pss_Shmem:"])
     return (sizes[b"Pss:"] + sizes[b"SwapPss:"] + unmapped >> 20) + 1

@@ -38,6 +38,11 @@ async def measure_with(prefix: list[str], folder: Path) -> int:
     return int(((await process.communicate())[0].split() or [b"0"])[0])
 
 
+def allocated_bytes(path: Path) -> int:
+    status = path.lstat()
+    return status.st_size if sys.platform == "win32" else status.st_blocks * 512
+
+
 def measure_plainly(path: Path, *, unshared: bool = False) -> int:
     """Measure files that only the daemon writes. With `unshared`, count what deleting them would free."""
     total = 0

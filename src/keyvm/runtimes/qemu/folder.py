@@ -12,6 +12,7 @@ from pathlib import Path
 from keyvm.runtimes import compression, pages
 from keyvm.runtimes.folder import COMPRESSED, STAMP_BYTES, Folder, Seal, new_stamp
 from keyvm.runtimes.host.files import copy_sparse, link_or_copy
+from keyvm.runtimes.host.usage import allocated_bytes
 
 # The header of a qcow2 file has its first cluster to itself, and uses only the start.
 _STAMP_IN_DISK = 65536 - STAMP_BYTES
@@ -19,10 +20,6 @@ _STAMP_IN_DISK = 65536 - STAMP_BYTES
 _FEW_CHANGES_BYTES = 128 << 20
 _FEW_CHANGES_SHARE = 0.25
 _CONFIGURATION_SECTION = b"\x07"
-
-
-def _allocated(path: Path) -> int:
-    return path.stat().st_blocks * 512
 
 
 class QemuFolder(Folder):
@@ -46,7 +43,7 @@ class QemuFolder(Folder):
 
     @property
     def few_changes_bytes(self) -> float:
-        return max(_FEW_CHANGES_BYTES, _allocated(self.base) * _FEW_CHANGES_SHARE)
+        return max(_FEW_CHANGES_BYTES, allocated_bytes(self.base) * _FEW_CHANGES_SHARE)
 
     @property
     def devices(self) -> list[Path]:
@@ -91,7 +88,7 @@ class QemuFolder(Folder):
         """
         if self.memory.name not in seal.files or not self.base.exists():
             return False
-        has_grown = _allocated(self.memory) - _allocated(self.base) > self.few_changes_bytes
+        has_grown = allocated_bytes(self.memory) - allocated_bytes(self.base) > self.few_changes_bytes
         return not has_grown and not self.read_description()[0].shares_folders
 
     def write_delta(self, is_wanted: Callable[[], bool]) -> list[Path]:

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from qemu.qmp import EventListener, Message, QMPClient, QMPError
 
 from keyvm.common import faults
-from keyvm.runtimes.contract import WORTH_COPYING_EARLY_BYTES, MachineError, Shares
+from keyvm.runtimes.contract import WORTH_COPYING_EARLY_BYTES, GrowthLimit, MachineError, Shares
+from keyvm.runtimes.growth.limits import GrowthGuard
 from keyvm.runtimes.host import cgroups, processes
 from keyvm.runtimes.pages import Run
 from keyvm.runtimes.process import JailedProcess, attach, connect
@@ -72,6 +73,7 @@ class QemuMachine:
         stem: Path,
         process: JailedProcess,
         server: JailedProcess | None,
+        guard: GrowthGuard,
         end_in_background: Callable[[Path, Coroutine[None, None, None]], None],
         *,
         is_copy_on_write: bool,
@@ -81,6 +83,7 @@ class QemuMachine:
         self._stem = stem
         self._process = process
         self._server = server
+        self._guard = guard
         if server:
             # QEMU cannot take a new virtiofsd, nor be saved without one, and the guest would hang.
             server.on_exit = process.send_kill
@@ -265,6 +268,9 @@ class QemuMachine:
 
     def held_mib(self) -> int:
         return processes.held_mib(self._process.pid or 0)
+
+    def limit_growth(self, mib: int, on_reached: Callable[[], object]) -> GrowthLimit:
+        return self._guard.limit(self._process.pid or 0, (), mib, on_reached)
 
     async def set_memory(self, mib: int) -> int:
         blueprint, _ = self.folder.read_description()

@@ -24,6 +24,7 @@ from keyvm.runtimes.contract import (
     plan,
 )
 from keyvm.runtimes.folder import Hardware, Seal
+from keyvm.runtimes.growth.limits import GrowthGuard
 from keyvm.runtimes.host.architecture import cpu_features, this_architecture
 from keyvm.runtimes.host.files import copy_sparse, fsync, remove_tree
 from keyvm.runtimes.host.jail import run_jailed
@@ -61,6 +62,7 @@ class QemuRuntime(BaseRuntime):
         super().__init__()
         self._spares = Spares(spares)
         self._standby = Standby(most_on_standby)
+        self._guard = GrowthGuard()
         self._can_copy_on_write = True
         self.images = LinuxImages(store)
         self._store = store
@@ -266,7 +268,13 @@ class QemuRuntime(BaseRuntime):
             jail = machine_jail(self._images, files, launch)
             process = JailedProcess.start(stem, jail, argv, sockets, blueprint.limits, caps_log=True)
         machine = QemuMachine(
-            files, stem, process, server, self._end_in_background, is_copy_on_write=bool(launch.mapped_base)
+            files,
+            stem,
+            process,
+            server,
+            self._guard,
+            self._end_in_background,
+            is_copy_on_write=bool(launch.mapped_base),
         )
         try:
             await machine.attach()
@@ -288,11 +296,19 @@ class QemuRuntime(BaseRuntime):
         files = QemuFolder(folder)
         is_copy_on_write = COPY_ON_WRITE_MAPPING in process.read_command()
         machine = QemuMachine(
-            files, folder / _MAIN, process, server, self._end_in_background, is_copy_on_write=is_copy_on_write
+            files,
+            folder / _MAIN,
+            process,
+            server,
+            self._guard,
+            self._end_in_background,
+            is_copy_on_write=is_copy_on_write,
         )
         # With a seal, the process either had finished saving or had not yet run the guest.
         if not self.is_saved(folder) and (server or not self.blueprint_of(folder).shares_folders):
-            with contextlib.suppress(MachineError):
+            with contextlib.suppress(MachineError, psutil.NoSuchProcess):
+                # The growth guard may have stopped it when the last daemon ended.
+                psutil.Process(process.pid).resume()
                 await machine.attach()
                 await machine.mirror.close()
                 return machine
@@ -309,4 +325,5 @@ class QemuRuntime(BaseRuntime):
     async def close(self) -> None:
         await self._standby.close()
         await self._spares.close()
+        self._guard.close()
         await super().close()

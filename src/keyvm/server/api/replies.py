@@ -10,7 +10,7 @@ from fastapi import Depends, Response
 from keyvm.models.accounts import TokenRequest
 from keyvm.models.workspaces import LifecycleReply
 from keyvm.server.api.context import Control, Hold, IdempotencyKey, InProject
-from keyvm.workspaces.machine.admission import RETRY_AFTER_SECONDS
+from keyvm.workspaces.refusals import RETRY_AFTER_SECONDS
 from keyvm.workspaces.requests.receipts import Attempt, Outcome
 from keyvm.workspaces.views import operation_view
 

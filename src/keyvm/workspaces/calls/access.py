@@ -145,6 +145,9 @@ class Access:
             if error.errno:
                 # One of the caller's own sockets has timed out.
                 raise
+            if workspace.state == "running" and workspace.residency == "frozen":
+                # Only a machine that is held for lack of memory stays frozen during a call.
+                raise refusals.no_memory() from error
             if workspace.agent:
                 self._tasks.spawn(_close_if_silent(workspace.agent))
             raise refusals.unresponsive() from error

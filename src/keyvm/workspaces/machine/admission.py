@@ -1,25 +1,37 @@
-"""Admission never promises more memory than the host has. It parks idle workspaces, and then queues.
+"""Admission never counts on more memory than the host has. It makes room, and otherwise queues.
 
-A machine that runs counts with its whole size. A frozen one cannot grow, so it can count with what it holds.
+While there is room, a machine counts with its whole size. When memory is short it counts with its *use*: what
+it was measured to hold, and some headroom if it may run. `monitors/growth.py` holds one that outgrows that.
 """
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 
 import psutil
 
-from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
 from keyvm.common.settings import DaemonSettings
+from keyvm.workspaces import refusals
+from keyvm.workspaces.activity import InProgress
 from keyvm.workspaces.controller import WorkspaceController
-from keyvm.workspaces.events import EvictIfIdle, EvictIfSpare, FreezeIfIdle, MemoryChanged, WorkspaceEvent
+from keyvm.workspaces.events import (
+    CountByUse,
+    EvictIfHeld,
+    EvictIfIdle,
+    EvictIfSpare,
+    FreezeIfIdle,
+    MemoryChanged,
+    WorkspaceEvent,
+)
 from keyvm.workspaces.tasks import log_failure
 
 _HOSTS_OWN_SHARE = 0.1
+_LEAST_HEADROOM_MIB = 32
 # Nothing announces that a guest has become idle.
 _RECHECK_SECONDS = 0.5
 # After this long the next workspace is tried as well, since this one's machine may never answer.
@@ -28,70 +40,146 @@ _CALL_WAIT_SECONDS = 3
 # A workspace is not parked for another's sake before it has been idle this long.
 LEAST_IDLE_SECONDS = 1
 _MARGIN_SECONDS = 0.1
-RETRY_AFTER_SECONDS = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """This is one measurement of a machine's memory, or the estimate for a machine that starts."""
+
+    mib: int
+    # Without this the machine is *shrunk*: it stands still, and has to be admitted before it runs again.
+    may_grow: bool = True
+
+    @property
+    def headroom_mib(self) -> int:
+        return max(_LEAST_HEADROOM_MIB, self.mib // 3) if self.may_grow else 0
+
+    @property
+    def counted_mib(self) -> int:
+        return self.mib + self.headroom_mib
 
 
 class Admission:
-    _ways_to_make_room: tuple[type[WorkspaceEvent], ...] = (EvictIfSpare, FreezeIfIdle, EvictIfIdle)
+    _ways_to_make_room: tuple[type[WorkspaceEvent], ...] = (
+        EvictIfSpare,
+        CountByUse,
+        FreezeIfIdle,
+        EvictIfIdle,
+        EvictIfHeld,
+    )
 
     def __init__(self, settings: DaemonSettings, events: Events) -> None:
         self._events = events
+        self._counts_use = settings.admission == "use"
         self.queue_time = timedelta(seconds=settings.capacity_wait_seconds)
         host_mib = psutil.virtual_memory().total >> 20
         self.budget_mib = min(host_mib, settings.host_memory_mib or int(host_mib * (1 - _HOSTS_OWN_SHARE)))
+        # These are the sizes of all machines in memory, and the uses of those that count with less.
         self.promised: dict[WorkspaceController, int] = {}
-        # These frozen machines count with this much, and have to be admitted again before they wake.
-        self.shrunk: dict[WorkspaceController, int] = {}
+        self.uses: dict[WorkspaceController, Use] = {}
+        # These machines have outgrown their headroom, and wait for more.
+        self.held = InProgress[WorkspaceController]()
         self._evicting: dict[WorkspaceController, asyncio.Future[None]] = {}
         self._queue: list[WorkspaceController] = []
         self._changed = asyncio.Event()
 
-    def assume(self, workspace: WorkspaceController, mib: int) -> None:
+    def assume(self, workspace: WorkspaceController, mib: int, use: Use | None = None) -> None:
         """Count memory that a machine has already, whether or not it fits."""
-        self.promised.setdefault(workspace, mib)
+        if workspace not in self.promised:
+            self._grant(workspace, mib, use)
 
     def release(self, workspace: WorkspaceController) -> None:
         self.promised.pop(workspace, None)
-        self.shrunk.pop(workspace, None)
+        self.uses.pop(workspace, None)
         self._announce()
 
     def shrink(self, workspace: WorkspaceController, mib: int) -> None:
-        self.shrunk[workspace] = min(mib, self.promised[workspace])
+        self.uses[workspace] = Use(mib, may_grow=False)
         self._announce()
+
+    def is_shrunk(self, workspace: WorkspaceController) -> bool:
+        return workspace in self.uses and not self.uses[workspace].may_grow
+
+    def may_count_use(self, workspace: WorkspaceController) -> bool:
+        """Tell whether the machine may run while it counts with less than its size, and so may be held."""
+        return self._counts_use and workspace.can("growth_limit") and workspace.record.idle_policy != "never"
+
+    def lower(self, workspace: WorkspaceController, use: Use) -> None:
+        """Count a machine that may run with this use, unless it counts with less already."""
+        if use.counted_mib < self._counted(workspace) and not self.is_shrunk(workspace):
+            self._grant(workspace, self.promised[workspace], use)
+
+    @contextlib.contextmanager
+    def holding(self, workspace: WorkspaceController, mib: int) -> Iterator[None]:
+        """Shrink a machine that has been stopped at this use, and put it first for the block."""
+        self.shrink(workspace, mib)
+        with self.held.add(workspace):
+            yield
 
     @property
     def counted_mib(self) -> int:
-        return sum((self.promised | self.shrunk).values())
+        return sum(map(self._counted, self.promised))
 
     def _counted(self, workspace: WorkspaceController) -> int:
-        return self.shrunk.get(workspace, self.promised.get(workspace, 0))
+        return _count(self.promised.get(workspace, 0), self.uses.get(workspace))
 
-    def _grant(self, workspace: WorkspaceController, mib: int) -> None:
+    def _grant(self, workspace: WorkspaceController, mib: int, use: Use | None) -> None:
         self.promised[workspace] = mib
-        self.shrunk.pop(workspace, None)
+        if use and use.counted_mib < mib:
+            self.uses[workspace] = use
+        else:
+            self.uses.pop(workspace, None)
         self._events.emit(MemoryChanged(workspace))
+        self._announce()
 
     def _announce(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
     def has_room(self, mib: int) -> bool:
-        """Tell whether this much is left over even if every frozen machine wakes."""
+        """Tell whether this much is left over even if every machine grows to its size."""
         return not self._queue and sum(self.promised.values()) + mib <= self.budget_mib
+
+    def _use_to_run(self, workspace: WorkspaceController) -> Use | None:
+        """Return the least with which the machine could run, or None if that is its whole size."""
+        if not self.may_count_use(workspace):
+            return None
+        use = self.uses.get(workspace)
+        if use and use.may_grow:
+            return use
+        if workspace.machine:
+            return use and Use(use.mib)
+        mib = workspace.runtime.mib_to_start(workspace.folder)
+        return None if mib is None else Use(mib)
 
     def _fits(self, workspace: WorkspaceController, mib: int) -> bool:
         return self.counted_mib - self._counted(workspace) + mib <= self.budget_mib
 
+    def _try_grant(self, workspace: WorkspaceController, mib: int, *, is_first: bool) -> bool:
+        """Grant the whole size if it fits, since that needs no watching, and otherwise the use."""
+
+        def can_have(wanted: int) -> bool:
+            return wanted <= self._counted(workspace) or (is_first and self._fits(workspace, wanted))
+
+        use = None if can_have(mib) else self._use_to_run(workspace)
+        if is_granted := can_have(_count(mib, use)):
+            self._grant(workspace, mib, use)
+        return is_granted
+
     async def _evict_until(self, workspace: WorkspaceController, has_room: Callable[[], bool]) -> bool:
         began = time.monotonic()
         for evict in self._ways_to_make_room:
+            # Only another held machine makes one give way, so that not all of them wait for each other.
+            if evict is EvictIfHeld and workspace not in self.held:
+                continue
             for other in sorted(self.promised, key=lambda one: one.activity.last_sign_of_life):
-                if other is workspace or has_room():
-                    continue
+                if has_room():
+                    return True
                 # Waiting for one that has only just gone quiet is better than hibernating many others.
-                if evict is FreezeIfIdle and (quiet_since := other.activity.last_sign_of_life) < began:
+                quiet_since = other.activity.last_sign_of_life
+                if evict is FreezeIfIdle and quiet_since < began and not other.activity.calls:
                     await asyncio.sleep(quiet_since + LEAST_IDLE_SECONDS + _MARGIN_SECONDS - time.monotonic())
-                if other not in self._evicting and not has_room():
+                if other is not workspace and other not in self._evicting and not has_room():
                     eviction = self._evicting[other] = asyncio.ensure_future(
                         self._events.emit_and_wait(evict(other))
                     )
@@ -108,27 +196,29 @@ class Admission:
         self, workspace: WorkspaceController, mib: int, keeps_waiting: Callable[[int], bool]
     ) -> bool:
         """Set memory aside, first come first served. `keeps_waiting` gets the position in the queue."""
-        if mib <= self._counted(workspace) or (not self._queue and self._fits(workspace, mib)):
-            self._grant(workspace, mib)
-            self._announce()
+
+        def has_room() -> bool:
+            return self._fits(workspace, _count(mib, self._use_to_run(workspace)))
+
+        if self._try_grant(workspace, mib, is_first=not self._queue):
             return True
-        # A running workspace goes first, since those in the queue may be waiting for its command to end.
-        is_running = workspace in self.promised and workspace not in self.shrunk
-        self._queue.insert(0 if is_running else len(self._queue), workspace)
-        try:
+        # A workspace at work goes first, since those in the queue may be waiting for its command to end.
+        is_at_work = workspace in self.held or (workspace in self.promised and not self.is_shrunk(workspace))
+        with contextlib.ExitStack() as place:
+            place.callback(self._announce)
             while True:
                 changed = self._changed
-                is_first = self._queue[0] is workspace
-                if is_first and await self._evict_until(workspace, lambda: self._fits(workspace, mib)):
-                    self._grant(workspace, mib)
+                # A call to a held workspace shares its place.
+                if workspace not in self._queue:
+                    self._queue.insert(0 if is_at_work else len(self._queue), workspace)
+                    place.callback(self._queue.remove, workspace)
+                is_first = self._queue[0] is workspace and await self._evict_until(workspace, has_room)
+                if self._try_grant(workspace, mib, is_first=is_first):
                     return True
-                if not keeps_waiting(self._queue.index(workspace) + 1):
+                if not keeps_waiting(self._queue.index(workspace) + 1 if workspace in self._queue else 1):
                     return False
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), _RECHECK_SECONDS)
-        finally:
-            self._queue.remove(workspace)
-            self._announce()
 
     async def admit_soon(self, workspace: WorkspaceController, mib: int) -> None:
         """Set memory aside within seconds, or refuse a caller that has no operation to wait in."""
@@ -141,11 +231,8 @@ class Admission:
             return clock() < give_up_at
 
         if not await self.admit(workspace, mib, keeps_waiting):
-            raise KeyvmError(
-                "service_unavailable",
-                "The host's memory is taken by workspaces that are at work. Nothing was done.",
-                reason="host_capacity",
-                hint="Try again shortly, or suspend another workspace.",
-                retryable=True,
-                details={"queue_position": positions[-1], "retry_after_seconds": RETRY_AFTER_SECONDS},
-            )
+            raise refusals.no_memory(positions[-1])
+
+
+def _count(size_mib: int, use: Use | None) -> int:
+    return min(size_mib, use.counted_mib) if use else size_mib

@@ -33,7 +33,7 @@ from keyvm.workspaces import refusals
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import Size, shape_of, shares_folders
-from keyvm.workspaces.events import MachineEnding, MachineStarted, MachineWoke
+from keyvm.workspaces.events import MachineEnding, MachinePausing, MachineStarted, MachineWoke
 from keyvm.workspaces.machine import shrinking, sizing
 from keyvm.workspaces.machine.disk_space import require_disk_space
 from keyvm.workspaces.machine.losses import NotSavableError
@@ -105,7 +105,7 @@ class MachineDriver:
 
     @property
     def is_shrunk(self) -> bool:
-        return self._workspace in self._host.admission.shrunk
+        return self._host.admission.is_shrunk(self._workspace)
 
     async def adopt(self) -> bool:
         """Take over the process that an earlier daemon has left running, and tell whether there is one."""
@@ -264,7 +264,8 @@ class MachineDriver:
             await shrinking.readmit(self._workspace, self._host.admission)
         except KeyvmError:
             # Machines that all wait for room while each holds some could wait for ever.
-            await self.hibernate()
+            if self._workspace not in self._host.admission.held:
+                await self.hibernate()
             raise
 
     async def wake_if_running(self, *, then_freeze: bool = False) -> None:
@@ -287,7 +288,7 @@ class MachineDriver:
         self._set(replace(state, size=Size.of(self._workspace.record)))
         await sizing.apply(self._workspace, state, self._host.admission)
 
-    async def pause(self, *, drains: bool = True) -> None:
+    async def pause(self, *, drains: bool = True, stops_timeouts: bool = False) -> None:
         """Stop the user's processes and sync the guest's disk, if the machine is awake."""
         if not isinstance(self._state, Awake):
             return
@@ -295,7 +296,9 @@ class MachineDriver:
             await drain(self._workspace)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await (await self._wake()).call(methods.PAUSE({}))
+                agent = await self._wake()
+                self._host.events.emit(MachinePausing(self._workspace))
+                await agent.call(methods.PAUSE({"stops_timeouts": stops_timeouts}))
         except (*GUEST_FAULTS, KeyvmError):
             # A guest must not be able to keep its machine running. Its memory still holds unsynced writes.
             _log.warning(
@@ -304,9 +307,9 @@ class MachineDriver:
         if isinstance(state := self._state, Awake):
             self._set(Paused(state.machine, state.agent))
 
-    async def freeze(self, *, drains: bool = True) -> None:
+    async def freeze(self, *, drains: bool = True, stops_timeouts: bool = False) -> None:
         """Pause the machine, and then stop its agent too, so that it uses no CPU."""
-        await self.pause(drains=drains)
+        await self.pause(drains=drains, stops_timeouts=stops_timeouts)
         if isinstance(state := self._state, Paused):
             self._set(Frozen(state.machine, state.agent))
             await _freeze(state)
@@ -440,10 +443,11 @@ class MachineDriver:
         if not await workspace.machine.is_quicker_saved():
             return
         promised = admission.promised[workspace]
+        use = admission.uses.get(workspace)
         with contextlib.suppress(NotSavableError):
             await self._write_image()
             if workspace.state == "running":
-                admission.assume(workspace, promised)
+                admission.assume(workspace, promised, use)
                 wake = workspace.run(lambda turn: turn.machine.wake_if_running(then_freeze=not was_awake))
                 self._host.tasks.spawn(wake)
 

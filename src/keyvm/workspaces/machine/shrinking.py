@@ -41,6 +41,6 @@ async def readmit(workspace: WorkspaceController, admission: Admission) -> None:
 
 def release(workspace: WorkspaceController, admission: Admission) -> None:
     """Give back the memory of a machine that has ended, whether or not it was shrunk."""
-    if workspace in admission.shrunk:
+    if admission.is_shrunk(workspace):
         (workspace.folder / _NOTE).unlink(missing_ok=True)
     admission.release(workspace)

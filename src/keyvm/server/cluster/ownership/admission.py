@@ -24,12 +24,15 @@ _EVICTION_SECONDS = 2
 
 
 class NodeAdmission(Admission):
-    # Nomad counts the whole size of a frozen machine.
+    # Nomad counts the whole size of every machine.
     _ways_to_make_room = (EvictIfSpare, EvictIfIdle)
 
     def __init__(self, settings: DaemonSettings, parts: Parts) -> None:
         super().__init__(settings, parts.events)
         self._parts = parts
+
+    def may_count_use(self, workspace: WorkspaceController) -> bool:
+        return False
 
     def release(self, workspace: WorkspaceController) -> None:
         super().release(workspace)

@@ -1,0 +1,111 @@
+"""The daemon's end of the growth guard."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from keyvm.runtimes.growth import guard
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Limit:
+    guard: "GrowthGuard"
+    name: bytes
+    gauge: list[int]
+    most_bytes: int
+    on_reached: Callable[[], object]
+    is_enforced: bool = False
+
+    def enforce(self) -> None:
+        self.is_enforced = True
+        self.guard.send(self)
+
+    def relax(self) -> None:
+        self.is_enforced = False
+        self.guard.send(self)
+
+    def close(self) -> None:
+        self.is_enforced = False
+        gauge = self.gauge
+        self.gauge = []
+        self.guard.send(self)
+        for descriptor in gauge:
+            os.close(descriptor)
+
+
+class GrowthGuard:
+    """The guard's process starts with the first limit, and is started again if it is killed."""
+
+    def __init__(self) -> None:
+        self._limits: dict[bytes, _Limit] = {}
+        self._names = itertools.count()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def limit(self, pid: int, files: Sequence[int], mib: int, on_reached: Callable[[], object]) -> _Limit:
+        """Make a limit for a process and its files in memory, `mib` above what they take now."""
+        with contextlib.ExitStack() as unless_made:
+            gauge = []
+            for opened in itertools.chain(_open_process(pid), map(os.dup, files)):
+                unless_made.callback(os.close, opened)
+                gauge.append(opened)
+            most_bytes = guard.read_gauge(gauge) + (mib << 20)
+            self._start()
+            unless_made.pop_all()
+        return _Limit(self, b"%d" % next(self._names), gauge, most_bytes, on_reached)
+
+    def send(self, limit: _Limit) -> None:
+        if limit.gauge:
+            self._limits[limit.name] = limit
+        else:
+            self._limits.pop(limit.name, None)
+        order = b"%s %d" % (limit.name, limit.most_bytes if limit.is_enforced else 0)
+        # A guard that has died gets every limit again once it is restarted.
+        with contextlib.suppress(ConnectionError):
+            if self._running:
+                socket.send_fds(self._running[1], [order], limit.gauge)
+
+    def _start(self) -> None:
+        if self._running:
+            return
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            program = [sys.executable, "-I", "-S", guard.__file__]
+            process = subprocess.Popen(program, stdin=theirs.fileno(), start_new_session=True, cwd="/")
+        self._running = process, ours
+        asyncio.get_running_loop().add_reader(ours, self._receive, ours)
+        for limit in list(self._limits.values()):
+            self.send(limit)
+
+    def _receive(self, connection: socket.socket) -> None:
+        name = b""
+        with contextlib.suppress(ConnectionError):
+            name = connection.recv(64)
+        if not name:
+            _log.warning("the growth guard has ended, and is started again")
+            self.close()
+            self._start()
+        elif (limit := self._limits.get(name)) and limit.is_enforced:
+            limit.on_reached()
+
+    def close(self) -> None:
+        """End the guard, which stops every machine that still has a limit."""
+        if self._running:
+            process, connection = self._running
+            self._running = None
+            asyncio.get_running_loop().remove_reader(connection)
+            connection.close()
+            process.wait()
+
+
+def _open_process(pid: int) -> Iterator[int]:
+    yield os.pidfd_open(pid)
+    yield os.open(f"/proc/{pid}/statm", os.O_RDONLY)
