@@ -76,19 +76,31 @@ def _saved_memory(daemon):
     row("Saved memory after 2,000 commands", f"{after:.1f} MiB: {parts}", "after 200", *result, 1)
 
 
+def _forks_of_a_new_source(daemon, name, samples):
+    """The first fork has to deal with all that was written. Return the source."""
+    source = daemon.open(idle_policy="never")
+    source.sh(f"{CONTENTS[name]}; sync", timeout_ms=3_600_000)
+    for label in (name, f"{name} again"):
+        subprocess.run("sync", check=True)
+        _fork(source, label, samples)
+        time.sleep(PAUSE_SECONDS)
+    return source
+
+
 async def run(daemon, scratch):
     timing_table()
-    samples, sources = Samples(), {name: daemon.open(idle_policy="never") for name in CONTENTS}
+    samples, sources = Samples(), {}
     for name, fill in CONTENTS.items():
-        sources[name].sh(fill, timeout_ms=3_600_000)
         (scratch / name).mkdir()
         subprocess.run(["bash", "-c", fill], cwd=scratch / name, check=True)
     for _ in range(ROUNDS):
-        for name, source in sources.items():
-            subprocess.run("sync", check=True)
+        daemon.delete_workspaces()
+        for name in CONTENTS:
+            sources[name] = _forks_of_a_new_source(daemon, name, samples)
             _copy_on_host(scratch / name, name, samples)
-            _fork(source, name, samples)
-            time.sleep(PAUSE_SECONDS)
+    samples.report(
+        "The pause in a further fork, with 1 GiB", "pause 1 GiB again", "pause nothing again", times=2
+    )
     samples.report("The source's pause in a fork, with 1 GiB", "pause 1 GiB", "pause nothing", times=2)
     for name in ("1 GiB", "100,000 files"):
         if daemon.api.get("/v1/daemon").json()["runtime"] == "gvisor":

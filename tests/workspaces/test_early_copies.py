@@ -1,4 +1,6 @@
-"""A large disk is copied while its workspace runs. The copy must still be that of one moment."""
+"""A large disk is shared, or copied while its workspace runs. The copy must still be that of one moment."""
+
+import contextlib
 
 import pytest
 from harness import wait_until
@@ -42,12 +44,27 @@ def source(ws):
     return ws
 
 
+@contextlib.contextmanager
+def followed(workspace):
+    """Keep a call open, which a restart of the machine would cut. Its disk is then not split."""
+    session = workspace.start("echo here; sleep 999")
+    path = f"/v1/workspaces/{workspace.id}/exec/{session}/output?follow=true"
+    with workspace.daemon.api.stream("GET", path) as stream:
+        next(lines := stream.iter_lines())
+        yield lines
+
+
+def fork_while_followed(workspace):
+    with followed(workspace):
+        return workspace.fork()
+
+
 @pytest.mark.slow_when_emulated
 def test_a_fork_has_the_files_that_its_memory_remembers(daemon, source):
     before = source.sh(LISTING)
     writer = source.start("python3 writer.py")
     source.sh("until [ -e going ]; do sleep .05; done; sleep .3")
-    for workspace in (source.fork(), source.fork(), source):
+    for workspace in (fork_while_followed(source), source.fork(), source):
         workspace.sh("touch stop")
         ended = workspace.read_output(writer, wait_ms=60_000)
         assert ended["session"]["exit_code"] == 0, ended["stderr"]
@@ -61,9 +78,10 @@ def test_a_daemon_that_dies_during_the_copy_leaves_the_source_whole(new_daemon):
     source = daemon.open(idle_policy="never")
     source.sh(f"{FILL}; for n in $(seq 8); do cat kept/* >large$n; done; sync", timeout_ms=300_000)
     before = source.sh(LISTING)
-    asked = source.request("POST", "/fork", json={"key": "copy"})
-    wait_until(lambda: list(daemon.home.glob("machines/*.draft/disk*")), "the copy")
-    daemon.kill()
+    with followed(source):
+        asked = source.request("POST", "/fork", json={"key": "copy"})
+        wait_until(lambda: list(daemon.home.glob("machines/*.draft/disk*")), "the copy")
+        daemon.kill()
     daemon.start().finish(asked)
     assert daemon.open("copy").sh(LISTING) == source.fork().sh(LISTING) == before
     assert "copied early" not in daemon.log

@@ -126,6 +126,15 @@ class BaseRuntime(abc.ABC):
     async def share_files(self, folder: Path, earlier: Path) -> None:  # noqa: B027
         """Do nothing, since only a gvisor machine's disk is made of separate files."""
 
+    def can_share_disk(self, folder: Path) -> bool:
+        return False
+
+    async def share_disk(self, folder: Path) -> None:  # noqa: B027
+        """Do nothing, since only a qemu machine's disk can have layers."""
+
+    async def tidy(self, folder: Path) -> None:  # noqa: B027
+        """Do nothing, since only the layers of a qemu machine's disk hold data that is of no use."""
+
     async def stand_by(self, folder: Path) -> None:  # noqa: B027
         """Do nothing, since only qemu has a process that can wait without the guest's memory."""
 

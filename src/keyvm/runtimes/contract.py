@@ -278,6 +278,15 @@ class Runtime(Protocol):
     async def clone(self, source: Path, folder: Path) -> None:
         """Fill an empty folder with a copy of a machine that is not running, its image included."""
 
+    def can_share_disk(self, folder: Path) -> bool:
+        """Tell whether saving the machine for `share_disk` is quicker than copying its disk."""
+
+    async def share_disk(self, folder: Path) -> None:
+        """Prepare a machine that is not running, so that its clones share its disk and copy none of it."""
+
+    async def tidy(self, folder: Path) -> None:
+        """Free the space that a saved machine wastes. Give up if anything else needs the folder meanwhile."""
+
     async def instantiate(self, template: Path, folder: Path) -> None:
         """Fill an empty folder with a copy of a machine that was kept as a template."""
 

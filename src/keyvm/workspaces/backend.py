@@ -32,8 +32,8 @@ class MovedError(KeyvmError):
 
 
 class Backend:
-    # Whether a disk may be copied while its machine runs.
-    copies_early = True
+    # Disks stay on this host, so they may be copied while they run, and be split into layers.
+    keeps_disks = True
 
     @property
     def has_lease(self) -> bool:

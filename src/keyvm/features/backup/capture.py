@@ -86,7 +86,7 @@ class Staging:
             checkpoints = [one for one in await self._checkpoints.of(workspace) if (kept / one.id).exists()]
             if workspace.has_disk:
                 abilities.require(workspace.record.runtime, "movable_home")
-                await turn.machine.copy_to(place("machines", workspace.id))
+                await turn.machine.copy_to(place("machines", workspace.id), lasts=False)
                 for one in checkpoints:
                     await workspace.runtime.clone(kept / one.id, place("checkpoints", one.id))
             return Capture(workspace.record, checkpoints, folders)

@@ -58,8 +58,9 @@ def machine_jail(images: Path, folder: QemuFolder, launch: Launch) -> list[str]:
     """Return the jail. It has no writable folder, in which a compromised QEMU could plant a link."""
     blueprint, hardware = folder.read_description()
     readable = {"/boot": images / blueprint.boot, "/base": images / blueprint.base}
+    readable |= folder.disk.layers_in_jail
     writable: dict[str, Path] = {}
-    own = {"/machine/disk": folder.disk, STATE_IN_JAIL: folder.state}
+    own = {"/machine/disk": folder.disk.top, STATE_IN_JAIL: folder.state}
     (readable if launch.reads_only else writable).update(own)
     (readable if launch.mapped_base else writable)[MEMORY_IN_JAIL] = launch.mapped_base or folder.memory
     if blueprint.growth_mib:

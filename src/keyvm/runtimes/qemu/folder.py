@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from keyvm.runtimes import compression, pages
-from keyvm.runtimes.folder import COMPRESSED, STAMP_BYTES, Folder, Seal, new_stamp
+from keyvm.runtimes.folder import COMPRESSED, Folder, Seal, new_stamp
 from keyvm.runtimes.host.files import copy_sparse, link_or_copy
 from keyvm.runtimes.host.usage import allocated_bytes
+from keyvm.runtimes.qemu.disk import STAMP_OFFSET, Disk
 
-# The header of a qcow2 file has its first cluster to itself, and uses only the start.
-_STAMP_IN_DISK = 65536 - STAMP_BYTES
 # Copy-on-write memory pays only for few changes, since each save writes them and each restore reads them.
 _FEW_CHANGES_BYTES = 128 << 20
 _FEW_CHANGES_SHARE = 0.25
@@ -25,8 +24,8 @@ _CONFIGURATION_SECTION = b"\x07"
 class QemuFolder(Folder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.disk = path / "disk.qcow2"
-        self.disk_stamp = self.disk, _STAMP_IN_DISK
+        self.disk = Disk(path)
+        self.disk_stamp = self.disk.top, STAMP_OFFSET
         self.memory = path / "memory"
         self.base = path / "base"
         self.changes = path / "changes"
@@ -111,9 +110,7 @@ class QemuFolder(Folder):
 
     def take_disk_of(self, source: "QemuFolder") -> None:
         copy_sparse(source.description, self.description)
-        # The disk may have been copied while its machine ran.
-        if not self.disk.exists():
-            copy_sparse(source.disk, self.disk)
+        self.disk.take_from(source.disk)
 
     def take_image_of(self, source: "QemuFolder", image: list[Path]) -> list[Path]:
         """Copy another machine's image, and return the copies. Files that never change are shared."""
@@ -129,6 +126,7 @@ class QemuFolder(Folder):
         # An interrupted `turn_memory_into_base` leaves the memory under both names.
         if not is_copy_on_write and self.base.exists() and self.base.samefile(self.memory):
             self.base.unlink()
-        used = [self.changes, self.delta, *([self.memory] if is_copy_on_write else [])]
+        self.disk.drop_unused()
+        used = [self.disk.merge_draft, self.changes, self.delta, *([self.memory] if is_copy_on_write else [])]
         for path in itertools.chain(used, self.path.glob(f"*{COMPRESSED}")):
             path.unlink(missing_ok=True)

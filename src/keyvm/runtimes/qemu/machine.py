@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from qemu.qmp import EventListener, Message, QMPClient, QMPError
 
 from keyvm.common import faults
-from keyvm.runtimes.contract import WORTH_COPYING_EARLY_BYTES, GrowthLimit, MachineError, Shares
+from keyvm.runtimes.contract import GrowthLimit, MachineError, Shares
 from keyvm.runtimes.growth.limits import GrowthGuard
 from keyvm.runtimes.host import cgroups, processes
 from keyvm.runtimes.pages import Run
@@ -236,7 +236,7 @@ class QemuMachine:
 
     @contextlib.asynccontextmanager
     async def copying_early(self, folder: Path) -> AsyncIterator[None]:
-        if self.folder.disk.stat().st_blocks * 512 < WORTH_COPYING_EARLY_BYTES:
+        if not self.folder.disk.is_large:
             yield
             return
         draft = folder / "disk.draft"
@@ -247,14 +247,14 @@ class QemuMachine:
                     # The library's own way to pass a descriptor does not work on uvloop.
                     socket.send_fds(self._monitor_socket, [b" "], [file.fileno()])
                 await self._execute("add-fd", **{"fdset-id": DESCRIPTOR_SET})
-                await self.mirror.start()
+                await self.mirror.start(len(self.folder.disk.layers))
                 is_current = True
             yield
             if is_current:
                 with _logged():
                     await self.freeze()
                     await self.mirror.finish()
-                    draft.rename(QemuFolder(folder).disk)
+                    draft.rename(QemuFolder(folder).disk.top)
         finally:
             await self.mirror.close()
             await asyncio.to_thread(draft.unlink, missing_ok=True)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from keyvm.runtimes.contract import MachineError
-from keyvm.runtimes.images.disks import ROOT_DISK
+from keyvm.runtimes.qemu.disk import backing_of
 
 _JOB = "copy"
 _FILE_NODE = "copy-file"
@@ -32,8 +32,8 @@ class Mirror:
     async def _call(self, command: str, **arguments: object) -> None:
         await self._execute(command, **{name.replace("_", "-"): value for name, value in arguments.items()})
 
-    async def start(self) -> None:
-        """Copy the disk into the empty file of the descriptor set, and return once the copy has caught up."""
+    async def start(self, depth: int) -> None:
+        """Copy the top into the empty file of the descriptor set, and return once the copy has caught up."""
         devices = await self._execute("query-block")
         size = next(one for one in devices if one["device"] == "root")["inserted"]["image"]["virtual-size"]
         # The caller syncs the finished file.
@@ -41,12 +41,13 @@ class Mirror:
         file = {"driver": "file", "filename": f"/dev/fdset/{DESCRIPTOR_SET}", "locking": "off"}
         await self._call("blockdev-add", node_name=_FILE_NODE, cache=unflushed, **file)
         disk = {"driver": "qcow2", "file": _FILE_NODE}
-        backing = {"backing-file": f"/base/{ROOT_DISK}", "backing-fmt": "raw"}
+        name, kind = backing_of(depth)
+        backing = {"backing-file": name, "backing-fmt": kind}
         await self._call("blockdev-create", job_id=_JOB, options={**disk, **backing, "size": size})
         await self._wait_for("concluded")
         await self._call("job-dismiss", id=_JOB)
-        # The base lies beneath the copy too, since a write to part of a cluster takes the rest from there.
-        base = {"driver": "raw", "file": {"driver": "file", "filename": backing["backing-file"]}}
+        # The same files lie beneath the copy, since a write to part of a cluster takes the rest from there.
+        base = {"driver": kind, "file": {"driver": "file", "filename": name}}
         await self._call("blockdev-add", node_name=_DISK_NODE, discard="unmap", backing=base, **disk)
         # With blocking writes, a guest that writes quickly cannot outrun the copy.
         how = {"sync": "top", "copy_mode": "write-blocking", "auto_dismiss": False}

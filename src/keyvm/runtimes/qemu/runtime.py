@@ -10,6 +10,7 @@ import psutil
 
 from keyvm.common import faults
 from keyvm.common.errors import KeyvmError
+from keyvm.protocol.concurrency import until_first_ends
 from keyvm.runtimes import pages
 from keyvm.runtimes.base import BaseRuntime
 from keyvm.runtimes.contract import (
@@ -27,7 +28,6 @@ from keyvm.runtimes.folder import Hardware, Seal
 from keyvm.runtimes.growth.limits import GrowthGuard
 from keyvm.runtimes.host.architecture import cpu_features, this_architecture
 from keyvm.runtimes.host.files import copy_sparse, fsync, remove_tree
-from keyvm.runtimes.host.jail import run_jailed
 from keyvm.runtimes.host.requirements import check_kvm
 from keyvm.runtimes.images.bases import Base
 from keyvm.runtimes.images.boot import boot_recipe, kernel_recipe
@@ -50,6 +50,7 @@ _MAIN = "qemu"
 _READER = "borrower"
 # Fewer holes make a quicker copy.
 _HOLE_BYTES = 64 << 10
+_GIVE_WAY_SECONDS = 0.02
 
 
 class QemuRuntime(BaseRuntime):
@@ -113,15 +114,8 @@ class QemuRuntime(BaseRuntime):
 
     async def create(self, folder: Path, blueprint: Blueprint) -> None:
         await super().create(folder, blueprint)
-        files = QemuFolder(folder)
-        files.disk.touch()
-        await run_jailed(
-            self._images / blueprint.tools,
-            *("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", f"/base/{ROOT_DISK}"),
-            *("/disk", f"{blueprint.disk_gib}G"),
-            readable={"/base": self._images / blueprint.base},
-            writable={"/disk": files.disk},
-        )
+        disk = QemuFolder(folder).disk
+        await disk.make_top(self._images / blueprint.tools, disk.top, 0, blueprint.disk_gib << 30)
 
     @contextlib.asynccontextmanager
     async def _exclusive(self, folder: Path) -> AsyncIterator[None]:
@@ -166,6 +160,59 @@ class QemuRuntime(BaseRuntime):
             if seal and not seal.loss:
                 image = original.image_of(seal)
                 await asyncio.to_thread(lambda: copy.seal(copy.take_image_of(original, image)))
+
+    def can_share_disk(self, folder: Path) -> bool:
+        return QemuFolder(folder).disk.is_worth_splitting
+
+    async def share_disk(self, folder: Path) -> None:
+        async with self._exclusive(folder):
+            if self.can_share_disk(folder):
+                await QemuFolder(folder).disk.split(self._images / self.blueprint_of(folder).tools)
+
+    async def _write_merged(self, folder: Path, depth: int) -> None:
+        blueprint = self.blueprint_of(folder)
+        images = self._images / blueprint.tools, self._images / blueprint.base
+        await QemuFolder(folder).disk.write_merged(*images, depth)
+
+    async def tidy(self, folder: Path) -> None:
+        """Merge the layers that no other machine has any more, since they keep data that was overwritten."""
+        files = QemuFolder(folder)
+        disk = files.disk
+
+        def identity() -> object:
+            return (seal := files.read_seal()) and (seal.generation, disk.top.stat().st_ino)
+
+        async def wait_until_needed() -> None:
+            while not self._seal_lock(folder).locked() and not self._is_closing and identity() == before:
+                await asyncio.sleep(_GIVE_WAY_SECONDS)
+
+        # A full disk leaves the layers as they are, and so does a machine that is resumed or deleted.
+        with contextlib.suppress(OSError, KeyvmError):
+            async with self._maintenance_lock(folder):
+                if not (before := identity()) or (depth := disk.shared_depth) == len(disk.layers):
+                    return
+                try:
+                    async with self._draft_lock(folder):
+                        merging = asyncio.create_task(self._write_merged(folder, depth))
+                        await until_first_ends(merging, wait_until_needed())
+                    if merging.done() and not merging.cancelled():
+                        async with self._exclusive(folder):
+                            if identity() == before:
+                                await asyncio.to_thread(disk.replace_top, disk.merge_draft)
+                finally:
+                    await asyncio.to_thread(disk.merge_draft.unlink, missing_ok=True)
+
+    async def compress(self, folder: Path) -> None:
+        await self.tidy(folder)
+        await super().compress(folder)
+
+    async def make_portable(self, folder: Path) -> None:
+        """Merge all layers, so that exports and backups have one file for a disk."""
+        disk = QemuFolder(folder).disk
+        async with self._exclusive(folder):
+            if disk.layers:
+                await self._write_merged(folder, 0)
+                await asyncio.to_thread(disk.replace_top, disk.merge_draft)
 
     async def _store_as_delta(self, folder: Path, seal: Seal) -> None:
         files = QemuFolder(folder)
@@ -317,7 +364,9 @@ class QemuRuntime(BaseRuntime):
 
     async def sync_disk(self, folder: Path) -> None:
         files = QemuFolder(folder)
-        await asyncio.to_thread(fsync, files.disk, files.description, folder, folder.parent)
+        await asyncio.to_thread(
+            fsync, *files.disk.layers, files.disk.top, files.description, folder, folder.parent
+        )
 
     async def _delete(self, folder: Path) -> None:
         await asyncio.to_thread(remove_tree, folder)

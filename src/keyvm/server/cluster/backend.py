@@ -40,8 +40,8 @@ def _save_log(log: Path, content: bytes) -> None:
 
 
 class NodeBackend(Backend):
-    # QEMU's early copy orders a disk's blocks anew, so it would share no chunk with those in the bucket.
-    copies_early = False
+    # An early copy or a merge orders a disk's blocks anew, so it would share no chunk with the bucket's.
+    keeps_disks = False
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts

@@ -248,7 +248,7 @@ class Bursts:
         workspace = turn.workspace
 
         async def copy(draft: Path) -> None:
-            await turn.machine.copy_to(draft)
+            await turn.machine.copy_to(draft, lasts=False)
             source = await turn.machine.fence()
             open_files.extend(await layers.find_open_files(source))
             if not workspace.can("pipes_on_disk"):

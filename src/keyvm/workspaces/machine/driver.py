@@ -398,58 +398,79 @@ class MachineDriver:
         if not self._workspace.machine:
             self._host.tasks.spawn(_make_durable(self._workspace, self._host))
 
-    async def copy_to(self, folder: Path, *, for_forks: bool = False) -> None:
-        """Fill a folder with a saved copy. The workspace is left as it was: awake, parked or suspended."""
+    async def copy_to(self, folder: Path, *, for_forks: bool = False, lasts: bool = True) -> None:
+        """Fill a folder with a saved copy. The workspace is left as it was: awake, parked or suspended.
+
+        Only a copy that `lasts` in this home is worth a restart of the machine, to share its disk.
+        """
         workspace = self._workspace
+        runtime = workspace.runtime
         if self._host.backend.has_unreported_loss(workspace):
             raise refusals.resume_required()
         require_disk_space(folder)
         was_awake = isinstance(self._state, Awake)
+        shares_disk = lasts and self._host.backend.keeps_disks and runtime.can_share_disk(workspace.folder)
+        saves_first = shares_disk and self._may_restart()
+        had_process = bool(workspace.machine)
         try:
             with workspace.activity.copies.add(None):
-                async with self._copying_early(folder):
+                async with contextlib.nullcontext() if saves_first else self._copying_early(folder):
                     at_risk = await self._freeze_for_image()
-                if not at_risk and for_forks:
-                    await self._share_memory(was_awake)
+                if not at_risk and (saves_first or (for_forks and await self._is_quicker_saved())):
+                    await self._save_for_a_moment()
                 if workspace.machine:
                     await workspace.machine.copy_to(folder)
                 else:
-                    await workspace.runtime.clone(workspace.folder, folder)
+                    if shares_disk:
+                        await self.close_reader()
+                        await runtime.share_disk(workspace.folder)
+                    await runtime.clone(workspace.folder, folder)
         finally:
-            if was_awake and workspace.machine:
-                with contextlib.suppress(KeyvmError):
-                    await self.wake()
+            if workspace.machine:
+                if was_awake:
+                    with contextlib.suppress(KeyvmError):
+                        await self.wake()
+            elif had_process and for_forks:
+                # The forks start meanwhile.
+                wake = workspace.run(lambda turn: turn.machine.wake_if_running(then_freeze=not was_awake))
+                self._host.tasks.spawn(wake)
+            elif had_process:
+                await self.wake_if_running(then_freeze=not was_awake)
 
     def _copying_early(self, folder: Path) -> contextlib.AbstractAsyncContextManager[None]:
         machine = self._workspace.machine
         if (
             isinstance(self._state, Awake)
             and isinstance(machine, CopiesEarly)
-            and self._host.backend.copies_early
+            and self._host.backend.keeps_disks
         ):
             return machine.copying_early(folder)
         return contextlib.nullcontext()
 
-    async def _share_memory(self, was_awake: bool) -> None:
-        """Save and later restore the machine, if its copies then share memory that would be copied."""
+    def _may_restart(self) -> bool:
+        """Tell whether the machine can be saved and restored without anybody noticing."""
         workspace = self._workspace
-        admission = self._host.admission
         activity = workspace.activity
         # The new process would cut the workspace's connections.
         is_connected = activity.calls or activity.views or self._host.egress.has_connections(workspace)
         # A shrunk machine might find no room to be restored.
-        if is_connected or self.is_shrunk or not workspace.machine:
-            return
-        if not await workspace.machine.is_quicker_saved():
+        return not is_connected and not self.is_shrunk
+
+    async def _is_quicker_saved(self) -> bool:
+        machine = self._workspace.machine
+        return machine is not None and self._may_restart() and await machine.is_quicker_saved()
+
+    async def _save_for_a_moment(self) -> None:
+        """Save the machine and keep its memory set aside. Copies of a saved machine share more with it."""
+        workspace = self._workspace
+        admission = self._host.admission
+        if not workspace.machine:
             return
         promised = admission.promised[workspace]
         use = admission.uses.get(workspace)
         with contextlib.suppress(NotSavableError):
             await self._write_image()
-            if workspace.state == "running":
-                admission.assume(workspace, promised, use)
-                wake = workspace.run(lambda turn: turn.machine.wake_if_running(then_freeze=not was_awake))
-                self._host.tasks.spawn(wake)
+            admission.assume(workspace, promised, use)
 
     async def switch_off(self) -> None:
         """End the machine's process without saving its memory."""
@@ -480,9 +501,10 @@ class MachineDriver:
             agent.close()
 
     async def prepare_restore(self) -> None:
-        """Let the runtime do ahead what it can of the next restore."""
+        """Let the runtime do ahead what it can of the next restore, and tidy the folder."""
         if isinstance(self._state, Stopped) and self._workspace.folder.exists():
             await self._workspace.runtime.stand_by(self._workspace.folder)
+            self._host.tasks.spawn(self._workspace.runtime.tidy(self._workspace.folder))
 
     async def open_reader(self) -> AgentConnection:
         """Start a copy to read from. It is never woken, so its files stay as they were saved."""
