@@ -1,44 +1,46 @@
 """The arguments of a file server's held call, read from its process."""
 
-import contextlib
 import os
 import stat
 import struct
-from collections.abc import Iterator
 
 from keyvm.runtimes.sharing import seccomp
 
 _AT_FDCWD = -100
 _NAME_BYTES = 4096
+_USUAL_NAME_BYTES = 256
 _VECTOR = struct.Struct("QQ")
 
 
 class Caller:
-    def __init__(self, call: seccomp.Held, root: str) -> None:
-        """`root` is where the server's descriptors show the shared folders to be."""
+    def __init__(self, call: seccomp.Held, root: str, memory: int | None = None) -> None:
+        """`root` is where the server's descriptors show the shared folders to be.
+
+        `memory` is the server's memory, if that is open already. Opening it is a third of a verdict's cost.
+        """
+        self._open_memory = memory
         self.arguments = call.arguments
         self._process = f"/proc/{call.thread}"
         self._root = root
         # The server's own descriptor of the file that `path` last named, if the call reopens that.
         self.reopened: str | None = None
 
-    @contextlib.contextmanager
-    def _memory(self) -> Iterator[int]:
+    def _read_at(self, address: int, size: int) -> bytes:
+        if self._open_memory is not None:
+            return os.pread(self._open_memory, size, address)
         memory = os.open(f"{self._process}/mem", os.O_RDONLY)
         try:
-            yield memory
+            return os.pread(memory, size, address)
         finally:
             os.close(memory)
 
     def read(self, index: int, size: int) -> bytes:
-        with self._memory() as memory:
-            return os.pread(memory, size, self.arguments[index])
+        return self._read_at(self.arguments[index], size)
 
     def read_vectors(self, index: int) -> bytes:
         """Return the data of the array at `index`, whose length is the next argument."""
         vectors = _VECTOR.iter_unpack(self.read(index, _VECTOR.size * self.arguments[index + 1]))
-        with self._memory() as memory:
-            return b"".join(os.pread(memory, size, address) for address, size in vectors)
+        return b"".join(self._read_at(address, size) for address, size in vectors)
 
     def descriptor(self, index: int) -> str:
         """Return a path by which the guard can reach the descriptor at `index`."""
@@ -50,7 +52,8 @@ class Caller:
         return bool(os.lstat(self.descriptor(index)).st_mode & stat.S_IWUSR)
 
     def name(self, index: int) -> str:
-        return os.fsdecode(self.read(index, _NAME_BYTES + 1).partition(b"\0")[0])
+        name, end, _ = self.read(index, _USUAL_NAME_BYTES).partition(b"\0")
+        return os.fsdecode(name if end else self.read(index, _NAME_BYTES + 1).partition(b"\0")[0])
 
     def path(self, index: int) -> str:
         """Return what the folder descriptor at `index` and the name after it mean, inside the jail."""

@@ -172,13 +172,15 @@ class _Server:
         self._names = {number: name for name, number in settings["numbers"].items()}
         self._kernel: Kernel | None = None
         self.disk: DiskCalls | None = None
-        self._judge_share: Callable[[str, seccomp.Held], seccomp.Verdict] | None = None
+        self._judge_share: Callable[[str, seccomp.Held, int | None], seccomp.Verdict] | None = None
         if settings["shares"]:
             from keyvm.runtimes.sharing.caller import Caller
             from keyvm.runtimes.sharing.mount_guard import MountGuard
 
             guard = MountGuard(settings["shares"])
-            self._judge_share = lambda name, call: guard.verdict(name, Caller(call, guard.root))
+            self._judge_share = lambda name, call, memory: guard.verdict(
+                name, Caller(call, guard.root, memory)
+            )
 
     def _meet_kernel(self, thread: int) -> None:
         """Attach to gVisor's kernel when it asks for a seccomp listener, before it uses any file."""
@@ -196,7 +198,7 @@ class _Server:
                 return 0
             if is_kernel and name == "openat" and self.disk and self.disk.is_on_disk(call.arguments[0]):
                 return 0
-            return self._judge_share(name, call)
+            return self._judge_share(name, call, self._kernel.memory if self._kernel and is_kernel else None)
         except OSError as error:
             is_read = self._kernel and is_kernel and name == "openat" and not call.arguments[2] & _WRITING
             if is_read and self._kernel and _STAND_IN.fullmatch(self._kernel.read_name(call.arguments[1])):

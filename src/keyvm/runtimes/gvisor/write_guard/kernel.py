@@ -48,7 +48,7 @@ class Kernel:
         self.jail = f"/proc/{self._jail_pid}/root"
         self.disk_device = os.stat(self.jail + ROOT_IN_JAIL).st_dev
         self._process = os.pidfd_open(self._pid)
-        self._memory = os.open(f"/proc/{self._pid}/mem", os.O_RDWR)
+        self.memory = os.open(f"/proc/{self._pid}/mem", os.O_RDWR)
         self._descriptors = os.open(f"/proc/{self._pid}/fd", os.O_RDONLY)
         self._threads: set[int] = set()
 
@@ -65,13 +65,13 @@ class Kernel:
         return False
 
     def read(self, address: int, size: int) -> bytes:
-        return os.pread(self._memory, size, address)
+        return os.pread(self.memory, size, address)
 
     def read_name(self, address: int) -> str:
         return os.fsdecode(self.read(address, _NAME_BYTES).partition(b"\0")[0])
 
     def write(self, address: int, data: bytes) -> None:
-        os.pwrite(self._memory, data, address)
+        os.pwrite(self.memory, data, address)
 
     def path(self, descriptor: int) -> str:
         return f"/proc/{self._pid}/fd/{descriptor}"
