@@ -28,9 +28,11 @@ async def run(daemon, scratch):
     subprocess.run(["bash", "-ec", MAKE_TREE], cwd=folder / "tree", check=True)
     workspace.write("tree.tar", subprocess.check_output(["tar", "-c", "tree"], cwd=folder))
     workspace.sh("tar -xf tree.tar; rm tree.tar")
-    for place in ("~", "/w"):
+    workspace.sh("cp -a tree /dev/shm")
+    for place in ("~", "/w", "/dev/shm"):
         workspace.sh(f"cd {place}/tree; git -c core.checkStat=minimal status")
     _three_ways("`git status`, 10,000 files", workspace, folder, lambda _: f"cd tree; {STATUS}", times=5)
+    _in_memory(workspace, folder)
 
     write = "dd if=/dev/zero of=big bs=1M count=512 conv=fsync status=none; rm big"
     _three_ways("Write of 512 MiB", workspace, folder, lambda _: write, times=2)
@@ -73,6 +75,36 @@ def _three_ways(work, workspace, folder, script_for, times=None):
     samples.report(f"{work}, in a mount", "mount", "host", times=times)
 
 
+def _in_memory(workspace, folder):
+    """This is the runtime's own floor, where no file is the host's."""
+    samples = Samples()
+    for _ in range(5):
+        with samples.timing("memory"):
+            workspace.sh(STATUS, cwd="/dev/shm/tree")
+        with samples.timing("host"):
+            subprocess.run(STATUS.split(), cwd=folder / "tree", check=True)
+    workspace.sh("rm -r /dev/shm/tree")
+    samples.report("`git status`, 10,000 files, in the guest's memory", "memory", "host")
+
+
+def _sandboxes_programs(daemon, scratch):
+    """Return a prefix that runs the sandbox's own Node and npm on the host, which may have other versions."""
+    (tree := scratch / "programs").mkdir()
+    archive = next(daemon.home.glob("images/v1/python-node-*/root.tar"))
+    subprocess.run(["tar", "-xf", archive, "--wildcards", "*usr/*"], cwd=tree, check=True)
+    binds = ["--bind", "/", "/", "--dev", "/dev", "--ro-bind", tree / "usr", "/usr"]
+    return [
+        "bwrap",
+        *binds,
+        "--setenv",
+        "PATH",
+        "/usr/bin",
+        "--setenv",
+        "npm_config_cache",
+        scratch / "cache",
+    ]
+
+
 async def _npm_install(daemon, project):
     """The flags are those of `keyvm init`, which keep node_modules on the sandbox's own disk."""
     project.mkdir()
@@ -80,16 +112,19 @@ async def _npm_install(daemon, project):
     flags = ["--sandbox", "npm", "--mount", str(project), "--auto-private", "--network", "registries"]
     samples = Samples()
     async with mcp_server(daemon, "shell-mcp", *flags) as shell:
-        await shell("shell", command="npm install --silent")
+        await shell("shell", command="npm install --silent; cp package*.json /dev/shm")
         on_host = shutil.copytree(project, project.with_name("on-host"))
-        for number in range(4):
+        same_programs = _sandboxes_programs(daemon, project.parent)
+        for number in range(6):
             # The first round fills the host's cache.
             kept = samples if number else Samples()
-            await shell("shell", command="find node_modules -mindepth 1 -delete")
             shutil.rmtree(on_host / "node_modules", ignore_errors=True)
             with kept.timing("host"):
-                subprocess.run(NPM_INSTALL.split(), cwd=on_host, check=True)
-            with kept.timing("sandbox"):
-                result = await shell("shell", command=f"{NPM_INSTALL} && ls node_modules")
-            assert "vite" in result.content[0].text, result.content
+                subprocess.run([*same_programs, *NPM_INSTALL.split()], cwd=on_host, check=True)
+            for name, place in (("sandbox", project), ("memory", "/dev/shm")):
+                await shell("shell", command=f"cd {place}; find node_modules -mindepth 1 -delete")
+                with kept.timing(name):
+                    result = await shell("shell", command=f"cd {place}; {NPM_INSTALL} && ls node_modules")
+                assert "vite" in result.content[0].text, result.content
+    samples.report("`npm install` into the guest's memory", "memory", "host")
     samples.report("`npm install` from a warm cache", "sandbox", "host", times=2)

@@ -59,7 +59,7 @@ async def swap(turn: Turn, handle: OperationHandle, tools: Toolbox, new: Replace
         expires_at=now() + AUTOMATIC_LIFETIME,
     )
     try:
-        await _swap_folders(turn, old_folder, new.fill)
+        await _swap_folders(turn, old_folder, new)
         if not stored or not is_set_aside:
             turn.enter("suspended")
             workspace.sessions.lose_all()
@@ -91,16 +91,28 @@ async def swap(turn: Turn, handle: OperationHandle, tools: Toolbox, new: Replace
     )
 
 
-async def _swap_folders(turn: Turn, old: Path, fill: Fill) -> None:
+async def _swap_folders(turn: Turn, old: Path, replacement: Replacement) -> None:
     folder = turn.workspace.folder
     runtime = turn.workspace.runtime
     new = old.with_suffix(".new")
-    if not old.exists():
+
+    async def save_old() -> None:
         # The caller has asked for these processes to be replaced, so they need not be savable.
         await turn.machine.save(force=True)
         await runtime.settle(folder)
+
+    async def make_new() -> None:
         if not new.exists():
-            await fill_folder(runtime, new, fill)
+            await fill_folder(runtime, new, replacement.fill)
+
+    if not old.exists():
+        if replacement.replaces_files:
+            # Neither step needs the other, and neither may be cut off when the other fails.
+            for error in filter(None, await asyncio.gather(save_old(), make_new(), return_exceptions=True)):
+                raise error
+        else:
+            await save_old()
+            await make_new()
         if not await runtime.make_durable(folder):
             await runtime.sync_disk(folder)
         folder.rename(old)
