@@ -1,19 +1,21 @@
 """keyvm on qemu with KVM, through MCP, beside the microsandbox SDK used directly. Both have the same size."""
 
 import os
+import time
 
 from microsandbox import Image, Sandbox, Snapshot
 
-from bench.rig import Samples, mcp_server, timing_table
+from bench.lifecycle import has_spare
+from bench.rig import Samples, mcp_server, other_daemon, timing_table
 from keyvm.runtimes.contract import Shape
 from keyvm.runtimes.microsandbox import sdk
-from tests.harness import HELD
+from tests.harness import HELD, wait_until
 
 ROUNDS = 3
 MEMORY_MIB = 512
 TARGETS = {"create": 0.5, "true": 1, "resume": 0.5, "fork": 0.5}
 STEPS = {
-    "create": "Create, to the answer of `true`",
+    "create": "Create with no spare machine, to the answer of `true`",
     "true": "`true`",
     "suspend": "Suspend, with memory",
     "durable": "Suspend, until it is on disk",
@@ -22,19 +24,26 @@ STEPS = {
 }
 
 
+async def _create(call, key):
+    fields = {"template": "minimal", "idle_policy": "never", "memory_mib": MEMORY_MIB}
+    await call("workspace_open", workspace_key=key, **fields)
+    await call("exec", workspace_key=key, command="true")
+
+
+async def _from_a_spare(daemon, call, key, samples):
+    """The next spare is made before anything else is timed, since the lab has one processor."""
+    with samples.timing("our spare"):
+        await _create(call, key)
+    daemon.open(key).request("DELETE", headers=HELD)
+    wait_until(lambda: time.sleep(1) or has_spare(daemon), "a spare", seconds=600)
+
+
 async def _ours(daemon, call, key, samples):
     async def true(name):
         await call("exec", workspace_key=name, command="true")
 
     with samples.timing("our create"):
-        await call(
-            "workspace_open",
-            workspace_key=key,
-            template="minimal",
-            idle_policy="never",
-            memory_mib=MEMORY_MIB,
-        )
-        await true(key)
+        await _create(call, key)
     workspace = daemon.open(key)
     for _ in range(10):
         with samples.timing("our true"):
@@ -88,13 +97,15 @@ async def run(daemon, scratch):
     sdk.use_home(scratch / "microsandbox")
     await Image.load(os.environ["KEYVM_BASE_IMAGE"].removeprefix("docker-archive:"), tag="bench")
     samples = Samples()
-    async with mcp_server(daemon, "mcp") as call:
-        # Each makes its images, and keyvm its template's snapshot, in a first round that does not count.
-        await _ours(daemon, call, "first", Samples())
-        await _theirs("first", Samples())
-        for number in range(ROUNDS):
-            await _ours(daemon, call, f"bench/{number}", samples)
-            await _theirs(f"bench-{number}", samples)
+    with other_daemon(daemon, scratch / "warm", KEYVM_WARM_POOL="") as warm:
+        async with mcp_server(daemon, "mcp") as call, mcp_server(warm, "mcp") as call_warm:
+            for number in range(ROUNDS + 1):
+                # Each makes its images, and keyvm its template's snapshot, in a round that does not count.
+                kept = samples if number else Samples()
+                await _ours(daemon, call, f"bench/{number}", kept)
+                await _from_a_spare(warm, call_warm, f"bench/{number}", kept)
+                await _theirs(f"bench-{number}", kept)
     timing_table()
+    samples.report("Create on default settings", "our spare", "create", times=0.5, beside="microsandbox")
     for step, work in STEPS.items():
         samples.report(work, f"our {step}", step, times=TARGETS.get(step), beside="microsandbox")

@@ -25,7 +25,7 @@ async def run(daemon, scratch):
         samples.report("New key from a warm pool", "open", "awake", times=2.5, beside="an awake call")
 
 
-def _has_spare(daemon):
+def has_spare(daemon):
     return 'keyvm_workspaces{state="frozen"} 1.0' in daemon.api.get("/metrics").text
 
 
@@ -49,7 +49,7 @@ async def _transitions(daemon, bare, has_pool=False):
             await bare.runtime.make_durable(bare.folder)
             await asyncio.sleep(PAUSE_SECONDS)
             if has_pool:
-                wait_until(lambda: _has_spare(daemon), "the pool")
+                wait_until(lambda: has_spare(daemon), "the pool")
             with samples.timing("resume"):
                 await true(key)
             with samples.timing("floor"):

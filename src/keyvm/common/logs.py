@@ -35,10 +35,16 @@ class _JsonFormatter(logging.Formatter):
         return redact(json.dumps(line, default=str))
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """anyio's Unix sockets raise this, harmlessly, if data arrives just as their reader is cancelled."""
+    return not record.getMessage().startswith("Exception in callback Future.set_result(None)")
+
+
 def log_to_stderr(service: str, level: str = "info") -> None:
     """Log keyvm at `level` and libraries from warnings up. `extra={"fields": {...}}` adds keys to a line."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter(service))
     handler.setLevel(level.upper())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("asyncio").addFilter(_is_worth_logging)
     logging.getLogger("keyvm").setLevel(level.upper())
