@@ -28,6 +28,15 @@ def tell(message: str) -> None:
     print(f"keyvm: {message}", file=sys.stderr)
 
 
+def confirm_deletion(question: str, *, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        hint = "Run it in a terminal, or pass --yes."
+        raise KeyvmError("conflict", "Nothing was deleted.", reason="confirmation_needed", hint=hint)
+    typer.confirm(question, abort=True, err=True)
+
+
 @contextmanager
 def errors_reported(as_json: bool = False, exit_code: int = 1) -> Iterator[None]:
     try:

@@ -54,7 +54,7 @@ async def perform(
             progress.enter("view")
             reply.workspace = await read_view(transport, reply.workspace.id)
         if reply.operation:
-            _raise_if_failed(reply.operation)
+            raise_if_failed(reply.operation)
         return reply, progress
 
 
@@ -96,7 +96,7 @@ async def read_operation(transport: Transport, operation_id: str, *, held: bool 
 async def _follow(transport: Transport, operation: Operation, progress: Wait, durable: bool) -> Operation:
     while True:
         progress.observe(operation)
-        _raise_if_failed(operation)
+        raise_if_failed(operation)
         if operation.done:
             if not durable or _is_durable(operation):
                 return operation
@@ -124,7 +124,7 @@ def _is_durable(operation: Operation) -> bool:
     return not result or result.durable is not False
 
 
-def _raise_if_failed(operation: Operation) -> None:
+def raise_if_failed(operation: Operation) -> None:
     if not operation.done or operation.state == "succeeded":
         return
     cause = operation.error

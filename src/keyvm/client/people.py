@@ -5,7 +5,8 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import anyio
 import httpx
@@ -18,6 +19,7 @@ from keyvm.client.connection.transport import unreachable
 from keyvm.client.connection.wire import M, RefusedError, parse
 from keyvm.client.environment import Environment
 from keyvm.client.local_daemon import LocalDaemon
+from keyvm.client.operations import raise_if_failed
 from keyvm.common.errors import KeyvmError
 from keyvm.models.base import Page, Reply
 from keyvm.models.teams import Link, SignedIn
@@ -44,6 +46,13 @@ class _Named(Reply):
 
 class _Started(Reply):
     operation: Operation | None = None
+
+
+class _InProject(NamedTuple):
+    """This is the path of a route that works on a project's workspaces, which the path does not name."""
+
+    project_id: str
+    path: str
 
 
 def token_of(link: str) -> str:
@@ -74,7 +83,6 @@ class PersonClient:
             httpx.Client(timeout=60, **self._route.http_options(httpx.HTTPTransport))
         )
         self._file = self._local.home.sign_ins
-        self._project_headers: dict[str, str] = {}
 
     def close(self) -> None:
         self._held.close()
@@ -109,13 +117,15 @@ class PersonClient:
         os.replace(draft.name, self._file)
 
     def _send(
-        self, method: str, path: str, token: str | None, body: object = None, /, **query: object
+        self, method: str, path: str | _InProject, token: str | None, body: object = None, /, **query: object
     ) -> httpx.Response:
         """Send a request, and return a successful answer whose body has not been read yet."""
         headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {token}"} if token else {}
         )
-        headers |= self._project_headers
+        if isinstance(path, _InProject):
+            headers |= {"X-Keyvm-Project": path.project_id, "Prefer": "wait=20"}
+            path = path.path
         extensions = None
         if self._route.needs_proof and token:
             extensions = on_blocking_connect(self._route.url, token)
@@ -158,7 +168,9 @@ class PersonClient:
     def as_operator(self, model: type[M], path: str, body: object = None) -> M:
         return _parsed(model, self._send("POST", f"/v1/admin/{path}", self._operators_key, body))
 
-    def request(self, method: str, path: str, body: object = None, /, **query: object) -> httpx.Response:
+    def request(
+        self, method: str, path: str | _InProject, body: object = None, /, **query: object
+    ) -> httpx.Response:
         if sign_in := self.sign_in:
             try:
                 return self._send(method, path, sign_in.token, body, **query)
@@ -173,10 +185,12 @@ class PersonClient:
         token = self.enter("links/redeem", {"token": token_of(link.url)}, is_automatic=True).session_token
         return self._send(method, path, token, body, **query)
 
-    def call(self, model: type[M], method: str, path: str, body: object = None, /, **query: object) -> M:
+    def call(
+        self, model: type[M], method: str, path: str | _InProject, body: object = None, /, **query: object
+    ) -> M:
         return _parsed(model, self.request(method, path, body, **query))
 
-    def every(self, model: type[M], path: str, /, **query: object) -> Iterator[M]:
+    def every(self, model: type[M], path: str | _InProject, /, **query: object) -> Iterator[M]:
         cursor = None
         while True:
             page = self.call(Page[model], "GET", path, limit=200, cursor=cursor, **query)  # type: ignore[valid-type]
@@ -186,17 +200,16 @@ class PersonClient:
 
     def empty_project(self, project_id: str) -> None:
         """Delete a project's workspaces, and then its volumes."""
-        self._project_headers = {"X-Keyvm-Project": project_id, "Prefer": "wait=20"}
-        try:
-            for workspace in list(self.every(_Named, "/v1/workspaces", lifetime="any", purpose="any")):
-                operation = self.call(_Started, "DELETE", f"/v1/workspaces/{workspace.id}").operation
-                while operation and not operation.completed_at:
-                    operation = self.call(_Started, "GET", f"/v1/operations/{operation.id}").operation
-            volumes = f"/v1/projects/{project_id}/volumes"
-            for volume in list(self.every(_Named, volumes)):
-                self.request("DELETE", f"{volumes}/{volume.id}").close()
-        finally:
-            self._project_headers = {}
+        at = partial(_InProject, project_id)
+        for workspace in list(self.every(_Named, at("/v1/workspaces"), lifetime="any", purpose="any")):
+            operation = self.call(_Started, "DELETE", at(f"/v1/workspaces/{workspace.id}")).operation
+            while operation and not operation.completed_at:
+                operation = self.call(_Started, "GET", at(f"/v1/operations/{operation.id}")).operation
+            if operation:
+                raise_if_failed(operation)
+        volumes = f"/v1/projects/{project_id}/volumes"
+        for volume in list(self.every(_Named, volumes)):
+            self.request("DELETE", f"{volumes}/{volume.id}").close()
 
 
 def _parsed(model: type[M], response: httpx.Response) -> M:

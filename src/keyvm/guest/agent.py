@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from keyvm.guest import identity, pipes, process_table, root_disk, volumes
+from keyvm.guest import identity, pipes, process_table, root_disk, timeouts, volumes
 from keyvm.guest.activity import Activity
 from keyvm.guest.commands import Commands
 from keyvm.guest.defaults import Defaults
@@ -266,8 +266,7 @@ class Agent:
         """Freeze the user's processes and sync. The disk then holds every file, unchanged until a wake."""
         self._journal.on_pause()
         if request.fields.get("stops_timeouts"):
-            for session in self._commands.running_commands():
-                session.stop_clock()
+            timeouts.stop_all()
         async with self._host_changes.stopped():
             self._commands.may_start.clear()
         await self._system.supervisor.freeze()
@@ -295,8 +294,7 @@ class Agent:
         self._defaults.search_first(self._stand_ins.folders)
         if "memory" in fields:
             self._memory.configure(fields["memory"])
-        for session in self._commands.running_commands():
-            session.start_clock()
+        timeouts.start_all()
         self._system.supervisor.thaw()
         self._commands.may_start.set()
         return Message({})

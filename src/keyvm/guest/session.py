@@ -12,6 +12,7 @@ from collections.abc import Callable
 from keyvm.guest.output_file import OutputFile
 from keyvm.guest.process_groups import CommandGroup, Supervisor
 from keyvm.guest.processes import Processes
+from keyvm.guest.timeouts import Timeout
 from keyvm.guest.users import User
 from keyvm.protocol.messages import Fields
 from keyvm.protocol.output import Output
@@ -48,9 +49,7 @@ class Session:
         self._pipes: dict[str, int] = {}
         self._paused: set[str] = set()
         self._timers: list[asyncio.TimerHandle] = []
-        self._deadline: asyncio.TimerHandle | None = None
-        self._time_left: float | None = None
-        self._grace_seconds = 0.0
+        self._timeout: Timeout | None = None
         self._exit_code: int | None = None
         self._stopping = False
         self._killed_at = 0.0
@@ -240,27 +239,14 @@ class Session:
         self._timers.append(self._loop.call_later(seconds, action))
 
     def _cancel_timers(self) -> None:
-        self._deadline = self._time_left = None
+        if self._timeout:
+            self._timeout.cancel()
+            self._timeout = None
         while self._timers:
             self._timers.pop().cancel()
 
     def set_deadline(self, seconds: float, grace_seconds: float) -> None:
-        self._time_left = seconds
-        self._grace_seconds = grace_seconds
-        self.start_clock()
-
-    def start_clock(self) -> None:
-        """Let the timeout run, if the command has one that does not run already."""
-        if self._time_left is not None:
-            self._after(self._time_left, lambda: self.stop("timed_out", self._grace_seconds))
-            self._deadline = self._timers[-1]
-            self._time_left = None
-
-    def stop_clock(self) -> None:
-        if self._deadline and not self._stopping:
-            self._time_left = self._deadline.when() - self._loop.time()
-            self._deadline.cancel()
-            self._deadline = None
+        self._timeout = Timeout(seconds, lambda: self.stop("timed_out", grace_seconds))
 
     def stop(self, flag: str, grace_seconds: float) -> None:
         """End the whole process tree: SIGTERM now, SIGKILL after the grace."""

@@ -55,7 +55,7 @@ class Settings(CommandDefaults):
 
 
 class Pause(TypedDict, total=False):
-    # With this, the time until the next wake does not count towards the commands' timeouts.
+    # With this, the time until the next wake does not count towards the timeouts of commands and cells.
     stops_timeouts: bool
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from keyvm.cli.commands import daemon
-from keyvm.cli.output import tell
+from keyvm.cli.output import confirm_deletion, tell
 from keyvm.common.errors import KeyvmError
 from keyvm.common.home import CACHE_ENTRIES, HOME_ENTRIES, Home, cache_folder, settings_folder
 
@@ -73,11 +73,7 @@ def uninstall(yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = 
         raise KeyvmError("conflict", "This home's cluster node is running.", hint="Drain and stop it first.")
     for folder, patterns in doomed.items():
         tell(f"{folder}: {', '.join(path.name for path in _own_entries(folder, patterns))}")
-    if not yes:
-        if not sys.stdin.isatty():
-            hint = "Run it in a terminal, or pass --yes."
-            raise KeyvmError("conflict", "Nothing was deleted.", reason="confirmation_needed", hint=hint)
-        typer.confirm("Delete these for good, with every workspace, volume and secret?", abort=True, err=True)
+    confirm_deletion("Delete these for good, with every workspace, volume and secret?", yes=yes)
     if home.database.exists() and (home.has_daemon() or any(home.machines.glob("*/*.pid"))):
         daemon.stop_even_if_dead()
     for folder, patterns in doomed.items():

@@ -1,11 +1,10 @@
 """Renaming and deleting projects, organizations and one's own account."""
 
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyvm.cli.output import Json, print_list, printable, tell
+from keyvm.cli.output import Json, confirm_deletion, print_list, printable, tell
 from keyvm.cli.session import all_projects, as_person, choose_project, the_one
 from keyvm.common.errors import KeyvmError
 
@@ -22,11 +21,7 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
 
 def _confirm(question: str, yes: bool) -> None:
     tell(question)
-    if not yes:
-        if not sys.stdin.isatty():
-            hint = "Run it in a terminal, or pass --yes."
-            raise KeyvmError("conflict", "Nothing was deleted.", reason="confirmation_needed", hint=hint)
-        typer.confirm("Delete it for good?", abort=True, err=True)
+    confirm_deletion("Delete it for good?", yes=yes)
 
 
 def _delete(client: "PersonClient", path: str, name: str, project_ids: list[str], yes: bool) -> None:

@@ -6,6 +6,7 @@ import contextlib
 from keyvm.guest.commands import Commands
 from keyvm.guest.kernels.cell import Cell
 from keyvm.guest.kernels.kernel import Kernel
+from keyvm.guest.timeouts import Timeout
 from keyvm.protocol import methods
 from keyvm.protocol.code import MAX_CONTEXTS
 from keyvm.protocol.concurrency import until_first_ends
@@ -64,9 +65,8 @@ class Kernels:
             nonlocal has_turn
             has_turn = await context.turn.acquire()
 
-        loop = asyncio.get_running_loop()
         # Waiting for other cells and running each have the whole time. A kernel's start counts for neither.
-        limit = loop.call_later(fields["timeout_ms"] / 1000, cell.stop, "timed_out")
+        limit = Timeout(fields["timeout_ms"] / 1000, lambda: cell.stop("timed_out"))
         try:
             await (
                 until_first_ends(take_turn(), cell.stop_asked.wait())
@@ -84,7 +84,7 @@ class Kernels:
                     cell.stopped_as or "interrupted", "The code did not run, because its context was busy."
                 )
             else:
-                limit = loop.call_later(fields["timeout_ms"] / 1000, cell.stop, "timed_out")
+                limit = Timeout(fields["timeout_ms"] / 1000, lambda: cell.stop("timed_out"))
                 await kernel.run(cell, code, fields.get("cell_env", {}))
                 if context.is_closed:
                     cell.end("interrupted", f"The context was restarted. {_GONE}")
