@@ -3,8 +3,7 @@
 import collections
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-
-import psutil
+from pathlib import Path
 
 from bench.rig import other_daemon, row, timing_table, verdict
 from keyvm import Client
@@ -15,9 +14,10 @@ GROW = "python3 -c 'import time; held = b\"x\" * (500 << 20); time.sleep(1)'"
 
 
 def unreclaimable_mib():
-    """Return the host's memory in use, less the caches of files."""
-    memory = psutil.virtual_memory()
-    return memory.total - memory.available >> 20
+    """Return the host's memory that no file backs."""
+    kib = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    names = "AnonPages", "Shmem", "PageTables", "KernelStack", "SUnreclaim"
+    return sum(int(kib[f"{name}:"]) for name in names) >> 10
 
 
 async def run(daemon, scratch):
@@ -39,5 +39,5 @@ async def run(daemon, scratch):
         took = round((time.monotonic() - began) * 1000)
         row("All take 500 MiB at once", took, "", f"{ended} succeed", verdict(COUNT, ended == COUNT), 1)
         share = (peak - before) / BUDGET_MIB
-        result = f"{share:.2f}x", verdict("1.1x", share <= 1.1)
+        result = f"{share:.2f}x", verdict("1x", share <= 1)
         row("The host's memory meanwhile, at its peak", f"{peak - before} MiB", "the budget", *result, 1)

@@ -51,9 +51,9 @@ def test_machines_are_watched_only_once_their_sizes_do_not_fit(new_host):
     host = new_host()
     first = host.open()
     assert host.process(first).limit is None
-    workspaces = [first, *(host.open() for _ in range(6))]
-    assert [one.residency for one in workspaces] == ["resident"] * 7
-    assert [host.process(one).limit.mib for one in workspaces] == [133] * 7
+    workspaces = [first, *(host.open() for _ in range(5))]
+    assert [one.residency for one in workspaces] == ["resident"] * 6
+    assert [host.process(one).limit.mib for one in workspaces] == [132] * 6
 
 
 def test_a_machine_that_must_never_park_keeps_its_whole_size(new_host):

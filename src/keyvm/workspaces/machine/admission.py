@@ -31,7 +31,7 @@ from keyvm.workspaces.events import (
 from keyvm.workspaces.tasks import log_failure
 
 _HOSTS_OWN_SHARE = 0.1
-_LEAST_HEADROOM_MIB = 32
+_LEAST_HEADROOM_MIB = 56
 # Nothing announces that a guest has become idle.
 _RECHECK_SECONDS = 0.5
 # After this long the next workspace is tried as well, since this one's machine may never answer.

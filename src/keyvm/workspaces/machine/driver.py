@@ -397,6 +397,8 @@ class MachineDriver:
             await self.save(unless_at_risk=True)
         if not self._workspace.machine:
             self._host.tasks.spawn(_make_durable(self._workspace, self._host))
+            # Whoever is waiting for this memory must not take it before the process has let it go.
+            await self._workspace.runtime.settle(self._workspace.folder)
 
     async def copy_to(self, folder: Path, *, for_forks: bool = False, lasts: bool = True) -> None:
         """Fill a folder with a saved copy. The workspace is left as it was: awake, parked or suspended.

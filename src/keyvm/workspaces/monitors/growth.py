@@ -27,6 +27,9 @@ from keyvm.workspaces.machine.admission import Admission, Use
 from keyvm.workspaces.machine.state import Awake
 from keyvm.workspaces.tasks import Tasks
 
+# A guest that fills memory at full speed takes about this much more before its agent has stopped it.
+_BRAKING_MIB = 24
+
 
 @dataclass
 class GrowthMonitor:
@@ -73,7 +76,8 @@ class GrowthMonitor:
             with contextlib.suppress(ProcessLookupError, FileNotFoundError):
                 if workspace not in self._limits:
                     on_reached = partial(self._on_reached, workspace, state.machine)
-                    self._limits[workspace] = use, machine.limit_growth(use.headroom_mib, on_reached)
+                    limit = machine.limit_growth(use.headroom_mib - _BRAKING_MIB, on_reached)
+                    self._limits[workspace] = use, limit
                 self._limits[workspace][1].enforce()
 
     async def _measure(self, event: WorkspaceEvent) -> None:
