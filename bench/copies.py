@@ -44,8 +44,11 @@ def _fork(source, name, samples):
 
 
 def _copy_on_host(folder, name, samples):
-    with samples.timing(f"cp {name}"):
-        subprocess.run(["cp", "-a", folder, copy := folder.with_suffix(".copy")], check=True)
+    subprocess.run("sync", check=True)
+    with samples.timing(f"cp and sync {name}"):
+        with samples.timing(f"cp {name}"):
+            subprocess.run(["cp", "-a", folder, copy := folder.with_suffix(".copy")], check=True)
+        subprocess.run(["sync", "--file-system", copy], check=True)
     shutil.rmtree(copy)
 
 
@@ -108,6 +111,8 @@ async def run(daemon, scratch):
                 bound := "an empty fork and 1.2x `cp -a`", ("fork nothing", 1), (f"cp {name}", 1.2)
             )
             samples.report(f"Fork with {name}", f"fork {name}", bound, times=1)
+            samples.add_up(bound := "the same with a sync", ("fork nothing", 1), (f"cp and sync {name}", 1.2))
+            samples.report(f"Fork with {name}", f"fork {name}", bound)
         else:
             samples.report(f"Fork with {name}", f"fork {name}", "fork nothing", times=2)
     samples.report("Delete with 100,000 files", "delete 100,000 files", "delete nothing", times=2)

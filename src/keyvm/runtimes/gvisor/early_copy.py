@@ -20,6 +20,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # The guest may put a link or a pipe in the place of a file at any moment.
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
 _EXT4 = 0xEF53
+_BEGIN_WRITING_BACK = 2
 _WRITE_BACK_AND_WAIT = 7
 # A smaller file costs as much to check as to copy.
 _LEAST_BYTES = 128 << 10
@@ -67,6 +68,8 @@ def _copy_file(name: str, folder: int, path: str) -> list[int] | None:
             # Space that was reserved and never written looks like a hole, and must stay reserved.
             os.posix_fallocate(target, 0, status.st_size)
         _copy_content(source, target, status.st_size)
+        # The disk takes this file while the next is copied, so the sync at the end has little left to do.
+        _libc.sync_file_range(target, ctypes.c_int64(0), ctypes.c_int64(0), _BEGIN_WRITING_BACK)
         for attribute in os.listxattr(source):
             os.setxattr(target, attribute, os.getxattr(source, attribute))
         os.chown(target, status.st_uid, status.st_gid)
