@@ -8,6 +8,8 @@ from pathlib import Path
 from harness import Counter, Daemon
 
 HOME = Path.home() / "power-cut"
+# With such a file, a copy on qemu first splits the disk, and one on gvisor begins while the guest runs.
+LARGE = "yes | head -c 70M"
 
 
 def before():
@@ -17,7 +19,9 @@ def before():
         assert Counter(workspace).next() == 1
         workspace.sh("echo unsynced >by-command")
         assert workspace.suspend(durable=True)["durable"]
+    awake.sh(f"{LARGE} >first; sync", timeout_ms=600_000)
     awake.result("/snapshot", label="good")
+    awake.sh(f"{LARGE} >second; sync", timeout_ms=600_000)
     resumed.resume()
     for number in itertools.count():
         for workspace in (resumed, awake):
@@ -43,7 +47,10 @@ def after(last):
             assert workspace.sh(f"cd written; cat {' '.join(numbers)}") == "whole" * len(numbers)
         assert awake.sh("cat ran").split() in (numbers, [*numbers, str(last + 1)])
         assert copy.sh("cat ran").split()[:4] == numbers[:4]
+        for workspace in (awake, copy):
+            workspace.sh(f"{LARGE} | cmp - first && cmp first second", timeout_ms=600_000)
         assert awake.result("/rollback", checkpoint="good")["memory_restored"]
+        awake.sh(f"{LARGE} | cmp - first && test ! -e second", timeout_ms=600_000)
     finally:
         daemon.tear_down()
 
