@@ -22,7 +22,6 @@ from keyvm.runtimes.connection import BOOT_SECONDS, AgentConnection
 from keyvm.runtimes.contract import (
     CannotRestoreError,
     CannotSaveError,
-    CopiesEarly,
     Machine,
     MachineError,
     Shares,
@@ -35,6 +34,7 @@ from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import Size, shape_of, shares_folders
 from keyvm.workspaces.events import MachineEnding, MachinePausing, MachineStarted, MachineWoke
 from keyvm.workspaces.machine import shrinking, sizing
+from keyvm.workspaces.machine.copying import Copier
 from keyvm.workspaces.machine.disk_space import require_disk_space
 from keyvm.workspaces.machine.losses import NotSavableError
 from keyvm.workspaces.machine.state import (
@@ -340,7 +340,7 @@ class MachineDriver:
         if isinstance(state := self._state, Paused):
             self._set(replace(state, is_fenced=False))
 
-    async def _freeze_for_image(self) -> list[str]:
+    async def freeze_for_image(self) -> list[str]:
         """Freeze the machine, and return the open files that its memory image might not bring back."""
         await self.pause()
         machine = self._workspace.machine
@@ -357,7 +357,8 @@ class MachineDriver:
             # A machine that was thawed, and whose agent could not be reached, still counts as frozen.
             await (_freeze(self._state) if isinstance(self._state, Frozen) else self.freeze())
 
-    async def _write_image(self, *, force: bool = False) -> None:
+    async def write_image(self, *, force: bool = False) -> None:
+        """Save a frozen machine, which ends its process."""
         if not isinstance(state := self._state, Frozen):
             return
         self._host.events.emit(MachineEnding(self._workspace))
@@ -381,11 +382,11 @@ class MachineDriver:
         if not (machine := self._workspace.machine):
             return
         try:
-            is_at_risk = await self._freeze_for_image()
+            is_at_risk = await self.freeze_for_image()
             if is_at_risk and unless_at_risk and isinstance(state := self._state, Frozen):
                 self._set(replace(state, can_hibernate=False))
             else:
-                await self._write_image(force=force)
+                await self.write_image(force=force)
         except MachineError:
             if not await _has_died(machine):
                 raise
@@ -405,74 +406,7 @@ class MachineDriver:
 
         Only a copy that `lasts` in this home is worth a restart of the machine, to share its disk.
         """
-        workspace = self._workspace
-        runtime = workspace.runtime
-        if self._host.backend.has_unreported_loss(workspace):
-            raise refusals.resume_required()
-        require_disk_space(folder)
-        was_awake = isinstance(self._state, Awake)
-        shares_disk = lasts and self._host.backend.keeps_disks and runtime.can_share_disk(workspace.folder)
-        saves_first = shares_disk and self._may_restart()
-        had_process = bool(workspace.machine)
-        try:
-            with workspace.activity.copies.add(None):
-                async with contextlib.nullcontext() if saves_first else self._copying_early(folder):
-                    at_risk = await self._freeze_for_image()
-                if not at_risk and (saves_first or (for_forks and await self._is_quicker_saved())):
-                    await self._save_for_a_moment()
-                if workspace.machine:
-                    await workspace.machine.copy_to(folder)
-                else:
-                    if shares_disk:
-                        await self.close_reader()
-                        await runtime.share_disk(workspace.folder)
-                    await runtime.clone(workspace.folder, folder)
-        finally:
-            if workspace.machine:
-                if was_awake:
-                    with contextlib.suppress(KeyvmError):
-                        await self.wake()
-            elif had_process and for_forks:
-                # The forks start meanwhile.
-                wake = workspace.run(lambda turn: turn.machine.wake_if_running(then_freeze=not was_awake))
-                self._host.tasks.spawn(wake)
-            elif had_process:
-                await self.wake_if_running(then_freeze=not was_awake)
-
-    def _copying_early(self, folder: Path) -> contextlib.AbstractAsyncContextManager[None]:
-        machine = self._workspace.machine
-        if (
-            isinstance(self._state, Awake)
-            and isinstance(machine, CopiesEarly)
-            and self._host.backend.keeps_disks
-        ):
-            return machine.copying_early(folder)
-        return contextlib.nullcontext()
-
-    def _may_restart(self) -> bool:
-        """Tell whether the machine can be saved and restored without anybody noticing."""
-        workspace = self._workspace
-        activity = workspace.activity
-        # The new process would cut the workspace's connections.
-        is_connected = activity.calls or activity.views or self._host.egress.has_connections(workspace)
-        # A shrunk machine might find no room to be restored.
-        return not is_connected and not self.is_shrunk
-
-    async def _is_quicker_saved(self) -> bool:
-        machine = self._workspace.machine
-        return machine is not None and self._may_restart() and await machine.is_quicker_saved()
-
-    async def _save_for_a_moment(self) -> None:
-        """Save the machine and keep its memory set aside. Copies of a saved machine share more with it."""
-        workspace = self._workspace
-        admission = self._host.admission
-        if not workspace.machine:
-            return
-        promised = admission.promised[workspace]
-        use = admission.uses.get(workspace)
-        with contextlib.suppress(NotSavableError):
-            await self._write_image()
-            admission.assume(workspace, promised, use)
+        await Copier(self._workspace, self, self._host).copy_to(folder, for_forks=for_forks, lasts=lasts)
 
     async def switch_off(self) -> None:
         """End the machine's process without saving its memory."""

@@ -95,7 +95,8 @@ class GrowthMonitor:
         admission = self.admission
 
         def keeps_waiting(_: int) -> bool:
-            return workspace.state == workspace.record.desired_state == "running"
+            is_off = workspace.state in ("suspended", "failed", "deleted")
+            return workspace.record.desired_state == "running" and not is_off
 
         async def hold(turn: Turn) -> None:
             if admission.is_shrunk(workspace) and isinstance(workspace.machine_state, Awake):
