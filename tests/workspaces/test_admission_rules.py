@@ -1,6 +1,7 @@
 """How admission counts, holds and evicts machines, on the fake runtime. Each holds 100 MiB at first."""
 
 import asyncio
+import contextlib
 import uuid
 
 import pytest
@@ -8,6 +9,7 @@ from fakes.clock import skipping_loop
 from fakes.daemon import FakeDaemon
 
 from keyvm.models.workspaces import OpenRequest
+from keyvm.workspaces.machine.egress import Egress
 
 BUDGET_MIB = 1000
 
@@ -97,3 +99,16 @@ def test_when_all_are_held_some_hibernate_so_that_each_gets_its_turn(new_host):
 
     host.wait(run_all())
     assert [one.state for one in workspaces] == ["running"] * 6
+
+
+def test_a_held_machine_with_connections_is_hibernated_only_when_nothing_else_moves(new_host, monkeypatch):
+    monkeypatch.setattr(Egress, "has_connections", lambda *_: True)
+    host = new_host()
+    workspaces = [host.open() for _ in range(4)]
+    with contextlib.ExitStack() as at_work:
+        for workspace in workspaces:
+            at_work.enter_context(workspace.activity.calls.add(None))
+        host.use(700, *workspaces)
+        assert {one.residency for one in workspaces} == {"frozen"}
+        host.wait(asyncio.sleep(30))
+        assert "hibernated" in {one.residency for one in workspaces}

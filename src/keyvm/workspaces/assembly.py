@@ -196,7 +196,7 @@ class Workspaces:
         Quotas(volumes, events, supervisor)
         DiskGuard(settings.disk_reserve_mib, home.root, lifecycle, events, tasks, supervisor)
         ForkBombMonitor(events, supervisor)
-        GrowthMonitor(admission, events, tasks)
+        GrowthMonitor(admission, events, tasks, egress.has_connections)
         HostChanges(events, supervisor, private)
         self.loops = {
             "expiry": self.expiry.keep_sweeping,

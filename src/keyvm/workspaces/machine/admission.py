@@ -52,7 +52,7 @@ class Use:
 
     @property
     def headroom_mib(self) -> int:
-        return max(_LEAST_HEADROOM_MIB, self.mib // 3) if self.may_grow else 0
+        return max(_LEAST_HEADROOM_MIB, self.mib // 8) if self.may_grow else 0
 
     @property
     def counted_mib(self) -> int:

@@ -6,6 +6,7 @@ it is *held*: frozen in good order, with the clocks of its commands' timeouts st
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -29,6 +30,8 @@ from keyvm.workspaces.tasks import Tasks
 
 # A guest that fills memory at full speed takes about this much more before its agent has stopped it.
 _BRAKING_MIB = 24
+# Hibernating cuts a machine's connections, which can fail a download. A neighbour may well finish first.
+_SPARING_SECONDS = 30
 
 
 @dataclass
@@ -36,6 +39,9 @@ class GrowthMonitor:
     admission: Admission
     events: Events
     tasks: Tasks
+    has_connections: Callable[[WorkspaceController], bool]
+    # This is when a machine was last held, or was let go.
+    _moved_at: float = 0
     _limits: dict[WorkspaceController, tuple[Use, GrowthLimit]] = field(default_factory=dict)
     # These machines are on their way to a pause, for which their agents have to run.
     _pausing: set[WorkspaceController] = field(default_factory=set)
@@ -120,24 +126,28 @@ class GrowthMonitor:
             return
         # Waiting counts as a call, so that nothing takes the workspace for an idle one.
         with workspace.activity.calls.add(None), admission.holding(workspace, mib):
+            self._moved_at = asyncio.get_running_loop().time()
             # Room is sought meanwhile, since whoever has the turn may be waiting for the stopped agent.
             self.tasks.spawn(workspace.run(hold))
             while await admission.admit(workspace, size, keeps_waiting) and not await workspace.run(run_on):
                 pass
+        self._moved_at = asyncio.get_running_loop().time()
         self.events.emit(WorkspaceChanged(workspace))
 
     async def _evict(self, event: WorkspaceEvent) -> None:
         workspace = event.workspace
 
-        def is_held() -> bool:
-            return workspace in self.admission.held and self.admission.is_shrunk(workspace)
+        def must_give_way() -> bool:
+            is_held = workspace in self.admission.held and self.admission.is_shrunk(workspace)
+            is_stuck = asyncio.get_running_loop().time() > self._moved_at + _SPARING_SECONDS
+            return is_held and (is_stuck or not self.has_connections(workspace))
 
         async def hibernate(turn: Turn) -> None:
-            if is_held():
+            if must_give_way():
                 await turn.machine.hibernate()
 
         with contextlib.suppress(KeyvmError, MachineError, OSError):
-            if is_held():
+            if must_give_way():
                 await workspace.run(hibernate)
 
 
