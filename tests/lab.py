@@ -17,6 +17,7 @@ from keyvm.common.home import cache_folder
 from keyvm.resources.templates.builtin import SOFTWARE
 from keyvm.runtimes.host.architecture import this_architecture
 from keyvm.runtimes.images.archives import write_docker_archive
+from keyvm.runtimes.images.sources import PROGRAMS
 from keyvm.runtimes.images.store import ImageStore, Recipe
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +27,8 @@ _SYSTEM = [
     *("python3-venv", "python3-pip", "git", "kmod", "procps", "ca-certificates", "curl", "e2fsprogs"),
     *("bubblewrap", "uidmap", "skopeo", "libcap-ng0", "apparmor", "apparmor-profiles"),
 ]
+# microsandbox builds in this image, and its sandboxes have no network in the lab.
+_BASE_PACKAGES = [*SOFTWARE["minimal"].apt, *PROGRAMS]
 _INSTALL = f"""
 useradd --create-home --uid 1000 --shell /bin/bash user
 python3 -m venv --without-pip /opt/venv
@@ -90,7 +93,7 @@ async def _make_system(build):
 
 async def _make_base(build):
     """Stands in for Debian's public image. It has the template's packages already, to save the lab time."""
-    layer = await bootstrap(build, [*SOFTWARE["minimal"].apt, "ripgrep"], "--variant=minbase")
+    layer = await bootstrap(build, _BASE_PACKAGES, "--variant=minbase")
     write_docker_archive(layer, build.output / "debian.tar")
 
 
@@ -98,7 +101,7 @@ class Lab:
     def __init__(self, daemon, scratch):
         shelf = ImageStore(scratch / "shelf", cache_folder())
         system = Recipe("lab", repr((_SYSTEM, _INSTALL, _LOCK.read_text())), _make_system)
-        base = Recipe("lab-base", repr(SOFTWARE["minimal"].apt), _make_base)
+        base = Recipe("lab-base", repr(_BASE_PACKAGES), _make_base)
         system, base = (asyncio.run(shelf.get(recipe, print)) for recipe in (system, base))
         # This daemon's own images spare the lab from building them. A mount never shows the cache itself.
         daemon.open("seed")
