@@ -1,5 +1,6 @@
 """Real machines on a host that is short of memory. test_admission_rules.py has the order of the steps."""
 
+import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,8 +42,11 @@ def wait_for_end(workspace, session):
 
 
 def guard_of(daemon):
-    children = psutil.Process(daemon.pid).children()
-    return next((one for one in children if "".join(one.cmdline()).endswith("growth/guard.py")), None)
+    for child in psutil.Process(daemon.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "".join(child.cmdline()).endswith("growth/guard.py"):
+                return child
+    return None
 
 
 @pytest.mark.heavy
@@ -53,10 +57,15 @@ def test_a_workspace_that_grows_is_held_until_there_is_room_and_its_timeout_wait
     kill_and_wait((guard := guard_of(full.daemon)).pid)
     wait_until(lambda: guard_of(full.daemon) not in (None, guard), "another guard")
     session = growing.start(f"touch end; {KEEP}", timeout_ms=20_000)
-    growing.wait_for(residency="frozen")
+
+    def call():
+        return growing.request("POST", "/exec", json=growing.command("true"))
+
+    # It may be frozen for a moment before that, while its neighbour is measured.
+    wait_until(lambda: not call().is_success, "the hold")
     # Seven refusals take longer than the command's timeout.
-    for _ in range(7):
-        assert refusal(growing.request("POST", "/exec", json=growing.command("true")))[2] == "host_capacity"
+    assert [refusal(call())[2] for _ in range(7)] == ["host_capacity"] * 7
+    assert growing.view()["residency"] == "frozen"
     assert full.sh("touch end; echo alive") == "alive"
     growing.wait_for(residency="resident")
     ended = wait_for_end(growing, session)
