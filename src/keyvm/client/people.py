@@ -49,7 +49,7 @@ class _Started(Reply):
 
 
 class _InProject(NamedTuple):
-    """This is the path of a route that works on a project's workspaces, which the path does not name."""
+    """This is the path of a route that a signed-in person can use only by naming a project in a header."""
 
     project_id: str
     path: str
@@ -208,8 +208,8 @@ class PersonClient:
             if operation:
                 raise_if_failed(operation)
         volumes = f"/v1/projects/{project_id}/volumes"
-        for volume in list(self.every(_Named, volumes)):
-            self.request("DELETE", f"{volumes}/{volume.id}").close()
+        for volume in list(self.every(_Named, at(volumes))):
+            self.request("DELETE", at(f"{volumes}/{volume.id}")).close()
 
 
 def _parsed(model: type[M], response: httpx.Response) -> M:
