@@ -38,9 +38,12 @@ async def measure_with(prefix: list[str], folder: Path) -> int:
     return int(((await process.communicate())[0].split() or [b"0"])[0])
 
 
-def allocated_bytes(path: Path) -> int:
-    status = path.lstat()
+def _allocated(status: os.stat_result) -> int:
     return status.st_size if sys.platform == "win32" else status.st_blocks * 512
+
+
+def allocated_bytes(path: Path) -> int:
+    return _allocated(path.lstat())
 
 
 def measure_plainly(path: Path, *, unshared: bool = False) -> int:
@@ -52,7 +55,7 @@ def measure_plainly(path: Path, *, unshared: bool = False) -> int:
         except FileNotFoundError:
             continue
         if not one.is_dir() and not (unshared and status.st_nlink > 1):
-            total += status.st_size if sys.platform == "win32" else status.st_blocks * 512
+            total += _allocated(status)
     return total
 
 
