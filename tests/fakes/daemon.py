@@ -162,7 +162,7 @@ class FakeDaemon:
             if admission.is_shrunk(workspace):
                 assert process.is_frozen or process.is_at_limit
                 most += process.mib
-            elif workspace in admission.uses and process.limit and process.limit.is_enforced:
+            elif workspace in admission.uses and process.limit and process.limit.stop_at:
                 most += process.limit.mib
             elif workspace in admission.uses and process.is_frozen:
                 most += admission.uses[workspace].counted_mib

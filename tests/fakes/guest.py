@@ -51,10 +51,10 @@ class Process:
         if self.is_frozen or self.is_at_limit or self.memory["is_paused"]:
             return
         self.memory["mib"] = self.memory.get("wanted_mib", self.mib)
-        if self.limit and self.limit.is_enforced and self.mib > self.limit.mib:
-            self.memory["mib"] = self.limit.mib
+        if self.limit and self.limit.stop_at and self.mib > self.limit.stop_at:
+            self.memory["mib"] = self.limit.stop_at
             self.is_at_limit = True
-            self.limit.on_reached()
+            self.limit.listener.on_stopped()
 
     def files(self):
         return json.loads((self.folder / DISK).read_text()) | self.memory["cache"]
@@ -65,7 +65,7 @@ class Process:
         self.memory["cache"] = {}
 
     def note_change(self):
-        # The host sets a limit when it hears that the guest has woken, and a guest needs time to grow.
+        # The host enforces a limit when it hears that the guest has woken, and a guest needs time to grow.
         if self._growing:
             self._growing.cancel()
         self._growing = asyncio.get_running_loop().call_later(0.1, self._grow)

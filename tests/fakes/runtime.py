@@ -38,24 +38,26 @@ class Host:
 
 
 class _Limit:
-    def __init__(self, process, mib, on_reached):
+    def __init__(self, process, mib, listener):
         self._process = process
         self.mib = mib
-        self.on_reached = on_reached
-        self.is_enforced = False
+        self.listener = listener
+        self.stop_at = None
 
-    def _let_run(self, *, is_enforced):
-        self.is_enforced = is_enforced
+    def _let_run(self, stop_at):
+        self.stop_at = stop_at
         self._process.is_at_limit = False
         self._process.note_change()
 
-    def enforce(self):
-        self._let_run(is_enforced=True)
+    def enforce(self, margin_mib):
+        self._let_run(self.mib - margin_mib)
 
     def relax(self):
-        self._let_run(is_enforced=False)
+        self._let_run(None)
 
-    close = relax
+    def close(self):
+        self._process.limit = None
+        self.relax()
 
 
 class FakeMachine:
@@ -110,8 +112,8 @@ class FakeMachine:
     def held_mib(self):
         return self._process.mib
 
-    def limit_growth(self, mib, on_reached):
-        self._process.limit = _Limit(self._process, self._process.mib + mib, on_reached)
+    def limit_growth(self, mib, listener):
+        self._process.limit = _Limit(self._process, self._process.mib + mib, listener)
         return self._process.limit
 
     async def set_memory(self, mib):

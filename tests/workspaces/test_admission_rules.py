@@ -3,20 +3,25 @@
 import asyncio
 import contextlib
 import uuid
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from fakes.clock import skipping_loop
 from fakes.daemon import FakeDaemon
 
+from keyvm.common.errors import KeyvmError
 from keyvm.models.workspaces import OpenRequest
+from keyvm.protocol import methods
 from keyvm.workspaces.machine.egress import Egress
 
 BUDGET_MIB = 1000
 
 
 class Host:
-    def __init__(self, home, loop, **settings):
-        self.daemon = FakeDaemon(home, host_memory_mib=BUDGET_MIB, freeze_after_seconds=3600, **settings)
+    def __init__(self, home, loop, budget_mib=BUDGET_MIB):
+        self.daemon = FakeDaemon(home, host_memory_mib=budget_mib, freeze_after_seconds=3600)
+        self.budget_mib = budget_mib
         self.wait = loop.run_until_complete
         self.wait(self.daemon.start())
 
@@ -36,9 +41,32 @@ class Host:
                 self.process(workspace).use(mib)
             for _ in range(200):
                 await asyncio.sleep(0.1)
-                assert sum(process.mib for process in self.daemon.host.running()) <= BUDGET_MIB
+                assert self.taken_mib() <= self.budget_mib
 
         self.wait(use())
+
+    def taken_mib(self):
+        return sum(process.mib for process in self.daemon.host.running())
+
+    def run_commands(self, mib, workspaces):
+        """Have all take this much at once and give it back. Return the processes that each went through."""
+
+        async def run_command(workspace):
+            with workspace.activity.calls.add(None):
+                self.process(workspace).use(mib)
+                processes = {self.process(workspace)}
+                while not (process := self.process(workspace)) or process.mib < mib:
+                    processes.add(process)
+                    await asyncio.sleep(0.05)
+                    assert self.taken_mib() <= self.budget_mib
+                process.use(100)
+            return len({*processes, process} - {None})
+
+        async def run_all():
+            async with asyncio.timeout(600):
+                return await asyncio.gather(*map(run_command, workspaces))
+
+        return self.wait(run_all())
 
 
 @pytest.fixture
@@ -55,7 +83,7 @@ def test_machines_are_watched_only_once_their_sizes_do_not_fit(new_host):
     assert host.process(first).limit is None
     workspaces = [first, *(host.open() for _ in range(5))]
     assert [one.residency for one in workspaces] == ["resident"] * 6
-    assert [host.process(one).limit.mib for one in workspaces] == [132] * 6
+    assert [host.process(one).limit.stop_at for one in workspaces] == [132] * 6
 
 
 def test_a_machine_that_must_never_park_keeps_its_whole_size(new_host):
@@ -81,24 +109,26 @@ def test_a_held_machine_waits_for_a_busy_neighbour_and_can_be_suspended_meanwhil
     assert (growing.state, host.daemon.promised()) == ("suspended", {busy.id})
 
 
-def test_when_all_are_held_some_hibernate_so_that_each_gets_its_turn(new_host):
+def test_when_all_are_held_some_hibernate_but_not_in_circles(new_host):
     host = new_host()
     workspaces = [host.open() for _ in range(6)]
-
-    async def run_command(workspace):
-        with workspace.activity.calls.add(None):
-            host.process(workspace).use(700)
-            while not (process := host.process(workspace)) or process.mib < 700:
-                await asyncio.sleep(0.05)
-                assert sum(one.mib for one in host.daemon.host.running()) <= BUDGET_MIB
-            process.use(100)
-
-    async def run_all():
-        async with asyncio.timeout(600):
-            await asyncio.gather(*map(run_command, workspaces))
-
-    host.wait(run_all())
+    processes = sorted(host.run_commands(700, workspaces))
+    assert (processes[0], 1 < processes[-1] < len(workspaces)) == (1, True), processes
     assert [one.state for one in workspaces] == ["running"] * 6
+
+
+def test_room_is_kept_for_one_to_finish_so_that_no_connection_is_cut(new_host, monkeypatch):
+    monkeypatch.setattr(Egress, "has_connections", lambda *_: True)
+    host = new_host(budget_mib=3000)
+    assert host.run_commands(700, [host.open() for _ in range(12)]) == [1] * 12
+
+
+def test_room_that_a_machine_has_stopped_growing_into_goes_to_the_others(new_host):
+    host = new_host()
+    first, second = host.open(), host.open()
+    with first.activity.calls.add(None), second.activity.calls.add(None):
+        host.use(420, first, second)
+    assert [(one.residency, host.process(one).mib) for one in (first, second)] == [("resident", 420)] * 2
 
 
 def test_a_held_machine_with_connections_is_hibernated_only_when_nothing_else_moves(new_host, monkeypatch):
@@ -112,3 +142,77 @@ def test_a_held_machine_with_connections_is_hibernated_only_when_nothing_else_mo
         assert {one.residency for one in workspaces} == {"frozen"}
         host.wait(asyncio.sleep(30))
         assert "hibernated" in {one.residency for one in workspaces}
+        cut = [one for one in workspaces if one.residency == "hibernated"]
+    assert all("cut its network connections" in one.notices.take()[0] for one in cut)
+
+
+def test_a_call_outlasts_any_number_of_hibernations_but_not_a_guest_that_breaks_its_link(new_host):
+    host = new_host()
+    workspace = host.open()
+    drops = []
+
+    def ask_despite(drop):
+        async def question(agent):
+            if len(drops) < 10:
+                drops.append(await drop(agent))
+            return await agent.call(methods.PING({}))
+
+        drops.clear()
+        host.wait(host.daemon.core.access.ask(workspace, question))
+
+    async def break_link(agent):
+        agent.close()
+
+    ask_despite(lambda _: workspace.run(lambda turn: turn.machine.hibernate()))
+    assert len(drops) == 10
+    with pytest.raises(KeyvmError, match="keeps breaking its link"):
+        ask_despite(break_link)
+
+
+def test_a_machine_has_its_limit_before_its_agent_answers_and_keeps_it_through_a_pause(new_host):
+    host = new_host()
+    workspace, _ = host.open(), host.open()
+    host.wait(workspace.run(lambda turn: turn.machine.hibernate()))
+    host.open()
+
+    async def limits_during(step):
+        seen = []
+        stepping = asyncio.create_task(workspace.run(step))
+        while not stepping.done():
+            if workspace.machine:
+                limit = host.process(workspace).limit
+                seen.append((limit.mib, limit.stop_at))
+            await asyncio.sleep(0)
+        return list(dict.fromkeys(seen))
+
+    relaxed, enforced = (156, None), (156, 132)
+    assert host.wait(limits_during(lambda turn: turn.machine.wake()))[0] == relaxed
+    assert host.wait(limits_during(lambda turn: turn.machine.freeze())) == [enforced, relaxed]
+
+
+def test_a_machine_is_held_when_other_programs_have_taken_the_hosts_memory(new_host, monkeypatch):
+    host = new_host()
+    others_mib = 0
+
+    def memory():
+        return SimpleNamespace(available=2000 - others_mib - host.taken_mib() << 20)
+
+    monkeypatch.setattr(psutil, "virtual_memory", memory)
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    _, growing = host.open(), host.open()
+    others_mib = 1200
+    with growing.activity.calls.add(None):
+        host.use(700, growing)
+        assert (growing.residency, host.taken_mib() <= 2000 - 1200 - 384) == ("frozen", True)
+        others_mib = 0
+        host.use(700, growing)
+        assert (growing.residency, host.process(growing).mib) == ("resident", 700)
+
+
+def test_a_watched_machine_gets_its_whole_size_when_it_must_never_park(new_host):
+    host = new_host()
+    _, workspace = host.open(), host.open()
+    assert host.process(workspace).limit
+    host.wait(host.daemon.core.policies.set_idle_policy(workspace, "never"))
+    host.wait(asyncio.sleep(5))
+    assert host.process(workspace).limit is None

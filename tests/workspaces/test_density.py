@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 from client.support import client_of
 from harness import Counter, kill_and_wait, refusal, wait_until
+from resources.egress.servers import HOST, Echo, serving
 
 SIZE = {"memory_mib": 1024}
 GROW = "date +%s%N; python3 -c 'bytearray(b\"x\") * (700 << 20)'; date +%s%N"
@@ -19,6 +21,23 @@ import os, time
 held = b"x" * (700 << 20)
 open("full", "w").close()
 while not os.path.exists("end"): time.sleep(0.05)'"""
+# One process leaves the agent's sight, and keeps the other from being stopped while that takes 900 MiB.
+UNRULY = """sudo python3 -c '
+import os, signal, time
+if child := os.fork():
+    with open("/sys/fs/cgroup/cgroup.procs", "w") as group: group.write(str(os.getpid()))
+    while True: os.kill(child, signal.SIGCONT); time.sleep(0.002)
+time.sleep(0.5)
+held = b"x" * (900 << 20)
+time.sleep(999)'"""
+# This runs the daemon with a growth guard to which the host always seems to have no memory left.
+ALWAYS_SHORT = """
+import runpy, sys
+from keyvm.runtimes.growth import limits
+limits._HOSTS_LAST_BYTES = 1 << 60
+sys.argv = sys.argv[3:]
+runpy.run_module("keyvm", run_name="__main__", alter_sys=True)
+"""
 
 
 @pytest.fixture
@@ -44,7 +63,7 @@ def wait_for_end(workspace, session):
 def guard_of(daemon):
     for child in psutil.Process(daemon.pid).children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "".join(child.cmdline()).endswith("growth/guard.py"):
+            if "growth/guard.py" in "".join(child.cmdline()):
                 return child
     return None
 
@@ -93,6 +112,37 @@ def test_workspaces_that_all_grow_at_once_all_finish(new_daemon):
     with client_of(daemon) as client, ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda one: client.get(one.key).commands.run(GROW), workspaces))
     assert [run.exit_code for run in runs] == [0] * 4
+
+
+@pytest.mark.heavy
+@pytest.mark.contract
+def test_workspaces_that_grow_in_turn_keep_their_connections(new_daemon, needs):
+    needs("growth_limit")
+    daemon = new_daemon(
+        KEYVM_HOST_MEMORY_MIB=2400, KEYVM_FREEZE_AFTER_SECONDS=3600, KEYVM_EGRESS_PERMIT="127.0.0.1"
+    )
+    workspaces = [daemon.open(caps=SIZE) for _ in range(6)]
+    with serving(Echo) as server, client_of(daemon) as client, ThreadPoolExecutor(6) as pool:
+        grow = "python3 -c 'import time; held = b\"x\" * (450 << 20); time.sleep(1)'"
+        command = f"exec 3<>/dev/tcp/{HOST}/{server.port}; {grow}; echo intact >&3; grep -m1 -o intact <&3"
+        runs = list(pool.map(lambda one: client.get(one.key).commands.run(command), workspaces))
+    assert [run.stdout for run in runs] == ["intact\n"] * 6
+
+
+def test_a_guest_that_grows_on_when_told_to_pause_is_ended_before_the_host_runs_out(new_daemon):
+    daemon = new_daemon(start=False, KEYVM_RUNTIME="gvisor", KEYVM_HOST_MEMORY_MIB=1100)
+    daemon.launcher = [sys.executable, "-c", ALWAYS_SHORT]
+    daemon.start()
+    neighbour = daemon.open(caps={"memory_mib": 896}, idle_policy="never")
+    counter = Counter(neighbour)
+    unruly = daemon.open(caps=SIZE)
+    unruly.start(f"echo kept >note; {UNRULY}")
+    unruly.wait_for(observed_state="suspended")
+    assert counter.next() == 1
+    neighbour.suspend()
+    unruly.resume()
+    note = unruly.run("cat note")
+    assert (note.stdout, "went on taking memory" in str(note.excerpts["notices"])) == ("kept\n", True)
 
 
 def test_frozen_workspaces_stay_in_memory_and_grow_in_turn_even_under_the_next_daemon(new_daemon):

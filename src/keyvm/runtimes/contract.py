@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from keyvm.runtimes.host.cgroups import Limits
 from keyvm.runtimes.images.bases import Base, Layers, Software
@@ -217,20 +217,26 @@ class CopiesEarly(Protocol):
 class GrowthLimit(Protocol):
     """A machine that has a limit is stopped if the daemon dies, until the next one adopts it."""
 
-    def enforce(self) -> None:
-        """Let the machine run up to the limit, where it is stopped until the next of these calls."""
+    def enforce(self, margin_mib: int) -> None:
+        """Stop the machine when it comes this near to the limit, until the next of these calls."""
 
     def relax(self) -> None:
-        """Let the machine run past the limit."""
+        """Let the machine run past the limit, for as long as the host has memory to spare."""
 
     def close(self) -> None: ...
+
+
+class GrowthListener(NamedTuple):
+    on_stopped: Callable[[], object]
+    # The machine was far past its limit when the host had no memory left, and has been killed.
+    on_ended: Callable[[], object]
 
 
 @runtime_checkable
 class LimitsGrowth(Protocol):
     """Such a machine's runtime has the ability `growth_limit`."""
 
-    def limit_growth(self, mib: int, on_reached: Callable[[], object]) -> GrowthLimit:
+    def limit_growth(self, mib: int, listener: GrowthListener) -> GrowthLimit:
         """Return a limit that lies this far above the memory that the machine holds now."""
 
 

@@ -57,6 +57,8 @@ class Activity:
         self.calls = InProgress[None]()
         # A suspend gives uploads and downloads time to end.
         self.transfers = InProgress[None]()
+        # These are connections to the workspace's ports.
+        self.tunnels = InProgress[None]()
         # A delete waits for the copies that are being taken.
         self.copies = InProgress[None]()
         # These requests will put the workspace to work once they are stored.

@@ -55,6 +55,10 @@ class MachineStarted(WorkspaceEvent):
     machine: Machine
 
 
+class MachineThawing(WorkspaceEvent):
+    """The machine is about to run again, at first with only its agent."""
+
+
 class MachineWoke(WorkspaceEvent):
     """The processes in the workspace's machine run again."""
 

@@ -8,11 +8,14 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from keyvm.runtimes.contract import GrowthListener
 from keyvm.runtimes.growth import guard
 
+# Two processors fill about this much between two of the guard's looks.
+_HOSTS_LAST_BYTES = 128 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -22,19 +25,18 @@ class _Limit:
     name: bytes
     gauge: list[int]
     most_bytes: int
-    on_reached: Callable[[], object]
-    is_enforced: bool = False
+    listener: GrowthListener
+    stop_at: int = 0
 
-    def enforce(self) -> None:
-        self.is_enforced = True
+    def enforce(self, margin_mib: int) -> None:
+        self.stop_at = self.most_bytes - (margin_mib << 20)
         self.guard.send(self)
 
     def relax(self) -> None:
-        self.is_enforced = False
+        self.stop_at = 0
         self.guard.send(self)
 
     def close(self) -> None:
-        self.is_enforced = False
         gauge = self.gauge
         self.gauge = []
         self.guard.send(self)
@@ -50,7 +52,7 @@ class GrowthGuard:
         self._names = itertools.count()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def limit(self, pid: int, files: Sequence[int], mib: int, on_reached: Callable[[], object]) -> _Limit:
+    def limit(self, pid: int, files: Sequence[int], mib: int, listener: GrowthListener) -> _Limit:
         """Make a limit for a process and its files in memory, `mib` above what they take now."""
         with contextlib.ExitStack() as unless_made:
             gauge = []
@@ -60,14 +62,14 @@ class GrowthGuard:
             most_bytes = guard.read_gauge(gauge) + (mib << 20)
             self._start()
             unless_made.pop_all()
-        return _Limit(self, b"%d" % next(self._names), gauge, most_bytes, on_reached)
+        return _Limit(self, b"%d" % next(self._names), gauge, most_bytes, listener)
 
     def send(self, limit: _Limit) -> None:
         if limit.gauge:
             self._limits[limit.name] = limit
         else:
             self._limits.pop(limit.name, None)
-        order = b"%s %d" % (limit.name, limit.most_bytes if limit.is_enforced else 0)
+        order = b"%s %d %d" % (limit.name, limit.most_bytes, limit.stop_at)
         # A guard that has died gets every limit again once it is restarted.
         with contextlib.suppress(ConnectionError):
             if self._running:
@@ -78,7 +80,7 @@ class GrowthGuard:
             return
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            program = [sys.executable, "-I", "-S", guard.__file__]
+            program = [sys.executable, "-I", "-S", guard.__file__, str(_HOSTS_LAST_BYTES)]
             process = subprocess.Popen(program, stdin=theirs.fileno(), start_new_session=True, cwd="/")
         self._running = process, ours
         asyncio.get_running_loop().add_reader(ours, self._receive, ours)
@@ -86,15 +88,19 @@ class GrowthGuard:
             self.send(limit)
 
     def _receive(self, connection: socket.socket) -> None:
-        name = b""
+        message = b""
         with contextlib.suppress(ConnectionError):
-            name = connection.recv(64)
-        if not name:
+            message = connection.recv(64)
+        name, _, outcome = message.partition(b" ")
+        limit = self._limits.get(name)
+        if not message:
             _log.warning("the growth guard has ended, and is started again")
             self.close()
             self._start()
-        elif (limit := self._limits.get(name)) and limit.is_enforced:
-            limit.on_reached()
+        elif limit and outcome == guard.ENDED:
+            limit.listener.on_ended()
+        elif limit and limit.stop_at:
+            limit.listener.on_stopped()
 
     def close(self) -> None:
         """End the guard, which stops every machine that still has a limit."""

@@ -7,13 +7,20 @@ import os
 import shutil
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from keyvm.runtimes.contract import CannotSaveError, GrowthLimit, HeldFile, MachineError, Shares
+from keyvm.runtimes.contract import (
+    CannotSaveError,
+    GrowthLimit,
+    GrowthListener,
+    HeldFile,
+    MachineError,
+    Shares,
+)
 from keyvm.runtimes.growth.limits import GrowthGuard
 from keyvm.runtimes.gvisor import control
 from keyvm.runtimes.gvisor.folder import GvisorFolder
@@ -50,21 +57,21 @@ def take_link(stem: Path, pid: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _guest_memory(pid: int) -> Iterator[list[int]]:
-    """Yield descriptors of the memfd in gVisor's kernel, which can have pages that no process has mapped."""
+def _guest_memory(pid: int, numbers: Iterable[int]) -> Iterator[dict[int, int]]:
+    """Yield duplicates of gVisor's memfds by their numbers. They can have pages that nothing has mapped."""
     files = {}
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, process := os.pidfd_open(pid))
         # The kernel runs as another user, whose descriptors can be duplicated but not listed.
-        for number in range(_EARLY_DESCRIPTORS):
+        for number in numbers:
             with contextlib.suppress(OSError), contextlib.ExitStack() as unless_found:
                 unless_found.callback(os.close, descriptor := duplicate_descriptor(process, number))
                 if os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:runsc-memory"):
-                    files[os.fstat(descriptor).st_ino] = descriptor
+                    files[os.fstat(descriptor).st_ino] = number, descriptor
                     stack.enter_context(unless_found.pop_all())
         if not files:
             raise FileNotFoundError("runsc-memory")
-        yield list(files.values())
+        yield dict(files.values())
 
 
 class GvisorMachine:
@@ -86,6 +93,7 @@ class GvisorMachine:
         self._guard = guard
         self._end_in_background = end_in_background
         self._kernel: psutil.Process | None = None
+        self._memory_numbers: Iterable[int] = range(_EARLY_DESCRIPTORS)
         # gVisor counts pauses and dies of one resume too many, so the next daemon must know.
         self._frozen_mark = process.stem.with_suffix(".frozen")
 
@@ -209,14 +217,20 @@ class GvisorMachine:
     async def is_quicker_saved(self) -> bool:
         return False
 
+    @contextlib.contextmanager
+    def _memory_files(self) -> Iterator[list[int]]:
+        with _guest_memory(self._find_kernel().pid, self._memory_numbers) as files:
+            self._memory_numbers = list(files)
+            yield list(files.values())
+
     def held_mib(self) -> int:
-        with _guest_memory(self._find_kernel().pid) as files:
+        with self._memory_files() as files:
             return processes.held_mib(self.pid or 0, sum(os.fstat(file).st_blocks * 512 for file in files))
 
-    def limit_growth(self, mib: int, on_reached: Callable[[], object]) -> GrowthLimit:
+    def limit_growth(self, mib: int, listener: GrowthListener) -> GrowthLimit:
         """Limit the kernel, without which the guest's processes get no more memory mapped."""
-        with _guest_memory(pid := self._find_kernel().pid) as files:
-            return self._guard.limit(pid, files, mib, on_reached)
+        with self._memory_files() as files:
+            return self._guard.limit(self._find_kernel().pid, files, mib, listener)
 
     async def set_memory(self, mib: int) -> int:
         """Change only the limits, since gVisor takes whatever memory the guest asks for."""

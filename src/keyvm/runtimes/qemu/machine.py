@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from qemu.qmp import EventListener, Message, QMPClient, QMPError
 
 from keyvm.common import faults
-from keyvm.runtimes.contract import GrowthLimit, MachineError, Shares
+from keyvm.runtimes.contract import GrowthLimit, GrowthListener, MachineError, Shares
 from keyvm.runtimes.growth.limits import GrowthGuard
 from keyvm.runtimes.host import cgroups, processes
 from keyvm.runtimes.pages import Run
@@ -269,8 +269,8 @@ class QemuMachine:
     def held_mib(self) -> int:
         return processes.held_mib(self._process.pid or 0)
 
-    def limit_growth(self, mib: int, on_reached: Callable[[], object]) -> GrowthLimit:
-        return self._guard.limit(self._process.pid or 0, (), mib, on_reached)
+    def limit_growth(self, mib: int, listener: GrowthListener) -> GrowthLimit:
+        return self._guard.limit(self._process.pid or 0, (), mib, listener)
 
     async def set_memory(self, mib: int) -> int:
         blueprint, _ = self.folder.read_description()

@@ -21,7 +21,7 @@ from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.config import mounts
 from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.events import WorkspaceChanged
-from keyvm.workspaces.machine.state import Paused
+from keyvm.workspaces.machine.state import Awake, Paused, Reading
 from keyvm.workspaces.refusals import GUEST_FAULTS
 from keyvm.workspaces.requests.limits import Limits
 from keyvm.workspaces.tasks import Tasks
@@ -31,7 +31,7 @@ M = TypeVar("M", bound=BaseModel)
 # Clients give up on a silent request after 60 s.
 _QUEUE_SECONDS = 20
 ANSWER_SECONDS = 120
-_LINK_ATTEMPTS = 4
+_LINK_BREAKS = 4
 _PING_SECONDS = 5
 
 
@@ -167,11 +167,15 @@ class Access:
         is_use: bool = True,
     ) -> T:
         """Ask again if the link drops. The agent recognises a repeat by its session id or idempotency key."""
-        for _ in range(_LINK_ATTEMPTS):
-            with contextlib.suppress(LinkDownError):
+        breaks = 0
+        while breaks < _LINK_BREAKS:
+            try:
                 async with self.agent(workspace, reads_only=reads_only, is_use=is_use) as agent:
                     async with asyncio.timeout(ANSWER_SECONDS + waits):
                         return await question(agent)
+            except LinkDownError:
+                # The daemon itself ends the link of a machine that it saves, as often as it has to.
+                breaks += isinstance(workspace.machine_state, Awake | Paused | Reading)
         raise refusals.unresponsive("keeps breaking its link")
 
     async def call(self, workspace: WorkspaceController, request: AnyRequest, reply: type[M]) -> M:

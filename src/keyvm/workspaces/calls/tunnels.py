@@ -58,6 +58,7 @@ class Tunnels:
                         await self._overcome(workspace, error, give_up_at - time.monotonic())
                 else:
                     stream.on_read = workspace.activity.count_sent
+                    held.enter_context(workspace.activity.tunnels.add(None))
                     if is_viewer:
                         held.enter_context(workspace.activity.views.add(stream))
                     yield stream

@@ -2,6 +2,9 @@
 
 While there is room, a machine counts with its whole size. When memory is short it counts with its *use*: what
 it was measured to hold, and some headroom if it may run. `monitors/growth.py` holds one that outgrows that.
+
+Machines that all grew in step would share the memory so evenly that none could finish. So the largest of
+those that are growing is the *leader*: room is kept for it, and it alone may have held machines hibernated.
 """
 
 import asyncio
@@ -40,6 +43,12 @@ _CALL_WAIT_SECONDS = 3
 # A workspace is not parked for another's sake before it has been idle this long.
 LEAST_IDLE_SECONDS = 1
 _MARGIN_SECONDS = 0.1
+# A machine counts as growing for this long after it was last given more room.
+_GROWING_SECONDS = 5
+# No more of the budget than this is kept for the leader, since it may never need it.
+_LEADERS_SHARE = 0.25
+# The growth guard ends machines when a third of this is left.
+_HOSTS_LAST_MIB = 384
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +79,7 @@ class Admission:
 
     def __init__(self, settings: DaemonSettings, events: Events) -> None:
         self._events = events
-        self._counts_use = settings.admission == "use"
+        self.counts_use = settings.admission == "use"
         self.queue_time = timedelta(seconds=settings.capacity_wait_seconds)
         host_mib = psutil.virtual_memory().total >> 20
         self.budget_mib = min(host_mib, settings.host_memory_mib or int(host_mib * (1 - _HOSTS_OWN_SHARE)))
@@ -79,6 +88,7 @@ class Admission:
         self.uses: dict[WorkspaceController, Use] = {}
         # These machines have outgrown their headroom, and wait for more.
         self.held = InProgress[WorkspaceController]()
+        self._grew_at: dict[WorkspaceController, float] = {}
         self._evicting: dict[WorkspaceController, asyncio.Future[None]] = {}
         self._queue: list[WorkspaceController] = []
         self._changed = asyncio.Event()
@@ -91,10 +101,12 @@ class Admission:
     def release(self, workspace: WorkspaceController) -> None:
         self.promised.pop(workspace, None)
         self.uses.pop(workspace, None)
+        self._grew_at.pop(workspace, None)
         self._announce()
 
     def shrink(self, workspace: WorkspaceController, mib: int) -> None:
         self.uses[workspace] = Use(mib, may_grow=False)
+        self._events.emit(MemoryChanged(workspace))
         self._announce()
 
     def is_shrunk(self, workspace: WorkspaceController) -> bool:
@@ -102,7 +114,7 @@ class Admission:
 
     def may_count_use(self, workspace: WorkspaceController) -> bool:
         """Tell whether the machine may run while it counts with less than its size, and so may be held."""
-        return self._counts_use and workspace.can("growth_limit") and workspace.record.idle_policy != "never"
+        return self.counts_use and workspace.can("growth_limit") and workspace.record.idle_policy != "never"
 
     def lower(self, workspace: WorkspaceController, use: Use) -> None:
         """Count a machine that may run with this use, unless it counts with less already."""
@@ -115,6 +127,8 @@ class Admission:
         self.shrink(workspace, mib)
         with self.held.add(workspace):
             yield
+        if workspace in self.promised:
+            self._grew_at[workspace] = time.monotonic()
 
     @property
     def counted_mib(self) -> int:
@@ -152,8 +166,50 @@ class Admission:
         mib = workspace.runtime.mib_to_start(workspace.folder)
         return None if mib is None else Use(mib)
 
+    def _leader(self) -> WorkspaceController | None:
+        since = time.monotonic() - _GROWING_SECONDS
+        growing = [*self.held, *(one for one, at in self._grew_at.items() if at > since)]
+        return max((one for one in growing if one in self.uses), key=self._counted, default=None)
+
+    def _kept_from(self, workspace: WorkspaceController) -> int:
+        """Return the room that this workspace must leave for the leader."""
+        if (leader := self._leader()) is None or leader is workspace:
+            return 0
+        may_need = self.promised[leader] - self._counted(leader)
+        # One that has given way must not be restored only to be hibernated again.
+        has_given_way = workspace in self.held and workspace not in self.promised
+        return may_need if has_given_way else min(may_need, int(self.budget_mib * _LEADERS_SHARE))
+
+    def _room_on_host(self) -> int:
+        """Return what the host can still give, which is less than the budget if other programs take much."""
+        free_mib: int = psutil.virtual_memory().available + psutil.swap_memory().free >> 20
+        not_yet_taken = sum(
+            self.uses[one].headroom_mib if one in self.uses else size
+            for one, size in self.promised.items()
+            if self.may_count_use(one)
+        )
+        return free_mib - not_yet_taken - _HOSTS_LAST_MIB
+
     def _fits(self, workspace: WorkspaceController, mib: int) -> bool:
-        return self.counted_mib - self._counted(workspace) + mib <= self.budget_mib
+        room = self.budget_mib - self.counted_mib
+        # A size says too little about real use to refuse a machine by it for what other programs take.
+        if self.may_count_use(workspace):
+            room = min(room, self._room_on_host())
+        return mib - self._counted(workspace) + self._kept_from(workspace) <= room
+
+    def _in_order(self) -> list[WorkspaceController]:
+        """Return the queue. Workspaces at work come first, since the others may be waiting for their end."""
+
+        def rank(workspace: WorkspaceController) -> tuple[int, int]:
+            if workspace in self.held:
+                return 0, -self._counted(workspace)
+            is_at_work = workspace in self.promised and not self.is_shrunk(workspace)
+            return 1 if is_at_work else 2, 0
+
+        return sorted(self._queue, key=rank)
+
+    def _position(self, workspace: WorkspaceController) -> int:
+        return self._in_order().index(workspace) + 1 if workspace in self._queue else 1
 
     def _try_grant(self, workspace: WorkspaceController, mib: int, *, is_first: bool) -> bool:
         """Grant the whole size if it fits, since that needs no watching, and otherwise the use."""
@@ -166,26 +222,25 @@ class Admission:
             self._grant(workspace, mib, use)
         return is_granted
 
-    async def _evict_until(self, workspace: WorkspaceController, has_room: Callable[[], bool]) -> bool:
+    async def _evict_until(self, workspace: WorkspaceController, is_done: Callable[[], bool]) -> None:
         began = time.monotonic()
         for evict in self._ways_to_make_room:
-            # Only another held machine makes one give way, so that not all of them wait for each other.
-            if evict is EvictIfHeld and workspace not in self.held:
-                continue
             for other in sorted(self.promised, key=lambda one: one.activity.last_sign_of_life):
-                if has_room():
-                    return True
+                if is_done() or (evict is EvictIfHeld and not self._is_held_leader(workspace)):
+                    return
                 # Waiting for one that has only just gone quiet is better than hibernating many others.
                 quiet_since = other.activity.last_sign_of_life
                 if evict is FreezeIfIdle and quiet_since < began and not other.activity.calls:
                     await asyncio.sleep(quiet_since + LEAST_IDLE_SECONDS + _MARGIN_SECONDS - time.monotonic())
-                if other is not workspace and other not in self._evicting and not has_room():
+                if other is not workspace and other not in self._evicting and not is_done():
                     eviction = self._evicting[other] = asyncio.ensure_future(
                         self._events.emit_and_wait(evict(other))
                     )
                     eviction.add_done_callback(partial(self._end_eviction, other))
                     await asyncio.wait([eviction], timeout=_EVICTION_SECONDS)
-        return has_room()
+
+    def _is_held_leader(self, workspace: WorkspaceController) -> bool:
+        return workspace in self.held and self._leader() is workspace
 
     def _end_eviction(self, workspace: WorkspaceController, eviction: asyncio.Future[None]) -> None:
         del self._evicting[workspace]
@@ -197,25 +252,26 @@ class Admission:
     ) -> bool:
         """Set memory aside, first come first served. `keeps_waiting` gets the position in the queue."""
 
-        def has_room() -> bool:
-            return self._fits(workspace, _count(mib, self._use_to_run(workspace)))
+        def is_first() -> bool:
+            return self._position(workspace) == 1
+
+        def needs_no_eviction() -> bool:
+            return not is_first() or self._fits(workspace, _count(mib, self._use_to_run(workspace)))
 
         if self._try_grant(workspace, mib, is_first=not self._queue):
             return True
-        # A workspace at work goes first, since those in the queue may be waiting for its command to end.
-        is_at_work = workspace in self.held or (workspace in self.promised and not self.is_shrunk(workspace))
         with contextlib.ExitStack() as place:
             place.callback(self._announce)
             while True:
                 changed = self._changed
                 # A call to a held workspace shares its place.
                 if workspace not in self._queue:
-                    self._queue.insert(0 if is_at_work else len(self._queue), workspace)
+                    self._queue.append(workspace)
                     place.callback(self._queue.remove, workspace)
-                is_first = self._queue[0] is workspace and await self._evict_until(workspace, has_room)
-                if self._try_grant(workspace, mib, is_first=is_first):
+                await self._evict_until(workspace, needs_no_eviction)
+                if self._try_grant(workspace, mib, is_first=is_first()):
                     return True
-                if not keeps_waiting(self._queue.index(workspace) + 1 if workspace in self._queue else 1):
+                if not keeps_waiting(self._position(workspace)):
                     return False
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), _RECHECK_SECONDS)

@@ -32,7 +32,7 @@ from keyvm.workspaces import refusals
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import Size, shape_of, shares_folders
-from keyvm.workspaces.events import MachineEnding, MachinePausing, MachineStarted, MachineWoke
+from keyvm.workspaces.events import MachineEnding, MachinePausing, MachineStarted, MachineThawing, MachineWoke
 from keyvm.workspaces.machine import shrinking, sizing
 from keyvm.workspaces.machine.copying import Copier
 from keyvm.workspaces.machine.disk_space import require_disk_space
@@ -67,12 +67,6 @@ async def _freeze(state: WithProcess) -> None:
     if state.agent:
         state.agent.hold_writes()
     await state.machine.freeze()
-
-
-async def _thaw(state: WithProcess) -> None:
-    await state.machine.thaw()
-    if state.agent:
-        state.agent.release_writes()
 
 
 class MachineDriver:
@@ -243,7 +237,7 @@ class MachineDriver:
                 if self.is_shrunk:
                     await self._readmit()
                 try:
-                    await _thaw(state)
+                    await self._thaw(state)
                     return await self._greet(state.machine, shares, _ANSWER_SECONDS)
                 except (*GUEST_FAULTS, MachineError) as error:
                     self._disconnect()
@@ -258,6 +252,12 @@ class MachineDriver:
                 assert_never(state)
         await self.give_up_memory()
         raise refusals.not_running()
+
+    async def _thaw(self, state: WithProcess) -> None:
+        self._host.events.emit(MachineThawing(self._workspace))
+        await state.machine.thaw()
+        if state.agent:
+            state.agent.release_writes()
 
     async def _readmit(self) -> None:
         try:
@@ -326,7 +326,7 @@ class MachineDriver:
         if not isinstance(state := self._state, WithProcess):
             raise refusals.not_running()
         if isinstance(state, Frozen):
-            await _thaw(state)
+            await self._thaw(state)
         self._set(paused := Paused(state.machine, await self._connect()))
         return paused
 

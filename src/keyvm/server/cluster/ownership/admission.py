@@ -135,4 +135,9 @@ class NodeAdmission(Admission):
 
     async def _evict_one(self, workspace: WorkspaceController) -> bool:
         taken = sum(self.promised.values())
-        return await self._evict_until(workspace, lambda: sum(self.promised.values()) < taken)
+
+        def has_evicted() -> bool:
+            return sum(self.promised.values()) < taken
+
+        await self._evict_until(workspace, has_evicted)
+        return has_evicted()
