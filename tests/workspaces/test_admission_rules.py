@@ -59,6 +59,7 @@ class Host:
                     processes.add(process)
                     await asyncio.sleep(0.05)
                     assert self.taken_mib() <= self.budget_mib
+                await asyncio.sleep(1)
                 process.use(100)
             return len({*processes, process} - {None})
 
