@@ -21,13 +21,13 @@ import os, time
 held = b"x" * (700 << 20)
 open("full", "w").close()
 while not os.path.exists("end"): time.sleep(0.05)'"""
-# One process leaves the agent's sight, and keeps the other from being stopped while that takes 900 MiB.
-UNRULY = """sudo python3 -c '
-import os, signal, time
-if child := os.fork():
-    with open("/sys/fs/cgroup/cgroup.procs", "w") as group: group.write(str(os.getpid()))
-    while True: os.kill(child, signal.SIGCONT); time.sleep(0.002)
-time.sleep(0.5)
+# A spawn that never ends makes a pause take seconds. Meanwhile a process outside the agent's groups grows.
+UNRULY = """mkfifo pipe; sudo python3 -c '
+import os, time
+if os.fork():
+    os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "pipe", os.O_RDONLY, 0)])
+with open("/sys/fs/cgroup/cgroup.procs", "w") as group: group.write(str(os.getpid()))
+while not os.path.exists("grow"): time.sleep(0.05)
 held = b"x" * (900 << 20)
 time.sleep(999)'"""
 # This runs the daemon with a growth guard to which the host always seems to have no memory left.
@@ -137,6 +137,9 @@ def test_a_guest_that_grows_on_when_told_to_pause_is_ended_before_the_host_runs_
     counter = Counter(neighbour)
     unruly = daemon.open(caps=SIZE)
     unruly.start(f"echo kept >note; {UNRULY}")
+    unruly.sh("until grep -qs 'disk sleep' /proc/*/status; do sleep .05; done")
+    # The machine may end before this call is answered.
+    unruly.request("POST", "/exec", json=unruly.command("touch grow"))
     unruly.wait_for(observed_state="suspended")
     assert counter.next() == 1
     neighbour.suspend()

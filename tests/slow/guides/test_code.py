@@ -5,10 +5,10 @@ import io
 import json
 import re
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from client.support import eventually, keyvm, kill_machine, refused, sh
+from client.support import client_of, eventually, keyvm, kill_machine, refused, sh
 from mcp_servers.workspaces.driver import OnKey, connect
 from PIL import Image
 
@@ -133,3 +133,17 @@ def test_the_command_line(daemon, default, code, exit_code, printed):
     assert (
         keyvm(daemon, "ws", "code", default.key, "-", input=code.encode(), code=exit_code).stdout == printed
     )
+
+
+def test_a_cells_timeout_waits_while_its_workspace_is_held_for_memory(new_daemon):
+    daemon = new_daemon(KEYVM_HOST_MEMORY_MIB=2560, KEYVM_FREEZE_AFTER_SECONDS=3600)
+    neighbour = daemon.open(idle_policy="never")
+    growing = daemon.open(template="default")
+    with client_of(daemon) as client, ThreadPoolExecutor(1) as pool:
+        code = client.get(growing.key).code
+        code.run("1")
+        cell = pool.submit(code.run, "len(b'x' * (900 << 20)) >> 20", timeout=10)
+        growing.wait_for(residency="frozen")
+        assert not wait([cell], timeout=12).done
+        neighbour.suspend()
+        assert (cell.result().state, cell.result().value) == ("succeeded", "900")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import logging
 import os
@@ -83,7 +84,8 @@ class GrowthGuard:
             program = [sys.executable, "-I", "-S", guard.__file__, str(_HOSTS_LAST_BYTES)]
             process = subprocess.Popen(program, stdin=theirs.fileno(), start_new_session=True, cwd="/")
         self._running = process, ours
-        asyncio.get_running_loop().add_reader(ours, self._receive, ours)
+        # The log must not put what the guard reports down to the request that happened to start it.
+        contextvars.Context().run(asyncio.get_running_loop().add_reader, ours, self._receive, ours)
         for limit in list(self._limits.values()):
             self.send(limit)
 
