@@ -51,7 +51,7 @@ def _rebuild(client, base, first_build):
         times = [time.monotonic()]
         build = client.templates.build("rebuilt", {"base": base, "build": {"steps": [kept, changed]}})
         ended = client.templates.wait(build.id, on_log=lambda _, times=times: times.append(time.monotonic()))
-        assert ended.state == "published", ended
+        assert ended.state == "succeeded", ended
         times.append(time.monotonic())
     seconds = times[-1] - times[0] - STEP_SECONDS
     _report(f"Rebuild on `{base}`, less the changed step", seconds, first_build, "a first build", 0.1, times)
