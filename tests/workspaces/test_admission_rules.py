@@ -22,6 +22,7 @@ class Host:
     def __init__(self, home, loop, budget_mib=BUDGET_MIB):
         self.daemon = FakeDaemon(home, host_memory_mib=budget_mib, freeze_after_seconds=3600)
         self.budget_mib = budget_mib
+        self.loop = loop
         self.wait = loop.run_until_complete
         self.wait(self.daemon.start())
 
@@ -130,6 +131,22 @@ def test_room_that_a_machine_has_stopped_growing_into_goes_to_the_others(new_hos
     with first.activity.calls.add(None), second.activity.calls.add(None):
         host.use(420, first, second)
     assert [(one.residency, host.process(one).mib) for one in (first, second)] == [("resident", 420)] * 2
+
+
+def test_a_machine_whose_memory_rises_and_falls_does_not_keep_room_from_the_others(new_host):
+    host = new_host()
+    growing, swinging = host.open(), host.open()
+
+    async def swing():
+        for mib in [480, 420] * 25:
+            host.process(swinging).use(mib)
+            await asyncio.sleep(1)
+
+    with swinging.activity.calls.add(None), growing.activity.calls.add(None):
+        swings = host.loop.create_task(swing())
+        host.wait(asyncio.sleep(1))
+        host.use(340, growing)
+        assert (growing.residency, host.process(growing).mib, swings.done()) == ("resident", 340, False)
 
 
 def test_a_held_machine_with_connections_is_hibernated_only_when_nothing_else_moves(new_host, monkeypatch):

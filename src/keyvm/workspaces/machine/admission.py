@@ -31,6 +31,7 @@ from keyvm.workspaces.events import (
     MemoryChanged,
     WorkspaceEvent,
 )
+from keyvm.workspaces.machine.peaks import Peaks
 from keyvm.workspaces.tasks import log_failure
 
 _HOSTS_OWN_SHARE = 0.1
@@ -43,8 +44,6 @@ _CALL_WAIT_SECONDS = 3
 # A workspace is not parked for another's sake before it has been idle this long.
 LEAST_IDLE_SECONDS = 1
 _MARGIN_SECONDS = 0.1
-# A machine counts as growing for this long after it was last given more room.
-_GROWING_SECONDS = 5
 # No more of the budget than this is kept for the leader, since it may never need it.
 _LEADERS_SHARE = 0.25
 # The growth guard ends machines when a third of this is left.
@@ -88,7 +87,7 @@ class Admission:
         self.uses: dict[WorkspaceController, Use] = {}
         # These machines have outgrown their headroom, and wait for more.
         self.held = InProgress[WorkspaceController]()
-        self._grew_at: dict[WorkspaceController, float] = {}
+        self._peaks = Peaks()
         self._evicting: dict[WorkspaceController, asyncio.Future[None]] = {}
         self._queue: list[WorkspaceController] = []
         self._changed = asyncio.Event()
@@ -101,7 +100,7 @@ class Admission:
     def release(self, workspace: WorkspaceController) -> None:
         self.promised.pop(workspace, None)
         self.uses.pop(workspace, None)
-        self._grew_at.pop(workspace, None)
+        self._peaks.forget(workspace)
         self._announce()
 
     def shrink(self, workspace: WorkspaceController, mib: int) -> None:
@@ -128,7 +127,7 @@ class Admission:
         with self.held.add(workspace):
             yield
         if workspace in self.promised:
-            self._grew_at[workspace] = time.monotonic()
+            self._peaks.note(workspace, mib)
 
     @property
     def counted_mib(self) -> int:
@@ -167,18 +166,14 @@ class Admission:
         return None if mib is None else Use(mib)
 
     def _leader(self) -> WorkspaceController | None:
-        since = time.monotonic() - _GROWING_SECONDS
-        growing = [*self.held, *(one for one, at in self._grew_at.items() if at > since)]
+        growing = [*self.held, *self._peaks.growing()]
         return max((one for one in growing if one in self.uses), key=self._counted, default=None)
 
     def _kept_from(self, workspace: WorkspaceController) -> int:
         """Return the room that this workspace must leave for the leader."""
         if (leader := self._leader()) is None or leader is workspace:
             return 0
-        may_need = self.promised[leader] - self._counted(leader)
-        # One that has given way must not be restored only to be hibernated again.
-        has_given_way = workspace in self.held and workspace not in self.promised
-        return may_need if has_given_way else min(may_need, int(self.budget_mib * _LEADERS_SHARE))
+        return min(self.promised[leader] - self._counted(leader), int(self.budget_mib * _LEADERS_SHARE))
 
     def _room_on_host(self) -> int:
         """Return what the host can still give, which is less than the budget if other programs take much."""
