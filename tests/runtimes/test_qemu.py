@@ -4,7 +4,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import wait_until
+from harness import Counter, wait_until
 
 from keyvm.runtimes.qemu.probe import boot_failure
 
@@ -104,3 +104,17 @@ def test_the_kernel_loads_modules_when_it_needs_them(ws):
         ws.sh("cd /tmp; mkdir a b c; mount -t overlay -o lowerdir=a:b overlay c; stat -fc %T c", user="root")
         == "overlayfs"
     )
+
+
+def test_memory_that_was_copy_on_write_and_is_private_again_can_be_saved_and_copied(ws):
+    counter = Counter(ws)
+    # The delta that this stores wakes as copy-on-write memory, of which the guest then changes much.
+    ws.suspend(durable=True)
+    ws.resume()
+    ws.sh("head -c 200M /dev/zero | tr '\\0' x >/dev/shm/held")
+    for count in (1, 2, 3):
+        ws.suspend()
+        assert (ws.folder / "memory").exists()
+        assert (ws.resume()["memory_restored"], counter.next()) == (True, count)
+    copy = ws.fork()
+    assert (counter.next(), counter.next(copy)) == (4, 4)

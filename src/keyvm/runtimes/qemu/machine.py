@@ -191,6 +191,9 @@ class QemuMachine:
             # Despite its name, this needs no Xen. A migration would write all of copy-on-write memory.
             await self._execute("xen-save-devices-state", filename=STATE_IN_JAIL, live=False)
         else:
+            # A QEMU that loaded such a state runs without `send-configuration`. It would then abort while
+            # it writes the description of its devices, which no restore needs.
+            await self._execute("qom-set", path="/machine", property="suppress-vmdesc", value=True)
             await self._migrate("migrate")
         faults.reach("devices.saved")
 

@@ -49,6 +49,7 @@ from keyvm.workspaces.machine.state import (
     WithProcess,
 )
 from keyvm.workspaces.refusals import GUEST_FAULTS
+from keyvm.workspaces.tasks import log_failure
 
 if TYPE_CHECKING:
     from keyvm.workspaces.controller import Turn, WorkspaceController
@@ -387,9 +388,10 @@ class MachineDriver:
                 self._set(replace(state, can_hibernate=False))
             else:
                 await self.write_image(force=force)
-        except MachineError:
+        except MachineError as error:
             if not await _has_died(machine):
                 raise
+            log_failure("saving a machine", error)
             await self.give_up_memory()
 
     async def hibernate(self) -> None:
