@@ -36,8 +36,10 @@ class Walk:
         self._fill("data", self.random.choice([1, 80]))
 
     def suspend(self):
-        self.workspace.suspend(durable=self.random.random() < 0.5)
-        assert self.workspace.resume()["memory_restored"]
+        # The second save starts from the form that the first has left.
+        for _ in range(2):
+            self.workspace.suspend(durable=self.random.random() < 0.5)
+            assert self.workspace.resume()["memory_restored"]
 
     def let_cool(self):
         self.workspace.suspend(durable=True)
