@@ -186,11 +186,13 @@ class Admission:
         return free_mib - not_yet_taken - _HOSTS_LAST_MIB
 
     def _fits(self, workspace: WorkspaceController, mib: int) -> bool:
-        room = self.budget_mib - self.counted_mib
+        more = mib - self._counted(workspace) + self._kept_from(workspace)
+        if more > self.budget_mib - self.counted_mib:
+            return False
+        if not self.may_count_use(workspace) or more <= self._room_on_host():
+            return True
         # A size says too little about real use to refuse a machine by it for what other programs take.
-        if self.may_count_use(workspace):
-            room = min(room, self._room_on_host())
-        return mib - self._counted(workspace) + self._kept_from(workspace) <= room
+        return self._use_to_run(workspace) is None
 
     def _in_order(self) -> list[WorkspaceController]:
         """Return the queue. Workspaces at work come first, since the others may be waiting for their end."""
@@ -245,7 +247,7 @@ class Admission:
     async def admit(
         self, workspace: WorkspaceController, mib: int, keeps_waiting: Callable[[int], bool]
     ) -> bool:
-        """Set memory aside, first come first served. `keeps_waiting` gets the position in the queue."""
+        """Set memory aside when it is the workspace's turn. `keeps_waiting` gets the position in the queue."""
 
         def is_first() -> bool:
             return self._position(workspace) == 1
