@@ -247,7 +247,7 @@ class Admission:
     async def admit(
         self, workspace: WorkspaceController, mib: int, keeps_waiting: Callable[[int], bool]
     ) -> bool:
-        """Set memory aside when it is the workspace's turn. `keeps_waiting` gets the position in the queue."""
+        """Set memory aside, in the queue's order. `keeps_waiting` gets the position in the queue."""
 
         def is_first() -> bool:
             return self._position(workspace) == 1
