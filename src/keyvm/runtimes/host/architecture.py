@@ -52,7 +52,8 @@ ARCHITECTURES = {
             "pwritev2": 328, "ftruncate": 77, "copy_file_range": 326, "utimensat": 280,
         },
         disk_calls={
-            "fallocate": 285, "fstatfs": 138, "statx": 332,
+            "fallocate": 285, "fstatfs": 138, "statx": 332, "pread64": 17, "preadv2": 327, "mmap": 9,
+            "madvise": 28,
         },
     ),
     "aarch64": Architecture(
@@ -75,7 +76,8 @@ ARCHITECTURES = {
             "ftruncate": 46, "copy_file_range": 285, "utimensat": 88,
         },
         disk_calls={
-            "fallocate": 47, "fstatfs": 44, "statx": 291,
+            "fallocate": 47, "fstatfs": 44, "statx": 291, "pread64": 67, "preadv2": 286, "mmap": 222,
+            "madvise": 233,
         },
     ),
 }  # fmt: skip

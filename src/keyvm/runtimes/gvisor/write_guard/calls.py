@@ -8,11 +8,13 @@ import select
 import stat
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from keyvm.runtimes.gvisor.write_guard.appends import Appends
 from keyvm.runtimes.gvisor.write_guard.base_files import BaseFiles
 from keyvm.runtimes.gvisor.write_guard.kernel import Kernel
+from keyvm.runtimes.gvisor.write_guard.large_calls import LargeCalls
 from keyvm.runtimes.gvisor.write_guard.quota import Quota
 from keyvm.runtimes.gvisor.write_guard.sparse import SparseFiles
 from keyvm.runtimes.gvisor.write_guard.usage import BLOCK
@@ -79,8 +81,8 @@ class DiskCalls:
         return self._write(arguments[0], arguments[3], arguments[2])
 
     def pwritev2(self, arguments: Arguments) -> int:
-        vectors = memoryview(self._kernel.read(arguments[1], 16 * arguments[2])).cast("Q")
-        return self._write(arguments[0], arguments[3], sum(vectors[1::2]))
+        buffers = self._kernel.read_buffers(arguments[1], arguments[2])
+        return self._write(arguments[0], arguments[3], sum(length for _, length in buffers))
 
     pwritev = pwritev2
 
@@ -172,6 +174,7 @@ class _Server:
         self._names = {number: name for name, number in settings["numbers"].items()}
         self._kernel: Kernel | None = None
         self.disk: DiskCalls | None = None
+        self._large: LargeCalls | None = None
         self._judge_share: Callable[[str, seccomp.Held, int | None], seccomp.Verdict] | None = None
         if settings["shares"]:
             from keyvm.runtimes.sharing.caller import Caller
@@ -189,6 +192,7 @@ class _Server:
         if address:
             self._kernel.write(address, struct.pack("I", epoch))
         self.disk = DiskCalls(self._kernel, self._settings)
+        self._large = LargeCalls(self._kernel, self._settings["large_bytes"], self._settings["state"])
 
     def _share_verdict(self, name: str, call: seccomp.Held, is_kernel: bool) -> seccomp.Verdict:
         if not self._judge_share or name not in self._settings["held_for_shares"]:
@@ -221,6 +225,15 @@ class _Server:
             return answer
         return self.disk.verdict(name, call) if is_kernel and self.disk else 0
 
+    def answer(self, listener: int, call: seccomp.Held) -> None:
+        try:
+            verdict = self.verdict(call)
+        except OSError as error:
+            verdict = error.errno or errno.EIO
+        release = partial(seccomp.release, listener, call, verdict)
+        if verdict or not self._large or not self._large.take(self._names[call.number], call, release):
+            release()
+
 
 def serve(listener: int, settings: str) -> None:
     seccomp.answer_on_the_same_processor(listener)
@@ -229,9 +242,4 @@ def serve(listener: int, settings: str) -> None:
         while server.disk and (seconds := server.disk.sparse.check()) is not None:
             if select.select([listener], [], [], seconds)[0]:
                 break
-        call = seccomp.next_held(listener)
-        try:
-            verdict = server.verdict(call)
-        except OSError as error:
-            verdict = error.errno or errno.EIO
-        seccomp.release(listener, call, verdict)
+        server.answer(listener, seccomp.next_held(listener))

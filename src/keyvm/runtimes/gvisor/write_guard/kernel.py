@@ -6,8 +6,9 @@ import json
 import os
 import signal
 import socket
+import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from keyvm.runtimes.gvisor.paths import CONTROL_IN_JAIL, ROOT_IN_JAIL
 from keyvm.runtimes.sharing.seccomp import Held
@@ -39,6 +40,13 @@ def _descendants(pid: int) -> Iterator[int]:
                     yield from _descendants(child)
 
 
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    inode: int
+    offset: int
+
+
 class Kernel:
     def __init__(self, thread: int) -> None:
         status = _status(thread)
@@ -51,6 +59,8 @@ class Kernel:
         self.memory = os.open(f"/proc/{self._pid}/mem", os.O_RDWR)
         self._descriptors = os.open(f"/proc/{self._pid}/fd", os.O_RDONLY)
         self._threads: set[int] = set()
+        # Go's second thread only watches the others, so no held call can keep it from stopping.
+        self._watcher = int(os.listdir(f"/proc/{self._pid}/task")[1])
 
     def has_thread(self, thread: int) -> bool:
         if thread not in self._threads and os.path.exists(f"/proc/{self._pid}/task/{thread}"):
@@ -66,6 +76,18 @@ class Kernel:
 
     def read(self, address: int, size: int) -> bytes:
         return os.pread(self.memory, size, address)
+
+    def read_buffers(self, address: int, count: int) -> list[tuple[int, int]]:
+        """Return the address and the length of each buffer in an array of `iovec`."""
+        return list(struct.iter_unpack("QQ", self.read(address, 16 * count)))
+
+    def mappings(self, name: str) -> Iterator[Mapping]:
+        """Yield the kernel's mappings of the files whose names begin so."""
+        with open(f"/proc/{self._pid}/maps", "rb") as lines:
+            for addresses, _, offset, _, inode, *path in map(bytes.split, lines):
+                if path and path[0].startswith(name.encode()):
+                    start, end = addresses.split(b"-")
+                    yield Mapping(int(start, 16), int(end, 16), int(inode), int(offset, 16))
 
     def read_name(self, address: int) -> str:
         return os.fsdecode(self.read(address, _NAME_BYTES).partition(b"\0")[0])
@@ -89,10 +111,13 @@ class Kernel:
         """Return a duplicate of one of the kernel's descriptors, which the caller closes."""
         return duplicate_descriptor(self._process, descriptor)
 
+    def is_stopped(self) -> bool:
+        return _status(self._watcher)["State"].startswith("T")
+
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
         """Stop the kernel and the guest's processes, each of which is a process of the host, for a while."""
-        pids = [] if _status(self._pid)["State"].startswith("T") else [self._pid]
+        pids = [] if self.is_stopped() else [self._pid]
         self._signal(pids, signal.SIGSTOP)
         pids += _descendants(self._pid)
         self._signal(pids, signal.SIGSTOP)

@@ -13,13 +13,18 @@ from keyvm.runtimes.host.architecture import this_architecture
 
 _LOAD = 0x20
 _JUMP_IF_EQUAL = 0x15
+_JUMP_IF_GREATER = 0x25
 _JUMP_IF_ANY_BIT = 0x45
 _RETURN = 0x06
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
 _HOLD = (_RETURN, 0, 0, 0x7FC00000)
 _STATX_SIZE = 0x200
 _NEW_LISTENER = 8
-_ALWAYS_HELD = """pwrite64 pwritev pwritev2 ftruncate fstatfs mkdirat mknodat symlinkat linkat
+_MAP_POPULATE = 0x8000
+_MADV_POPULATE_WRITE = 23
+# A call that can take more memory than this waits for the guard.
+_LARGE_BYTES = 8 << 20
+_ALWAYS_HELD = """preadv2 pwrite64 pwritev pwritev2 ftruncate fstatfs mkdirat mknodat symlinkat linkat
     renameat renameat2 fchmod fchownat"""
 
 Instruction = tuple[int, int, int, int]
@@ -28,6 +33,13 @@ Instruction = tuple[int, int, int, int]
 def _hold_if(argument: int, jump: int, value: int, *, negated: bool = False) -> list[Instruction]:
     outcomes = [_ALLOW, _HOLD] if negated else [_HOLD, _ALLOW]
     return [(_LOAD, 0, 0, 16 + 8 * argument), (jump, 0, 1, value), *outcomes]
+
+
+def _hold_large_if(argument: int, jump: int, value: int) -> list[Instruction]:
+    """Hold a call whose second argument is a large length, if another argument passes this test."""
+    upper_half_is_set = [(_LOAD, 0, 0, 16 + 8 + 4), (_JUMP_IF_EQUAL, 1, 0, 0), _HOLD]
+    is_large = [*upper_half_is_set, *_hold_if(1, _JUMP_IF_GREATER, _LARGE_BYTES)]
+    return [(_LOAD, 0, 0, 16 + 8 * argument), (jump, 1, 0, value), _ALLOW, *is_large]
 
 
 def _filter(numbers: dict[str, int], for_shares: list[str]) -> bytes:
@@ -42,6 +54,9 @@ def _filter(numbers: dict[str, int], for_shares: list[str]) -> bytes:
     rules["statx"] = _hold_if(3, _JUMP_IF_EQUAL, _STATX_SIZE)
     # gVisor also punches holes into its own memory with this call, and those need no verdict.
     rules["fallocate"] = _hold_if(1, _JUMP_IF_EQUAL, 0)
+    rules["pread64"] = _hold_if(2, _JUMP_IF_GREATER, _LARGE_BYTES)
+    rules["mmap"] = _hold_large_if(3, _JUMP_IF_ANY_BIT, _MAP_POPULATE)
+    rules["madvise"] = _hold_large_if(2, _JUMP_IF_EQUAL, _MADV_POPULATE_WRITE)
     rules["seccomp"] = _hold_if(1, _JUMP_IF_ANY_BIT, _NEW_LISTENER)
     program = [(_LOAD, 0, 0, 0)]
     for name, rule in rules.items():
@@ -58,6 +73,7 @@ def write_guard_command(files: GvisorFolder, epoch_address: int, shares: dict[st
         "numbers": numbers,
         "description": str(files.description),
         "state": str(files.state),
+        "large_bytes": _LARGE_BYTES,
         "usage": str(files.disk_usage),
         "epoch": [epoch_address, files.epoch()],
         "shares": shares,
