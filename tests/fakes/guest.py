@@ -31,6 +31,7 @@ class Process:
         self.is_hung = False
         self.limit = None
         self.is_at_limit = False
+        self.is_in_call = False
         self.ended = asyncio.Event()
         self._on_command = on_command
         self._growing = None
@@ -42,19 +43,31 @@ class Process:
     def mib(self):
         return self.memory.get("mib", 100)
 
-    def use(self, mib):
-        """Have the user's processes take this much memory, as soon as they run and as far as they may."""
+    def use(self, mib, *, in_one_call=False):
+        """Have the user's processes take this much memory, as soon as they run and as far as they may.
+
+        Neither the agent nor the runtime can pause a process in the midst of one system call.
+        """
+        self.is_in_call = in_one_call
         self.memory["wanted_mib"] = mib
         self.note_change()
 
     def _grow(self):
-        if self.is_frozen or self.is_at_limit or self.memory["is_paused"]:
+        is_paused = self.memory["is_paused"] and not self.is_in_call
+        if self.is_frozen or self.is_at_limit or is_paused or self.ended.is_set():
             return
         self.memory["mib"] = self.memory.get("wanted_mib", self.mib)
         if self.limit and self.limit.stop_at and self.mib > self.limit.stop_at:
             self.memory["mib"] = self.limit.stop_at
             self.is_at_limit = True
             self.limit.listener.on_stopped()
+        elif self.is_in_call:
+            self.is_in_call = False
+            self.note_change()
+
+    async def until_out_of_call(self):
+        while self.is_in_call and not self.ended.is_set():
+            await self._changed.wait()
 
     def files(self):
         return json.loads((self.folder / DISK).read_text()) | self.memory["cache"]
@@ -74,6 +87,7 @@ class Process:
 
     def end(self):
         self.ended.set()
+        self._changed.set()
         self.hang_up()
 
     def hang_up(self):

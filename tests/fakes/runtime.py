@@ -52,6 +52,9 @@ class _Limit:
     def enforce(self, margin_mib):
         self._let_run(self.mib - margin_mib)
 
+    def allow(self, mib):
+        self._let_run(max(self.mib, self._process.mib + mib))
+
     def relax(self):
         self._let_run(None)
 
@@ -80,6 +83,7 @@ class FakeMachine:
         return True
 
     async def freeze(self):
+        await self._process.until_out_of_call()
         await self._step()
         self._process.is_frozen = True
 

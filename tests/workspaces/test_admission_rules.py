@@ -30,36 +30,46 @@ class Host:
         key = uuid.uuid4().hex
         request = OpenRequest(key=key, template="minimal", caps={"memory_mib": 768}, **fields)
         opened = self.wait(self.daemon.request("open", None, key, request))
-        self.wait(opened.operation.require_success())
+        self.wait(asyncio.wait_for(opened.operation.require_success(), 60))
         return opened.workspace
 
     def process(self, workspace):
         return self.daemon.host.process_in(workspace.folder)
 
-    def use(self, mib, *workspaces):
+    def use(self, mib, *workspaces, **how):
         async def use():
             for workspace in workspaces:
-                self.process(workspace).use(mib)
+                self.process(workspace).use(mib, **how)
             for _ in range(200):
                 await asyncio.sleep(0.1)
                 assert self.taken_mib() <= self.budget_mib
 
         self.wait(use())
 
+    def leave_free(self, monkeypatch, mib):
+        """Have the host leave this much to the machines, or what `free_mib` is set to later."""
+        self.free_mib = mib
+
+        def memory():
+            return SimpleNamespace(available=self.free_mib - self.taken_mib() << 20)
+
+        monkeypatch.setattr(psutil, "virtual_memory", memory)
+        monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+
     def taken_mib(self):
         return sum(process.mib for process in self.daemon.host.running())
 
-    def run_commands(self, mib, workspaces):
+    def run_commands(self, mib, workspaces, most_mib=None, **how):
         """Have all take this much at once and give it back. Return the processes that each went through."""
 
         async def run_command(workspace):
             with workspace.activity.calls.add(None):
-                self.process(workspace).use(mib)
+                self.process(workspace).use(mib, **how)
                 processes = {self.process(workspace)}
                 while not (process := self.process(workspace)) or process.mib < mib:
                     processes.add(process)
                     await asyncio.sleep(0.05)
-                    assert self.taken_mib() <= self.budget_mib
+                    assert self.taken_mib() <= (most_mib or self.budget_mib)
                 await asyncio.sleep(1)
                 process.use(100)
             return len({*processes, process} - {None})
@@ -203,26 +213,21 @@ def test_a_machine_has_its_limit_before_its_agent_answers_and_keeps_it_through_a
             await asyncio.sleep(0)
         return list(dict.fromkeys(seen))
 
-    relaxed, enforced = (156, None), (156, 132)
-    assert host.wait(limits_during(lambda turn: turn.machine.wake()))[0] == relaxed
-    assert host.wait(limits_during(lambda turn: turn.machine.freeze())) == [enforced, relaxed]
+    still, changing, awake = (156, None), (156, 156), (156, 132)
+    assert host.wait(limits_during(lambda turn: turn.machine.wake()))[:2] == [still, changing]
+    assert host.wait(limits_during(lambda turn: turn.machine.freeze())) == [awake, changing]
+    assert host.process(workspace).limit.stop_at is None
 
 
 def test_a_machine_is_held_when_other_programs_have_taken_the_hosts_memory(new_host, monkeypatch):
     host = new_host()
-    others_mib = 0
-
-    def memory():
-        return SimpleNamespace(available=2000 - others_mib - host.taken_mib() << 20)
-
-    monkeypatch.setattr(psutil, "virtual_memory", memory)
-    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    host.leave_free(monkeypatch, 2000)
     _, growing = host.open(), host.open()
-    others_mib = 1200
+    host.free_mib = 800
     with growing.activity.calls.add(None):
         host.use(700, growing)
-        assert (growing.residency, host.taken_mib() <= 2000 - 1200 - 384) == ("frozen", True)
-        others_mib = 0
+        assert (growing.residency, host.taken_mib() <= 800 - 384) == ("frozen", True)
+        host.free_mib = 2000
         host.use(700, growing)
         assert (growing.residency, host.process(growing).mib) == ("resident", 700)
 
@@ -234,3 +239,83 @@ def test_a_watched_machine_gets_its_whole_size_when_it_must_never_park(new_host)
     host.wait(host.daemon.core.policies.set_idle_policy(workspace, "never"))
     host.wait(asyncio.sleep(5))
     assert host.process(workspace).limit is None
+
+
+@pytest.fixture
+def stalled(new_host):
+    """This is a host whose budget a busy workspace has filled, and a workspace in one long system call."""
+    host = new_host()
+    busy, reading = host.open(), host.open()
+    with busy.activity.calls.add(None):
+        host.use(600, busy)
+        host.use(600, reading, in_one_call=True)
+        yield host, busy, reading
+
+
+def test_a_machine_that_cannot_pause_stays_stopped_until_there_is_room(stalled, caplog):
+    host, busy, reading = stalled
+    process = host.process(reading)
+    host.wait(asyncio.sleep(300))
+    assert (reading.residency, process.is_in_call, host.taken_mib() <= BUDGET_MIB) == ("frozen", True, True)
+    with pytest.raises(KeyvmError) as refused:
+        host.wait(host.daemon.core.access.send(reading, methods.PING({})))
+    host.use(100, busy)
+    assert (refused.value.reason, reading.residency, process.mib) == ("host_capacity", "resident", 600)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("kind", ["suspend", "checkpoint"])
+def test_an_operation_on_a_stalled_machine_borrows_only_what_the_host_has(stalled, monkeypatch, kind):
+    host, busy, reading = stalled
+    process = host.process(reading)
+    host.leave_free(monkeypatch, 1370)
+    operation = host.wait(host.daemon.request(kind, reading.id, kind)).operation
+    host.wait(asyncio.sleep(300))
+    assert (operation.is_live, BUDGET_MIB < host.taken_mib() <= 1370 - 192) == (True, True)
+    host.free_mib = 3000
+    host.wait(operation.require_success())
+    assert (process.mib, busy.residency) == (600, "resident")
+
+
+def test_a_stalled_machine_can_be_deleted(stalled):
+    host, busy, reading = stalled
+    process = host.process(reading)
+    host.wait(host.wait(host.daemon.request("delete", reading.id, "delete")).operation.require_success())
+    host.wait(asyncio.sleep(5))
+    assert (process.is_in_call, host.daemon.promised()) == (True, {busy.id})
+
+
+def test_a_wake_is_not_given_up_while_its_machine_is_stalled(new_host, monkeypatch):
+    host = new_host()
+    _, workspace = host.open(), host.open()
+    host.wait(workspace.run(lambda turn: turn.machine.freeze()))
+    host.leave_free(monkeypatch, 600)
+    process = host.process(workspace)
+    host.use(600, workspace, in_one_call=True)
+    process.is_hung = True
+    waking = host.loop.create_task(workspace.run(lambda turn: turn.machine.wake()))
+    host.wait(asyncio.sleep(300))
+    assert (waking.done(), process.mib < 400) == (False, True)
+    process.is_hung = False
+    host.free_mib = 3000
+    host.wait(waking)
+
+
+def test_machines_that_all_stall_finish_with_one_loan_at_a_time(new_host):
+    host = new_host()
+    workspaces = [host.open() for _ in range(6)]
+    host.run_commands(700, workspaces, BUDGET_MIB + 700, in_one_call=True)
+    assert [one.state for one in workspaces] == ["running"] * 6
+
+
+def test_machines_that_fill_the_host_leave_room_for_one_to_finish_its_call(new_host, monkeypatch):
+    host = new_host(budget_mib=4000)
+    host.leave_free(monkeypatch, 4000)
+    workspaces = []
+    with contextlib.ExitStack() as at_work:
+        with contextlib.suppress(TimeoutError):
+            for _ in range(30):
+                workspaces.append(host.open())
+                at_work.enter_context(workspaces[-1].activity.calls.add(None))
+        assert 15 < len(workspaces) < 30
+        host.run_commands(700, workspaces, 4000 - 128, in_one_call=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,8 @@ import pytest
 from client.support import client_of
 from harness import Counter, kill_and_wait, refusal, wait_until
 from resources.egress.servers import HOST, Echo, serving
+
+from keyvm.runtimes.gvisor.machine import _guest_memory
 
 SIZE = {"memory_mib": 1024}
 GROW = "date +%s%N; python3 -c 'bytearray(b\"x\") * (700 << 20)'; date +%s%N"
@@ -21,15 +24,16 @@ import os, time
 held = b"x" * (700 << 20)
 open("full", "w").close()
 while not os.path.exists("end"): time.sleep(0.05)'"""
-# A spawn that never ends makes a pause take seconds. Meanwhile a process outside the agent's groups grows.
-UNRULY = """mkfifo pipe; sudo python3 -c '
-import os, time
-if os.fork():
-    os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "pipe", os.O_RDONLY, 0)])
-with open("/sys/fs/cgroup/cgroup.procs", "w") as group: group.write(str(os.getpid()))
-while not os.path.exists("grow"): time.sleep(0.05)
-held = b"x" * (900 << 20)
-time.sleep(999)'"""
+# Each of these takes 600 MiB in a way that neither a stop of gVisor's kernel nor its pause would interrupt.
+UNSTOPPABLE = {
+    "read": 'held = os.read(os.open("holes", os.O_RDONLY), size)',
+    "readv": 'os.readv(os.open("holes", os.O_RDONLY), [mmap.mmap(-1, size // 100) for _ in range(100)])',
+    "write": 'os.write(os.open("holes", os.O_WRONLY), bytes(size))',
+    "zero": 'held = os.read(os.open("/dev/zero", os.O_RDONLY), size)',
+    "populate": "held = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)",
+    "fallocate": 'os.posix_fallocate(os.memfd_create("held"), 0, size)',
+    "scatter": 'm = mmap.mmap(-1, size)\nfor at in range(0, 1 << 20, 4096): m[at :: 1 << 20] = b"x" * 600',
+}
 # This runs the daemon with a growth guard to which the host always seems to have no memory left.
 ALWAYS_SHORT = """
 import runpy, sys
@@ -58,6 +62,10 @@ def wait_for_end(workspace, session):
         return found if found["state"] != "running" else None
 
     return wait_until(ended, "the command's end")
+
+
+def unstoppable(kind):
+    return f"truncate -s 600M holes; python3 -c 'import mmap, os; size = 600 << 20; {UNSTOPPABLE[kind]}'"
 
 
 def guard_of(daemon):
@@ -129,17 +137,88 @@ def test_workspaces_that_grow_in_turn_keep_their_connections(new_daemon, needs):
     assert [run.stdout for run in runs] == ["intact\n"] * 6
 
 
-def test_a_guest_that_grows_on_when_told_to_pause_is_ended_before_the_host_runs_out(new_daemon):
+@pytest.fixture
+def full_host(new_daemon):
+    """A neighbour has left little of the budget, and the growth guard would end whatever it cannot stop."""
     daemon = new_daemon(start=False, KEYVM_RUNTIME="gvisor", KEYVM_HOST_MEMORY_MIB=1100)
     daemon.launcher = [sys.executable, "-c", ALWAYS_SHORT]
     daemon.start()
-    neighbour = daemon.open(caps={"memory_mib": 896}, idle_policy="never")
+    return daemon.open(caps={"memory_mib": 896}, idle_policy="never"), daemon.open(caps=SIZE)
+
+
+def start_until_held(workspace, kind):
+    """Return the command's session, once a call has been refused for seconds with the machine still small."""
+    session = workspace.start(unstoppable(kind), timeout_ms=60_000)
+    workspace.wait_for(residency="frozen")
+    assert refusal(workspace.request("POST", "/exec", json=workspace.command("true")))[2] == "host_capacity"
+    with guest_memory(workspace) as memory:
+        assert os.fstat(memory).st_blocks * 512 < 400 << 20
+    return session
+
+
+@contextlib.contextmanager
+def guest_memory(workspace):
+    processes = map(psutil.Process, workspace.pids)
+    kernel = next(one for one in processes if one.cmdline()[:1] == ["runsc-sandbox"])
+    with _guest_memory(kernel.pid, range(512)) as files:
+        yield next(iter(files.values()))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        one if one in ("read", "scatter") else pytest.param(one, marks=pytest.mark.heavy)
+        for one in UNSTOPPABLE
+    ],
+)
+def test_a_workspace_is_held_in_the_midst_of_a_large_system_call(full_host, kind):
+    neighbour, growing = full_host
+    session = start_until_held(growing, kind)
+    neighbour.suspend()
+    growing.wait_for(residency="resident")
+    assert wait_for_end(growing, session)["exit_code"] == 0
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["read", "zero", "populate"])
+@pytest.mark.parametrize("mishap", ["suspend", "crash"])
+def test_a_workspace_that_is_held_in_a_system_call_keeps_its_processes(full_host, kind, mishap):
+    neighbour, growing = full_host
+    session = start_until_held(growing, kind)
+    if mishap == "crash":
+        growing.daemon.kill()
+        growing.daemon.start()
+    growing.suspend()
+    neighbour.suspend()
+    growing.resume()
+    assert wait_for_end(growing, session)["exit_code"] == 0
+
+
+@pytest.mark.heavy
+def test_workspaces_that_all_read_a_large_file_at_once_all_finish(full_host):
+    neighbour, first = full_host
+    daemon = first.daemon
+    neighbour.suspend()
+    workspaces = [first, *(daemon.open(caps=SIZE) for _ in range(5))]
+    with client_of(daemon) as client, ThreadPoolExecutor(6) as pool:
+        runs = list(pool.map(lambda one: client.get(one.key).commands.run(unstoppable("read")), workspaces))
+    assert [run.exit_code for run in runs] == [0] * 6
+
+
+def test_a_machine_that_grows_on_while_it_is_stopped_is_ended_before_the_host_runs_out(full_host):
+    neighbour, unruly = full_host
     counter = Counter(neighbour)
-    unruly = daemon.open(caps=SIZE)
-    unruly.start(f"echo kept >note; {UNRULY}")
-    unruly.sh("until grep -qs 'disk sleep' /proc/*/status; do sleep .05; done")
-    # The machine may end before this call is answered.
-    unruly.request("POST", "/exec", json=unruly.command("touch grow"))
+    unruly.sh("echo kept >note")
+    offsets = iter(range(200 << 20, 1 << 30, 16 << 20))
+    machine = psutil.Process(unruly.pids[0])
+
+    def grow():
+        """Take memory as a guest would that has broken out of gVisor's control."""
+        os.posix_fallocate(memory, next(offsets), 16 << 20)
+        return psutil.wait_procs([machine], 0.05)[0]
+
+    with guest_memory(unruly) as memory:
+        wait_until(grow, "the machine's end")
     unruly.wait_for(observed_state="suspended")
     assert counter.next() == 1
     neighbour.suspend()

@@ -220,15 +220,18 @@ class GrowthLimit(Protocol):
     def enforce(self, margin_mib: int) -> None:
         """Stop the machine when it comes this near to the limit, until the next of these calls."""
 
+    def allow(self, mib: int) -> None:
+        """Stop the machine at the limit, but not before it holds this much more than it does now."""
+
     def relax(self) -> None:
-        """Let the machine run past the limit, for as long as the host has memory to spare."""
+        """Do not stop the machine, in which no process of the user's should be running."""
 
     def close(self) -> None: ...
 
 
 class GrowthListener(NamedTuple):
     on_stopped: Callable[[], object]
-    # The machine was far past its limit when the host had no memory left, and has been killed.
+    # The machine grew on where it should have stood still until the host had no memory left, and was killed.
     on_ended: Callable[[], object]
 
 

@@ -59,7 +59,7 @@ class Activity:
         self.transfers = InProgress[None]()
         # These are connections to the workspace's ports.
         self.tunnels = InProgress[None]()
-        # A delete waits for the copies that are being taken.
+        # A delete waits for the copies that are being taken, and a stalled machine is lent memory for them.
         self.copies = InProgress[None]()
         # These requests will put the workspace to work once they are stored.
         self.starts = InProgress[None]()

@@ -25,6 +25,7 @@ from keyvm.workspaces.machine.state import Awake, MachineState, Remote, Stopped,
 from keyvm.workspaces.notices import Notices
 from keyvm.workspaces.operations.handle import OperationHandle
 from keyvm.workspaces.record import Change, Edit, Facts, StoredRecord, without_suspend_request
+from keyvm.workspaces.stalls import Stalls
 
 if TYPE_CHECKING:
     from keyvm.workspaces.machine.host import Host
@@ -96,6 +97,7 @@ class WorkspaceController:
         self.activity = Activity()
         self.notices = Notices(self._record)
         self.sessions = Sessions()
+        self.stalls = Stalls()
 
     async def run(self, step: Step[T]) -> T:
         """Wait for a turn, in the order of asking, and give it to the step."""

@@ -59,12 +59,20 @@ class MachineThawing(WorkspaceEvent):
     """The machine is about to run again, at first with only its agent."""
 
 
+class MachineWaking(WorkspaceEvent):
+    """The guest agent is about to be asked to let the user's processes run."""
+
+
 class MachineWoke(WorkspaceEvent):
     """The processes in the workspace's machine run again."""
 
 
 class MachinePausing(WorkspaceEvent):
     """The guest agent is about to be asked to stop the user's processes."""
+
+
+class MachineFroze(WorkspaceEvent):
+    """The runtime has stopped everything in the machine, its agent too."""
 
 
 class MachineEnding(WorkspaceEvent):

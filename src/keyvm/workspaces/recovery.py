@@ -64,7 +64,7 @@ class Recovery:
                 self.registry.unload(workspace)
         # The adopted machines count with their sizes, which together may be more than the host has.
         for workspace in list(self.admission.promised):
-            if self.admission.counted_mib > self.admission.budget_mib:
+            if self.admission.is_overcommitted:
                 await self.events.emit_and_wait(CountByUse(workspace))
         for record in await self.store.find(WorkspaceRecord, observed_state="running", mode="processful"):
             await self.go_on_running(self.registry.load(record))

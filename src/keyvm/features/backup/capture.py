@@ -91,7 +91,8 @@ class Staging:
                     await workspace.runtime.clone(kept / one.id, place("checkpoints", one.id))
             return Capture(workspace.record, checkpoints, folders)
 
-        captured = await workspace.run(copy_all)
+        with workspace.activity.copies.add(None):
+            captured = await workspace.run(copy_all)
         for folder in folders.values():
             await workspace.runtime.make_portable(folder)
             await workspace.runtime.make_durable(folder)

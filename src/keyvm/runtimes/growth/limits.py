@@ -27,15 +27,29 @@ class _Limit:
     gauge: list[int]
     most_bytes: int
     listener: GrowthListener
+    allowance: int = 0
     stop_at: int = 0
 
-    def enforce(self, margin_mib: int) -> None:
-        self.stop_at = self.most_bytes - (margin_mib << 20)
+    def _send(self, allowance: int, stop_at: int) -> None:
+        self.allowance = allowance
+        self.stop_at = stop_at
         self.guard.send(self)
 
+    def _bytes_with(self, more_mib: int) -> int:
+        """Return the limit, or this much more than the machine has now if that is higher."""
+        with contextlib.suppress(ProcessLookupError):
+            return max(self.most_bytes, guard.read_gauge(self.gauge) + (more_mib << 20))
+        return self.most_bytes
+
+    def enforce(self, margin_mib: int) -> None:
+        self._send(self.most_bytes, self.most_bytes - (margin_mib << 20))
+
+    def allow(self, mib: int) -> None:
+        most_bytes = self._bytes_with(mib)
+        self._send(most_bytes, most_bytes)
+
     def relax(self) -> None:
-        self.stop_at = 0
-        self.guard.send(self)
+        self._send(self._bytes_with(0), 0)
 
     def close(self) -> None:
         gauge = self.gauge
@@ -70,7 +84,7 @@ class GrowthGuard:
             self._limits[limit.name] = limit
         else:
             self._limits.pop(limit.name, None)
-        order = b"%s %d %d" % (limit.name, limit.most_bytes, limit.stop_at)
+        order = b"%s %d %d" % (limit.name, limit.allowance, limit.stop_at)
         # A guard that has died gets every limit again once it is restarted.
         with contextlib.suppress(ConnectionError):
             if self._running:
@@ -101,7 +115,8 @@ class GrowthGuard:
             self._start()
         elif limit and outcome == guard.ENDED:
             limit.listener.on_ended()
-        elif limit and limit.stop_at:
+        # A report of any other mark has crossed the order that lets the machine run on.
+        elif limit and outcome == b"%d" % limit.stop_at:
             limit.listener.on_stopped()
 
     def close(self) -> None:
@@ -116,4 +131,5 @@ class GrowthGuard:
 
 def _open_process(pid: int) -> Iterator[int]:
     yield os.pidfd_open(pid)
+    yield os.open(f"/proc/{pid}/task", os.O_RDONLY)
     yield os.open(f"/proc/{pid}/statm", os.O_RDONLY)

@@ -21,6 +21,7 @@ from keyvm.workspaces.backend import Backend
 from keyvm.workspaces.config import mounts
 from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.events import WorkspaceChanged
+from keyvm.workspaces.machine.admission import CALL_WAIT_SECONDS
 from keyvm.workspaces.machine.state import Awake, Paused, Reading
 from keyvm.workspaces.refusals import GUEST_FAULTS
 from keyvm.workspaces.requests.limits import Limits
@@ -102,11 +103,13 @@ class Access:
         # An operation may begin while the host folders are looked up, so the agent is asked for again.
         if workspace.ready_agent and await mounts.are_served(workspace) and (agent := workspace.ready_agent):
             return agent
+        await _wait_out_stall(workspace)
         # The wake has a task of its own, since it must not stop halfway when its caller goes away.
         preparing = self._tasks.spawn(self._prepare(workspace, reads_only), for_request=True)
         await asyncio.wait([preparing], timeout=_QUEUE_SECONDS)
         if preparing.done():
             return preparing.result()
+        await _wait_out_stall(workspace)
         raise KeyvmError(
             "workspace_busy",
             "The workspace is still starting or changing state.",
@@ -145,7 +148,7 @@ class Access:
             if error.errno:
                 # One of the caller's own sockets has timed out.
                 raise
-            if workspace.state == "running" and workspace.residency == "frozen":
+            if workspace.stalls or (workspace.state == "running" and workspace.residency == "frozen"):
                 # Only a machine that is held for lack of memory stays frozen during a call.
                 raise refusals.no_memory() from error
             if workspace.agent:
@@ -204,6 +207,14 @@ class Access:
         if residency in ("frozen", "hibernated"):
             self._tasks.spawn(self._prepare(workspace, reads_only=False))
         return residency
+
+
+async def _wait_out_stall(workspace: WorkspaceController) -> None:
+    try:
+        async with asyncio.timeout(CALL_WAIT_SECONDS):
+            await workspace.stalls.wait_for_end()
+    except TimeoutError:
+        raise refusals.no_memory() from None
 
 
 async def _close_if_silent(agent: AgentConnection) -> None:

@@ -4,7 +4,7 @@ While there is room, a machine counts with its whole size. When memory is short 
 it was measured to hold, and some headroom if it may run. `monitors/growth.py` holds one that outgrows that.
 
 Machines that all grew in step would share the memory so evenly that none could finish. So the largest of
-those that are growing is the *leader*: room is kept for it, and it alone may have held machines hibernated.
+those that are growing is the *leader*: room is kept for it, and it may have held machines hibernated.
 """
 
 import asyncio
@@ -32,21 +32,24 @@ from keyvm.workspaces.events import (
     WorkspaceEvent,
 )
 from keyvm.workspaces.machine.peaks import Peaks
+from keyvm.workspaces.machine.state import Awake
 from keyvm.workspaces.tasks import log_failure
 
 _HOSTS_OWN_SHARE = 0.1
 _LEAST_HEADROOM_MIB = 56
+# A guest that fills memory at full speed takes about this much more before its agent has stopped it.
+BRAKING_MIB = 24
 # Nothing announces that a guest has become idle.
 _RECHECK_SECONDS = 0.5
 # After this long the next workspace is tried as well, since this one's machine may never answer.
 _EVICTION_SECONDS = 2
-_CALL_WAIT_SECONDS = 3
+CALL_WAIT_SECONDS = 3
 # A workspace is not parked for another's sake before it has been idle this long.
 LEAST_IDLE_SECONDS = 1
 _MARGIN_SECONDS = 0.1
 # No more of the budget than this is kept for the leader, since it may never need it.
 _LEADERS_SHARE = 0.25
-# The growth guard ends machines when a third of this is left.
+# A loan may take half of this. The growth guard's last resort begins when a third is left.
 _HOSTS_LAST_MIB = 384
 
 
@@ -123,6 +126,7 @@ class Admission:
     @contextlib.contextmanager
     def holding(self, workspace: WorkspaceController, mib: int) -> Iterator[None]:
         """Shrink a machine that has been stopped at this use, and put it first for the block."""
+        mib += BRAKING_MIB
         self.shrink(workspace, mib)
         with self.held.add(workspace):
             yield
@@ -175,31 +179,56 @@ class Admission:
             return 0
         return min(self.promised[leader] - self._counted(leader), int(self.budget_mib * _LEADERS_SHARE))
 
+    def _not_yet_taken(self, workspace: WorkspaceController) -> int:
+        if workspace not in self.uses:
+            return self.promised[workspace]
+        is_braking = isinstance(workspace.machine_state, Awake) and not workspace.stalls
+        return self.uses[workspace].headroom_mib or (BRAKING_MIB if is_braking else 0)
+
     def _room_on_host(self) -> int:
         """Return what the host can still give, which is less than the budget if other programs take much."""
         free_mib: int = psutil.virtual_memory().available + psutil.swap_memory().free >> 20
-        not_yet_taken = sum(
-            self.uses[one].headroom_mib if one in self.uses else size
-            for one, size in self.promised.items()
-            if self.may_count_use(one)
-        )
+        not_yet_taken = sum(self._not_yet_taken(one) for one in self.promised if self.may_count_use(one))
         return free_mib - not_yet_taken - _HOSTS_LAST_MIB
 
-    def _fits(self, workspace: WorkspaceController, mib: int) -> bool:
-        more = mib - self._counted(workspace) + self._kept_from(workspace)
-        if more > self.budget_mib - self.counted_mib:
+    def _kept_for_loans(self, workspace: WorkspaceController, room: int) -> int:
+        """Return the room that this workspace must leave on the host, even while no machine is growing.
+
+        If all machines stalled at once with nothing left to lend, none could be hibernated for the others.
+        """
+        running = (
+            one for one in self.uses if one is not workspace and (one.is_busy or not self.is_shrunk(one))
+        )
+        wanted = max((self.promised[one] - self._counted(one) for one in running), default=0)
+        share = int((room + self.counted_mib) * _LEADERS_SHARE)
+        return 0 if self._leader() is workspace else min(wanted, share)
+
+    @property
+    def is_overcommitted(self) -> bool:
+        return self.counted_mib > self.budget_mib or self._room_on_host() < 0
+
+    def _fits(self, workspace: WorkspaceController, size: int, use: Use | None) -> bool:
+        mib = _count(size, use)
+        more = mib - self._counted(workspace)
+        kept = self._kept_from(workspace)
+        if more + kept > self.budget_mib - self.counted_mib:
             return False
-        if not self.may_count_use(workspace) or more <= self._room_on_host():
+        if not self.may_count_use(workspace):
+            return True
+        room = self._room_on_host()
+        # The loan can as well go to this machine, which needs no more than the rest of its size.
+        if more + max(kept, min(size - mib, self._kept_for_loans(workspace, room))) <= room:
             return True
         # A size says too little about real use to refuse a machine by it for what other programs take.
         return self._use_to_run(workspace) is None
 
     def _in_order(self) -> list[WorkspaceController]:
         """Return the queue. Workspaces at work come first, since the others may be waiting for their end."""
+        leader = self._leader()
 
         def rank(workspace: WorkspaceController) -> tuple[int, int]:
             if workspace in self.held:
-                return 0, -self._counted(workspace)
+                return -1 if workspace is leader else 0, -self._counted(workspace)
             is_at_work = workspace in self.promised and not self.is_shrunk(workspace)
             return 1 if is_at_work else 2, 0
 
@@ -211,19 +240,24 @@ class Admission:
     def _try_grant(self, workspace: WorkspaceController, mib: int, *, is_first: bool) -> bool:
         """Grant the whole size if it fits, since that needs no watching, and otherwise the use."""
 
-        def can_have(wanted: int) -> bool:
-            return wanted <= self._counted(workspace) or (is_first and self._fits(workspace, wanted))
+        def can_have(use: Use | None) -> bool:
+            has_it = _count(mib, use) <= self._counted(workspace)
+            return has_it or (is_first and self._fits(workspace, mib, use))
 
-        use = None if can_have(mib) else self._use_to_run(workspace)
-        if is_granted := can_have(_count(mib, use)):
+        use = None if can_have(None) else self._use_to_run(workspace)
+        if is_granted := can_have(use):
             self._grant(workspace, mib, use)
         return is_granted
 
-    async def _evict_until(self, workspace: WorkspaceController, is_done: Callable[[], bool]) -> None:
+    async def _evict_until(
+        self, workspace: WorkspaceController, is_done: Callable[[], bool], *, is_loan: bool = False
+    ) -> None:
         began = time.monotonic()
         for evict in self._ways_to_make_room:
             for other in sorted(self.promised, key=lambda one: one.activity.last_sign_of_life):
-                if is_done() or (evict is EvictIfHeld and not self._is_held_leader(workspace)):
+                if is_done() or (
+                    evict is EvictIfHeld and not is_loan and not self._is_held_leader(workspace)
+                ):
                     return
                 # Waiting for one that has only just gone quiet is better than hibernating many others.
                 quiet_since = other.activity.last_sign_of_life
@@ -253,7 +287,7 @@ class Admission:
             return self._position(workspace) == 1
 
         def needs_no_eviction() -> bool:
-            return not is_first() or self._fits(workspace, _count(mib, self._use_to_run(workspace)))
+            return not is_first() or self._fits(workspace, mib, self._use_to_run(workspace))
 
         if self._try_grant(workspace, mib, is_first=not self._queue):
             return True
@@ -273,11 +307,30 @@ class Admission:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), _RECHECK_SECONDS)
 
+    def best_borrower(self, workspace: WorkspaceController) -> WorkspaceController:
+        """Return the stalled machine that should finish and hibernate, when this one has been asked to.
+
+        If the host may not have enough for this one, the rest is best spent on the one that is furthest on.
+        """
+        leader = self._leader()
+        is_short = self._room_on_host() < self.promised[workspace] - self._counted(workspace)
+        return leader if leader and leader.stalls and is_short else workspace
+
+    async def clear_on_host(self, workspace: WorkspaceController, mib: int) -> None:
+        """Wait until the host really has this much free, whatever the budget says."""
+
+        def is_clear() -> bool:
+            return mib <= self._room_on_host() + _HOSTS_LAST_MIB // 2
+
+        while not is_clear():
+            await self._evict_until(workspace, is_clear, is_loan=True)
+            await asyncio.sleep(0 if is_clear() else _RECHECK_SECONDS)
+
     async def admit_soon(self, workspace: WorkspaceController, mib: int) -> None:
         """Set memory aside within seconds, or refuse a caller that has no operation to wait in."""
         clock = asyncio.get_running_loop().time
         positions = []
-        give_up_at = clock() + _CALL_WAIT_SECONDS
+        give_up_at = clock() + CALL_WAIT_SECONDS
 
         def keeps_waiting(position: int) -> bool:
             positions.append(position)

@@ -32,7 +32,15 @@ from keyvm.workspaces import refusals
 from keyvm.workspaces.backend import MovedError
 from keyvm.workspaces.config import attachments, mounts
 from keyvm.workspaces.config.shapes import Size, shape_of, shares_folders
-from keyvm.workspaces.events import MachineEnding, MachinePausing, MachineStarted, MachineThawing, MachineWoke
+from keyvm.workspaces.events import (
+    MachineEnding,
+    MachineFroze,
+    MachinePausing,
+    MachineStarted,
+    MachineThawing,
+    MachineWaking,
+    MachineWoke,
+)
 from keyvm.workspaces.machine import shrinking, sizing
 from keyvm.workspaces.machine.copying import Copier
 from keyvm.workspaces.machine.disk_space import require_disk_space
@@ -62,12 +70,6 @@ LONGEST_PAUSE_SECONDS = _DRAIN_SECONDS + _ANSWER_SECONDS
 _READER_IDLE_SECONDS = 10
 _AT_RISK = TypeAdapter(list[str])
 _log = logging.getLogger(__name__)
-
-
-async def _freeze(state: WithProcess) -> None:
-    if state.agent:
-        state.agent.hold_writes()
-    await state.machine.freeze()
 
 
 class MachineDriver:
@@ -140,7 +142,7 @@ class MachineDriver:
     async def _greet(self, machine: Machine, shares: Shares, seconds: float) -> AgentConnection:
         """Give the agent its clock, its identity and its settings, upon which the user's processes run."""
         workspace = self._workspace
-        async with asyncio.timeout(seconds):
+        async with workspace.stalls.timeout(seconds):
             agent = await self._connect()
             record = workspace.record
             machine_id = workspace.id.replace("-", "")
@@ -151,6 +153,7 @@ class MachineDriver:
                 "host_open_files": most_open_files()[1],
                 "memory": sizing.guest_memory(workspace),
             }
+            self._host.events.emit(MachineWaking(workspace))
             await agent.wake(machine_id, f"ws-{machine_id[-8:]}", settings)
         self._set(Awake(machine, agent, Size.of(record)))
         workspace.activity.note_active()
@@ -289,17 +292,18 @@ class MachineDriver:
         self._set(replace(state, size=Size.of(self._workspace.record)))
         await sizing.apply(self._workspace, state, self._host.admission)
 
-    async def pause(self, *, drains: bool = True, stops_timeouts: bool = False) -> None:
-        """Stop the user's processes and sync the guest's disk, if the machine is awake."""
+    async def pause(self, *, drains: bool = True, is_hold: bool = False) -> None:
+        """Stop an awake machine's processes and sync its disk. A hold stops its commands' timeouts too."""
         if not isinstance(self._state, Awake):
             return
         if drains:
             await drain(self._workspace)
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
+            async with self._workspace.stalls.timeout(_ANSWER_SECONDS):
                 agent = await self._wake()
+                self._set(replace(self._state, is_held=is_hold))
                 self._host.events.emit(MachinePausing(self._workspace))
-                await agent.call(methods.PAUSE({"stops_timeouts": stops_timeouts}))
+                await agent.call(methods.PAUSE({"stops_timeouts": is_hold}))
         except (*GUEST_FAULTS, KeyvmError):
             # A guest must not be able to keep its machine running. Its memory still holds unsynced writes.
             _log.warning(
@@ -308,13 +312,19 @@ class MachineDriver:
         if isinstance(state := self._state, Awake):
             self._set(Paused(state.machine, state.agent))
 
-    async def freeze(self, *, drains: bool = True, stops_timeouts: bool = False) -> None:
+    async def freeze(self, *, drains: bool = True, is_hold: bool = False) -> None:
         """Pause the machine, and then stop its agent too, so that it uses no CPU."""
-        await self.pause(drains=drains, stops_timeouts=stops_timeouts)
+        await self.pause(drains=drains, is_hold=is_hold)
         if isinstance(state := self._state, Paused):
             self._set(Frozen(state.machine, state.agent))
-            await _freeze(state)
+            await self._freeze(state)
             faults.reach("guest.frozen")
+
+    async def _freeze(self, state: WithProcess) -> None:
+        if state.agent:
+            state.agent.hold_writes()
+        await state.machine.freeze()
+        self._host.events.emit(MachineFroze(self._workspace))
 
     async def shrink(self) -> None:
         """Freeze the machine, and have it count only with the memory that it holds."""
@@ -349,14 +359,14 @@ class MachineDriver:
             await self.freeze()
             return []
         try:
-            async with asyncio.timeout(_PREPARING_SECONDS):
+            async with self._workspace.stalls.timeout(_PREPARING_SECONDS):
                 answer = await (await self._pause_or_thaw()).agent.call(methods.PREPARE_TO_SAVE({}))
             return _AT_RISK.validate_python(answer.fields.get("at_risk"))
         except GUEST_FAULTS:
             return []
         finally:
             # A machine that was thawed, and whose agent could not be reached, still counts as frozen.
-            await (_freeze(self._state) if isinstance(self._state, Frozen) else self.freeze())
+            await (self._freeze(self._state) if isinstance(self._state, Frozen) else self.freeze())
 
     async def write_image(self, *, force: bool = False) -> None:
         """Save a frozen machine, which ends its process."""

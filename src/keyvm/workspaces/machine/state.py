@@ -62,6 +62,8 @@ class Awake:
     agent: AgentConnection
     # This is the size that the agent was last told of.
     size: Size
+    # The machine has outgrown its memory and is being paused, which can take until there is more.
+    is_held: bool = False
 
 
 WithProcess = Frozen | Paused | Awake
@@ -72,7 +74,7 @@ def residency_of(state: MachineState) -> Residency:
     """Return the word with which the API shows this state."""
     match state:
         case Awake():
-            return "resident"
+            return "frozen" if state.is_held else "resident"
         case Frozen() | Paused():
             return "frozen"
         case Restoring():

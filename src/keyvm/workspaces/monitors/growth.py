@@ -3,8 +3,8 @@
 The runtime stops such a machine at once. It runs on as soon as admission has found it more room. Until then
 it is *held*: frozen in good order, with the clocks of its commands' timeouts stopped.
 
-The limit is relaxed while the agent pauses or wakes, since a stopped agent would be taken for a dead one.
-What the machine takes meanwhile is counted afterwards, and the runtime ends it if the host would run out.
+The agent has to run for that, so the machine may take a little more whenever it pauses or wakes. If it takes
+more still, the runtime stops it again. It is then *stalled*, and goes on when it gets room or a loan.
 """
 
 import asyncio
@@ -13,29 +13,32 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
 from keyvm.common.errors import KeyvmError
 from keyvm.common.events import Events
 from keyvm.runtimes.contract import GrowthLimit, GrowthListener, LimitsGrowth, Machine, MachineError
+from keyvm.workspaces.activity import InProgress
 from keyvm.workspaces.controller import Turn, WorkspaceController
 from keyvm.workspaces.events import (
     CountByUse,
     EvictIfHeld,
     MachineEnding,
+    MachineFroze,
     MachinePausing,
     MachineStarted,
     MachineThawing,
+    MachineWaking,
     MachineWoke,
     MemoryChanged,
     WorkspaceChanged,
     WorkspaceEvent,
 )
-from keyvm.workspaces.machine.admission import Admission, Use
+from keyvm.workspaces.machine import loans
+from keyvm.workspaces.machine.admission import BRAKING_MIB, Admission, Use
 from keyvm.workspaces.machine.state import Awake
 from keyvm.workspaces.tasks import Tasks
 
-# A guest that fills memory at full speed takes about this much more before its agent has stopped it.
-_BRAKING_MIB = 24
 # Hibernating cuts a machine's connections, which can fail a download. A neighbour may well finish first.
 _SPARING_SECONDS = 30
 _CUT = (
@@ -43,10 +46,32 @@ _CUT = (
     "Its processes ran on afterwards. Repeat any download that has failed."
 )
 _ENDED = (
-    "The workspace's machine was ended: it went on taking memory after it was told to pause, "
+    "The workspace's machine was ended: it went on taking memory after it was stopped, "
     "until the host had none left."
 )
 _log = logging.getLogger(__name__)
+
+
+# In a still machine no process of the user's runs. A changing one is on its way to a pause, or from one.
+_Phase = Literal["still", "changing", "awake"]
+_PHASE_AFTER: dict[type[WorkspaceEvent], _Phase] = {
+    MachineStarted: "still",
+    MachineThawing: "changing",
+    MachineWaking: "changing",
+    MachineWoke: "awake",
+    MachinePausing: "changing",
+    MachineFroze: "still",
+}
+
+
+@dataclass
+class _Watch:
+    # The limit was made for this count, and last set for this phase.
+    use: Use
+    limit: GrowthLimit
+    phase: _Phase | None = None
+    # This runs while the machine is stalled.
+    borrowing: asyncio.Task[None] | None = None
 
 
 @dataclass
@@ -57,60 +82,75 @@ class GrowthMonitor:
     has_connections: Callable[[WorkspaceController], bool]
     # This is when a machine was last held, or was let go.
     _moved_at: float = 0
-    _limits: dict[WorkspaceController, tuple[Use, GrowthLimit]] = field(default_factory=dict)
-    # These machines are on their way to a pause, for which their agents have to run.
-    _pausing: set[WorkspaceController] = field(default_factory=set)
+    _phases: dict[WorkspaceController, _Phase] = field(default_factory=dict)
+    _watches: dict[WorkspaceController, _Watch] = field(default_factory=dict)
+    # These machines are being frozen for a hold.
+    _braking: InProgress[WorkspaceController] = field(default_factory=InProgress)
+    # These are held, and are to hibernate for another.
+    _giving_way: InProgress[WorkspaceController] = field(default_factory=InProgress)
 
     def __post_init__(self) -> None:
-        for kind in (MachineStarted, MachineThawing, MemoryChanged):
-            self.events.subscribe(kind, self._apply)
-        self.events.subscribe(MachineWoke, self._on_wake)
-        self.events.subscribe(MachinePausing, self._on_pause)
+        self._loans = loans.Loans(self.admission, self.tasks)
+        for kind in _PHASE_AFTER:
+            self.events.subscribe(kind, self._on_phase)
+        self.events.subscribe(MemoryChanged, self._on_count)
         self.events.subscribe(MachineEnding, self._on_end)
         self.events.subscribe(WorkspaceChanged, self._reserve_if_due)
         self.events.subscribe(CountByUse, self._measure)
         self.events.subscribe(EvictIfHeld, self._evict)
 
-    def _on_wake(self, event: WorkspaceEvent) -> None:
-        self._pausing.discard(event.workspace)
-        self._apply(event)
+    def _on_phase(self, event: WorkspaceEvent) -> None:
+        phase = _PHASE_AFTER[type(event)]
+        if self._phases.get(event.workspace) != phase:
+            self._phases[event.workspace] = phase
+            self._apply(event.workspace)
 
-    def _on_pause(self, event: WorkspaceEvent) -> None:
-        self._pausing.add(event.workspace)
-        self._apply(event)
+    def _on_count(self, event: WorkspaceEvent) -> None:
+        if not event.workspace.stalls or not self.admission.is_shrunk(event.workspace):
+            self._apply(event.workspace)
 
     def _on_end(self, event: WorkspaceEvent) -> None:
-        self._pausing.discard(event.workspace)
+        self._phases.pop(event.workspace, None)
         self._drop_limit(event.workspace)
 
     def _drop_limit(self, workspace: WorkspaceController) -> None:
-        if watched := self._limits.pop(workspace, None):
-            watched[1].close()
+        if watch := self._watches.pop(workspace, None):
+            _end_stall(workspace, watch)
+            watch.limit.close()
 
-    def _apply(self, event: WorkspaceEvent) -> None:
-        """Give the machine the limit that goes with its count, and enforce that while it is awake."""
-        workspace = event.workspace
+    def _apply(self, workspace: WorkspaceController) -> None:
+        """Give the machine the limit that goes with its count, and set that for its phase."""
         machine = workspace.machine
         use = self.admission.uses.get(workspace)
-        is_awake = isinstance(workspace.machine_state, Awake) and workspace not in self._pausing
-        if is_awake and self.admission.is_shrunk(workspace):
+        phase = self._phases.get(workspace)
+        watch = self._watches.get(workspace)
+        if phase == "awake" and self.admission.is_shrunk(workspace):
             # It has just been stopped at its limit, and stays so until it gets room or is paused.
+            if watch:
+                _end_stall(workspace, watch)
             return
-        if workspace in self._limits and self._limits[workspace][0] is not use:
+        if watch and watch.use is not use:
             self._drop_limit(workspace)
-        if not use or not isinstance(machine, LimitsGrowth) or not self.admission.counts_use:
+        if not use or not phase or not isinstance(machine, LimitsGrowth) or not self.admission.counts_use:
             return
-        # This fails only for a machine that has just ended, or that has not yet got as far as its guest.
-        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-            if workspace not in self._limits:
-                on_stopped = partial(self._on_stopped, workspace, machine)
-                listener = GrowthListener(on_stopped, partial(_explain_end, workspace))
-                limit = machine.limit_growth(max(use.headroom_mib, _BRAKING_MIB), listener)
-                self._limits[workspace] = use, limit
-            if is_awake:
-                self._limits[workspace][1].enforce(_BRAKING_MIB)
+        if workspace not in self._watches:
+            on_stopped = partial(self._on_stopped, workspace, machine)
+            listener = GrowthListener(on_stopped, partial(_explain_end, workspace))
+            try:
+                limit = machine.limit_growth(max(use.headroom_mib, BRAKING_MIB), listener)
+            except (ProcessLookupError, FileNotFoundError):
+                # The machine has just ended, or has not yet got as far as its guest.
+                return
+            self._watches[workspace] = _Watch(use, limit)
+        if (watch := self._watches[workspace]).phase != phase:
+            watch.phase = phase
+            _end_stall(workspace, watch)
+            if phase == "awake":
+                watch.limit.enforce(BRAKING_MIB)
+            elif phase == "changing":
+                watch.limit.allow(BRAKING_MIB)
             else:
-                self._limits[workspace][1].relax()
+                watch.limit.relax()
 
     def _reserve_if_due(self, event: WorkspaceEvent) -> None:
         """Ask for the whole size of a watched machine that may no longer be held."""
@@ -133,7 +173,35 @@ class GrowthMonitor:
                 self.admission.lower(workspace, Use(mib))
 
     def _on_stopped(self, workspace: WorkspaceController, machine: Machine) -> None:
-        self.tasks.spawn(self._find_room(workspace, machine))
+        watch = self._watches[workspace]
+        is_stall = self._phases[workspace] == "changing"
+        if is_stall and not workspace.stalls:
+            workspace.stalls.begin()
+            watch.borrowing = self.tasks.spawn(self._borrow(workspace, machine, watch))
+        # A hold whose machine was given room during the pause has to ask for more.
+        if not is_stall or (workspace in self._braking and not self.admission.is_shrunk(workspace)):
+            self.tasks.spawn(self._find_room(workspace, machine))
+
+    async def _borrow(self, workspace: WorkspaceController, machine: Machine, watch: _Watch) -> None:
+        """Let a stalled machine go a step further. A hold alone is no reason to go beyond the budget."""
+
+        def is_awaited() -> bool:
+            has_operation = workspace.operations and workspace.record.desired_state != "deleted"
+            return bool(has_operation or workspace.activity.copies) or workspace in self._giving_way
+
+        while workspace in self._braking and not is_awaited():
+            await asyncio.sleep(loans.RECHECK_SECONDS)
+        await self._loans.lend_step(workspace)
+        await self._recount(workspace, machine)
+        watch.borrowing = None
+        workspace.stalls.end()
+        watch.limit.allow(loans.STEP_MIB)
+
+    async def _recount(self, workspace: WorkspaceController, machine: Machine) -> None:
+        if self.admission.is_shrunk(workspace):
+            mib = await _held_mib(machine, self.admission.promised[workspace])
+            if self.admission.is_shrunk(workspace):
+                self.admission.shrink(workspace, mib)
 
     async def _find_room(self, workspace: WorkspaceController, machine: Machine) -> None:
         admission = self.admission
@@ -144,11 +212,10 @@ class GrowthMonitor:
 
         async def hold(turn: Turn) -> None:
             if admission.is_shrunk(workspace) and isinstance(workspace.machine_state, Awake):
-                await turn.machine.freeze(drains=False, stops_timeouts=True)
+                with self._braking.add(workspace):
+                    await turn.machine.freeze(drains=False, is_hold=True)
                 # The guest has run for as long as its agent needed to stop the user's processes.
-                mib = await _held_mib(machine, size)
-                if admission.is_shrunk(workspace):
-                    admission.shrink(workspace, mib)
+                await self._recount(workspace, machine)
 
         async def run_on(turn: Turn) -> bool:
             """Return False if the machine was hibernated just as it was admitted, and has to ask again."""
@@ -163,7 +230,7 @@ class GrowthMonitor:
         if workspace.machine is not machine:
             return
         # Waiting counts as a call, so that nothing takes the workspace for an idle one.
-        with workspace.activity.calls.add(None), admission.holding(workspace, mib + _BRAKING_MIB):
+        with workspace.activity.calls.add(None), admission.holding(workspace, mib):
             self._moved_at = asyncio.get_running_loop().time()
             # Room is sought meanwhile, since whoever has the turn may be waiting for the stopped agent.
             self.tasks.spawn(workspace.run(hold))
@@ -174,6 +241,8 @@ class GrowthMonitor:
 
     async def _evict(self, event: WorkspaceEvent) -> None:
         workspace = event.workspace
+        if workspace.stalls:
+            workspace = self.admission.best_borrower(workspace)
 
         def must_give_way() -> bool:
             is_held = workspace in self.admission.held and self.admission.is_shrunk(workspace)
@@ -192,8 +261,16 @@ class GrowthMonitor:
                     workspace.notices.add(_CUT)
 
         with contextlib.suppress(KeyvmError, MachineError, OSError):
-            if must_give_way():
-                await workspace.run(hibernate)
+            if must_give_way() and (not workspace.stalls or self._loans.is_open_to(workspace)):
+                with self._giving_way.add(workspace):
+                    await workspace.run(hibernate)
+
+
+def _end_stall(workspace: WorkspaceController, watch: _Watch) -> None:
+    workspace.stalls.end()
+    if watch.borrowing:
+        watch.borrowing.cancel()
+        watch.borrowing = None
 
 
 def _explain_end(workspace: WorkspaceController) -> None:
