@@ -34,6 +34,7 @@ _QUEUE_SECONDS = 20
 ANSWER_SECONDS = 120
 _LINK_BREAKS = 4
 _PING_SECONDS = 5
+_STALL_RECHECK_SECONDS = 0.5
 
 
 def seconds_waited(request: AnyRequest) -> float:
@@ -106,10 +107,12 @@ class Access:
         await _wait_out_stall(workspace)
         # The wake has a task of its own, since it must not stop halfway when its caller goes away.
         preparing = self._tasks.spawn(self._prepare(workspace, reads_only), for_request=True)
-        await asyncio.wait([preparing], timeout=_QUEUE_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_QUEUE_SECONDS):
+                while not (await asyncio.wait([preparing], timeout=_STALL_RECHECK_SECONDS))[0]:
+                    await _wait_out_stall(workspace)
         if preparing.done():
             return preparing.result()
-        await _wait_out_stall(workspace)
         raise KeyvmError(
             "workspace_busy",
             "The workspace is still starting or changing state.",

@@ -6,6 +6,7 @@ waits while the machine is stopped. The call itself then takes no more memory.
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import queue
@@ -21,6 +22,7 @@ from keyvm.runtimes.sharing.seccomp import Held
 _SLICE_BYTES = 2 << 20
 _RECHECK_SECONDS = 0.02
 _GUEST_MEMORY = "/memfd:runsc-memory"
+_libc = ctypes.CDLL(None)
 
 
 class _Pages(NamedTuple):
@@ -91,21 +93,39 @@ class LargeCalls:
     def _work(self) -> None:
         while True:
             pages, release = self._waiting.get()
-            with contextlib.suppress(OSError):
+            # The file is emptied when its machine is ended, and can then no longer be mapped.
+            with contextlib.suppress(OSError, ValueError):
                 for some in pages:
                     self._allocate(some)
             release()
 
-    def _allocate(self, pages: _Pages) -> None:
-        if pages.inode not in self._descriptors:
+    def _open(self, inode: int) -> int:
+        if inode not in self._descriptors:
             for path, status in self._kernel.open_files():
-                if status.st_ino == pages.inode and os.readlink(path).startswith(_GUEST_MEMORY):
-                    self._descriptors[pages.inode] = self._kernel.duplicate(int(os.path.basename(path)))
+                if status.st_ino == inode and os.readlink(path).startswith(_GUEST_MEMORY):
+                    self._descriptors[inode] = self._kernel.duplicate(int(os.path.basename(path)))
                     break
             else:
-                return
+                raise FileNotFoundError(_GUEST_MEMORY)
+        return self._descriptors[inode]
+
+    def _allocate(self, pages: _Pages) -> None:
+        descriptor = self._open(pages.inode)
+        first = pages.offset - pages.offset % mmap.PAGESIZE
         end = pages.offset + pages.size
-        for offset in range(pages.offset, end, _SLICE_BYTES):
-            while self._kernel.is_stopped():
-                time.sleep(_RECHECK_SECONDS)
-            os.posix_fallocate(self._descriptors[pages.inode], offset, min(_SLICE_BYTES, end - offset))
+        present = _pages_in_memory(descriptor, first, end - first)
+        for offset in range(first, end, _SLICE_BYTES):
+            page = (offset - first) // mmap.PAGESIZE
+            # Allocating pages that are there already would take longer than the call itself.
+            if 0 in present[page : page + _SLICE_BYTES // mmap.PAGESIZE]:
+                while self._kernel.is_stopped():
+                    time.sleep(_RECHECK_SECONDS)
+                os.posix_fallocate(descriptor, offset, min(_SLICE_BYTES, end - offset))
+
+
+def _pages_in_memory(descriptor: int, offset: int, size: int) -> bytes:
+    """Return a byte for each page of this part of a file, which is 0 unless the page is known to exist."""
+    present = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+    with mmap.mmap(descriptor, size, offset=offset) as mapping:
+        _libc.mincore(ctypes.byref(ctypes.c_char.from_buffer(mapping)), ctypes.c_size_t(size), present)
+    return present.raw
