@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -106,10 +107,15 @@ def test_watched_machines_stand_still_without_a_daemon_and_go_on_under_the_next(
     full, session, watched = crowded
     daemon = full.daemon
     counter = Counter(watched)
+    timed = watched.start("until [ -e end ]; do sleep .05; done", timeout_ms=15_000)
     machine = psutil.Process(watched.pids[0])
     daemon.kill()
     wait_until(lambda: machine.status() == psutil.STATUS_STOPPED, "the guard's stop")
+    # The stop itself is under test, and has to outlast the timeout.
+    time.sleep(15)
     daemon.start()
+    watched.sh("touch end")
+    assert wait_for_end(watched, timed)["exit_code"] == 0
     full.sh("touch end")
     assert (wait_for_end(full, session)["exit_code"], counter.next(), watched.pids[0]) == (0, 1, machine.pid)
 
