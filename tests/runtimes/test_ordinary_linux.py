@@ -64,6 +64,43 @@ print(ctypes.CDLL(None).close_range(3, ctypes.c_uint(-1), 0), os.path.exists("/p
     assert python(ws, program) == ["0 False"]
 
 
+def test_a_stopped_process_is_hung_up_only_when_its_group_becomes_an_orphan(ws):
+    program = """
+import os, signal
+def stopped_child():
+    if not (pid := os.fork()):
+        signal.signal(signal.SIGHUP, lambda *_: os.write(1, b"hung up\\n") and os._exit(0))
+        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.pause()
+    os.waitpid(pid, os.WUNTRACED)
+    return pid
+os.setsid()
+pid = stopped_child()
+os.system("true")
+os.write(1, b"spared\\n")
+os.kill(pid, signal.SIGKILL)
+reader, writer = os.pipe()
+if not (leader := os.fork()):
+    os.setpgid(0, 0)
+    stopped_child()
+    os._exit(0)
+os.close(writer)
+os.waitpid(leader, 0)
+os.read(reader, 1)
+"""
+    assert python(ws, program) == ["spared", "hung up"]
+
+
+def test_processes_that_come_and_go_are_unharmed_by_pauses(ws):
+    churn = "until [ -e end ]; do (/bin/true; /bin/true) & (/bin/true) || exit; wait $! || exit; done"
+    session = ws.start(f"({churn}) & ({churn}) && wait $!")
+    for _ in range(8):
+        ws.suspend()
+        ws.resume()
+    ws.sh("touch end")
+    assert ws.read_output(session, wait_ms=30_000)["session"]["exit_code"] == 0
+
+
 def test_extended_attributes_work_or_the_result_says_why_not(ws, client, runtime):
     run = client.get(ws.key).commands.run
     done = run("""touch file; python3 -c 'import os; os.setxattr("file", "user.a", b"b")'""")

@@ -17,7 +17,7 @@ _FIXED_X86_64 = struct.pack("<HH", 2, 62)
 _HEADER_BYTES = 4096
 EPOCHS = 1 << 20
 # Raise it with any change to this file, so that the copy is made again.
-REVISION = 5
+REVISION = 6
 _RELEASE = b"20240729"
 
 
@@ -202,6 +202,28 @@ def _close_any_range(program: Executable) -> None:
     program.replace(place, bytes.fromhex("85ff 7905 bfffffff7f 85f6 7905 beffffff7f"))
 
 
+def _spare_stopped_groups(program: Executable) -> None:
+    """gVisor hangs up an orphaned process group that has a stopped member whenever any member is reaped.
+
+    Every command leads such a group, and a pause stops its members one by one. Here, as on Linux, only the
+    member whose going makes the group an orphan has that effect.
+    """
+    place = program.find(
+        "kernel.(*ProcessGroup).decRefWithParent",
+        "4883ec30",
+        "4839c3 7416 4885db 740e 488b4818 0f1f4000 48394b18 7503 ff4820 4889442440 c644241701",
+    )
+    code = (
+        "31c9",  # xor ecx, ecx
+        "4839c3 7414",  # cmp parentPG, pg; je done
+        "4885db 740a",  # test parentPG, parentPG; jz ancestor
+        "488b5018 48395318 7505",  # cmp parentPG.session, pg.session; jne done
+        "ff4820 ffc1",  # ancestor: dec pg.ancestors; inc ecx
+        "4889442440 884c2417 90",  # done: `alive`, on which handleOrphan depends, is cl in place of 1
+    )
+    program.write(place.start, bytes.fromhex("".join(code)))
+
+
 def patch(content: bytes) -> bytes:
     """Return the changed executable, or raise UnexpectedCodeError.
 
@@ -221,6 +243,7 @@ def patch(content: bytes) -> bytes:
     _open_controlling_terminal(program)
     _name_the_peer(program)
     _close_any_range(program)
+    _spare_stopped_groups(program)
     return bytes(program.content)
 
 
