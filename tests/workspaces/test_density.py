@@ -5,7 +5,7 @@ import itertools
 import os
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
@@ -13,6 +13,7 @@ from client.support import client_of
 from harness import Counter, kill_and_wait, refusal, wait_until
 from resources.egress.servers import HOST, Echo, serving
 
+from keyvm.runtimes.growth import guard
 from keyvm.runtimes.gvisor.machine import _guest_memory
 
 SIZE = {"memory_mib": 1024}
@@ -82,8 +83,8 @@ def guard_of(daemon):
 def test_a_workspace_that_grows_is_held_until_there_is_room_and_its_timeout_waits(crowded, needs):
     needs("growth_limit")
     full, _, growing = crowded
-    kill_and_wait((guard := guard_of(full.daemon)).pid)
-    wait_until(lambda: guard_of(full.daemon) not in (None, guard), "another guard")
+    kill_and_wait((first := guard_of(full.daemon)).pid)
+    wait_until(lambda: guard_of(full.daemon) not in (None, first), "another guard")
     session = growing.start(f"touch end; {KEEP}", timeout_ms=20_000)
 
     def call():
@@ -162,20 +163,19 @@ def start_until_held(workspace, kind):
     return session
 
 
+def kernel_of(workspace):
+    return next(one for one in map(psutil.Process, workspace.pids) if one.cmdline()[:1] == ["runsc-sandbox"])
+
+
 @contextlib.contextmanager
 def guest_memory(workspace):
-    processes = map(psutil.Process, workspace.pids)
-    kernel = next(one for one in processes if one.cmdline()[:1] == ["runsc-sandbox"])
-    with _guest_memory(kernel.pid, range(512)) as files:
+    with _guest_memory(kernel_of(workspace).pid, range(512)) as files:
         yield next(iter(files.values()))
 
 
 @pytest.mark.parametrize(
     "kind",
-    [
-        one if one in ("read", "scatter") else pytest.param(one, marks=pytest.mark.heavy)
-        for one in UNSTOPPABLE
-    ],
+    [one if one == "read" else pytest.param(one, marks=pytest.mark.heavy) for one in UNSTOPPABLE],
 )
 def test_a_workspace_is_held_in_the_midst_of_a_large_system_call(full_host, kind):
     neighbour, growing = full_host
@@ -183,6 +183,43 @@ def test_a_workspace_is_held_in_the_midst_of_a_large_system_call(full_host, kind
     neighbour.suspend()
     growing.wait_for(residency="resident")
     assert wait_for_end(growing, session)["exit_code"] == 0
+
+
+def test_processes_that_fill_mapped_memory_are_halted_without_the_daemon(full_host):
+    _, growing = full_host
+    daemon = psutil.Process(growing.daemon.pid)
+    kernel = kernel_of(growing)
+    growing.start(f"sleep 1; {unstoppable('scatter')}")
+    daemon.suspend()
+
+    def is_still():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            is_running = any(one.status() == psutil.STATUS_RUNNING for one in kernel.children(recursive=True))
+            return kernel.status() == psutil.STATUS_STOPPED and not is_running
+
+    try:
+        wait_until(is_still, "the halt")
+        with guest_memory(growing) as memory:
+            assert os.fstat(memory).st_blocks * 512 < 400 << 20
+    finally:
+        daemon.resume()
+
+
+def test_halting_a_guest_does_not_harm_the_processes_that_are_being_made(new_daemon):
+    workspace = new_daemon(KEYVM_RUNTIME="gvisor").open()
+    for _ in range(4):
+        # A restored kernel has no spare host processes, so it makes one for each of the guest's.
+        workspace.suspend()
+        workspace.resume()
+        kernel = kernel_of(workspace)
+        with ThreadPoolExecutor(1) as pool:
+            forks = pool.submit(workspace.sh, "for i in $(seq 60); do sleep 1 & done; wait; echo unharmed")
+            while not forks.done():
+                kernel.suspend()
+                guard._interrupt_guest(f"/proc/{kernel.pid}/task")
+                kernel.resume()
+                wait([forks], timeout=0.001)
+        assert forks.result() == "unharmed"
 
 
 @pytest.mark.heavy

@@ -50,29 +50,27 @@ def _bytes_left_on_host() -> int:
     return int(kib[b"MemAvailable:"]) + int(kib[b"SwapFree:"]) << 10
 
 
-def _descendants(threads: str) -> Iterator[int]:
+def _children(threads: str) -> Iterator[int]:
     with contextlib.suppress(OSError):
         for thread in os.listdir(threads):
             with contextlib.suppress(OSError), open(f"{threads}/{thread}/children") as children:
-                for child in map(int, children.read().split()):
-                    yield child
-                    yield from _descendants(f"/proc/{child}/task")
+                yield from map(int, children.read().split())
 
 
-def _interrupt_guest(threads: str) -> None:
+def _interrupt_guest(threads: str, parents_filters: int = sys.maxsize) -> None:
     """Halt a gVisor guest's processes, which can fill the memory that they have mapped without its kernel.
 
-    SIGCHLD is gVisor's own signal for that, and makes a process wait for the kernel. SIGSTOP, or any signal
-    to a process that is still being set up under ptrace, would make the kernel panic.
+    SIGCHLD is gVisor's own signal for that, and makes a process wait for the kernel. Any signal to a process
+    that the kernel is still setting up, or to one that makes others, can crash the kernel. Those that run the
+    guest's code are told apart by one more seccomp filter, which they get last, while they are still traced.
     """
-    for pid in _descendants(threads):
+    for pid in _children(threads):
         with contextlib.suppress(OSError):
             status = _read_fields(f"/proc/{pid}/status")
-            is_set_up = (
-                int(status[b"SigCgt:"], 16) >> signal.SIGCHLD - 1 & 1 and status[b"TracerPid:"] == b"0"
-            )
-            if is_set_up and status[b"State:"] == b"R":
+            filters = int(status[b"Seccomp_filters:"])
+            if filters > parents_filters and (status[b"TracerPid:"], status[b"State:"]) == (b"0", b"R"):
                 os.kill(pid, signal.SIGCHLD)
+            _interrupt_guest(f"/proc/{pid}/task", filters)
 
 
 @dataclass
@@ -153,7 +151,9 @@ class _Guard:
 
     def _look(self) -> None:
         excess, worst = max(((self._look_at(name), name) for name in self.watched), default=(0, b""))
-        if excess > _EXCUSED_BYTES and _bytes_left_on_host() < self._last_bytes:
+        is_due = excess > _EXCUSED_BYTES and _bytes_left_on_host() < self._last_bytes
+        # An order that is waiting may allow what the process has taken.
+        if is_due and not select.select([self._daemon], [], [], 0)[0]:
             self._daemon.send(b"%s %s" % (worst, ENDED))
             with contextlib.closing(self.watched.pop(worst)) as one:
                 one.end()
