@@ -205,6 +205,7 @@ def test_processes_that_fill_mapped_memory_are_halted_without_the_daemon(full_ho
         daemon.resume()
 
 
+@pytest.mark.heavy
 def test_halting_a_guest_does_not_harm_the_processes_that_are_being_made(new_daemon):
     workspace = new_daemon(KEYVM_RUNTIME="gvisor").open()
     for _ in range(4):

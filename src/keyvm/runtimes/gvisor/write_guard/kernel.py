@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -31,13 +32,20 @@ def _status(pid: int) -> dict[str, str]:
         return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
-def _descendants(pid: int) -> Iterator[int]:
+def _guest_processes(pid: int, filters: int = sys.maxsize) -> Iterator[int]:
+    """Yield the descendants that run the guest's code. A signal to any other can crash the kernel.
+
+    They have one more seccomp filter than their parents, and are no longer traced.
+    """
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as children:
                 for child in map(int, children.read().split()):
-                    yield child
-                    yield from _descendants(child)
+                    with contextlib.suppress(OSError):
+                        status = _status(child)
+                        if int(status["Seccomp_filters"]) > filters and status["TracerPid"] == "0":
+                            yield child
+                        yield from _guest_processes(child, int(status["Seccomp_filters"]))
 
 
 class Mapping(NamedTuple):
@@ -119,7 +127,7 @@ class Kernel:
         """Stop the kernel and the guest's processes, each of which is a process of the host, for a while."""
         pids = [] if self.is_stopped() else [self._pid]
         self._signal(pids, signal.SIGSTOP)
-        pids += _descendants(self._pid)
+        pids += _guest_processes(self._pid)
         self._signal(pids, signal.SIGSTOP)
         try:
             yield
