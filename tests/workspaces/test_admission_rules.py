@@ -319,3 +319,18 @@ def test_machines_that_fill_the_host_leave_room_for_one_to_finish_its_call(new_h
                 at_work.enter_context(workspaces[-1].activity.calls.add(None))
         assert 15 < len(workspaces) < 30
         host.run_commands(700, workspaces, 4000 - 128, in_one_call=True)
+
+
+def test_a_machine_whose_link_is_down_stalls_like_any_other(new_host):
+    host = new_host()
+    busy, reading = host.open(), host.open()
+    with busy.activity.calls.add(None):
+        host.use(700, busy)
+        host.wait(reading.run(close_link))
+        host.use(600, reading, in_one_call=True)
+        suspend = host.wait(host.daemon.request("suspend", reading.id, "suspend")).operation
+        host.wait(asyncio.wait_for(suspend.require_success(), 300))
+
+
+async def close_link(turn):
+    turn.workspace.agent.close()

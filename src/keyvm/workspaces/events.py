@@ -68,7 +68,7 @@ class MachineWoke(WorkspaceEvent):
 
 
 class MachinePausing(WorkspaceEvent):
-    """The guest agent is about to be asked to stop the user's processes."""
+    """The user's processes are about to be stopped, by the guest agent or else by the runtime."""
 
 
 class MachineFroze(WorkspaceEvent):

@@ -310,6 +310,8 @@ class MachineDriver:
                 "a guest did not sync its disk", extra={"fields": {"workspace_id": self._workspace.id}}
             )
         if isinstance(state := self._state, Awake):
+            # The runtime has yet to pause a machine whose agent was never reached.
+            self._host.events.emit(MachinePausing(self._workspace))
             self._set(Paused(state.machine, state.agent))
 
     async def freeze(self, *, drains: bool = True, is_hold: bool = False) -> None:

@@ -24,12 +24,15 @@ class Loans:
     def is_open_to(self, workspace: WorkspaceController) -> bool:
         return not self._borrower or not self._borrower.machine or self._borrower is workspace
 
+    def close(self, workspace: WorkspaceController) -> None:
+        if self._borrower is workspace:
+            self._borrower = None
+
     async def lend_step(self, workspace: WorkspaceController) -> None:
         """Wait until the machine may take `STEP_MIB` more."""
 
         async def close(_: Turn) -> None:
-            if self._borrower is workspace:
-                self._borrower = None
+            self.close(workspace)
 
         while not self.is_open_to(workspace):
             await asyncio.sleep(RECHECK_SECONDS)

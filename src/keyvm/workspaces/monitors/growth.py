@@ -190,6 +190,7 @@ class GrowthMonitor:
             return bool(has_operation or workspace.activity.copies) or workspace in self._giving_way
 
         while workspace in self._braking and not is_awaited():
+            self._loans.close(workspace)
             await asyncio.sleep(loans.RECHECK_SECONDS)
         await self._loans.lend_step(workspace)
         await self._recount(workspace, machine)
