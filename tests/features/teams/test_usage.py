@@ -18,7 +18,8 @@ from resources.egress.servers import HOST, Pages, serving
 from keyvm.features.billing.ledger import shares_by_day
 
 HOUR, GIB = 3600, 1 << 30
-HOLD = """python3 -c 'held = b"x" * (300 << 20); open("full", "w"); import time; time.sleep(999)'"""
+# This dwarfs the machine's share of runsc's own pages, which changes as other tests' machines come and go.
+HOLD = """python3 -c 'held = b"x" * (800 << 20); open("full", "w"); import time; time.sleep(999)'"""
 BURN = "python3 -c 'import time\nwhile time.process_time() < 3: pass'"
 
 
@@ -70,7 +71,7 @@ def test_cpu_and_memory_agree_with_the_host_across_a_killed_daemon(new_server):
     summary = succeeded(server.api.get("/v1/usage/summary"))
     for meter in ("cpu_hours", "memory_gib_hours"):
         assert used(server)["total"][meter] == last[meter] == pytest.approx(summary["meters"][meter])
-    assert summary["stored_bytes"] > 300 << 20
+    assert summary["stored_bytes"] > 800 << 20
 
 
 @pytest.mark.single_host
