@@ -87,13 +87,13 @@ def test_a_workspace_that_grows_is_held_until_there_is_room_and_its_timeout_wait
     wait_until(lambda: guard_of(full.daemon) not in (None, first), "another guard")
     session = growing.start(f"touch end; {KEEP}", timeout_ms=20_000)
 
-    def call():
-        return growing.request("POST", "/exec", json=growing.command("true"))
+    def is_refused():
+        response = growing.request("POST", "/exec", json=growing.command("true"))
+        return not response.is_success and refusal(response)[2] == "host_capacity"
 
-    # It may be frozen for a moment before that, while its neighbour is measured.
-    wait_until(lambda: not call().is_success, "the hold")
-    # Seven refusals take longer than the command's timeout.
-    assert [refusal(call())[2] for _ in range(7)] == ["host_capacity"] * 7
+    # Seven refusals take longer than the command's timeout. An earlier hold can end, since its neighbour
+    # is measured again and again, and may give back a few pages.
+    wait_until(lambda: all(is_refused() for _ in range(7)), "the lasting hold")
     assert growing.view()["residency"] == "frozen"
     assert full.sh("touch end; echo alive") == "alive"
     growing.wait_for(residency="resident")
